@@ -1,0 +1,5 @@
+defaults:
+  - override /kernels@_global_.kernels: numpy
+
+name: numpy
+threads: auto

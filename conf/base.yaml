@@ -1,0 +1,15 @@
+# The stock config. A group can switch those listed before it: `backend` switches `kernels`.
+defaults:
+  - model: smollm2-135m-instruct
+  - kernels: auto
+  - backend: auto
+  - sampling: greedy
+  - kv_cache: paged
+  - scheduler: standard
+  - task: generate
+  - _self_
+
+schema_version: 1
+seed: 0
+output:
+  dir: auto

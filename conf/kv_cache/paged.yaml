@@ -1,0 +1,6 @@
+name: paged
+max_seq_len: 8192
+dtype: f16
+page_size: 16
+num_pages: 1024
+prefix_cache: true

@@ -1,0 +1,12 @@
+max_tokens: 128
+temperature: 0.0
+top_k: null
+top_p: null
+min_p: null
+repetition_penalty: 1.0
+presence_penalty: 0.0
+frequency_penalty: 0.0
+logit_bias: {}
+stop: []
+stop_token_ids: auto
+top_logprobs: 0

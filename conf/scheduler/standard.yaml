@@ -1,0 +1,3 @@
+max_batch: 32
+prefill_chunk: 512
+run_ahead: 4

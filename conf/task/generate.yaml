@@ -1,0 +1,6 @@
+name: generate
+prompts:
+  - What is the capital of France, and what is it known for?
+chat: true
+samples: 1
+chat_date: auto

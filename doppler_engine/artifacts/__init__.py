@@ -1,0 +1,1 @@
+"""Checkpoints and the tensors in them."""

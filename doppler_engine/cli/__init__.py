@@ -1,0 +1,1 @@
+"""The `doppler` command. It holds no logic of its own."""

@@ -1,0 +1,1 @@
+"""Composing, validating and saving configs."""

@@ -1,0 +1,143 @@
+"""Hydra's composition of `defaults:` lists, over the bundled groups and those beside the user's file."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from doppler_engine.bundled import CONF
+from doppler_engine.config.interpolate import check_interpolations
+from doppler_engine.config.paths import mark_origins
+from doppler_engine.config.tree import Tree, leaves, set_at
+from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean, refuse
+from doppler_engine.textfile import read_text
+
+BASE = CONF / "base.yaml"
+_PRIMARY = "__primary__"
+# OmegaConf drops a `???` when it merges, even one that was quoted to be text.
+_QUESTION_MARKS = "\0???"
+
+
+@cache
+def groups() -> tuple[str, ...]:
+    return tuple(next(iter(entry)) for entry in read_yaml(BASE)["defaults"] if isinstance(entry, dict))
+
+
+def choices(group: str, file: Path) -> list[str]:
+    return sorted({path.stem for folder in (file.parent, CONF) for path in (folder / group).glob("*.y*ml")})
+
+
+def unknown_choice(group: str, choice: str, known: list[str]) -> Fault:
+    return Fault(group, f"there is no choice {choice!r} (known: {', '.join(known)}){did_you_mean(choice, known)}")
+
+
+def compose(file: Path, chosen: dict[str, str], primary: str = _PRIMARY) -> Tree:
+    """The tree of `file`, or of the config named `primary`, with the `chosen` groups. Nothing is interpolated."""
+    Plugins.instance().register(_Source)
+    # A loader of our own leaves Hydra's global state alone, so this works inside another Hydra application.
+    search = ConfigSearchPathImpl()
+    search.append("hydra", "pkg://hydra.conf")
+    search.append("main", f"{_Source.scheme()}://{file}")
+    search.append("schema", "structured://")
+    try:
+        overrides = [f"{group}='{choice}'" for group, choice in chosen.items()]
+        composed = ConfigLoaderImpl(search).load_configuration(primary, overrides, RunMode.RUN, from_shell=False)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise _explained(error, file) from error
+    tree: Any = OmegaConf.to_container(composed)
+    del tree["hydra"]
+    _replace_leaves(tree, _QUESTION_MARKS, "???")
+    return dict(tree)
+
+
+def _explained(error: Exception, file: Path) -> InputError:
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        if group in groups():
+            return ConfigError([unknown_choice(group, choice, choices(group, file))])
+        return refuse("defaults", f"{error.missing_cfg_file}.yaml is neither bundled nor beside {file}")
+    reason = str(error).split("\n\n")[0].replace(_PRIMARY, file.name)
+    return InputError(f"cannot compose {file}: {reason}")
+
+
+def _replace_leaves(tree: Tree, old: str, new: str) -> None:
+    for path, value in list(leaves(tree)):
+        if value == old:
+            set_at(tree, path, new)
+
+
+def _hydra_defaults(entries: Any, is_top_level: bool) -> list[Any]:
+    """Let `- sampling: creative` after `- base` mean what it seems to, and let a file's own values win."""
+    if not isinstance(entries, list) or not all(isinstance(entry, str | dict) and entry for entry in entries):
+        raise refuse("defaults", "must be a list such as [base, sampling: creative]")
+    inherits = is_top_level and any(isinstance(entry, str) and entry != "_self_" for entry in entries)
+    included, overriding = [], []
+    for entry in entries:
+        name = entry if isinstance(entry, str) else next(iter(entry))
+        if re.search(r"\bhydra\b", name):
+            raise refuse("defaults", f"{name}: Hydra's own settings cannot be changed")
+        if inherits and isinstance(entry, dict) and name.lstrip("/") in groups():
+            overriding.append({f"override {name}": entry[name]})
+        else:
+            (overriding if name.startswith("override ") else included).append(entry)
+    return [*included, *([] if "_self_" in included else ["_self_"]), *overriding]
+
+
+class _Source(ConfigSource):
+    """Hands Hydra every file through our own reader and checks. Its path is the user's file."""
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path if "://" in path else f"{self.scheme()}://{path}")
+        self._file = Path(self.path)
+        # The user's folder comes first, so that a group bundled later cannot change an old config.
+        self._folders = (self._file.parent, CONF)
+
+    @staticmethod
+    def scheme() -> str:
+        return "doppler"
+
+    def _find(self, config_path: str) -> Path | None:
+        name = config_path.removesuffix(".yaml")
+        if name == _PRIMARY:
+            return self._file
+        found = (folder / f"{name}{suffix}" for folder in self._folders for suffix in (".yaml", ".yml"))
+        return next((path for path in found if path.is_file() and (path != self._file or path == BASE)), None)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._find(config_path)
+        assert path is not None
+        tree = read_yaml(path)
+        faults = check_interpolations(tree)
+        if "hydra" in tree:
+            faults.append(Fault("hydra", "Hydra's own settings cannot be changed"))
+        if faults:
+            raise ConfigError(faults, f"These are in {path}.")
+        if "defaults" in tree:
+            tree["defaults"] = _hydra_defaults(tree["defaults"], is_top_level="/" not in config_path)
+        _replace_leaves(tree, "???", _QUESTION_MARKS)
+        mark_origins(tree, path.parent)
+        header = self._get_header_dict(read_text(path))
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return any((folder / config_path).is_dir() for folder in self._folders)
+
+    def is_config(self, config_path: str) -> bool:
+        return self._find(config_path) is not None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return choices(config_path, self._file)

@@ -1,0 +1,84 @@
+"""Faults that lie between fields, which a schema cannot see."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from doppler_engine.config.tree import Tree, get_at
+from doppler_engine.errors import Fault
+
+KERNELS_OF_BACKEND = {"numpy": "numpy", "wgpu": "wgsl"}
+
+
+class _UnusableError(Exception):
+    """A check asked for a field that is absent or has a fault of its own."""
+
+
+class _Fields:
+    def __init__(self, tree: Tree, faults: list[Fault]) -> None:
+        self._tree = tree
+        self._faulty = [f"{fault.key}." for fault in faults]
+
+    def __getitem__(self, key: str) -> Any:
+        if any(bad.startswith(f"{key}.") or key.startswith(bad) for bad in self._faulty):
+            raise _UnusableError
+        try:
+            return get_at(self._tree, key.split("."))
+        except (KeyError, TypeError) as error:
+            raise _UnusableError from error
+
+
+def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
+    """Run each check whose fields are sound, so that one refusal lists all that is wrong."""
+    faults: list[Fault] = []
+    for check in (_pool_holds_a_sequence, _kernels_suit_backend, _rules_are_usable, _bench_fits):
+        try:
+            faults.extend(check(_Fields(tree, known)))
+        except _UnusableError:
+            continue
+    return faults
+
+
+def _pool_holds_a_sequence(fields: _Fields) -> Iterator[Fault]:
+    pages, size, length = (int(fields[f"kv_cache.{name}"]) for name in ("num_pages", "page_size", "max_seq_len"))
+    if pages * size < length:
+        yield Fault(
+            "kv_cache.num_pages",
+            f"{pages} pages of {size} tokens cannot hold one sequence of kv_cache.max_seq_len={length}; "
+            f"use at least {-(-length // size)} pages, or shorter sequences",
+        )
+
+
+def _kernels_suit_backend(fields: _Fields) -> Iterator[Fault]:
+    backend, kernels = fields["backend.name"], fields["kernels.name"]
+    if "auto" not in (backend, kernels) and kernels != KERNELS_OF_BACKEND[backend]:
+        yield Fault("kernels.name", f"{kernels} kernels do not run on backend={backend}; use kernels=auto")
+
+
+def _rules_are_usable(fields: _Fields) -> Iterator[Fault]:
+    for name in ("row_lanes", "row_product", "tiled_product"):
+        rules = fields[f"kernels.{name}"]
+        if rules[-1]["when"]:
+            yield Fault(f"kernels.{name}", "the last rule must have `when: []`, so that some rule always matches")
+        for index, rule in enumerate(rules):
+            key = f"kernels.{name}.{index}"
+            if not rule["when"] and index < len(rules) - 1:
+                yield Fault(f"{key}.when", "matches everything, so the rules after it would never apply")
+            if rule.get("variant") == "subgroup" and "subgroup" not in fields["kernels.requires"]:
+                yield Fault(f"{key}.variant", "needs `subgroup` in kernels.requires")
+            for side in ("tokens", "rows") if name == "tiled_product" else ():
+                if rule[side] % rule[f"thread_{side}"]:
+                    yield Fault(f"{key}.{side}", f"must be a multiple of thread_{side}={rule[f'thread_{side}']}")
+
+
+def _bench_fits(fields: _Fields) -> Iterator[Fault]:
+    prompt, generated = fields["task.prompt_tokens"], fields["sampling.max_tokens"]
+    if generated < 2:
+        yield Fault("sampling.max_tokens", "task=bench needs at least 2: the first token comes from the prefill")
+    if prompt + generated > (length := fields["kv_cache.max_seq_len"]):
+        yield Fault(
+            "task.prompt_tokens", f"{prompt} plus sampling.max_tokens={generated} exceeds kv_cache.max_seq_len={length}"
+        )
+    if (sequences := fields["task.sequences"]) > (batch := fields["scheduler.max_batch"]):
+        yield Fault("task.sequences", f"{sequences} sequences cannot run together with scheduler.max_batch={batch}")
+    if sequences * -(-(prompt + generated) // fields["kv_cache.page_size"]) > (pages := fields["kv_cache.num_pages"]):
+        yield Fault("task.sequences", f"{sequences} such sequences cannot run together in kv_cache.num_pages={pages}")

@@ -1,0 +1,98 @@
+"""Validation against the files in `schemas/`, with faults worded for people."""
+
+import json
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError
+from referencing import Registry, Resource
+
+from doppler_engine.bundled import SCHEMAS
+from doppler_engine.config.tree import dotted, leaves
+from doppler_engine.errors import Fault, did_you_mean
+from doppler_engine.textfile import is_unicode
+
+_TYPE_WORDS = {
+    "array": "a list",
+    "boolean": "true or false",
+    "integer": "an integer",
+    "null": "null",
+    "number": "a number",
+    "object": "a mapping",
+    "string": "text",
+}
+_BOUND_WORDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<="}
+
+
+@cache
+def load_schema(name: str) -> dict[str, Any]:
+    schema: dict[str, Any] = json.loads((SCHEMAS / name).read_text(encoding="utf-8"))
+    return schema
+
+
+@cache
+def _validator(name: str) -> Draft202012Validator:
+    registry: Registry[Any] = Registry(retrieve=lambda uri: Resource.from_contents(load_schema(uri)))  # type: ignore[call-arg]
+    return Draft202012Validator(load_schema(name), registry=registry, format_checker=Draft202012Validator.FORMAT_CHECKER)
+
+
+def find_faults(value: Any, schema_name: str) -> list[Fault]:
+    """Every fault of `value`, one per key. NaN and broken text pass a schema, so they are looked for here."""
+    problems = dict(_unstorable(value))
+    for error in _validator(schema_name).iter_errors(value):
+        for key, problem in _worded(error):
+            problems.setdefault(key, problem)
+    return [Fault(key, problem) for key, problem in problems.items()]
+
+
+def describe(schema: dict[str, Any]) -> str:
+    """What a schema accepts, such as "an integer >= 1, or null"."""
+    if "title" in schema:
+        return str(schema["title"])
+    if "anyOf" in schema:
+        return ", or ".join(describe(choice) for choice in schema["anyOf"])
+    if "const" in schema:
+        return str(schema["const"])
+    if "enum" in schema:
+        return "one of " + ", ".join(map(str, schema["enum"]))
+    words = _TYPE_WORDS[schema["type"]]
+    if schema.get("minLength") or schema.get("minItems"):
+        words += " (not empty)"
+    bounds = " and ".join(f"{word} {schema[bound]}" for bound, word in _BOUND_WORDS.items() if bound in schema)
+    multiple = f", a multiple of {schema['multipleOf']}" if "multipleOf" in schema else ""
+    return f"{words} {bounds}".rstrip() + multiple
+
+
+def _unstorable(value: Any) -> Iterator[Fault]:
+    for path, leaf in leaves(value):
+        if isinstance(leaf, float) and not math.isfinite(leaf):
+            yield Fault(dotted(path), f"{leaf} is not a finite number; if text was meant, put it in quotes")
+        elif isinstance(leaf, str) and not is_unicode(leaf):
+            yield Fault(dotted(path), "holds bytes that are not valid Unicode")
+
+
+def _worded(error: ValidationError) -> Iterator[Fault]:
+    path = list(error.absolute_path)
+    schema: Any = error.schema
+    found: Any = error.instance
+    inner = [cause for cause in error.context or () if cause.relative_path]
+    if inner:
+        for cause in inner:
+            yield from _worded(cause)
+    elif error.validator == "required":
+        yield from (Fault(dotted([*path, key]), "is missing") for key in schema["required"] if key not in found)
+    elif error.validator == "additionalProperties":
+        known = schema["properties"]
+        for key in (key for key in found if key not in known):
+            advice = did_you_mean(key, known) or f"; the keys here are {', '.join(known)}"
+            yield Fault(dotted([*path, key]), f"is not a known key{advice}")
+    else:
+        shown = json.dumps(found, ensure_ascii=False, default=repr)
+        problem = f"must be {describe(schema)}, not {shown if len(shown) <= 60 else shown[:57] + '...'}"
+        if isinstance(found, str):
+            problem += did_you_mean(found, map(str, schema.get("enum", ())))
+        elif isinstance(found, int | float) and any(s.get("type") == "string" for s in schema.get("anyOf", [schema])):
+            problem += "; put it in quotes to keep it as text"
+        yield Fault(dotted(path), problem)

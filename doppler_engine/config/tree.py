@@ -1,0 +1,89 @@
+"""Plain trees of dicts, lists and scalars, and their conversion to and from the frozen views."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+Tree = dict[str, Any]
+KeyPath = tuple[str | int, ...]
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class FrozenMap(Mapping[K, V]):
+    """A read-only mapping that, unlike a mapping proxy, can be hashed and pickled."""
+
+    def __init__(self, entries: Mapping[K, V]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: K) -> V:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[K]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def dotted(path: Sequence[str | int]) -> str:
+    return ".".join(map(str, path))
+
+
+def leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from leaves(child, (*path, key))
+    else:
+        yield path, node
+
+
+def get_at(node: Any, path: Sequence[str | int]) -> Any:
+    for key in path:
+        node = node[key]
+    return node
+
+
+def set_at(node: Any, path: KeyPath, value: Any) -> None:
+    get_at(node, path[:-1])[path[-1]] = value
+
+
+def to_tree(view: Any) -> Any:
+    if is_dataclass(view):
+        return {field.name: to_tree(getattr(view, field.name)) for field in fields(view)}
+    if isinstance(view, Mapping):
+        return {str(key): to_tree(value) for key, value in view.items()}
+    if isinstance(view, tuple | list):
+        return [to_tree(item) for item in view]
+    return view
+
+
+def to_view(kind: Any, node: Any) -> Any:
+    """Build a value of the annotated type `kind` from a tree that its schema has accepted."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return to_view(next(choice for choice in arguments if _fits(choice, node)), node)
+    if isinstance(kind, type) and is_dataclass(kind):
+        return kind(**{name: to_view(hint, node[name]) for name, hint in get_type_hints(kind).items()})
+    if origin is tuple:
+        return tuple(to_view(arguments[0], item) for item in node)
+    if origin is Mapping:
+        return FrozenMap({to_view(arguments[0], key): to_view(arguments[1], value) for key, value in node.items()})
+    return kind(node) if kind in (int, float) else node
+
+
+def _fits(kind: Any, node: Any) -> bool:
+    if is_dataclass(kind):
+        return isinstance(node, dict) and _fits(get_type_hints(kind)["name"], node["name"])
+    if get_origin(kind) is Literal:
+        return node in get_args(kind)
+    if get_origin(kind) is tuple:
+        return isinstance(node, list)
+    return isinstance(node, int | float if kind in (int, float) else kind)

@@ -1,0 +1,182 @@
+"""Frozen, typed views of a validated config. The schemas describe each field; a test holds the two together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class GenerateTask:
+    name: Literal["generate"]
+    prompts: tuple[str, ...] | str
+    chat: bool
+    samples: int
+    chat_date: str | None
+
+
+@dataclass(frozen=True)
+class BenchTask:
+    name: Literal["bench"]
+    prompt_tokens: int
+    sequences: int
+    repeats: int
+    warmup_seconds: float
+
+
+@dataclass(frozen=True)
+class Model:
+    source: str
+    revision: str | None
+    tokenizer: str | None
+    chat_template: str | None
+    ignore_settings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class AutoBackend:
+    name: Auto
+
+
+@dataclass(frozen=True)
+class NumpyBackend:
+    name: Literal["numpy"]
+    threads: int | Auto
+
+
+@dataclass(frozen=True)
+class WgpuBackend:
+    name: Literal["wgpu"]
+    adapter: str
+    encoding: Literal["direct", "public"]
+    max_submit_gflop: float
+    max_binding_bytes: int | None
+    max_workgroups: int | None
+
+
+@dataclass(frozen=True)
+class AutoKernels:
+    name: Auto
+
+
+@dataclass(frozen=True)
+class NumpyKernels:
+    name: Literal["numpy"]
+    row_block: int
+    tile_tokens: int
+    tile_rows: int
+
+
+@dataclass(frozen=True)
+class Rule:
+    when: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RowLanesRule(Rule):
+    lanes: int
+
+
+@dataclass(frozen=True)
+class RowProductRule(Rule):
+    variant: Literal["subgroup", "shared"]
+    tokens: int
+    rows: int
+    unroll: int
+
+
+@dataclass(frozen=True)
+class TiledProductRule(Rule):
+    tokens: int
+    rows: int
+    depth: int
+    thread_tokens: int
+    thread_rows: int
+
+
+@dataclass(frozen=True)
+class DecodeAttention:
+    keys: int
+    heads: int
+
+
+@dataclass(frozen=True)
+class PrefillAttention:
+    queries: int
+    keys: int
+
+
+@dataclass(frozen=True)
+class WgslKernels:
+    name: Literal["wgsl"]
+    requires: tuple[Literal["subgroup"], ...]
+    row_lanes: tuple[RowLanesRule, ...]
+    row_product: tuple[RowProductRule, ...]
+    tiled_product: tuple[TiledProductRule, ...]
+    decode_attention: DecodeAttention
+    prefill_attention: PrefillAttention
+    sampling_slice: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: tuple[str, ...]
+    stop_token_ids: tuple[int, ...] | Auto
+    top_logprobs: int
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    name: Literal["paged"]
+    max_seq_len: int
+    dtype: Literal["f16", "f32"]
+    page_size: int
+    num_pages: int
+    prefix_cache: bool
+
+
+@dataclass(frozen=True)
+class ContiguousCache:
+    name: Literal["contiguous"]
+    max_seq_len: int
+    dtype: Literal["f16", "f32"]
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    max_batch: int
+    prefill_chunk: int
+    run_ahead: int
+
+
+@dataclass(frozen=True)
+class Output:
+    dir: str
+
+
+Backend = AutoBackend | NumpyBackend | WgpuBackend
+Kernels = AutoKernels | NumpyKernels | WgslKernels
+
+
+@dataclass(frozen=True)
+class Config:
+    schema_version: int
+    seed: int
+    task: GenerateTask | BenchTask
+    model: Model
+    backend: Backend
+    kernels: Kernels
+    sampling: Sampling
+    kv_cache: PagedCache | ContiguousCache
+    scheduler: Scheduler
+    output: Output

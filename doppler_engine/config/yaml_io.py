@@ -1,0 +1,99 @@
+"""YAML in which text stays text: `no`, `12:30`, `010` and dates are strings, and `1e-5` is a number."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from doppler_engine.config.tree import Tree
+from doppler_engine.errors import InputError
+from doppler_engine.textfile import read_text
+
+# An unquoted `???`: Hydra's mark for a value that must be given later. Files cannot hold a NUL.
+UNSET = "\0unset"
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)",
+    "float": r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+    "merge": r"<<",
+    "unset": r"\?\?\?",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        tag: construct
+        for tag, construct in yaml.SafeLoader.yaml_constructors.items()
+        if tag is None or tag.removeprefix(_TAG) in ("null", "bool", "int", "float", "str", "seq", "map")
+    } | {_TAG + "unset": lambda loader, node: UNSET}
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = _TAG + "str"
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever this reader or a YAML 1.1 reader would take for something other than text."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar(_TAG + "str", text, style=None if text.isprintable() else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+for _name, _pattern in _PLAIN_SCALARS.items():
+    for _resolver in (_Loader, _Dumper):
+        _resolver.add_implicit_resolver(_TAG + _name, re.compile(f"(?:{_pattern})$"), None)
+
+
+def read_yaml(path: Path) -> Tree:
+    try:
+        tree = yaml.load(read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: {error.problem}") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path}: not valid YAML ({error})") from error
+    if tree is None:
+        return {}
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: expected `key: value` lines at the top level")
+    return _unshared(tree, path)
+
+
+def dump_yaml(tree: Tree) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
+
+
+_MAX_NODES = 1_000_000
+_MAX_DEPTH = 32
+
+
+def _unshared(tree: Tree, path: Path) -> Tree:
+    """Expand aliases into copies, so that overriding one use leaves the others alone."""
+    nodes = 0
+
+    def copy(node: Any, depth: int) -> Any:
+        nonlocal nodes
+        nodes += 1
+        if nodes > _MAX_NODES or depth > _MAX_DEPTH:
+            raise InputError(f"{path}: more than {_MAX_NODES:,} values or {_MAX_DEPTH} levels, with aliases expanded")
+        if isinstance(node, dict):
+            return {key: copy(child, depth + 1) for key, child in node.items()}
+        return [copy(child, depth + 1) for child in node] if isinstance(node, list) else node
+
+    return {key: copy(child, 1) for key, child in tree.items()}

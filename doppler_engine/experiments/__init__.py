@@ -1,0 +1,1 @@
+"""Runs and the evidence that they leave."""

@@ -1,0 +1,1 @@
+"""Ops, the graph, and passes over it."""

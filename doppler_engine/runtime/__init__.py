@@ -1,0 +1,1 @@
+"""The engine: requests in, scheduled steps to a backend, results out."""

@@ -1,0 +1,57 @@
+"""The one way in which users' text files are read."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.errors import InputError
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_ENCODING_BY_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Lines of a UTF-8 file, or of any Unicode file with a byte-order mark. Line ends become LF."""
+    try:
+        with path.open("rb") as raw:
+            head = raw.read(4)
+        encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig")
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(file, start=1):
+                if "\0" in line or not is_unicode(line):
+                    raise InputError(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
+                yield line
+    except UnicodeError as error:
+        raise InputError(f"{path}: damaged text ({error}); save the file as UTF-8") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: Path) -> str:
+    return "".join(read_lines(path))
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected a JSON object")
+    return value
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with a lone surrogate, which is how Python holds bytes that it could not decode."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
