@@ -18,7 +18,9 @@ from doppler_engine.config.views import Config
 from doppler_engine.config.yaml_io import UNSET, read_yaml
 from doppler_engine.errors import ConfigError, Fault, InputError
 
-_INHERITS_NOTHING = "A file without `defaults:` inherits nothing. Add `defaults: [base]` to start from the stock config."
+_INHERITS_NOTHING = (
+    "A file without `defaults:` inherits nothing. Add `defaults: [base]` to start from the stock config."
+)
 
 
 def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:

@@ -1,13 +1,22 @@
 """Kernel selection rules: the first whose conditions all hold wins."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeVar
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from doppler_engine.config.views import Rule
 
 R = TypeVar("R", bound=Rule)
-_OPERATORS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OPERATORS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 def first_match(rules: Sequence[R], **facts: int) -> R:
@@ -18,3 +27,12 @@ def first_match(rules: Sequence[R], **facts: int) -> R:
 def _holds(condition: str, facts: dict[str, int]) -> bool:
     fact, comparison, bound = condition.split()
     return bool(_OPERATORS[comparison](facts[fact], int(bound)))
+
+
+@lru_cache(maxsize=256)
+def counts_by_rule(rules: tuple[Any, ...], inputs: int, outputs: int, most_tokens: int) -> dict[Any, frozenset[int]]:
+    """Each rule that wins for this matrix at some number of tokens, with those numbers."""
+    counts = defaultdict(set)
+    for tokens in range(1, most_tokens + 1):
+        counts[first_match(rules, inputs=inputs, outputs=outputs, tokens=tokens)].add(tokens)
+    return {rule: frozenset(tokens) for rule, tokens in counts.items()}

@@ -35,7 +35,9 @@ def load_schema(name: str) -> dict[str, Any]:
 @cache
 def _validator(name: str) -> Draft202012Validator:
     registry: Registry[Any] = Registry(retrieve=lambda uri: Resource.from_contents(load_schema(uri)))  # type: ignore[call-arg]
-    return Draft202012Validator(load_schema(name), registry=registry, format_checker=Draft202012Validator.FORMAT_CHECKER)
+    return Draft202012Validator(
+        load_schema(name), registry=registry, format_checker=Draft202012Validator.FORMAT_CHECKER
+    )
 
 
 def find_faults(value: Any, schema_name: str) -> list[Fault]:

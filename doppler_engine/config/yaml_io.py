@@ -38,7 +38,9 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value} appears twice", problem_mark=key.start_mark
+                    )
                 seen.add(key.value)
                 key.tag = _TAG + "str"
         return super().construct_mapping(node, deep)

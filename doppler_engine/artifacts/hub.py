@@ -1,0 +1,44 @@
+"""Files from the Hugging Face hub. The cache is asked first, so a cached model needs no network."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+
+from doppler_engine.errors import InputError, refuse
+
+log = logging.getLogger(__name__)
+
+
+def fetch(repository: str, revision: str, names: Sequence[str], is_complete: Callable[[Path], bool]) -> Path:
+    """The snapshot folder, named after its commit, with those of `names` that the repository has."""
+
+    def snapshot(cached_only: bool) -> Path:
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=list(names), local_files_only=cached_only)
+        )
+
+    try:
+        if is_complete(folder := snapshot(cached_only=True)):
+            return folder
+    except HFValidationError as error:
+        raise refuse("model.source", f"{repository!r} is neither a folder nor a hub id such as owner/name") from error
+    except OSError:
+        pass  # not cached, or only in part
+    log.info("downloading from %s", repository)
+    try:
+        return snapshot(cached_only=False)
+    except GatedRepoError as error:
+        raise InputError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from error
+    except RevisionNotFoundError as error:
+        raise refuse("model.revision", f"{repository} has no revision {revision!r}") from error
+    except RepositoryNotFoundError as error:
+        problem = f"{repository!r} is neither a folder nor a model on the hub; for a private one, run `hf auth login`"
+        raise refuse("model.source", problem) from error
+    except Exception as error:  # the hub's HTTP client has errors of its own
+        reason = str(error).partition("\n")[0]
+        raise InputError(
+            f"{repository} is not a folder, is not cached, and could not be downloaded: {reason}"
+        ) from error

@@ -1,0 +1,57 @@
+"""The seam between the runtime and a backend."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from doppler_engine.arrays import Floats
+from doppler_engine.backends.step import Capacity, Draws, Step
+from doppler_engine.graph.graph import Graph
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    driver: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    weight_bytes: int
+    cache_bytes: int
+    device_bytes: int | None
+    # An embedding that is not also the head is looked up, not read through.
+    weight_bytes_per_step: int
+
+
+class Plan(ABC):
+    """A graph compiled for a capacity. It owns all that it needs, and `str(plan)` lists what a step runs."""
+
+    device: DeviceInfo
+    memory: Memory
+    kernel_digests: dict[str, str]
+    max_in_flight: int
+
+    @abstractmethod
+    def submit(self, step: Step) -> None:
+        """Start a step. It runs after those submitted before it."""
+
+    @abstractmethod
+    def collect(self) -> Draws:
+        """Wait for the oldest step in flight."""
+
+    @abstractmethod
+    def read_logits(self) -> Floats:
+        """The logits of the last step, which must have been collected."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Backend(ABC):
+    """Holds weights, so that several plans can share one load of them."""
+
+    @abstractmethod
+    def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,67 @@
+"""Drawing one sequence's tokens from its logits."""
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.numpy.noise import gumbel
+from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
+
+
+class SequenceSampler:
+    def __init__(self, sampler: Sampler, vocabulary: int) -> None:
+        self._sampler = sampler
+        self._bias = sampler.bias(vocabulary)
+        self._counts = np.zeros(vocabulary, np.float32)
+        self._seen = np.zeros(vocabulary, bool)
+        self._seen[list(sampler.prompt)] = True
+
+    def draw(self, logits: Floats, position: int) -> int:
+        adjusted = self._adjusted(logits)
+        token = self._gumbel_max(adjusted, position) if self._sampler.is_random else int(adjusted.argmax())
+        self._counts[token] += 1
+        self._seen[token] = True
+        return token
+
+    def _adjusted(self, logits: Floats) -> Floats:
+        logits = logits.copy() if self._bias is None else logits + self._bias
+        if self._sampler.is_penalised:
+            settings = self._sampler.settings
+            seen = np.flatnonzero(self._seen)
+            values, counts = logits[seen], self._counts[seen]
+            values = np.where(values > 0, values / settings.repetition_penalty, values * settings.repetition_penalty)
+            logits[seen] = values - (counts * settings.frequency_penalty + np.sign(counts) * settings.presence_penalty)
+        return logits
+
+    def _gumbel_max(self, logits: Floats, position: int) -> int:
+        sampler = self._sampler
+        scores = np.maximum(logits - logits.max(), -MAX_LOGIT_GAP) * np.float32(sampler.inverse_temperature)
+        kept = np.arange(len(logits))
+        if top_k := sampler.top_k(len(logits)):
+            kept = kept[logits >= np.partition(logits, -top_k)[-top_k]]
+        if top_p := sampler.top_p:
+            weights = np.exp(scores)
+            masses = np.rint(weights[kept] * (MASS_UNITS / weights.sum())).astype(np.int64)
+            kept = kept[logits[kept] >= _threshold(logits[kept], masses, top_p)]
+        kept = kept[scores[kept] >= sampler.score_floor]
+        return int(kept[(scores[kept] + gumbel(sampler.key, position, kept.astype(np.uint32))).argmax()])
+
+
+def _threshold(logits: Floats, masses: Ints, top_p: float) -> np.float32:
+    """The lowest logit among the fewest best tokens whose mass reaches `top_p` of the whole."""
+    # Mass rises with the logit, so the two can be sorted apart.
+    running = np.cumsum(np.sort(masses)[::-1])
+    needed = int(np.searchsorted(running, max(1, int(running[-1] * top_p)))) + 1
+    return np.float32(np.partition(logits, -needed)[-needed])
+
+
+def log_softmax(logits: Floats) -> Floats:
+    gaps = logits - logits.max()
+    return np.asarray(gaps - np.log(np.exp(gaps).sum()), np.float32)
+
+
+def most_likely(logits: Floats, count: int) -> Ints:
+    """In order, ties going to the lowest id."""
+    if not count:
+        return np.empty(0, np.int64)
+    candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]

@@ -1,0 +1,74 @@
+"""What passes between the scheduler and a backend."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.backends.sampler import Sampler
+
+# Prompt tokens and generated tokens run on different kernels, so a step holds one class.
+TokenClass = Literal["prompt", "generated"]
+TOKEN_CLASSES: tuple[TokenClass, ...] = ("prompt", "generated")
+# In place of a token id: the token that was last drawn for this sequence. The host may not have seen it yet.
+LAST_DRAWN = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a plan is ever asked to hold."""
+
+    sequences: int
+    prompt_tokens: int
+    positions: int
+    page_size: int
+    pages: int
+    cache_dtype: Literal["f16", "f32"]
+    top_logprobs: int
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return ceil_div(self.positions, self.page_size)
+
+    @property
+    def cache_slots(self) -> int:
+        return self.pages * self.page_size
+
+    def tokens(self, token_class: TokenClass) -> int:
+        return self.prompt_tokens if token_class == "prompt" else self.sequences
+
+
+@dataclass(frozen=True)
+class Step:
+    """Flat arrays over one token axis. A sequence's tokens lie together, at consecutive positions."""
+
+    token_class: TokenClass
+    token_ids: Ints
+    positions: Ints
+    sequences: Ints  # of each token, the sequence's row in `page_tables`
+    page_tables: Ints
+    outputs: Ints  # the tokens from whose logits a token is drawn
+    new_samplers: dict[int, Sampler]  # by sequence, for those that draw their first token in this step
+
+    def cache_slots(self, page_size: int) -> Ints:
+        pages = self.page_tables[self.sequences, self.positions // page_size]
+        return np.asarray(pages * page_size + self.positions % page_size)
+
+    def spans(self) -> list[tuple[int, int]]:
+        """The start and stop of each sequence's tokens."""
+        edges = [0, *(np.flatnonzero(np.diff(self.sequences)) + 1).tolist(), len(self.sequences)]
+        return list(pairwise(edges))
+
+
+@dataclass(frozen=True)
+class Draws:
+    """A row for each of a step's outputs. Where `finite` is false, the rest of the row means nothing."""
+
+    token_ids: Ints
+    logprobs: Floats
+    top_token_ids: Ints
+    top_logprobs: Floats
+    finite: NDArray[np.bool_]

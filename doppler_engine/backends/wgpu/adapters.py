@@ -1,0 +1,48 @@
+"""The machine's WebGPU adapters."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import wgpu
+
+_KINDS = {"DiscreteGPU": "discrete GPU", "IntegratedGPU": "integrated GPU", "Unknown": "GPU", "CPU": "software"}
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    kind: str
+    driver: str
+    features: frozenset[str]
+    handle: Any = field(compare=False, repr=False)
+
+    @property
+    def is_software(self) -> bool:
+        return self.kind == "software"
+
+    @property
+    def max_binding_bytes(self) -> int:
+        return int(min(self.handle.limits["max-storage-buffer-binding-size"], self.handle.limits["max-buffer-size"]))
+
+
+@cache
+def list_adapters() -> tuple[Adapter, ...]:
+    """Best first. Cards of one model are told apart by a number after the name."""
+
+    def rank(handle: Any) -> tuple[bool, bool, int]:
+        kind = handle.info["adapter_type"]
+        return (
+            kind == "CPU",
+            handle.info["backend_type"] == "OpenGL",
+            list(_KINDS).index(kind if kind in _KINDS else "Unknown"),
+        )
+
+    adapters, names = [], []
+    for handle in sorted(wgpu.gpu.enumerate_adapters_sync(), key=rank):
+        info = handle.info
+        names.append(name := f"{info['device']} via {info['backend_type']}")
+        numbered = name if names.count(name) == 1 else f"{name} #{names.count(name)}"
+        kind = _KINDS.get(info["adapter_type"], "GPU")
+        adapters.append(Adapter(numbered, kind, info["description"], frozenset(handle.features), handle))
+    return tuple(adapters)

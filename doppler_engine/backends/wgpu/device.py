@@ -1,0 +1,106 @@
+"""An open device. wgpu-py leaks devices, so a process opens each one once."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from typing import Any
+
+import wgpu
+
+from doppler_engine.arrays import round_up
+from doppler_engine.artifacts.tensor import PIECE_BYTES
+from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.program import BufferSpec
+from doppler_engine.backends.wgpu.shaders import Shader
+from doppler_engine.errors import RunError
+
+_USAGE = wgpu.BufferUsage
+
+
+@contextmanager
+def gpu_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (wgpu.GPUError, wgpu.GPUPipelineError) as error:
+        raise RunError(f"the GPU failed while {doing}: {' '.join(str(error).split())}") from error
+
+
+class Device:
+    def __init__(self, adapter: Adapter, features: frozenset[str]) -> None:
+        self.adapter = adapter
+        try:
+            self.handle = adapter.handle.request_device_sync(required_features=sorted(features))
+        except RuntimeError as error:
+            raise RunError(f"cannot open {adapter.name}: {error}") from error
+        self.limits: dict[str, int] = self.handle.limits
+        self.live_buffers = 0
+        self._staged_bytes = 0
+        self._lock = threading.Lock()
+        # Compiled code holds no buffers, and keeping it makes the next engine of the same shape start quickly.
+        self.pipeline = lru_cache(maxsize=512)(self._compile)
+        self._layouts = cache(self._create_layouts)
+
+    def create_buffer(self, spec: BufferSpec) -> Any:
+        return self._allocate(spec.label, spec.size, _USAGE.STORAGE | _USAGE.COPY_DST | _USAGE.COPY_SRC)
+
+    def create_readable(self, size: int) -> Any:
+        return self._allocate("read-back", size, _USAGE.MAP_READ | _USAGE.COPY_DST)
+
+    def _allocate(self, label: str, size: int, usage: int) -> Any:
+        buffer = self.handle.create_buffer(label=label, size=round_up(size, 16), usage=usage)
+        with self._lock:
+            self.live_buffers += 1
+        return buffer
+
+    def destroy(self, buffers: Iterable[Any]) -> None:
+        for buffer in buffers:
+            buffer.destroy()
+            with self._lock:
+                self.live_buffers -= 1
+
+    def fill(self, buffer: Any, spec: BufferSpec) -> None:
+        offset = 0
+        for piece in spec.content() if spec.content else ():
+            self.handle.queue.write_buffer(buffer, offset, piece)
+            offset += piece.nbytes
+            self._staged_bytes += piece.nbytes
+            # wgpu keeps a host copy of each write until it has run.
+            if self._staged_bytes >= 2 * PIECE_BYTES:
+                self.wait()
+
+    def wait(self) -> None:
+        self.handle.queue.submit([])
+        self.handle._poll_wait()  # the public way, on_submitted_work_done_sync, frees nothing until a later poll
+        self._staged_bytes = 0
+
+    def compile_all(self, shaders: Iterable[Shader]) -> None:
+        # OpenGL has one context, which threads would only fight over.
+        threads = 1 if "OpenGL" in self.adapter.name else os.cpu_count()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(self.pipeline, sorted(set(shaders), key=lambda shader: -len(shader.source))))
+
+    def bind(self, shader: Shader, buffers: Sequence[Any]) -> Any:
+        entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in enumerate(buffers)]
+        return self.handle.create_bind_group(layout=self._layouts(shader.writable)[0], entries=entries)
+
+    def _create_layouts(self, writable: tuple[bool, ...]) -> tuple[Any, Any]:
+        kinds = ["storage" if flag else "read-only-storage" for flag in writable]
+        entries = [
+            {"binding": index, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
+            for index, kind in enumerate(kinds)
+        ]
+        group = self.handle.create_bind_group_layout(entries=entries)
+        return group, self.handle.create_pipeline_layout(bind_group_layouts=[group])
+
+    def _compile(self, shader: Shader) -> Any:
+        module = self.handle.create_shader_module(label=shader.kernel, code=shader.source)
+        layout = self._layouts(shader.writable)[1]
+        return self.handle.create_compute_pipeline(layout=layout, compute={"module": module, "entry_point": "main"})
+
+
+@cache
+def open_device(adapter: Adapter, features: frozenset[str]) -> Device:
+    return Device(adapter, features)

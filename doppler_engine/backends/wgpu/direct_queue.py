@@ -1,0 +1,82 @@
+"""The same queue through wgpu-py's private C bindings.
+
+Encoding costs half as much this way, and a read waits for its own step alone; the public calls wait for all.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from wgpu.backends.wgpu_native._api import ffi, lib, libf
+
+from doppler_engine.backends.wgpu.device import Device
+from doppler_engine.backends.wgpu.step_queue import Command, StepQueue
+from doppler_engine.errors import RunError
+
+# The outcome of each finished mapping, by its buffer's address.
+_mapped: dict[int, int] = {}
+
+
+def _address(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+def _record_mapping(status: int, message: Any, buffer: Any, unused: Any) -> None:
+    _mapped[_address(buffer)] = status
+
+
+_on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _record_mapping)
+
+
+class DirectQueue(StepQueue):
+    def __init__(self, device: Device, reports: Any, ring: Sequence[Any]) -> None:
+        super().__init__(device, reports, ring)
+        self._callback = ffi.new("WGPUBufferMapCallbackInfo *")
+        self._callback.mode = lib.WGPUCallbackMode_AllowProcessEvents
+        self._callback.callback = _on_mapped
+
+    def prepare(self, commands: Sequence[Command]) -> Any:
+        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid in commands]
+
+    def submit(self, submissions: Sequence[Any]) -> None:
+        readable = next(self._ring)
+        for commands in submissions:
+            index = self._submit_one(commands, readable if commands is submissions[-1] else None)
+        _mapped.pop(_address(readable._internal), None)
+        self._callback.userdata1 = readable._internal
+        libf.wgpuBufferMapAsync(readable._internal, lib.WGPUMapMode_Read, 0, readable.size, self._callback[0])
+        self._in_flight.append((readable, ffi.new("WGPUSubmissionIndex *", index)))
+
+    def _submit_one(self, commands: Any, readable: Any) -> int:
+        # `libf` raises wgpu's errors and `lib` is quicker. Errors in a pass surface when its encoder finishes.
+        set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
+        dispatch, null = lib.wgpuComputePassEncoderDispatchWorkgroups, ffi.NULL
+        encoder = libf.wgpuDeviceCreateCommandEncoder(self._device._internal, null)
+        compute = lib.wgpuCommandEncoderBeginComputePass(encoder, null)
+        try:
+            for pipeline, bind_group, x, y, z in commands:
+                set_pipeline(compute, pipeline)
+                set_group(compute, 0, bind_group, 0, null)
+                dispatch(compute, x, y, z)
+            libf.wgpuComputePassEncoderEnd(compute)
+            if readable:
+                lib.wgpuCommandEncoderCopyBufferToBuffer(
+                    encoder, self._reports._internal, 0, readable._internal, 0, readable.size
+                )
+            finished = ffi.new("WGPUCommandBuffer[]", [libf.wgpuCommandEncoderFinish(encoder, null)])
+            index = libf.wgpuQueueSubmitForIndex(self._device.queue._internal, 1, finished)
+            lib.wgpuCommandBufferRelease(finished[0])
+            return int(index)
+        finally:
+            lib.wgpuComputePassEncoderRelease(compute)
+            lib.wgpuCommandEncoderRelease(encoder)
+
+    def collect(self) -> bytes:
+        readable, index = self._in_flight.popleft()
+        buffer = readable._internal
+        while (status := _mapped.pop(_address(buffer), None)) is None:
+            libf.wgpuDevicePoll(self._device._internal, True, index)
+        if status != lib.WGPUMapAsyncStatus_Success:
+            raise RunError("the GPU gave no result: the device was lost or ran out of memory")
+        data = bytes(ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer, 0, readable.size), readable.size))
+        lib.wgpuBufferUnmap(buffer)
+        return data

@@ -1,0 +1,118 @@
+"""The host's side of the sampling kernels: their buffers, what a new sequence uploads, and what comes back."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
+from doppler_engine.backends.step import Capacity, Draws, Step
+from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends.wgpu.shaders import specialise
+from doppler_engine.backends.wgpu.step_layout import StepLayout
+
+# These follow kernels/fragments/sampling.wgsl.
+_THREADS = 256
+_ROUNDS = 4
+_SLICE_BYTES = 32
+_SAMPLER = struct.Struct("<2I2fIf2I3f")
+_SMALLEST_TOP_P = 1e-30  # a smaller one would reach the device as 0, which means off
+
+Upload = tuple[BufferSpec, int, NDArray[Any]]
+
+
+class SamplingState:
+    def __init__(self, vocabulary: int, capacity: Capacity, slice_length: int) -> None:
+        self._vocabulary = vocabulary
+        self._top_logprobs = capacity.top_logprobs
+        self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))
+        self._slices = ceil_div(vocabulary, self._slice_length)
+        token = [("gap", "<f4"), ("id", "<u4")]
+        self._report = np.dtype([("is_finite", "<u4"), ("sum", "<f4"), ("tokens", token, (1 + capacity.top_logprobs,))])
+        bytes_per_sequence = {
+            "samplers": _SAMPLER.size,
+            "biases": 4 * vocabulary,
+            "counts": 4 * vocabulary,
+            "last_drawn": 4,
+            "adjusted": 4 * padded(vocabulary),
+            "slices": _SLICE_BYTES * self._slices,
+            "histograms": 4 * 2 * _ROUNDS * _THREADS,
+            "reports": self._report.itemsize,
+        }
+        self._buffers = {
+            name: working_buffer(f"sampling {name}", size * capacity.sequences, "lower scheduler.max_batch")
+            for name, size in bytes_per_sequence.items()
+        }
+        self.last_drawn, self.reports = self._buffers["last_drawn"], self._buffers["reports"]
+        self._needs = np.zeros((capacity.sequences, 3), bool)
+
+    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
+        available = self._buffers | {"batch": layout.buffer, "logits": logits}
+        common = {
+            "batch": layout.bounds,
+            "vocabulary": self._vocabulary,
+            "stride": padded(self._vocabulary),
+            "slice_length": self._slice_length,
+            "max_logit_gap": MAX_LOGIT_GAP,
+        }
+
+        def stage(kernel: str, groups: int, runs: Callable[[StepShape], bool], **parameters: Any) -> Dispatch:
+            shader = specialise(kernel, **common, **parameters)
+            buffers = {name: available[name] for name in shader.bindings}
+            return Dispatch(kernel, shader, buffers, lambda shape: shape.outputs * groups * runs(shape))
+
+        filters: dict[str, Callable[[StepShape], bool]] = {
+            "top_k": lambda shape: shape.has_top_k,
+            "top_p": lambda shape: shape.has_top_p,
+        }
+        return [
+            stage("sample_scan", self._slices, lambda shape: True),
+            *(
+                stage("sample_histogram", self._slices, runs, kind=kind, round=number, mass_units=MASS_UNITS)
+                for kind, runs in filters.items()
+                for number in range(_ROUNDS)
+            ),
+            stage("sample_draw", self._slices, lambda shape: shape.is_random),
+            stage("sample_finish", 1, lambda shape: True, top_logprobs=self._top_logprobs),
+        ]
+
+    def begin(self, sequence: int, sampler: Sampler) -> Iterator[Upload]:
+        """The uploads that give `sequence` to a new sampler."""
+        settings, bias = sampler.settings, sampler.bias(self._vocabulary)
+        top_k = sampler.top_k(self._vocabulary) or 0
+        top_p = max(sampler.top_p, _SMALLEST_TOP_P) if sampler.top_p else 0.0
+        self._needs[sequence] = sampler.is_random, top_k, top_p
+        packed = _SAMPLER.pack(
+            *sampler.key,
+            sampler.inverse_temperature,
+            sampler.score_floor,
+            top_k,
+            top_p,
+            bias is not None,
+            sampler.is_penalised,
+            settings.repetition_penalty,
+            settings.presence_penalty,
+            settings.frequency_penalty,
+        )
+        yield self._buffers["samplers"], sequence * _SAMPLER.size, np.frombuffer(packed, np.uint32)
+        if bias is not None:
+            yield self._buffers["biases"], sequence * bias.nbytes, bias
+        if sampler.is_penalised:
+            counts = np.zeros(self._vocabulary, np.uint32)
+            counts[list(sampler.prompt)] = 1
+            yield self._buffers["counts"], sequence * counts.nbytes, counts
+
+    def needs(self, step: Step) -> list[bool]:
+        """Whether any of the step's outputs is drawn at random, has top-k, and has top-p."""
+        needs: list[bool] = self._needs[step.sequences[step.outputs]].any(axis=0).tolist()
+        return needs
+
+    def read(self, data: bytes, outputs: int) -> Draws:
+        reports = np.frombuffer(data, self._report, outputs)
+        ids = reports["tokens"]["id"].astype(np.int64)
+        with np.errstate(all="ignore"):
+            logprobs = reports["tokens"]["gap"] - np.log(reports["sum"].copy())[:, None]
+        return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)

@@ -1,0 +1,60 @@
+"""The templates in `kernels/`, specialised into WGSL."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import count
+from typing import Any
+
+import jinja2
+
+from doppler_engine.bundled import KERNELS
+
+_BINDING = re.compile(r"var<storage, (read|read_write)> (\w+):")
+_SHARED_ARRAY = re.compile(r"var<workgroup> \w+: array<(.+), (\d+)>;")
+_WORKGROUP_SIZE = re.compile(r"@workgroup_size\((\d+)\)")
+
+
+@dataclass(frozen=True)
+class Shader:
+    kernel: str
+    source: str
+    bindings: tuple[str, ...]
+    writable: tuple[bool, ...]
+    threads: int
+    workgroup_bytes: int
+    sha256: str
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(KERNELS),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+    )
+    environment.globals["halvings"] = lambda size: [size >> shift for shift in range(1, size.bit_length())]
+    return environment
+
+
+@lru_cache(maxsize=512)
+def specialise(kernel: str, **parameters: Any) -> Shader:
+    numbers = count()
+    template = _environment().get_template(f"{kernel}.wgsl")
+    source = template.render(binding=lambda: f"@group(0) @binding({next(numbers)})", **parameters)
+    bindings = _BINDING.findall(source)
+    return Shader(
+        kernel=kernel,
+        source=source,
+        bindings=tuple(name for _, name in bindings),
+        writable=tuple(access == "read_write" for access, _ in bindings),
+        threads=int(_WORKGROUP_SIZE.findall(source)[0]),
+        workgroup_bytes=sum(
+            (16 if "vec4" in kind else 4) * int(length) for kind, length in _SHARED_ARRAY.findall(source)
+        ),
+        sha256=hashlib.sha256(source.encode()).hexdigest(),
+    )

@@ -1,0 +1,72 @@
+"""What `doppler run` shows while it runs, and at the end."""
+
+import sys
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from doppler_engine.experiments.run import Run, Watcher
+from doppler_engine.runtime.results import Result
+
+_FIGURES = (
+    ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
+    ("decode_tokens_per_second", "decode {:,.1f} tokens/s", 1),
+    ("time_to_first_token_seconds", "first token {:,.1f} ms", 1e3),
+)
+_BENCH_FIGURES = (
+    *_FIGURES,
+    ("decode_gb_per_second", "decode reads {:,.1f} GB/s", 1),
+    ("peak_device_bytes", "GPU buffers {:,.0f} MiB", 2**-20),
+    ("peak_host_bytes", "peak host memory {:,.0f} MiB", 2**-20),
+)
+
+
+class RunDisplay(Watcher):
+    def __init__(self, shows_text: bool) -> None:
+        self._shows_text = shows_text
+        self._total = self._finished = 0
+        self._line_is_open = False
+        self._progress: Progress | None = None
+
+    def started(self, device: str, sample_count: int, folder: Path) -> None:
+        self._total = sample_count
+        print(f"device: {device}\nrun folder: {folder}\n", file=sys.stderr)
+        # A bar would tear text that streams to the same terminal.
+        if sys.stderr.isatty() and sample_count > 1 and not (self._shows_text and sys.stdout.isatty()):
+            columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+            self._progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, transient=True)
+            self._progress.add_task("samples", total=sample_count)
+            self._progress.start()
+
+    def text(self, piece: str) -> None:
+        if self._total > 1 and not self._line_is_open:
+            print(f"--- {self._finished + 1} of {self._total} ---")
+        self._line_is_open = True
+        print(piece, end="", flush=True)
+
+    def result(self, result: Result) -> None:
+        if self._shows_text:
+            self.text("\n")
+        self._line_is_open = False
+        self._finished += 1
+        if self._progress:
+            self._progress.advance(self._progress.task_ids[0])
+
+    def summarise(self, run: Run) -> None:
+        figures = _FIGURES if self._shows_text else _BENCH_FIGURES
+        shown = [text.format(run.metrics[key] * scale) for key, text, scale in figures if run.metrics[key] is not None]
+        if self._shows_text:
+            print(f"\n{run.metrics['generated_tokens']:,} tokens; {'; '.join(shown)}", file=sys.stderr)
+        else:
+            print("\n".join(shown))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._progress:
+            self._progress.stop()
+        if self._line_is_open:
+            print(file=sys.stderr)

@@ -1,0 +1,79 @@
+"""Arguments and exit statuses. Commands are imported late, so that `--help` is instant."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from doppler_engine.errors import DopplerError, InputError
+from doppler_engine.version import __version__
+
+_EXAMPLES = """\
+examples:
+  doppler run                                    the stock config
+  doppler run --prompt "Hello, world!" sampling=creative seed=3
+  doppler run experiment.yaml backend=numpy      a file, with a group switched
+  doppler run task=bench model.source=random:1b  speed, with nothing to download
+  doppler check > experiment.yaml                a complete config to edit
+
+exit status: 0 success, 1 the run failed, 2 bad config or input"""
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        prog="doppler",
+        description="Language-model experiments from YAML, repeatable bit for bit.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"doppler-engine {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in (
+        ("run", "run a config and save a run folder"),
+        ("check", "validate a config and print it in full; load nothing"),
+    ):
+        usage = f"doppler {name} [FILE.yaml] [key=value ...] [--prompt TEXT]..."
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        command.add_argument(
+            "arguments",
+            nargs="*",
+            metavar="FILE.yaml, key=value",
+            help="a config file (without one, the stock config), then overrides such as sampling.top_k=40 or backend=numpy",
+        )
+        command.add_argument(
+            "--prompt",
+            action="append",
+            default=[],
+            metavar="TEXT",
+            help="a prompt, taken literally, in place of task.prompts; may be repeated",
+        )
+    commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
+    return parser, commands.choices
+
+
+def _parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
+    parser, commands = _parsers()
+    if not arguments or arguments[0] not in commands:
+        parser.parse_args(arguments)  # prints help, the version or an error, and exits
+    # Only a parser without subcommands lets options stand between positional arguments.
+    return arguments[0], commands[arguments[0]].parse_intermixed_args(arguments[1:])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, options = _parse(sys.argv[1:] if arguments is None else arguments)
+    try:
+        from doppler_engine.cli import commands
+
+        commands.execute(name, options)
+        sys.stdout.flush()
+    except DopplerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0

@@ -1,0 +1,109 @@
+"""The decode loop: keeps steps in flight, and hands each drawn token to its sample."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from doppler_engine.backends.interface import Plan
+from doppler_engine.backends.step import Capacity, Draws
+from doppler_engine.errors import RunError
+from doppler_engine.runtime.meter import Meter
+from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.sample import Sample
+from doppler_engine.runtime.scheduler import ScheduledStep, Scheduler, Sequence
+
+# Finished samples wait for earlier ones. This many for each slot keep the batch full and memory flat.
+_WINDOW_PER_SLOT = 64
+
+
+class Batcher:
+    def __init__(self, plan: Plan, capacity: Capacity, prefix_cache: bool) -> None:
+        self._plan = plan
+        self._capacity = capacity
+        self._scheduler = Scheduler(capacity, prefix_cache)
+        self._samples: dict[Sequence, Sample] = {}
+        self._in_flight: deque[ScheduledStep] = deque()
+        self._unusable: str | None = None
+        self.meter = Meter()
+
+    def run(self, samples: Iterable[Sample]) -> Iterator[str | Result]:
+        """For each sample in turn, the pieces of its text and then its result. Later samples run meanwhile."""
+        source, slots = iter(samples), self._capacity.sequences
+        window: deque[Sample] = deque()
+        sent = 0
+        try:
+            while True:
+                while not window or (len(self._scheduler.waiting) < slots and len(window) < slots * _WINDOW_PER_SLOT):
+                    if (sample := next(source, None)) is None:
+                        break
+                    self._samples[sample.sequence] = sample
+                    self._scheduler.add(sample.sequence)
+                    window.append(sample)
+                if not window:
+                    break
+                head = window[0]
+                if sent < len(head.pieces):
+                    sent += 1
+                    yield head.pieces[sent - 1]
+                elif head.result:
+                    window.popleft()
+                    sent = 0
+                    yield head.result
+                elif head.sequence.has_ended:
+                    raise RunError(
+                        f"prompt {head.prompt.id!r}: the logits for token {head.length} of the answer are NaN or infinite; "
+                        "try kv_cache.dtype=f32, and check the weights"
+                    )
+                else:
+                    self._advance()
+        finally:
+            for sample in window:
+                self._end(sample)
+
+    def stop(self, reason: str) -> None:
+        self._unusable = reason
+
+    def _end(self, sample: Sample) -> None:
+        self._scheduler.end(sample.sequence)
+        self._samples.pop(sample.sequence, None)
+
+    def _advance(self) -> None:
+        """Top up the steps in flight, then take the oldest one's tokens."""
+        if self._unusable:
+            raise RunError(self._unusable)
+        # An error or Ctrl-C in here leaves the scheduler and the device out of step.
+        self._unusable = "an earlier step failed or was interrupted; make a new Engine"
+        started = time.perf_counter()
+        while len(self._in_flight) < self._plan.max_in_flight and (scheduled := self._scheduler.next_step()):
+            self._plan.submit(scheduled.step)
+            self._in_flight.append(scheduled)
+        oldest = self._in_flight.popleft()
+        draws = self._plan.collect()
+        self._scheduler.complete(oldest)
+        self._count(oldest)
+        self._hand_out(oldest, draws)
+        self.meter.seconds[oldest.step.token_class] += time.perf_counter() - started
+        if self.meter.first_tokens and self.meter.first_token_seconds is None:
+            self.meter.first_token_seconds = sum(self.meter.seconds.values())
+        self._unusable = None
+
+    def _hand_out(self, scheduled: ScheduledStep, draws: Draws) -> None:
+        for row, sequence in enumerate(scheduled.drawing):
+            # A step that ran ahead of a stop has no sample any more.
+            if sample := self._samples.get(sequence):
+                if draws.finite[row]:
+                    sample.accept(draws, row)
+                if sample.result or not draws.finite[row]:
+                    self._end(sample)
+
+    def _count(self, scheduled: ScheduledStep) -> None:
+        meter, step = self.meter, scheduled.step
+        wanted = [sequence for sequence in scheduled.drawing if not sequence.has_ended]
+        if step.token_class == "prompt":
+            meter.prompt_tokens += len(step.token_ids)
+            meter.cached_prompt_tokens += sum(sequence.cached for sequence in wanted)
+            meter.first_tokens += len(wanted)
+        else:
+            meter.decode_tokens += len(wanted)
+            meter.decode_steps += 1
+            meter.keys_read += int(step.positions.sum()) + len(step.positions)

@@ -1,0 +1,96 @@
+"""Choosing and opening the backend and its kernels. wgpu is imported only where it may be used."""
+
+import os
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import psutil
+
+from doppler_engine.backends.interface import Backend
+from doppler_engine.config import views
+from doppler_engine.config.cross_checks import KERNELS_OF_BACKEND
+from doppler_engine.config.load import bundled_choice
+from doppler_engine.errors import refuse
+from doppler_engine.runtime.decisions import Decisions
+
+if TYPE_CHECKING:
+    from doppler_engine.backends.wgpu.adapters import Adapter
+
+
+def resolve_device(config: views.Config, decisions: Decisions) -> views.Config:
+    """The config with a concrete backend and kernels that the device can run."""
+    backend: views.NumpyBackend | views.WgpuBackend
+    kernels = config.kernels
+    if config.backend.name != "auto":
+        backend = config.backend
+    else:
+        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), views.Backend)
+        if kernels.name not in ("auto", KERNELS_OF_BACKEND[backend.name]):
+            wanted = next(name for name, kind in KERNELS_OF_BACKEND.items() if kind == kernels.name)
+            raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
+    if backend.name == "numpy":
+        if backend.threads == "auto":
+            backend = replace(backend, threads=decisions.note("backend.threads", usable_cores(), "one per usable core"))
+        if kernels.name == "auto":
+            kernels = bundled_choice("kernels", decisions.note("kernels", "numpy", "for the CPU"), views.Kernels)
+        return replace(config, backend=backend, kernels=kernels)
+
+    adapter = _adapter(backend)
+    if backend.adapter != adapter.name:
+        reason = "the best adapter" if backend.adapter == "auto" else f"matches {backend.adapter!r}"
+        backend = replace(backend, adapter=decisions.note("backend.adapter", adapter.name, f"{reason}: {adapter.kind}"))
+    if kernels.name == "auto":
+        choice, reason = ("subgroup", "has") if "subgroup" in adapter.features else ("portable", "lacks")
+        kernels = bundled_choice(
+            "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), views.Kernels
+        )
+    assert kernels.name == "wgsl"
+    if lacking := sorted(set(kernels.requires) - adapter.features):
+        raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
+    return replace(config, backend=backend, kernels=kernels)
+
+
+def open_backend(config: views.Config) -> Backend:
+    """For a config that `resolve_device` has made concrete."""
+    match config.backend, config.kernels:
+        case views.NumpyBackend(threads=int(threads)), views.NumpyKernels() as cpu_kernels:
+            from doppler_engine.backends.numpy.backend import NumpyBackend
+
+            return NumpyBackend(threads, cpu_kernels)
+        case views.WgpuBackend() as settings, views.WgslKernels() as kernels:
+            from doppler_engine.backends.wgpu.backend import WgpuBackend
+
+            return WgpuBackend(_adapter(settings), settings, kernels)
+    raise ValueError("the config's backend is not resolved")
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def adapters() -> tuple["Adapter", ...]:
+    from doppler_engine.backends.wgpu.adapters import list_adapters
+
+    return list_adapters()
+
+
+def automatic_backend() -> tuple[str, str]:
+    """What `backend=auto` means on this machine, and why."""
+    if not adapters():
+        return "numpy", "there is no WebGPU adapter"
+    if adapters()[0].is_software:
+        return "numpy", "the only WebGPU adapter is software, which is slower"
+    return "wgpu", "there is a hardware GPU"
+
+
+def _adapter(settings: views.WgpuBackend) -> "Adapter":
+    """The adapter with that name, or else the best whose name contains it."""
+    if not adapters():
+        raise refuse("backend", "there is no WebGPU adapter; install a Vulkan driver, or use backend=numpy")
+    wanted = settings.adapter
+    matching = [adapter for adapter in adapters() if wanted == "auto" or wanted.lower() in adapter.name.lower()]
+    if not matching:
+        known = "; ".join(adapter.name for adapter in adapters())
+        raise refuse("backend.adapter", f"no adapter matches {wanted!r} (there are: {known}); `auto` takes the best")
+    return next((adapter for adapter in matching if adapter.name == wanted), matching[0])

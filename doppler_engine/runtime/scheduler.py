@@ -1,0 +1,150 @@
+"""Continuous batching with chunked prefill, in plain integers. It never needs to see a generated token."""
+
+import heapq
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.sampler import Sampler
+from doppler_engine.backends.step import LAST_DRAWN, Capacity, Step, TokenClass
+from doppler_engine.runtime.pages import PagePool, prefix_keys
+
+
+@dataclass(eq=False)
+class Sequence:
+    sampler: Sampler
+    max_draws: int
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)
+    cached: int = 0  # prompt tokens that came from the prefix cache
+    scheduled: int = 0  # positions that are cached or in a step
+    steps_in_flight: int = 0
+    has_ended: bool = False
+
+    @property
+    def prompt_left(self) -> int:
+        return max(0, len(self.sampler.prompt) - self.scheduled)
+
+    @property
+    def positions(self) -> int:
+        """The last token drawn is never fed back."""
+        return len(self.sampler.prompt) + self.max_draws - 1
+
+
+@dataclass(frozen=True)
+class ScheduledStep:
+    step: Step
+    members: list[Sequence]
+    drawing: list[Sequence]  # in the order of the step's outputs
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
+        self._capacity = capacity
+        self._prefix_cache = prefix_cache
+        self.pool = PagePool(capacity.pages)
+        self._free_slots = list(range(capacity.sequences))
+        self._page_tables = np.zeros((capacity.sequences, capacity.pages_per_sequence), np.int64)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        if self._prefix_cache:
+            sequence.page_keys = prefix_keys(sequence.sampler.prompt, self._capacity.page_size)
+        self.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Schedule it no more. Its pages and slot come back once its steps in flight have ended."""
+        if not sequence.has_ended:
+            sequence.has_ended = True
+            if sequence.slot < 0:
+                self.waiting.remove(sequence)
+            else:
+                self._release_if_idle(sequence)
+
+    def complete(self, scheduled: ScheduledStep) -> None:
+        for sequence in scheduled.members:
+            sequence.steps_in_flight -= 1
+            self._release_if_idle(sequence)
+
+    def next_step(self) -> ScheduledStep | None:
+        """Prompts come first, so that the batch fills up before it decodes."""
+        return self._prompt_step() or self._generated_step()
+
+    def _prompt_step(self) -> ScheduledStep | None:
+        unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
+        shares: list[tuple[Sequence, range]] = []
+        room, page_size = self._capacity.prompt_tokens, self._capacity.page_size
+        while room and (sequence := unfinished.popleft() if unfinished else self._admit()):
+            positions = self._advance(sequence, min(room, sequence.prompt_left))
+            shares.append((sequence, positions))
+            room -= len(positions)
+            # Later sequences can share these at once: each layer writes the step's keys before it attends.
+            for index in range(positions.start // page_size, min(positions.stop // page_size, len(sequence.page_keys))):
+                self.pool.publish(sequence.pages[index], sequence.page_keys[index])
+        token_ids = [token for owner, span in shares for token in owner.sampler.prompt[span.start : span.stop]]
+        return self._step("prompt", shares, token_ids)
+
+    def _generated_step(self) -> ScheduledStep | None:
+        active = [
+            sequence for sequence in self.running if not sequence.has_ended and sequence.scheduled < sequence.positions
+        ]
+        return self._step(
+            "generated", [(sequence, self._advance(sequence, 1)) for sequence in active], [LAST_DRAWN] * len(active)
+        )
+
+    def _advance(self, sequence: Sequence, tokens: int) -> range:
+        sequence.scheduled += tokens
+        sequence.steps_in_flight += 1
+        return range(sequence.scheduled - tokens, sequence.scheduled)
+
+    def _step(
+        self, token_class: TokenClass, shares: list[tuple[Sequence, range]], token_ids: list[int]
+    ) -> ScheduledStep | None:
+        if not shares:
+            return None
+        positions: list[int] = []
+        slots: list[int] = []
+        outputs, drawing = [], []
+        for sequence, span in shares:
+            positions += span
+            slots += [sequence.slot] * len(span)
+            if not sequence.prompt_left:
+                outputs.append(len(positions) - 1)
+                drawing.append(sequence)
+        step = Step(
+            token_class=token_class,
+            token_ids=np.array(token_ids, np.int64),
+            positions=np.array(positions, np.int64),
+            sequences=np.array(slots, np.int64),
+            page_tables=self._page_tables[: max(slots) + 1],
+            outputs=np.array(outputs, np.int64),
+            new_samplers={sequence.slot: sequence.sampler for sequence in drawing} if token_class == "prompt" else {},
+        )
+        return ScheduledStep(step, [sequence for sequence, _ in shares], drawing)
+
+    def _admit(self) -> Sequence | None:
+        """Start the longest-waiting sequence, if there are pages for all that it may generate."""
+        if not self.waiting or not self._free_slots:
+            return None
+        sequence, page_size = self.waiting[0], self._capacity.page_size
+        # The prompt's last token is always computed, for its logits.
+        shareable = sequence.page_keys[: (len(sequence.sampler.prompt) - 1) // page_size]
+        acquired = self.pool.acquire(ceil_div(sequence.positions, page_size), shareable)
+        if acquired is None:
+            return None
+        sequence.pages, shared = acquired
+        sequence.scheduled = sequence.cached = shared * page_size
+        sequence.slot = heapq.heappop(self._free_slots)
+        self._page_tables[sequence.slot, : len(sequence.pages)] = sequence.pages
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+    def _release_if_idle(self, sequence: Sequence) -> None:
+        if sequence.has_ended and not sequence.steps_in_flight:
+            self.running.remove(sequence)
+            self.pool.release(sequence.pages)
+            heapq.heappush(self._free_slots, sequence.slot)

@@ -1,0 +1,109 @@
+"""Everything short of the weights: the checkpoint's small files, and a config with no `auto` left to decide."""
+
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.sources import open_checkpoint
+from doppler_engine.backends.step import Capacity
+from doppler_engine.config.load import revalidate
+from doppler_engine.config.views import Config, Sampling
+from doppler_engine.errors import ConfigError, Fault
+from doppler_engine.graph.graph import Graph
+from doppler_engine.models.decoder import build_decoder
+from doppler_engine.models.family import Family, find_family
+from doppler_engine.models.spec import ModelSpec
+from doppler_engine.models.weights import Weights
+from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_chat_template, load_tokenizer
+from doppler_engine.runtime.decisions import Decisions
+from doppler_engine.runtime.devices import resolve_device
+from doppler_engine.text.chat import ChatTemplate
+from doppler_engine.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    decisions: Decisions
+    checkpoint: Checkpoint
+    family: Family
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+
+    @property
+    def capacity(self) -> Capacity:
+        cache, scheduler = self.config.kv_cache, self.config.scheduler
+        # A contiguous cache is one page for each sequence.
+        page_size, pages = (
+            (cache.page_size, cache.num_pages) if cache.name == "paged" else (cache.max_seq_len, scheduler.max_batch)
+        )
+        return Capacity(
+            sequences=scheduler.max_batch,
+            prompt_tokens=scheduler.prefill_chunk,
+            positions=cache.max_seq_len,
+            page_size=page_size,
+            pages=pages,
+            cache_dtype=cache.dtype,
+            top_logprobs=self.config.sampling.top_logprobs,
+        )
+
+    def graph(self) -> Graph:
+        """This downloads the weights if need be, and checks their names and shapes."""
+        return build_decoder(
+            self.spec, Weights(self.checkpoint, self.family, self.spec), self.config.kv_cache.max_seq_len
+        )
+
+
+def prepare(config: Config) -> Setup:
+    revalidate(config)
+    decisions = Decisions()
+    config = resolve_device(config, decisions)
+    checkpoint = open_checkpoint(config.model, config.seed)
+    family, settings = find_family(checkpoint.json("config.json"))
+    spec = family.spec(settings, config.model.ignore_settings)
+    tokenizer = load_tokenizer(config.model, checkpoint)
+    _refuse_foreign_tokens(config.sampling, spec.vocabulary)
+
+    def decide(section: str, name: str, value: Any, reason: str) -> None:
+        nonlocal config
+        changed = replace(getattr(config, section), **{name: decisions.note(f"{section}.{name}", value, reason)})
+        config = replace(config, **{section: changed})
+
+    if config.model.revision != checkpoint.commit:
+        reason = "the commit that it names in the cache or on the hub" if checkpoint.commit else "not a hub model"
+        decide("model", "revision", checkpoint.commit, reason)
+    if config.sampling.stop_token_ids == "auto":
+        ends = tuple(
+            token for token in end_of_sequence_ids(checkpoint, settings, tokenizer) if 0 <= token < spec.vocabulary
+        )
+        decide("sampling", "stop_token_ids", ends, "the checkpoint's end-of-sequence tokens")
+    if config.kv_cache.max_seq_len > spec.context:
+        decide(
+            "kv_cache",
+            "max_seq_len",
+            spec.context,
+            f"the model's context is shorter than {config.kv_cache.max_seq_len}",
+        )
+    if config.task.name == "generate" and config.task.chat_date == "auto":
+        decide("task", "chat_date", date.today().isoformat(), "today")
+    revalidate(config)
+    return Setup(config, decisions, checkpoint, family, spec, tokenizer, load_chat_template(config.model, checkpoint))
+
+
+def _refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:
+    named = {
+        "logit_bias": sampling.logit_bias,
+        "stop_token_ids": () if sampling.stop_token_ids == "auto" else sampling.stop_token_ids,
+    }
+    faults = [
+        Fault(f"sampling.{key}", f"token {token} is outside the model's vocabulary of {vocabulary}")
+        for key, tokens in named.items()
+        for token in tokens
+        if token >= vocabulary
+    ]
+    if sampling.top_logprobs > vocabulary:
+        faults.append(Fault("sampling.top_logprobs", f"the model has only {vocabulary} tokens"))
+    if faults:
+        raise ConfigError(faults)

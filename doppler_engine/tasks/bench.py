@@ -1,0 +1,55 @@
+"""task=bench: the same path as generation, text included, on seeded random prompts."""
+
+import time
+from collections.abc import Iterator
+from itertools import count
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.config.views import BenchTask
+from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.meter import Meter
+from doppler_engine.runtime.prompts import Prompt
+from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.setup import Setup
+from doppler_engine.tasks.task import Task
+
+
+class Bench(Task):
+    def __init__(self, setup: Setup, settings: BenchTask) -> None:
+        self._setup = setup
+        self._settings = settings
+        self._meters: list[Meter] = []
+        self.sample_count = settings.sequences * settings.repeats
+
+    def run(self, model: LoadedModel) -> Iterator[Result]:
+        # Every round has prompts of its own, so the prefix cache saves none of the work.
+        warmup_rounds = count(self._settings.repeats)
+        warm_at = time.perf_counter() + self._settings.warmup_seconds
+        while time.perf_counter() < warm_at:
+            self._round(model, next(warmup_rounds))
+        for repeat in range(self._settings.repeats):
+            model.batcher.meter = Meter()
+            self._meters.append(model.batcher.meter)
+            yield from self._round(model, repeat)
+
+    def _round(self, model: LoadedModel, number: int) -> list[Result]:
+        setup, sequences = self._setup, self._settings.sequences
+        words = np.random.PCG64([setup.config.seed, number]).random_raw((sequences, self._settings.prompt_tokens))
+        prompts = [
+            Prompt(number * sequences + index, setup.tokenizer.decode(token_ids), token_ids, stream=0, metadata=None)
+            for index, token_ids in enumerate((words % np.uint64(setup.spec.vocabulary)).tolist())
+        ]
+        return [event for event in model.complete(prompts, 1) if isinstance(event, Result)]
+
+    def metrics(self, model: LoadedModel) -> dict[str, Any]:
+        counts = [meter.counts() for meter in self._meters]
+        speeds = [meter.speeds(model.plan.memory, self._setup.capacity) for meter in self._meters]
+        measured = {name: [value for repeat in speeds if (value := repeat[name]) is not None] for name in speeds[0]}
+        return {
+            **{name: sum(repeat[name] for repeat in counts) for name in counts[0]},
+            **{name: median(values) if values else None for name, values in measured.items()},
+            "repeats": speeds,
+        }

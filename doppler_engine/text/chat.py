@@ -1,0 +1,87 @@
+"""Chat templates, rendered as Transformers renders them but with the date as an input."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from doppler_engine.errors import InputError, refuse
+
+Message = Mapping[str, Any]
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        return environment.from_string(self._source)
+
+    def render(self, messages: Sequence[Message], date: str | None) -> str:
+        """The conversation, ending where the assistant's answer begins."""
+
+        def strftime_now(pattern: str) -> str:
+            if date is None:
+                raise refuse("task.chat_date", "is null, but the chat template prints the date; give one, or `auto`")
+            return datetime.fromisoformat(date).strftime(pattern)
+
+        try:
+            return self._template.render(
+                messages=[_normalised(message) for message in messages],
+                tools=None,
+                documents=None,
+                add_generation_prompt=True,
+                strftime_now=strftime_now,
+                raise_exception=_raise_exception,
+                **self._special_tokens,
+            )
+        except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+            raise InputError(f"the chat template failed: {error}") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _normalised(message: Message) -> Message:
+    """OpenAI writes a tool call's arguments as JSON text and its content as null. Templates expect neither."""
+    message = {**message, "content": "" if message.get("content") is None else message["content"]}
+    if message.get("tool_calls"):
+        message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
+    return message
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        return {**call, "function": {**function, "arguments": json.loads(function["arguments"] or "{}")}}
+    except json.JSONDecodeError as error:
+        raise InputError(f"a tool call's arguments are not valid JSON: {error.msg}") from error

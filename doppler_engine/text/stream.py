@@ -1,0 +1,62 @@
+"""Generated tokens to text, piece by piece: no piece splits a character or gives away the start of a stop text."""
+
+from collections.abc import Sequence
+
+from doppler_engine.text.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_MAX_CONTEXT = 8
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded in a window with those before it."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._decode = tokenizer.decode
+        # The prompt's tail keeps the first token's leading space. It must start on a whole character.
+        for length in range(1, _MAX_CONTEXT + 1):
+            self._window = list(prompt[-length:])
+            text = self._decode(self._window)
+            if text and not text.startswith(_INCOMPLETE):
+                break
+        self._context = len(self._window)
+        self._released = len(text.rstrip(_INCOMPLETE))
+
+    def push(self, token: int) -> str:
+        """The whole characters that `token` adds."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_INCOMPLETE)
+        piece = whole[self._released :]
+        self._released += len(piece)
+        if piece and whole == text:
+            del self._window[: self._context]
+            self._context = len(self._window)
+            self._released = len(self._decode(self._window))
+        return piece
+
+
+class StopFilter:
+    """Passes text on, holding back any tail that could still grow into a stop text."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._longest = max(map(len, stops), default=0)
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: str) -> str:
+        text = self._held + piece
+        # The stop that is completed first wins, however the text was cut into tokens.
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self._held, self.stopped = "", True
+            return text[: min(matches)[1]]
+        starts = range(max(0, len(text) - self._longest + 1), len(text))
+        safe = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,34 @@
+"""A tokenizer.json, on either line of the `tokenizers` package."""
+
+from collections.abc import Sequence
+
+import tokenizers
+
+from doppler_engine.errors import InputError
+
+
+class Tokenizer:
+    def __init__(self, definition: str, origin: str) -> None:
+        try:
+            loaded = tokenizers.Tokenizer.from_str(definition)
+            # A file may carry the padding or truncation that it was trained with. A prompt gets neither.
+            if hasattr(loaded, "compile"):  # tokenizers 1.0 and later
+                loaded.padding = loaded.truncation = None
+                loaded = loaded.compile()
+            else:
+                loaded.no_padding()
+                loaded.no_truncation()
+        except Exception as error:  # the package raises nothing more specific
+            raise InputError(f"{origin} is not a usable tokenizer.json: {error}") from error
+        self._tokenizer = loaded
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelt out. Ids past the vocabulary, which pad some models' heads, have no text."""
+        return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
+
+    def token_id(self, token: str) -> int | None:
+        found = self._tokenizer.token_to_id(token)
+        return None if found is None else int(found)

@@ -1,0 +1,108 @@
+// Attention for generated tokens, first pass. A workgroup takes one token, one split of its keys, and a few
+// query heads that share those keys. merge_attention.wgsl joins the splits.
+{% include "fragments/attention.wgsl" %}
+{% include "fragments/splits.wgsl" %}
+{% set quads = head_dim // 4 %}
+{# Threads beyond one per quad each take a part of the keys when the values are summed. #}
+{% set parts = halvings(2 * split_keys) | select("le", [split_keys // quads, 1] | max) | first %}
+
+const GROUP_HEADS = {{ group_heads }}u;
+const PARTS = {{ parts }}u;
+const RUNS = SPLIT_KEYS / 8u;
+
+{{ binding() }} var<storage, read_write> splits: array<vec4<f32>>;
+
+var<workgroup> key_starts: array<u32, {{ split_keys }}>;
+// As [head][key]: scores at first, then weights.
+var<workgroup> scores: array<f32, {{ group_heads * split_keys }}>;
+var<workgroup> run_peaks: array<f32, {{ group_heads * split_keys // 8 }}>;
+var<workgroup> part_values: array<vec4<f32>, {{ group_heads * parts * quads }}>;
+var<workgroup> part_weights: array<f32, {{ group_heads * parts }}>;
+
+fn peak_of(head: u32) -> f32 {
+    var peak = LOWEST;
+{% for run in range(split_keys // 8) %}
+    peak = max(peak, run_peaks[head * RUNS + {{ run }}u]);
+{% endfor %}
+    return peak;
+}
+
+@compute @workgroup_size({{ split_keys }})
+fn main(invocation: Invocation) {
+    let thread = invocation.thread;
+    let first_head = group_index(invocation) % (HEADS / GROUP_HEADS) * GROUP_HEADS;
+    let split = group_index(invocation) / (HEADS / GROUP_HEADS) % batch.key_split_count;
+    let token = group_index(invocation) / (HEADS / GROUP_HEADS) / batch.key_split_count;
+    if token >= batch.token_count {
+        return;
+    }
+    let last = batch.tokens[token].position;
+    if split * SPLIT_KEYS > last {
+        return;
+    }
+
+    // A thread scores one key. Those past the token read its own key, which is sure to be written, and weigh nothing.
+    let position = split * SPLIT_KEYS + thread;
+    let start = key_start(batch.tokens[token].sequence, min(position, last), first_head);
+    key_starts[thread] = start;
+    var dots: array<f32, {{ group_heads }}>;
+{% for quad in range(quads) %}
+    let key_{{ quad }} = load_key(start, {{ quad }}u);
+{% for head in range(group_heads) %}
+    dots[{{ head }}] = add_dot(dots[{{ head }}], queries[head_start(token, first_head + {{ head }}u) + {{ quad }}u], key_{{ quad }});
+{% endfor %}
+{% endfor %}
+{% for head in range(group_heads) %}
+    scores[{{ head }}u * SPLIT_KEYS + thread] = dots[{{ head }}];
+{% endfor %}
+    workgroupBarrier();
+
+    for (var run = thread; run < GROUP_HEADS * RUNS; run += SPLIT_KEYS) {
+        var peak = LOWEST;
+{% for key in range(8) %}
+        peak = max(peak, scores[run * 8u + {{ key }}u]);
+{% endfor %}
+        run_peaks[run] = peak;
+    }
+    workgroupBarrier();
+
+{% for head in range(group_heads) %}
+    scores[{{ head }}u * SPLIT_KEYS + thread] = select(0.0, exp((dots[{{ head }}] - peak_of({{ head }}u)) * SCALE), position <= last);
+{% endfor %}
+    workgroupBarrier();
+
+    for (var item = thread; item < PARTS * QUADS; item += SPLIT_KEYS) {
+        let part = item / QUADS;
+        var values: array<vec4<f32>, {{ group_heads }}>;
+        var weights: array<f32, {{ group_heads }}>;
+{% for key in range(split_keys // parts) %}
+        let value_{{ key }} = load_value(key_starts[part + {{ key }}u * PARTS], item % QUADS);
+{% for head in range(group_heads) %}
+        let weight_{{ key }}_{{ head }} = scores[{{ head }}u * SPLIT_KEYS + part + {{ key }}u * PARTS];
+        values[{{ head }}] = fma(vec4(weight_{{ key }}_{{ head }}), value_{{ key }}, values[{{ head }}]);
+        weights[{{ head }}] += weight_{{ key }}_{{ head }};
+{% endfor %}
+{% endfor %}
+{% for head in range(group_heads) %}
+        part_values[{{ head }}u * PARTS * QUADS + item] = values[{{ head }}];
+        if item % QUADS == 0u { part_weights[{{ head }}u * PARTS + part] = weights[{{ head }}]; }
+{% endfor %}
+    }
+    workgroupBarrier();
+
+    for (var item = thread; item < GROUP_HEADS * QUADS; item += SPLIT_KEYS) {
+        let head = item / QUADS;
+        let quad = item % QUADS;
+        var value = vec4(0.0);
+        var weight = 0.0;
+{% for part in range(parts) %}
+        value += part_values[(head * PARTS + {{ part }}u) * QUADS + quad];
+        weight += part_weights[head * PARTS + {{ part }}u];
+{% endfor %}
+        let out = split_start(token, first_head + head, split);
+        splits[out + quad] = value;
+        if quad == 0u {
+            splits[out + QUADS] = vec4(peak_of(head) * SCALE, weight, 0.0, 0.0);
+        }
+    }
+}

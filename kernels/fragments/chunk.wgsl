@@ -1,0 +1,8 @@
+// Eight neighbouring columns: the unit in which weights and activations are read. Rows are padded to whole chunks.
+struct Chunk {
+    low: vec4<f32>,
+    high: vec4<f32>,
+}
+
+const COLUMNS = {{ columns }}u;
+const CHUNKS = (COLUMNS + 7u) / 8u;

@@ -1,0 +1,45 @@
+// Every kernel numbers its workgroups along one axis. The host folds that axis when it is too long for the
+// device, which leaves spare workgroups at the end, so every kernel checks its bounds.
+struct Invocation {
+    @builtin(workgroup_id) group: vec3<u32>,
+    @builtin(num_workgroups) grid: vec3<u32>,
+    @builtin(local_invocation_index) thread: u32,
+}
+
+fn group_index(invocation: Invocation) -> u32 {
+    return invocation.group.x + invocation.grid.x * (invocation.group.y + invocation.grid.y * invocation.group.z);
+}
+
+// Stands for minus infinity, which WGSL does not promise to have.
+const LOWEST = -3e38f;
+
+// Compilers may reorder `dot`, differently in each kernel. A chain of fma keeps one order.
+fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+// backends/wgpu/step_layout.py writes these.
+struct Token {
+    id: u32,
+    position: u32,
+    sequence: u32,
+    cache_slot: u32,
+}
+
+struct QueryTile {
+    first_token: u32,
+    tokens: u32,
+}
+
+struct Batch {
+    token_count: u32,
+    output_count: u32,
+    query_tile_count: u32,
+    key_split_count: u32,
+    tokens: array<Token, {{ batch.tokens }}>,
+    query_tiles: array<QueryTile, {{ batch.query_tiles }}>,
+    outputs: array<u32, {{ batch.outputs }}>,
+    page_tables: array<u32>,
+}
+
+{{ binding() }} var<storage, read> batch: Batch;

@@ -1,0 +1,5 @@
+{{ binding() }} var<storage, read_write> out: array<vec2<f32>>;
+
+fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
+    out[token * (OUT_STRIDE / 2u) + pair] = values;
+}

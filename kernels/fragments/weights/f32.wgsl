@@ -1,0 +1,5 @@
+alias StoredChunk = Chunk;
+
+fn decode(stored: StoredChunk) -> Chunk {
+    return stored;
+}

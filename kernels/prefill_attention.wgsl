@@ -1,0 +1,118 @@
+// Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, and keeps a
+// running softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block that lies wholly in a
+// token's future changes none of its bits, so the token's place in a tile does not matter.
+//
+// A thread has four tokens, one in each component of a vec4. It scores them against four keys of a block,
+// and sums a few quads of the values for them.
+{% include "fragments/attention.wgsl" %}
+{% set quads = head_dim // 4 %}
+{% set lanes = block_keys // 4 %}
+{% set teams = tile_tokens // 4 %}
+{% set lane_quads = (quads + lanes - 1) // lanes %}
+
+const BLOCK_KEYS = {{ block_keys }}u;
+// The threads of a team have the same four tokens.
+const LANES = {{ lanes }}u;
+const TEAM_STRIDE = BLOCK_KEYS + 1u;
+
+{{ binding() }} var<storage, read_write> out: array<vec4<f32>>;
+
+var<workgroup> key_starts: array<u32, {{ block_keys }}>;
+var<workgroup> lane_peaks: array<vec4<f32>, {{ teams * lanes }}>;
+var<workgroup> weights: array<vec4<f32>, {{ teams * (block_keys + 1) }}>;
+
+@compute @workgroup_size({{ teams * lanes }})
+fn main(invocation: Invocation) {
+    let head = group_index(invocation) % HEADS;
+    let tiles_after = group_index(invocation) / HEADS;
+    if tiles_after >= batch.query_tile_count {
+        return;
+    }
+    // Late tiles have the most keys, so they start first.
+    let tile = batch.query_tiles[batch.query_tile_count - 1u - tiles_after];
+    let sequence = batch.tokens[tile.first_token].sequence;
+    let first_position = batch.tokens[tile.first_token].position;
+    let last_position = first_position + tile.tokens - 1u;
+    let team = invocation.thread / LANES;
+    let lane = invocation.thread % LANES;
+    let members = vec4(0u, 1u, 2u, 3u) + 4u * team;
+    let present = min(members, vec4(tile.tokens - 1u));
+    let positions = first_position + present;
+{% for member in range(4) %}
+    let query_{{ member }} = head_start(tile.first_token + present[{{ member }}], head);
+{% endfor %}
+
+    var peak = vec4(LOWEST);
+    var weight_sum = vec4(0.0);
+    var value_sums: array<vec4<f32>, {{ 4 * lane_quads }}>;
+    for (var block = 0u; block <= last_position; block += BLOCK_KEYS) {
+        // Keys past the tile may never have been written, so the last one is read in their place.
+{% for key in range(4) %}
+        let position_{{ key }} = block + {{ key }}u * LANES + lane;
+        let start_{{ key }} = key_start(sequence, min(position_{{ key }}, last_position), head);
+{% endfor %}
+        var scores = array<vec4<f32>, 4>();
+        for (var quad = 0u; quad < QUADS; quad += {{ 1 if quads % 2 else 2 }}u) {
+{% for offset in range(1 if quads % 2 else 2) %}
+            {
+{% for member in range(4) %}
+                let q_{{ member }} = queries[query_{{ member }} + quad + {{ offset }}u];
+{% endfor %}
+{% for key in range(4) %}
+                let key_{{ key }} = load_key(start_{{ key }}, quad + {{ offset }}u);
+                scores[{{ key }}] = vec4(
+{% for member in range(4) %}
+                    add_dot(scores[{{ key }}][{{ member }}], q_{{ member }}, key_{{ key }}),
+{% endfor %}
+                );
+{% endfor %}
+            }
+{% endfor %}
+        }
+        var lane_peak = vec4(LOWEST);
+{% for key in range(4) %}
+        let visible_{{ key }} = vec4(position_{{ key }}) <= positions;
+        lane_peak = select(lane_peak, max(lane_peak, scores[{{ key }}]), visible_{{ key }});
+{% endfor %}
+        lane_peaks[invocation.thread] = lane_peak;
+        workgroupBarrier();
+
+        let old_peak = peak;
+{% for other in range(lanes) %}
+        peak = max(peak, lane_peaks[team * LANES + {{ other }}u]);
+{% endfor %}
+{% for key in range(4) %}
+        weights[team * TEAM_STRIDE + {{ key }}u * LANES + lane] = select(vec4(0.0), exp((scores[{{ key }}] - peak) * SCALE), visible_{{ key }});
+        if team == 0u { key_starts[{{ key }}u * LANES + lane] = start_{{ key }}; }
+{% endfor %}
+        let shrink = select(exp(max((old_peak - peak) * SCALE, vec4(-200.0))), vec4(1.0), old_peak == peak);
+        workgroupBarrier();
+
+        weight_sum *= shrink;
+{% for sum in range(4 * lane_quads) %}
+        value_sums[{{ sum }}] *= shrink[{{ sum % 4 }}];
+{% endfor %}
+        for (var key = 0u; key < BLOCK_KEYS; key += 4u) {
+{% for offset in range(4) %}
+            {
+                let weight = weights[team * TEAM_STRIDE + key + {{ offset }}u];
+                weight_sum += weight;
+{% for own in range(lane_quads) %}
+                let value_{{ own }} = load_value(key_starts[key + {{ offset }}u], min({{ own }}u * LANES + lane, QUADS - 1u));
+{% for member in range(4) %}
+                value_sums[{{ 4 * own + member }}] = fma(vec4(weight[{{ member }}]), value_{{ own }}, value_sums[{{ 4 * own + member }}]);
+{% endfor %}
+{% endfor %}
+            }
+{% endfor %}
+        }
+    }
+
+{% for own in range(lane_quads) %}
+{% for member in range(4) %}
+    if members[{{ member }}] < tile.tokens && {{ own }}u * LANES + lane < QUADS {
+        out[query_{{ member }} + {{ own }}u * LANES + lane] = value_sums[{{ 4 * own + member }}] / weight_sum[{{ member }}];
+    }
+{% endfor %}
+{% endfor %}
+}

@@ -1,0 +1,109 @@
+// The product for generated tokens, which is bound by reading the weights. A workgroup takes a few rows and
+// a few tokens. Lane i sums chunks i, i + LANES, ..., and the lanes' sums meet in a balanced tree of
+// neighbours. That order is the same for every tile, unrolling, variant and subgroup size.
+{% include "fragments/product.wgsl" %}
+{% if has_norm %}
+{% include "fragments/norm.wgsl" %}
+{% endif %}
+{% set token_sums = tile_rows + has_norm %}
+{% set sum_count = tile_tokens * token_sums %}
+{# WebGPU's subgroups have at least four threads. The odd stride avoids bank conflicts. #}
+{% set most_partials = lanes // 4 if variant == "subgroup" else lanes %}
+{% macro tree(first, count) -%}
+{{ "partials[start + %du]" % first if count == 1 else "(%s + %s)" % (tree(first, count // 2), tree(first + count // 2, count // 2)) }}
+{%- endmacro %}
+
+const LANES = {{ lanes }}u;
+const TILE_ROWS = {{ tile_rows }}u;
+const TILE_TOKENS = {{ tile_tokens }}u;
+// A token has a sum for each row and, with a norm, one more of its squares.
+const TOKEN_SUMS = {{ token_sums }}u;
+const STRIDE = {{ most_partials + 1 }}u;
+
+var<workgroup> partials: array<f32, {{ sum_count * (most_partials + 1) }}>;
+
+fn total(sum: u32, partial_count: u32) -> f32 {
+    let start = sum * STRIDE;
+    var result = partials[start];
+{% for half in halvings(most_partials) | reverse %}
+    if partial_count > {{ half }}u { result += {{ tree(half, half) }}; }
+{% endfor %}
+    return result;
+}
+{% if variant == "subgroup" %}
+
+fn across_subgroup(term: f32, width: u32) -> f32 {
+    var sum = term;
+{% for distance in halvings([lanes, 128] | min) | reverse %}
+    if width > {{ distance }}u { sum += subgroupShuffleXor(sum, {{ distance }}u); }
+{% endfor %}
+    return sum;
+}
+{% endif %}
+
+@compute @workgroup_size({{ lanes }})
+fn main(invocation: Invocation{{ ", @builtin(subgroup_size) subgroup_size: u32" if variant == "subgroup" }}) {
+    let lane = invocation.thread;
+    // Tiles of tokens that read the same rows run side by side, while those rows are in cache.
+    let token_tiles = {{ "1u" if most_tokens <= tile_tokens else "(token_count() + TILE_TOKENS - 1u) / TILE_TOKENS" }};
+    let first_token = group_index(invocation) % token_tiles * TILE_TOKENS;
+    let first_row = group_index(invocation) / token_tiles * TILE_ROWS;
+    if first_row >= ROWS {
+        return;
+    }
+
+    var sums: array<f32, {{ sum_count }}>;
+    for (var first_chunk = 0u; first_chunk < CHUNKS; first_chunk += {{ unroll }}u * LANES) {
+        // All of a round's weights are asked for before any is used.
+{% for read in range(unroll) %}
+        let chunk_{{ read }} = first_chunk + {{ read }}u * LANES + lane;
+{% for row in range(tile_rows) %}
+        let stored_{{ read }}_{{ row }} = load_weights(first_row + {{ row }}u, chunk_{{ read }});
+{% endfor %}
+{% endfor %}
+{% for read in range(unroll) %}
+        {{ "if chunk_%d < CHUNKS " % read if (columns + 7) // 8 % (unroll * lanes) }}{
+{% for row in range(tile_rows) %}
+            let row_{{ row }} = decode(stored_{{ read }}_{{ row }});
+{% endfor %}
+{% if has_norm %}
+            let gains = gain[chunk_{{ read }}];
+{% endif %}
+{% for token in range(tile_tokens) %}
+            var x_{{ token }} = load_x(min(first_token + {{ token }}u, LAST_TOKEN), chunk_{{ read }});
+{% if has_norm %}
+            sums[{{ token * token_sums + tile_rows }}] = add_squares(sums[{{ token * token_sums + tile_rows }}], x_{{ token }});
+            x_{{ token }} = with_gain(x_{{ token }}, gains);
+{% endif %}
+{% for row in range(tile_rows) %}
+{% set sum = "sums[%d]" % (token * token_sums + row) %}
+            {{ sum }} = add_dot(add_dot({{ sum }}, row_{{ row }}.low, x_{{ token }}.low), row_{{ row }}.high, x_{{ token }}.high);
+{% endfor %}
+{% endfor %}
+        }
+{% endfor %}
+    }
+
+    let lanes_per_partial = {{ "min(subgroup_size, LANES)" if variant == "subgroup" else "1u" }};
+{% if variant == "subgroup" %}
+{% for sum in range(sum_count) %}
+    sums[{{ sum }}] = across_subgroup(sums[{{ sum }}], lanes_per_partial);
+{% endfor %}
+{% endif %}
+    if lane % lanes_per_partial == 0u {
+{% for sum in range(sum_count) %}
+        partials[{{ sum }}u * STRIDE + lane / lanes_per_partial] = sums[{{ sum }}];
+{% endfor %}
+    }
+    workgroupBarrier();
+
+    let partial_count = LANES / lanes_per_partial;
+    for (var pair = lane; pair < TILE_TOKENS * TILE_ROWS / 2u; pair += LANES) {
+        let token = 2u * pair / TILE_ROWS;
+        let row = 2u * pair % TILE_ROWS;
+        let first_sum = token * TOKEN_SUMS;
+        let totals = vec2(total(first_sum + row, partial_count), total(first_sum + row + 1u, partial_count));
+        let scale = {{ "inverse_rms(total(first_sum + TILE_ROWS, partial_count))" if has_norm else "1.0" }};
+        finish_pair(first_token + token, first_row + row, totals, scale);
+    }
+}

@@ -1,0 +1,58 @@
+// Joins an output's slices: reports the drawn token and the most likely ones, and feeds the token to the next step.
+{% include "fragments/sampling.wgsl" %}
+
+// backends/wgpu/sampling.py reads this. A log-probability is a gap less the log of `sum`.
+struct Report {
+    is_finite: u32,
+    sum: f32,
+    // The drawn token, then the most likely ones. A value is the gap to the best raw logit.
+    tokens: array<Candidate, {{ 1 + top_logprobs }}>,
+}
+
+{{ binding() }} var<storage, read> logits: array<f32>;
+{{ binding() }} var<storage, read_write> counts: array<u32>;
+{{ binding() }} var<storage, read_write> last_drawn: array<u32>;
+{{ binding() }} var<storage, read_write> reports: array<Report>;
+
+@compute @workgroup_size(256)
+fn main(invocation: Invocation) {
+    let thread = invocation.thread;
+    let output = group_index(invocation);
+    if output >= batch.output_count {
+        return;
+    }
+    let sequence = source_token(output).sequence;
+    let own = own_slice(output, thread);
+    let best = workgroup_best(thread, own.raw_best);
+    let sum = workgroup_sum(thread, own.raw_sum * exp(score(own.raw_best.value, best.value, 1.0)));
+    // Steps are already queued behind this one, so even broken logits must yield a real token.
+    let drawn = min(workgroup_best(thread, own.drawn).id, VOCABULARY - 1u);
+    if thread == 0u {
+        last_drawn[sequence] = drawn;
+        counts[sequence * VOCABULARY + drawn] += 2u;
+        reports[output].is_finite = u32(best.id < VOCABULARY);
+        reports[output].sum = sum;
+        reports[output].tokens[0] = Candidate(logits[output * STRIDE + drawn] - best.value, drawn);
+    }
+{% if top_logprobs %}
+
+    // Each thread offers its slice's best. The slice that wins a place is searched again for its runner-up.
+    var offer = own.raw_best;
+    for (var place = 1u; place <= {{ top_logprobs }}u; place++) {
+        let winner = workgroup_best(thread, offer);
+        let slice = min(winner.id, VOCABULARY - 1u) / SLICE_LENGTH;
+        var runner_up = NOBODY;
+        for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
+            let candidate = Candidate(logits[output * STRIDE + id], id);
+            if beats(winner, candidate) {
+                runner_up = better(candidate, runner_up);
+            }
+        }
+        runner_up = workgroup_best(thread, runner_up);
+        if thread == slice {
+            offer = runner_up;
+            reports[output].tokens[place] = Candidate(winner.value - best.value, winner.id);
+        }
+    }
+{% endif %}
+}

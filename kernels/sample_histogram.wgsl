@@ -1,0 +1,44 @@
+// One round of a filter: among the tokens whose rank starts as the threshold's does, a histogram of the next byte.
+{% include "fragments/sampling.wgsl" %}
+{% include "fragments/thresholds.wgsl" %}
+
+const KIND = {{ kind | upper }};
+const ROUND = {{ round }}u;
+
+var<workgroup> slice_bins: array<atomic<u32>, 256>;
+
+@compute @workgroup_size(256)
+fn main(invocation: Invocation) {
+    let thread = invocation.thread;
+    let output = group_index(invocation) / SLICES;
+    let slice = group_index(invocation) % SLICES;
+    if output >= batch.output_count {
+        return;
+    }
+    let sampling = samplers[source_token(output).sequence];
+    if sampling.{{ kind }} == 0 {
+        return;
+    }
+{% if kind == "top_p" %}
+    let own = own_slice(output, thread);
+    let best = workgroup_best(thread, own.adjusted_best).value;
+    let own_sum = own.adjusted_sum * exp(score(own.adjusted_best.value, best, sampling.inverse_temperature));
+    let mass_scale = f32({{ mass_units }}.0) / workgroup_sum(thread, own_sum);
+    let lowest_rank = threshold(output, thread, sampling, TOP_K);
+{% endif %}
+    let prefix = threshold_prefix(output, thread, sampling, KIND, ROUND);
+
+    for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
+        let logit = adjusted[output * STRIDE + id];
+        let leading = rank_of(logit) >> (24u - 8u * ROUND);
+        if (leading >> 8u) == prefix{{ " && rank_of(logit) >= lowest_rank" if kind == "top_p" }} {
+            let amount = {{ "u32(round(exp(score(logit, best, sampling.inverse_temperature)) * mass_scale))" if kind == "top_p" else "1u" }};
+            atomicAdd(&slice_bins[leading & 255u], amount);
+        }
+    }
+    workgroupBarrier();
+    let amount = atomicLoad(&slice_bins[thread]);
+    if amount != 0u {
+        atomicAdd(&histograms[histogram_start(output, KIND, ROUND) + thread], amount);
+    }
+}

@@ -1,0 +1,66 @@
+// Applies bias and penalties to a slice, and finds its best logits and sums of exponentials.
+{% include "fragments/sampling.wgsl" %}
+
+{{ binding() }} var<storage, read> logits: array<f32>;
+{{ binding() }} var<storage, read> biases: array<f32>;
+// Twice the times that a sequence has generated a token, plus one if the token is in its prompt.
+{{ binding() }} var<storage, read> counts: array<u32>;
+{{ binding() }} var<storage, read_write> adjusted: array<f32>;
+{{ binding() }} var<storage, read_write> histograms: array<u32>;
+
+fn is_finite(value: f32) -> bool {
+    return (bitcast<u32>(value) & 0x7f800000u) != 0x7f800000u;
+}
+
+fn adjust(raw: f32, sampling: Sampler, index: u32) -> f32 {
+    var logit = raw;
+    if sampling.is_biased != 0u {
+        logit += biases[index];
+    }
+    if sampling.is_penalised != 0u && counts[index] != 0u {
+        let generated = f32(counts[index] / 2u);
+        logit = select(logit * sampling.repetition_penalty, logit / sampling.repetition_penalty, logit > 0.0);
+        logit -= fma(generated, sampling.frequency_penalty, sign(generated) * sampling.presence_penalty);
+    }
+    return logit;
+}
+
+@compute @workgroup_size(256)
+fn main(invocation: Invocation) {
+    let thread = invocation.thread;
+    let output = group_index(invocation) / SLICES;
+    let slice = group_index(invocation) % SLICES;
+    if output >= batch.output_count {
+        return;
+    }
+    let sequence = source_token(output).sequence;
+    let sampling = samplers[sequence];
+    for (var bin = slice * THREADS + thread; bin < OUTPUT_BINS; bin += SLICES * THREADS) {
+        histograms[output * OUTPUT_BINS + bin] = 0u;
+    }
+
+    var raw_best = NOBODY;
+    var adjusted_best = NOBODY;
+    for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
+        let raw = logits[output * STRIDE + id];
+        let logit = adjust(raw, sampling, sequence * VOCABULARY + id);
+        adjusted[output * STRIDE + id] = logit;
+        // A NaN or an infinity wins as an id past the vocabulary, which the host reports.
+        raw_best = better(Candidate(select(-LOWEST, raw, is_finite(raw)), select(VOCABULARY, id, is_finite(raw))), raw_best);
+        adjusted_best = better(Candidate(logit, id), adjusted_best);
+    }
+    raw_best = workgroup_best(thread, raw_best);
+    adjusted_best = workgroup_best(thread, adjusted_best);
+
+    var raw_sum = 0.0;
+    var adjusted_sum = 0.0;
+    for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
+        raw_sum += exp(logits[output * STRIDE + id] - raw_best.value);
+        adjusted_sum += exp(score(adjusted[output * STRIDE + id], adjusted_best.value, sampling.inverse_temperature));
+    }
+    raw_sum = workgroup_sum(thread, raw_sum);
+    adjusted_sum = workgroup_sum(thread, adjusted_sum);
+    if thread == 0u {
+        slices[output * SLICES + slice] = Slice(raw_best, adjusted_best, adjusted_best, raw_sum, adjusted_sum);
+    }
+}
