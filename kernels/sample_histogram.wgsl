@@ -27,6 +27,9 @@ fn main(invocation: Invocation) {
     let lowest_rank = threshold(output, thread, sampling, TOP_K);
 {% endif %}
     let prefix = threshold_prefix(output, thread, sampling, KIND, ROUND);
+    // WGSL promises zeroed workgroup memory, but llvmpipe does not deliver it.
+    atomicStore(&slice_bins[thread], 0u);
+    workgroupBarrier();
 
     for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
         let logit = adjusted[output * STRIDE + id];

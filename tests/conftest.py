@@ -1,0 +1,68 @@
+import functools
+
+import pytest
+
+from doppler_engine.runtime.devices import adapters
+from tests.support import tiny
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome, report.longrepr = "failed", f"skipped under --fail-on-skip: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _own_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def adapter():
+    if not adapters():
+        pytest.skip("no WebGPU adapter; on Debian, mesa-vulkan-drivers gives a software one")
+    return adapters()[0]
+
+
+@pytest.fixture
+def require_kernels(adapter):
+    def require(name):
+        if name == "subgroup" and "subgroup" not in adapter.features:
+            pytest.skip(f"{adapter.name} has no subgroups")
+
+    return require
+
+
+@pytest.fixture(params=["numpy", "wgpu"])
+def backend(request):
+    """The override that selects each backend."""
+    if request.param == "wgpu":
+        request.getfixturevalue("adapter")
+    return f"backend={request.param}"
+
+
+@pytest.fixture(params=["numpy", "subgroup", "portable"])
+def kernel_set(request):
+    """The overrides that select each bundled set of kernels."""
+    if request.param == "numpy":
+        return ["backend=numpy"]
+    request.getfixturevalue("require_kernels")(request.param)
+    return ["backend=wgpu", f"kernels={request.param}"]
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    """The folder of a tiny checkpoint, by its name in `tiny.VARIANTS`. Tests must not change it."""
+    return functools.cache(lambda name: tiny.write_checkpoint(tmp_path_factory.mktemp(name), **tiny.VARIANTS[name]))
+
+
+@pytest.fixture
+def configure(checkpoints):
+    """A config for the plain tiny checkpoint on NumPy, with further overrides."""
+    return lambda *overrides: tiny.config(checkpoints("plain"), *overrides)

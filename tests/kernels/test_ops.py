@@ -1,0 +1,67 @@
+"""Every kernel variant against NumPy, and the forms of a kernel against each other."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from doppler_engine.backends.wgpu.backend import fold_grid
+from doppler_engine.bundled import KERNELS
+from doppler_engine.config import views
+from doppler_engine.graph.graph import Builder
+from tests.kernels.cases import ATTENTIONS, PRODUCTS, TABLE, distinct_forms, only
+from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, logits_of, on_gpu, step, tensor
+from tests.support.tiny import uniform
+
+
+@pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.name)
+def test_kernel_matches_numpy(entry, require_kernels):
+    for feature in entry.kernels.requires:
+        require_kernels(feature)
+    work = entry.case.build(entry.token_class)
+    expected = logits_of(STOCK, *work)
+    found = logits_of(on_gpu(entry.kernels, **entry.limits), *work)
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(found, expected, rtol=0, atol=entry.case.tolerance * np.abs(expected).max())
+
+
+def test_a_plan_prints_every_kernel_file(adapter):
+    graph, sizes, _ = ATTENTIONS["grouped"].build("generated")
+    normed, normed_sizes, _ = PRODUCTS["swiglu"].build("prompt")
+    with compiled(on_gpu(KERNEL_SETS["portable"]), graph, sizes) as first, compiled(on_gpu(KERNEL_SETS["portable"]), normed, normed_sizes) as second:
+        printed = f"{first}\n{second}"
+    assert [path.stem for path in KERNELS.glob("*.wgsl") if f": {path.stem}." not in printed] == []
+
+
+@pytest.mark.parametrize(("token_class", "rules_name"), [("generated", "row_product"), ("prompt", "tiled_product")])
+def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, require_kernels):
+    require_kernels("subgroup")
+    work, lanes = PRODUCTS["store"].build(token_class), views.RowLanesRule((), 64)
+    outputs = {logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)}
+    assert len(distinct_forms(rules_name)) > 2
+    assert len(outputs) == 1
+
+
+def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(adapter):
+    case, kernels = ATTENTIONS["grouped"], KERNEL_SETS["portable"]
+    small_tiles = replace(kernels, prefill_attention=replace(kernels.prefill_attention, queries=8))
+    first = logits_of(on_gpu(kernels), *case.build("generated"))
+    second = logits_of(on_gpu(small_tiles), *replace(case, chunk=19, page_size=64).build("generated"))
+    assert first.tobytes() == second.tobytes()
+
+
+@pytest.mark.parametrize("format", ["f32", "f16", "bf16"])
+def test_an_embedding_above_the_binding_limit_is_split(format, adapter):
+    graph, table = Builder(), tensor(uniform(0, 701, 21), format)
+    graph.select_outputs("out", graph.embed("x", table))
+    rows = [0, 340, 341, 342, 682, 683, 700]
+    steps = [step("generated", [row], [0], [0], [[0]], {0: GREEDY}) for row in rows]
+    found = logits_of(on_gpu(KERNEL_SETS["portable"], max_binding_bytes=16_416), graph.graph(), capacity(), steps)
+    assert found.tobytes() == table.whole()[rows].tobytes()
+
+
+@pytest.mark.parametrize("workgroups", [1, 15, 16, 17, 255, 256, 257, 4095, 4096])
+def test_a_folded_grid_covers_the_dispatch_within_the_limit(workgroups):
+    grid = fold_grid(workgroups, 16)
+    assert max(grid) <= 16
+    assert workgroups <= np.prod(grid) < workgroups + grid[1] * grid[2]

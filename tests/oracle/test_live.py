@@ -1,0 +1,56 @@
+"""Against Transformers itself, in float32."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import doppler_engine as de
+from tests.oracle import record
+from tests.support import tiny
+
+pytestmark = pytest.mark.oracle
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_the_recorded_values_are_what_transformers_gives(tmp_path):
+    live, stored = record.record(tmp_path), record.read_reference()
+    assert live["chats"] == stored["chats"]
+    assert live["models"].keys() == stored["models"].keys()
+    for name, samples in live["models"].items():
+        for sample, kept in zip(samples, stored["models"][name], strict=True):
+            assert sample["token_ids"] == kept["token_ids"]
+            np.testing.assert_allclose(sample["logprobs"], kept["logprobs"], rtol=0, atol=2e-5)
+
+
+def test_a_model_with_real_head_and_row_widths(kernel_set, tmp_path):
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 1, "vocab_size": 5000}
+    folder = tiny.write_checkpoint(tmp_path / "model", **shape)
+    config = tiny.config(folder, *kernel_set, "kv_cache.dtype=f32", "sampling.max_tokens=4", "scheduler.prefill_chunk=256")
+    model = record.load_model(folder)
+    for result in tiny.generate(config, [tiny.token_prompt(length) for length in (3, 200)]):
+        expected = record.greedy(model, result.prompt_token_ids, 4)
+        assert result.token_ids == expected["token_ids"]
+        np.testing.assert_allclose(result.logprobs, expected["logprobs"], rtol=0, atol=1e-4)
+
+
+@functools.cache
+def smollm2():
+    return record.load_model(SMOLLM2), record.load_tokenizer(SMOLLM2)
+
+
+@pytest.mark.hub
+def test_smollm2_greedy_tokens_and_logprobs(backend, request):
+    is_slow = backend == "backend=wgpu" and request.getfixturevalue("adapter").is_software
+    count, questions = (8, 1) if is_slow else (32, 3)
+    prompts = ["Why is the sky blue?", "Write a Python function that adds 12  + 345.", "東京 is a city. " * 30][:questions]
+    overrides = [backend, "kv_cache.dtype=f32", f"sampling.max_tokens={count}", "sampling.stop_token_ids=[]"]
+    model, tokenizer = smollm2()
+    for prompt, result in zip(prompts, tiny.generate(de.load_config(None, overrides), prompts), strict=True):
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        assert result.prompt_token_ids == chat["input_ids"]
+        expected = record.greedy(model, result.prompt_token_ids, count)
+        assert result.token_ids == expected["token_ids"]
+        assert result.text == tokenizer.decode(result.token_ids).rstrip("\ufffd")
+        print("largest difference:", np.abs(np.subtract(result.logprobs, expected["logprobs"])).max())
+        np.testing.assert_allclose(result.logprobs, expected["logprobs"], rtol=0, atol=2e-3)

@@ -1,0 +1,61 @@
+"""Running hand-built graphs on a backend, below the scheduler."""
+
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.backends.sampler import Sampler
+from doppler_engine.backends.step import Capacity, Step
+from doppler_engine.config import views
+from doppler_engine.config.load import bundled_choice, load_config
+from doppler_engine.runtime.devices import open_backend
+from tests.support import tiny
+
+STOCK = load_config(None, ["backend=numpy", "backend.threads=2"])
+GREEDY = Sampler(STOCK.sampling, (), (0, 0))
+KERNEL_SETS = {name: bundled_choice("kernels", name, views.Kernels) for name in ("subgroup", "portable")}
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayTensor(Tensor):
+    values: np.ndarray
+
+    def stored(self, start, stop):
+        return self.values[start:stop]
+
+
+def tensor(values, format="f32"):
+    return ArrayTensor("test", values.shape, format, tiny.stored_as(values, format.upper()))
+
+
+def capacity(**changes):
+    sizes = Capacity(sequences=1, prompt_tokens=1, positions=4, page_size=4, pages=1, cache_dtype="f32", top_logprobs=0)
+    return replace(sizes, **changes)
+
+
+def on_gpu(kernels, **settings):
+    return replace(STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", views.Backend), **settings))
+
+
+@contextmanager
+def compiled(config, graph, sizes):
+    with closing(open_backend(config)) as backend, closing(backend.compile(graph, sizes, 2)) as plan:
+        yield plan
+
+
+def step(token_class, token_ids, positions, sequences, page_tables, samplers):
+    """A step in which every token is an output."""
+    arrays = (np.array(values, np.int64) for values in (token_ids, positions, sequences, page_tables, range(len(token_ids))))
+    return Step(token_class, *arrays, samplers)
+
+
+def logits_of(config, graph, sizes, steps):
+    rows = []
+    with compiled(config, graph, sizes) as plan:
+        for each in steps:
+            plan.submit(each)
+            plan.collect()
+            rows.append(plan.read_logits())
+    return np.concatenate(rows)
