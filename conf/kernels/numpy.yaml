@@ -1,4 +1,4 @@
 name: numpy
-row_block: 64
+row_band_bytes: 786432
 tile_tokens: 64
 tile_rows: 384

@@ -63,7 +63,7 @@ class AutoKernels:
 @dataclass(frozen=True)
 class NumpyKernels:
     name: Literal["numpy"]
-    row_block: int
+    row_band_bytes: int
     tile_tokens: int
     tile_rows: int
 

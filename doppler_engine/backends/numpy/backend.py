@@ -55,6 +55,14 @@ class _Frame:
         self.tiling = Tiling(step.positions, tile) if step.token_class == "prompt" else None
         self._buffers = buffers
         self._arrays: dict[int, Floats] = {}
+        self._turns: dict[ops.Rotation, tuple[Floats, Floats]] = {}
+
+    def turns(self, rotation: ops.Rotation) -> tuple[Floats, Floats]:
+        """The factors of a head's two halves, and of those halves swapped, as [token, 1, half, pair]."""
+        if rotation not in self._turns:
+            cos, sin = rotation.table[self.step.positions, None].transpose(3, 0, 1, 2)
+            self._turns[rotation] = np.stack([cos, cos], axis=2), np.stack([-sin, sin], axis=2)
+        return self._turns[rotation]
 
     def __getitem__(self, value: ops.Value) -> Floats:
         return self._arrays[self._buffers[value]]
@@ -86,7 +94,7 @@ class NumpyPlan(Plan):
         }
         self.memory = Memory(
             weight_bytes=sum(matrix.rows.nbytes for matrix in self._held | self._multiplied),
-            cache_bytes=sum(store.slots.nbytes for store in self._stores.values()),
+            cache_bytes=sum(store.pages.nbytes for store in self._stores.values()),
             device_bytes=None,
             weight_bytes_per_step=sum(matrix.rows.nbytes for matrix in self._multiplied),
         )
@@ -152,7 +160,7 @@ class NumpyPlan(Plan):
                 return np.asarray(gate / (1 + np.exp(-gate)) * up)
             case ops.ThenRotateAndStore(rotation, cache):
                 heads = y.reshape(len(y), -1, cache.head_dim)
-                _rotate(heads[:, : -cache.heads], rotation.table[frame.step.positions])
+                _rotate(heads[:, : -cache.heads], *frame.turns(rotation))
                 keys_and_values = heads[:, -2 * cache.heads :].reshape(len(y), 2, cache.heads, -1)
                 self._stores[cache].write(frame.cache_slots, keys_and_values)
                 return heads[:, : -2 * cache.heads].reshape(len(y), -1)
@@ -162,7 +170,7 @@ class NumpyPlan(Plan):
         queries, store = frame[op.queries] * np.float32(op.scale), self._stores[op.cache]
         if frame.tiling:
             return attend_prompt(queries, store, frame.step, frame.tiling.size, self._backend.workers)
-        return attend_generated(queries, store, frame.step)
+        return attend_generated(queries, store, frame.step, self._backend.workers)
 
     def _draw(self, step: Step) -> Draws:
         count, vocabulary = self._logits.shape
@@ -193,11 +201,11 @@ def _rms_norm(x: Floats, gain: Floats, eps: float) -> Floats:
     return np.asarray(x / np.sqrt((x * x).sum(axis=1, keepdims=True) / x.shape[1] + eps) * gain)
 
 
-def _rotate(heads: Floats, turns: Floats) -> None:
-    half = heads.shape[-1] // 2
-    low, high = heads[..., :half], heads[..., half:]
-    cos, sin = turns[:, None, :, 0], turns[:, None, :, 1]
-    low[...], high[...] = low * cos - high * sin, high * cos + low * sin
+def _rotate(heads: Floats, own: Floats, swapped: Floats) -> None:
+    halves = heads.reshape(*heads.shape[:2], 2, -1)
+    crossed = halves[:, :, ::-1] * swapped
+    halves *= own
+    halves += crossed
 
 
 def _processor_name() -> str:

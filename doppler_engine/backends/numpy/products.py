@@ -5,49 +5,52 @@ from collections.abc import Sequence
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
-from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.tensor import Tensor, row_ranges
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.config.views import NumpyKernels
 
 
 class Matrix:
-    """Weight matrices stacked into one float32 array, padded with zero rows to whole blocks."""
+    """Weight matrices stacked into one float32 array, and cut into bands of rows that threads share out."""
 
     def __init__(self, tensors: Sequence[Tensor], kernels: NumpyKernels) -> None:
-        self.outputs = sum(tensor.shape[0] for tensor in tensors)
-        self.rows = np.zeros((round_up(self.outputs, kernels.row_block), tensors[0].shape[1]), np.float32)
+        self.rows = np.empty((sum(tensor.shape[0] for tensor in tensors), tensors[0].shape[1]), np.float32)
         first = 0
         for tensor in tensors:
             for start, stop in tensor.pieces():
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
             first += tensor.shape[0]
-        self._blocks = self.rows.reshape(-1, 1, kernels.row_block, self.rows.shape[1])
+        self._row_bands = self._bands(ceil_div(self.rows.nbytes, kernels.row_band_bytes))
+        self._tile_bands = self._bands(ceil_div(len(self.rows), kernels.tile_rows))
+
+    def _bands(self, least: int) -> list[slice]:
         # An even number of equal bands keeps two threads equally busy.
-        self._band = ceil_div(self.outputs, round_up(ceil_div(self.outputs, kernels.tile_rows), 2))
+        height = round_up(ceil_div(len(self.rows), round_up(least, 2)), 16)
+        return [slice(*band) for band in row_ranges(0, len(self.rows), height)]
 
     def times_rows(self, x: Floats, workers: Workers) -> Floats:
-        """A matrix-vector product for each block and token. A block stays in cache while the tokens pass."""
-        blocks, _, block_rows, _ = self._blocks.shape
-        columns = np.ascontiguousarray(x)[None, :, :, None]
-        out = np.empty((blocks, len(x), block_rows, 1), np.float32)
+        """A matrix-vector product for each band and token. A band stays in cache while the tokens pass."""
+        out = np.empty((len(x), len(self.rows)), np.float32)
+        tokens = list(zip(x, out, strict=True))
 
-        def work(start: int, stop: int) -> None:
-            np.matmul(self._blocks[start:stop], columns, out=out[start:stop])
+        def work(band: slice) -> None:
+            weights = self.rows[band]
+            for source, target in tokens:
+                weights.dot(source, target[band])  # unlike matmul, this lets go of the GIL however small it is
 
-        workers.split(blocks, work)
-        return out.transpose(1, 0, 2, 3).reshape(len(x), -1)[:, : self.outputs]
+        workers.each(self._row_bands, work)
+        return out
 
     def times_tiles(self, x: Floats, tiling: "Tiling", workers: Workers) -> Floats:
-        tiles = tiling.scatter(x)
-        out = np.empty((tiling.tiles, tiling.size, self.outputs), np.float32)
+        tiles = tiling.scatter(x).transpose(0, 2, 1)
+        out = np.empty((len(x), len(self.rows)), np.float32)
 
-        def work(start: int, stop: int) -> None:
-            for first in range(start * self._band, stop * self._band, self._band):
-                band = slice(first, min(first + self._band, self.outputs))
-                np.matmul(tiles, self.rows[band].T, out=out[:, :, band])
+        def work(band: slice) -> None:
+            # With the weights on the left, BLAS is a quarter faster on small tiles.
+            out[:, band] = tiling.gather((self.rows[band] @ tiles).transpose(0, 2, 1))
 
-        workers.split(ceil_div(self.outputs, self._band), work)
-        return tiling.gather(out)
+        workers.each(self._tile_bands, work)
+        return out
 
 
 class Tiling:
@@ -55,18 +58,19 @@ class Tiling:
 
     def __init__(self, positions: Ints, size: int) -> None:
         self.size = size
+        self._rows = positions % size
         taken = [0] * size
-        places = []
-        for row in (positions % size).tolist():
-            places.append(taken[row] * size + row)
+        tiles = []
+        for row in self._rows.tolist():
+            tiles.append(taken[row])
             taken[row] += 1
-        self.tiles = max(taken)
-        self._places = np.array(places)
+        self._tiles = np.array(tiles)
+        self._tile_count = max(taken)
 
     def scatter(self, x: Floats) -> Floats:
-        tiles = np.zeros((self.tiles * self.size, x.shape[1]), np.float32)
-        tiles[self._places] = x
-        return tiles.reshape(self.tiles, self.size, -1)
+        tiles = np.zeros((self._tile_count, self.size, x.shape[1]), np.float32)
+        tiles[self._tiles, self._rows] = x
+        return tiles
 
     def gather(self, tiles: Floats) -> Floats:
-        return tiles.reshape(self.tiles * self.size, -1)[self._places]
+        return np.asarray(tiles[self._tiles, self._rows])

@@ -1,22 +1,29 @@
 """Our own threads over a single-threaded BLAS, whose own threads would change the bits."""
 
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+T = TypeVar("T")
 # BLAS's thread count belongs to the process, so steps of different engines take turns.
 _BLAS_IN_USE = threading.Lock()
 
 
 class Workers:
+    """A decode step forks and joins over a hundred times, so this is kept lighter than a pool of futures."""
+
     def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._pool = ThreadPoolExecutor(max(1, threads - 1), thread_name_prefix="doppler")
+        self._helpers = threads - 1
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._blas = ThreadpoolController().select(user_api="blas")
+        for _ in range(self._helpers):
+            threading.Thread(target=_serve, args=(self._calls,), name="doppler-worker", daemon=True).start()
 
     def blas_build(self) -> str:
         builds = (f"{lib['internal_api']} {lib['version']} {lib.get('architecture', '')}" for lib in self._blas.info())
@@ -27,24 +34,43 @@ class Workers:
         with _BLAS_IN_USE, self._blas.limit(limits=1):
             yield
 
-    def split(self, count: int, work: Callable[[int, int], None]) -> None:
-        """Call `work(start, stop)` on even shares of `range(count)`, one of them on this thread."""
-        shares = min(self.threads, count)
-        edges = [count * share // shares for share in range(shares + 1)]
-        others = [self._pool.submit(_quietly, work, edges[share], edges[share + 1]) for share in range(1, shares)]
-        try:
-            work(0, edges[1])
-        except BaseException:
-            wait(others)
-            raise
-        for other in others:
-            other.result()
+    def each(self, items: Sequence[T], work: Callable[[T], None]) -> None:
+        """Call `work` on every item. Threads, this one among them, take the next item as they come free."""
+        remaining = deque(items)
+        reports: SimpleQueue[int | Exception] = SimpleQueue()
+
+        def take_items() -> None:
+            finished = 0
+            try:
+                while True:
+                    try:
+                        item = remaining.popleft()
+                    except IndexError:
+                        break
+                    work(item)
+                    finished += 1
+            except Exception as error:
+                reports.put(error)
+            reports.put(finished)
+
+        for _ in range(min(self._helpers, len(items) - 1)):
+            self._calls.put(take_items)
+        take_items()
+        # Counting items, not threads, means that a helper which has not woken yet is not waited for.
+        unfinished = len(items)
+        while unfinished:
+            if isinstance(report := reports.get(), Exception):
+                raise report
+            unfinished -= report
 
     def close(self) -> None:
-        self._pool.shutdown()
+        for _ in range(self._helpers):
+            self._calls.put(None)
 
 
-def _quietly(work: Callable[[int, int], None], start: int, stop: int) -> None:
+def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
     # NaN and infinity are reported once, where they reach the logits.
     with np.errstate(all="ignore"):
-        work(start, stop)
+        while call := calls.get():
+            call()
+            del call  # it holds on to the step's arrays
