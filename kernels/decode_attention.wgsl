@@ -45,11 +45,12 @@ fn main(invocation: Invocation) {
     let position = split * SPLIT_KEYS + thread;
     let start = key_start(batch.tokens[token].sequence, min(position, last), first_head);
     key_starts[thread] = start;
+    let query = head_start(token, first_head);
     var dots: array<f32, {{ group_heads }}>;
 {% for quad in range(quads) %}
     let key_{{ quad }} = load_key(start, {{ quad }}u);
 {% for head in range(group_heads) %}
-    dots[{{ head }}] = add_dot(dots[{{ head }}], queries[head_start(token, first_head + {{ head }}u) + {{ quad }}u], key_{{ quad }});
+    dots[{{ head }}] = add_dot(dots[{{ head }}], queries[query + {{ head * quads + quad }}u], key_{{ quad }});
 {% endfor %}
 {% endfor %}
 {% for head in range(group_heads) %}
@@ -67,7 +68,8 @@ fn main(invocation: Invocation) {
     workgroupBarrier();
 
 {% for head in range(group_heads) %}
-    scores[{{ head }}u * SPLIT_KEYS + thread] = select(0.0, exp((dots[{{ head }}] - peak_of({{ head }}u)) * SCALE), position <= last);
+    let weight_{{ head }} = exp((dots[{{ head }}] - peak_of({{ head }}u)) * SCALE);
+    scores[{{ head }}u * SPLIT_KEYS + thread] = select(0.0, weight_{{ head }}, position <= last);
 {% endfor %}
     workgroupBarrier();
 

@@ -82,7 +82,8 @@ fn main(invocation: Invocation) {
         peak = max(peak, lane_peaks[team * LANES + {{ other }}u]);
 {% endfor %}
 {% for key in range(4) %}
-        weights[team * TEAM_STRIDE + {{ key }}u * LANES + lane] = select(vec4(0.0), exp((scores[{{ key }}] - peak) * SCALE), visible_{{ key }});
+        let weight_{{ key }} = select(vec4(0.0), exp((scores[{{ key }}] - peak) * SCALE), visible_{{ key }});
+        weights[team * TEAM_STRIDE + {{ key }}u * LANES + lane] = weight_{{ key }};
         if team == 0u { key_starts[{{ key }}u * LANES + lane] = start_{{ key }}; }
 {% endfor %}
         let shrink = select(exp(max((old_peak - peak) * SCALE, vec4(-200.0))), vec4(1.0), old_peak == peak);
@@ -96,11 +97,13 @@ fn main(invocation: Invocation) {
 {% for offset in range(4) %}
             {
                 let weight = weights[team * TEAM_STRIDE + key + {{ offset }}u];
+                let start = key_starts[key + {{ offset }}u];
                 weight_sum += weight;
 {% for own in range(lane_quads) %}
-                let value_{{ own }} = load_value(key_starts[key + {{ offset }}u], min({{ own }}u * LANES + lane, QUADS - 1u));
+                let value_{{ own }} = load_value(start, min({{ own }}u * LANES + lane, QUADS - 1u));
 {% for member in range(4) %}
-                value_sums[{{ 4 * own + member }}] = fma(vec4(weight[{{ member }}]), value_{{ own }}, value_sums[{{ 4 * own + member }}]);
+{% set sum = "value_sums[%d]" % (4 * own + member) %}
+                {{ sum }} = fma(vec4(weight[{{ member }}]), value_{{ own }}, {{ sum }});
 {% endfor %}
 {% endfor %}
             }
@@ -111,7 +114,8 @@ fn main(invocation: Invocation) {
 {% for own in range(lane_quads) %}
 {% for member in range(4) %}
     if members[{{ member }}] < tile.tokens && {{ own }}u * LANES + lane < QUADS {
-        out[query_{{ member }} + {{ own }}u * LANES + lane] = value_sums[{{ 4 * own + member }}] / weight_sum[{{ member }}];
+        let mean = value_sums[{{ 4 * own + member }}] / weight_sum[{{ member }}];
+        out[query_{{ member }} + {{ own }}u * LANES + lane] = mean;
     }
 {% endfor %}
 {% endfor %}

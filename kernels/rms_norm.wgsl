@@ -16,7 +16,8 @@ fn main(invocation: Invocation) {
     }
     var squares = 0.0;
     for (var chunk = invocation.thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        squares = add_squares(squares, load_x(token, chunk));
+        let values = load_x(token, chunk);
+        squares = add_chunk_dot(squares, values, values);
     }
     let scale = inverse_rms(workgroup_sum(invocation.thread, squares));
     for (var chunk = invocation.thread; chunk < CHUNKS; chunk += {{ threads }}u) {

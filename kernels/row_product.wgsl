@@ -10,7 +10,8 @@
 {# WebGPU's subgroups have at least four threads. The odd stride avoids bank conflicts. #}
 {% set most_partials = lanes // 4 if variant == "subgroup" else lanes %}
 {% macro tree(first, count) -%}
-{{ "partials[start + %du]" % first if count == 1 else "(%s + %s)" % (tree(first, count // 2), tree(first + count // 2, count // 2)) }}
+{% if count == 1 %}partials[start + {{ first }}u]
+{%- else %}({{ tree(first, count // 2) }} + {{ tree(first + count // 2, count // 2) }}){% endif %}
 {%- endmacro %}
 
 const LANES = {{ lanes }}u;
@@ -72,12 +73,13 @@ fn main(invocation: Invocation{{ ", @builtin(subgroup_size) subgroup_size: u32" 
 {% for token in range(tile_tokens) %}
             var x_{{ token }} = load_x(min(first_token + {{ token }}u, LAST_TOKEN), chunk_{{ read }});
 {% if has_norm %}
-            sums[{{ token * token_sums + tile_rows }}] = add_squares(sums[{{ token * token_sums + tile_rows }}], x_{{ token }});
+{% set squares = "sums[%d]" % (token * token_sums + tile_rows) %}
+            {{ squares }} = add_chunk_dot({{ squares }}, x_{{ token }}, x_{{ token }});
             x_{{ token }} = with_gain(x_{{ token }}, gains);
 {% endif %}
 {% for row in range(tile_rows) %}
 {% set sum = "sums[%d]" % (token * token_sums + row) %}
-            {{ sum }} = add_dot(add_dot({{ sum }}, row_{{ row }}.low, x_{{ token }}.low), row_{{ row }}.high, x_{{ token }}.high);
+            {{ sum }} = add_chunk_dot({{ sum }}, row_{{ row }}, x_{{ token }});
 {% endfor %}
 {% endfor %}
         }

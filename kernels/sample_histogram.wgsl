@@ -35,8 +35,10 @@ fn main(invocation: Invocation) {
         let logit = adjusted[output * STRIDE + id];
         let leading = rank_of(logit) >> (24u - 8u * ROUND);
         if (leading >> 8u) == prefix{{ " && rank_of(logit) >= lowest_rank" if kind == "top_p" }} {
-            let amount = {{ "u32(round(exp(score(logit, best, sampling.inverse_temperature)) * mass_scale))" if kind == "top_p" else "1u" }};
-            atomicAdd(&slice_bins[leading & 255u], amount);
+{% if kind == "top_p" %}
+            let mass = round(exp(score(logit, best, sampling.inverse_temperature)) * mass_scale);
+{% endif %}
+            atomicAdd(&slice_bins[leading & 255u], {{ "u32(mass)" if kind == "top_p" else "1u" }});
         }
     }
     workgroupBarrier();

@@ -46,7 +46,8 @@ fn main(invocation: Invocation) {
         let logit = adjust(raw, sampling, sequence * VOCABULARY + id);
         adjusted[output * STRIDE + id] = logit;
         // A NaN or an infinity wins as an id past the vocabulary, which the host reports.
-        raw_best = better(Candidate(select(-LOWEST, raw, is_finite(raw)), select(VOCABULARY, id, is_finite(raw))), raw_best);
+        let sound = is_finite(raw);
+        raw_best = better(Candidate(select(-LOWEST, raw, sound), select(VOCABULARY, id, sound)), raw_best);
         adjusted_best = better(Candidate(logit, id), adjusted_best);
     }
     raw_best = workgroup_best(thread, raw_best);

@@ -91,12 +91,14 @@ fn main(invocation: Invocation) {
 {% for quad in range(2 * stage_chunks) %}
         {
 {% for row in range(thread_rows) %}
-            let row_{{ row }} = staged_weights[{{ quad }}u * WEIGHT_STRIDE + {{ row % 2 * tile_rows // 2 + row // 2 * row_threads }}u + own_pair];
+{% set place = row % 2 * tile_rows // 2 + row // 2 * row_threads %}
+            let row_{{ row }} = staged_weights[{{ quad }}u * WEIGHT_STRIDE + {{ place }}u + own_pair];
 {% endfor %}
 {% for token in range(thread_tokens) %}
             let x_{{ token }} = staged_x[{{ quad }}u * X_STRIDE + {{ token * token_threads }}u + own_token];
 {% for row in range(thread_rows) %}
-            sums[{{ token * thread_rows + row }}] = add_dot(sums[{{ token * thread_rows + row }}], row_{{ row }}, x_{{ token }});
+{% set sum = "sums[%d]" % (token * thread_rows + row) %}
+            {{ sum }} = add_dot({{ sum }}, row_{{ row }}, x_{{ token }});
 {% endfor %}
 {% endfor %}
         }

@@ -6,3 +6,7 @@ struct Chunk {
 
 const COLUMNS = {{ columns }}u;
 const CHUNKS = (COLUMNS + 7u) / 8u;
+
+fn add_chunk_dot(sum: f32, a: Chunk, b: Chunk) -> f32 {
+    return add_dot(add_dot(sum, a.low, b.low), a.high, b.high);
+}

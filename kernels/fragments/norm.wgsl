@@ -1,9 +1,5 @@
 {{ binding() }} var<storage, read> gain: array<Chunk>;
 
-fn add_squares(sum: f32, values: Chunk) -> f32 {
-    return add_dot(add_dot(sum, values.low, values.low), values.high, values.high);
-}
-
 fn with_gain(values: Chunk, gains: Chunk) -> Chunk {
     return Chunk(values.low * gains.low, values.high * gains.high);
 }
