@@ -30,7 +30,7 @@ class Tensor(ABC):
     def widened(self, start: int, stop: int) -> Floats:
         stored = self.stored(start, stop)
         if self.format == "bf16":
-            return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+            return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
         return stored.astype(np.float32)
 
     def whole(self) -> Floats:

@@ -38,7 +38,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             "arguments",
             nargs="*",
             metavar="FILE.yaml, key=value",
-            help="a config file (without one, the stock config), then overrides such as sampling.top_k=40 or backend=numpy",
+            help="a config file (or none, for the stock config), then overrides such as seed=3 or backend=numpy",
         )
         command.add_argument(
             "--prompt",

@@ -82,7 +82,8 @@ def _hydra_defaults(entries: Any, is_top_level: bool) -> list[Any]:
     if not isinstance(entries, list) or not all(isinstance(entry, str | dict) and entry for entry in entries):
         raise refuse("defaults", "must be a list such as [base, sampling: creative]")
     inherits = is_top_level and any(isinstance(entry, str) and entry != "_self_" for entry in entries)
-    included, overriding = [], []
+    included: list[Any] = []
+    overriding: list[Any] = []
     for entry in entries:
         name = entry if isinstance(entry, str) else next(iter(entry))
         if re.search(r"\bhydra\b", name):

@@ -40,7 +40,7 @@ def interpolate(tree: Tree) -> list[Fault]:
     pending = list(_interpolated(tree, ()))
     if not pending:
         return []
-    setup_globals()  # type: ignore[no-untyped-call]
+    setup_globals()
     source = OmegaConf.create(deepcopy(tree))
     faults = []
     for key, text in pending:

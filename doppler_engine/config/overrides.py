@@ -34,7 +34,7 @@ def parse_overrides(arguments: Sequence[str], file: Path) -> Overrides:
         except HydraException:
             parsed.faults.append(_unreadable(argument, "cannot be read as it stands"))
             continue
-        key = override.get_key_element()
+        key = override.get_key_element().lstrip("+~")
         if override.is_sweep_override():
             parsed.faults.append(_unreadable(argument, "lists several values, but a run takes one"))
         elif override.is_delete():

@@ -23,8 +23,11 @@ def unique_name() -> Path:
     return Path.cwd() / "runs" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
 
 
-def refuse_used(path: Path) -> None:
+def refuse_unusable(path: Path) -> None:
     try:
+        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise refuse("output.dir", f"cannot write to {path}: {nearest} is not a writable folder")
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise refuse("output.dir", f"{path} is in use, and a run never overwrites; name a new folder, or `auto`")
     except OSError as error:
@@ -39,7 +42,7 @@ def read_results(folder: Path) -> list[Result]:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        refuse_used(path)
+        refuse_unusable(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             # Creating this file claims the folder, should two runs want it at once.

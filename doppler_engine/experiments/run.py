@@ -51,7 +51,7 @@ def run(config: Config) -> Run:
 def run_watched(config: Config, watcher: Watcher) -> Run:
     revalidate(config)
     path = files.unique_name() if config.output.dir == "auto" else Path(config.output.dir).absolute()
-    files.refuse_used(path)
+    files.refuse_unusable(path)
     with closing(PeakMemory()) as host_memory:
         setup = prepare(replace(config, output=Output(str(path))))
         task = _make_task(setup)

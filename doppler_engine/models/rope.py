@@ -43,7 +43,7 @@ class _Parameters:
 
 
 def read_rope(settings: Mapping[str, Any], theta: float, head_dim: int, context: int) -> Rope:
-    given = next((settings[key] for key in SETTING_KEYS if settings.get(key)), {})
+    given: Any = next((settings[key] for key in SETTING_KEYS if settings.get(key)), {})
     if not isinstance(given, dict):
         raise InputError(f"config.json: RoPE's settings must be an object, not {given!r}")
     parameters = _Parameters(given)

@@ -51,7 +51,7 @@ class Batcher:
                     yield head.result
                 elif head.sequence.has_ended:
                     raise RunError(
-                        f"prompt {head.prompt.id!r}: the logits for token {head.length} of the answer are NaN or infinite; "
+                        f"prompt {head.prompt.id!r}: the logits after {head.length} tokens are NaN or infinite; "
                         "try kv_cache.dtype=f32, and check the weights"
                     )
                 else:

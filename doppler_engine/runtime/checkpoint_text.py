@@ -17,7 +17,7 @@ def load_tokenizer(model: Model, checkpoint: Checkpoint) -> Tokenizer:
     definition = checkpoint.text("tokenizer.json")
     if definition is None:
         raise refuse("model.tokenizer", f"{checkpoint.source} has no tokenizer.json; give the path of one")
-    return Tokenizer(definition, f"the tokenizer of {checkpoint.source}")
+    return Tokenizer(definition, f"the tokenizer.json of {checkpoint.source}")
 
 
 def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | None:

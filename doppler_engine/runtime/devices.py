@@ -44,7 +44,7 @@ def resolve_device(config: views.Config, decisions: Decisions) -> views.Config:
         kernels = bundled_choice(
             "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), views.Kernels
         )
-    assert kernels.name == "wgsl"
+    assert isinstance(kernels, views.WgslKernels)
     if lacking := sorted(set(kernels.requires) - adapter.features):
         raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
     return replace(config, backend=backend, kernels=kernels)

@@ -1,6 +1,7 @@
 """A tokenizer.json, on either line of the `tokenizers` package."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tokenizers
 
@@ -10,7 +11,7 @@ from doppler_engine.errors import InputError
 class Tokenizer:
     def __init__(self, definition: str, origin: str) -> None:
         try:
-            loaded = tokenizers.Tokenizer.from_str(definition)
+            loaded: Any = tokenizers.Tokenizer.from_str(definition)
             # A file may carry the padding or truncation that it was trained with. A prompt gets neither.
             if hasattr(loaded, "compile"):  # tokenizers 1.0 and later
                 loaded.padding = loaded.truncation = None
@@ -19,7 +20,7 @@ class Tokenizer:
                 loaded.no_padding()
                 loaded.no_truncation()
         except Exception as error:  # the package raises nothing more specific
-            raise InputError(f"{origin} is not a usable tokenizer.json: {error}") from error
+            raise InputError(f"{origin} is not a usable tokenizer: {error}") from error
         self._tokenizer = loaded
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:

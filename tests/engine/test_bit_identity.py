@@ -62,7 +62,9 @@ def test_cpu_threads_ours_and_those_of_blas(tmp_path):
     outputs = []
     for threads in (1, 2, 5):
         with threadpool_limits(threads):
-            config = tiny.config(folder, *SAMPLED, f"backend.threads={threads}", f"scheduler.max_batch={2 * threads - 1}")
+            config = tiny.config(
+                folder, *SAMPLED, f"backend.threads={threads}", f"scheduler.max_batch={2 * threads - 1}"
+            )
             outputs.append(as_bytes(tiny.generate(config, PROMPTS)))
     assert outputs[0] == outputs[1] == outputs[2]
 
@@ -70,7 +72,9 @@ def test_cpu_threads_ours_and_those_of_blas(tmp_path):
 def test_split_weights_and_the_public_encoder(adapter, configure):
     limits = ["backend.max_binding_bytes=36000", "backend.max_workgroups=16", "backend.encoding=public"]
     small = ["backend=wgpu", *SAMPLED, "scheduler.max_batch=2", "kv_cache.num_pages=16"]
-    assert as_bytes(tiny.generate(configure(*small, *limits), PROMPTS)) == as_bytes(tiny.generate(configure(*small), PROMPTS))
+    assert as_bytes(tiny.generate(configure(*small, *limits), PROMPTS)) == as_bytes(
+        tiny.generate(configure(*small), PROMPTS)
+    )
 
 
 def test_seed_sample_and_stream_each_give_other_noise(backend, configure):
@@ -84,5 +88,8 @@ def test_seed_sample_and_stream_each_give_other_noise(backend, configure):
 
 
 def test_both_backends_draw_the_same_tokens(adapter, configure):
-    cpu, gpu = (tiny.generate(configure(backend, *SAMPLED, "kv_cache.dtype=f32"), PROMPTS) for backend in ("backend=numpy", "backend=wgpu"))
+    cpu, gpu = (
+        tiny.generate(configure(backend, *SAMPLED, "kv_cache.dtype=f32"), PROMPTS)
+        for backend in ("backend=numpy", "backend=wgpu")
+    )
     assert [result.token_ids for result in gpu] == [result.token_ids for result in cpu]

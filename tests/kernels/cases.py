@@ -31,14 +31,19 @@ class ProductCase:
 
     def build(self, token_class):
         graph = Builder()
-        x = source = graph.embed("x", tensor(uniform(1, self.tokens, self.inputs) * self.magnitude, "f32" if self.magnitude > 1 else self.format))
+        x = source = graph.embed(
+            "x",
+            tensor(uniform(1, self.tokens, self.inputs) * self.magnitude, "f32" if self.magnitude > 1 else self.format),
+        )
         if self.norm:
             x = graph.rms_norm("normed", x, Norm(tensor(uniform(2, self.inputs) + 1.5), 1e-2))
         y = graph.linear("y", x, projection(3, self.outputs, self.inputs, self.format, self.bias))
         if self.epilogue == "add":
             y = graph.add("sum", source, y)
         if self.epilogue == "swiglu":
-            y = graph.swiglu("gated", y, graph.linear("up", x, projection(5, self.outputs, self.inputs, "bf16", self.bias)))
+            y = graph.swiglu(
+                "gated", y, graph.linear("up", x, projection(5, self.outputs, self.inputs, "bf16", self.bias))
+            )
         graph.select_outputs("out", y)
         each = range(self.tokens)
         steps = [step(token_class, each, [0] * self.tokens, each, [[0]] * self.tokens, dict.fromkeys(each, GREEDY))]
@@ -68,19 +73,35 @@ class AttentionCase:
         graph, cache = Builder(), Cache("cache", self.kv_heads, self.head_dim)
         x = graph.embed("x", tensor(uniform(1, 97, 20)))
         widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads)]
-        parts = [graph.linear(f"part {n}", x, projection(2 * n, width, 20, "bf16", bias=True)) for n, width in enumerate(widths)]
-        queries = graph.rotate_and_store("queries", *parts, read_rope({}, 100.0, self.head_dim, positions).rotation(positions), cache)
+        parts = [
+            graph.linear(f"part {n}", x, projection(2 * n, width, 20, "bf16", bias=True))
+            for n, width in enumerate(widths)
+        ]
+        queries = graph.rotate_and_store(
+            "queries", *parts, read_rope({}, 100.0, self.head_dim, positions).rotation(positions), cache
+        )
         graph.select_outputs("out", graph.attend("attended", queries, cache, self.sharpness * self.head_dim**-0.5))
 
         pages = count * -(-positions // self.page_size)
         tables = np.random.default_rng(0).permutation(pages).reshape(count, -1)
         prompt = [(sequence, position) for sequence, length in enumerate(self.lengths) for position in range(length)]
         batches = [("prompt", prompt[start : start + self.chunk]) for start in range(0, len(prompt), self.chunk)]
-        batches += [(token_class, [(sequence, length + n) for sequence, length in enumerate(self.lengths)]) for n in range(2)]
+        batches += [
+            (token_class, [(sequence, length + n) for sequence, length in enumerate(self.lengths)]) for n in range(2)
+        ]
         steps = []
         for kind, batch in batches:
             sequences, places = np.array(batch).T
-            steps.append(step(kind, (places * places + 7 * sequences) % 97, places, sequences, tables, dict.fromkeys(range(count), GREEDY)))
+            steps.append(
+                step(
+                    kind,
+                    (places * places + 7 * sequences) % 97,
+                    places,
+                    sequences,
+                    tables,
+                    dict.fromkeys(range(count), GREEDY),
+                )
+            )
         rows = max(self.chunk, count)
         sizes = capacity(sequences=rows, prompt_tokens=rows, positions=positions, page_size=self.page_size, pages=pages)
         return graph.graph(), replace(sizes, cache_dtype=self.cache_dtype), steps
@@ -123,7 +144,9 @@ PRODUCTS = {
 }
 ATTENTIONS = {
     "grouped": AttentionCase(heads=6, kv_heads=2, head_dim=12, lengths=(1, 63, 64, 150), chunk=45, page_size=7),
-    "f16": AttentionCase(heads=4, kv_heads=1, head_dim=64, lengths=(31, 129), chunk=50, page_size=16, cache_dtype="f16"),
+    "f16": AttentionCase(
+        heads=4, kv_heads=1, head_dim=64, lengths=(31, 129), chunk=50, page_size=16, cache_dtype="f16"
+    ),
     "odd_width": AttentionCase(heads=5, kv_heads=1, head_dim=4, lengths=(700,), chunk=128, page_size=1024),
     "wide_heads": AttentionCase(heads=2, kv_heads=2, head_dim=256, lengths=(3, 66), chunk=33, page_size=1),
     "peaked": AttentionCase(heads=8, kv_heads=1, head_dim=8, lengths=(140, 2), chunk=64, page_size=16, sharpness=100.0),
@@ -145,15 +168,32 @@ def _entries():
             split = ProductCase(inputs=1100, outputs=301, tokens=37, epilogue="swiglu", norm=True, bias=True)
             yield Entry(f"{set_name}-{token_class}-low_limits", split, token_class, kernels, LOW_LIMITS)
         for lanes in kernels.row_lanes:
-            yield Entry(f"{set_name}-lanes-{lanes.lanes}-{len(lanes.when)}", PRODUCTS["swiglu"], "generated", only(kernels, row_lanes=lanes))
+            yield Entry(
+                f"{set_name}-lanes-{lanes.lanes}-{len(lanes.when)}",
+                PRODUCTS["swiglu"],
+                "generated",
+                only(kernels, row_lanes=lanes),
+            )
         for name, case in ATTENTIONS.items():
             yield Entry(f"{set_name}-attention-{name}", case, "generated", kernels)
-        split = AttentionCase(heads=24, kv_heads=4, head_dim=32, lengths=(9, 20), chunk=4, page_size=3, cache_dtype="f16")
-        yield Entry(f"{set_name}-attention-low_limits", split, "generated", kernels, LOW_LIMITS | {"max_binding_bytes": 36_000})
+        split = AttentionCase(
+            heads=24, kv_heads=4, head_dim=32, lengths=(9, 20), chunk=4, page_size=3, cache_dtype="f16"
+        )
+        yield Entry(
+            f"{set_name}-attention-low_limits", split, "generated", kernels, LOW_LIMITS | {"max_binding_bytes": 36_000}
+        )
     portable = KERNEL_SETS["portable"]
     yield Entry("attention-long_context", LONG_CONTEXT, "generated", portable)
-    yield Entry("public_encoding", ATTENTIONS["grouped"], "generated", portable, {"encoding": "public", "max_submit_gflop": 1e-9})
-    one_pair_each = only(portable, row_product=views.RowProductRule((), "shared", 1, 2, 1), row_lanes=views.RowLanesRule((), 4))
+    yield Entry(
+        "public_encoding",
+        ATTENTIONS["grouped"],
+        "generated",
+        portable,
+        {"encoding": "public", "max_submit_gflop": 1e-9},
+    )
+    one_pair_each = only(
+        portable, row_product=views.RowProductRule((), "shared", 1, 2, 1), row_lanes=views.RowLanesRule((), 4)
+    )
     for workgroups in (65535, 65536, 65537):
         case = ProductCase(inputs=8, outputs=2 * workgroups, tokens=1)
         yield Entry(f"{workgroups}_workgroups", case, "generated", one_pair_each, {"max_workgroups": 65535})

@@ -28,7 +28,10 @@ def test_kernel_matches_numpy(entry, require_kernels):
 def test_a_plan_prints_every_kernel_file(adapter):
     graph, sizes, _ = ATTENTIONS["grouped"].build("generated")
     normed, normed_sizes, _ = PRODUCTS["swiglu"].build("prompt")
-    with compiled(on_gpu(KERNEL_SETS["portable"]), graph, sizes) as first, compiled(on_gpu(KERNEL_SETS["portable"]), normed, normed_sizes) as second:
+    with (
+        compiled(on_gpu(KERNEL_SETS["portable"]), graph, sizes) as first,
+        compiled(on_gpu(KERNEL_SETS["portable"]), normed, normed_sizes) as second,
+    ):
         printed = f"{first}\n{second}"
     assert [path.stem for path in KERNELS.glob("*.wgsl") if f": {path.stem}." not in printed] == []
 
@@ -37,7 +40,9 @@ def test_a_plan_prints_every_kernel_file(adapter):
 def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, require_kernels):
     require_kernels("subgroup")
     work, lanes = PRODUCTS["store"].build(token_class), views.RowLanesRule((), 64)
-    outputs = {logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)}
+    outputs = {
+        logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)
+    }
     assert len(distinct_forms(rules_name)) > 2
     assert len(outputs) == 1
 

@@ -35,7 +35,16 @@ def draw(device, logits, samplers, steps=1, top_logprobs=0):
             batch = dict(enumerate(samplers[start : start + BATCH]))
             zeros = [0] * len(batch)
             for position in range(steps):
-                plan.submit(step("generated", zeros, [position] * len(batch), list(batch), [[0]] * len(batch), {} if position else batch))
+                plan.submit(
+                    step(
+                        "generated",
+                        zeros,
+                        [position] * len(batch),
+                        list(batch),
+                        [[0]] * len(batch),
+                        {} if position else batch,
+                    )
+                )
                 drawn.append(plan.collect())
     return drawn
 
@@ -89,7 +98,9 @@ def test_the_noise_of_a_seed_never_changes():
 def test_frequencies_over_many_seeds_match_the_filtered_distribution(device, settings):
     logits, count = uniform(4, 40) * 2, 2048
     expected = filtered_distribution(logits, **settings) * count
-    found = np.bincount(tokens(device, logits, [sampler(seed, **settings) for seed in range(count)]), minlength=len(logits))
+    found = np.bincount(
+        tokens(device, logits, [sampler(seed, **settings) for seed in range(count)]), minlength=len(logits)
+    )
     kept = expected > 0
     assert np.flatnonzero(found).tolist() == np.flatnonzero(kept).tolist()
     degrees = kept.sum() - 1
@@ -108,9 +119,15 @@ def test_a_real_vocabulary_gives_the_same_draws_on_both_backends(adapter):
         {"temperature": 1.0, "top_k": 3, "logit_bias": {151_935: 50.0, 0: 50.0}, "frequency_penalty": 1.0},
     ]
     samplers = [sampler(seed, (1, 2), **mix) for seed, mix in enumerate(mixes)]
-    for cpu, gpu in zip(*(draw(device, logits, samplers, 3, 20) for device in (STOCK, on_gpu(KERNEL_SETS["portable"]))), strict=True):
+    for cpu, gpu in zip(
+        *(draw(device, logits, samplers, 3, 20) for device in (STOCK, on_gpu(KERNEL_SETS["portable"]))), strict=True
+    ):
         assert gpu.token_ids.tolist() == cpu.token_ids.tolist()
-        assert gpu.top_token_ids.tolist() == cpu.top_token_ids.tolist() == [np.argsort(-logits, kind="stable")[:20].tolist()] * 6
+        assert (
+            gpu.top_token_ids.tolist()
+            == cpu.top_token_ids.tolist()
+            == [np.argsort(-logits, kind="stable")[:20].tolist()] * 6
+        )
         np.testing.assert_allclose(gpu.logprobs, cpu.logprobs, atol=1e-5)
         np.testing.assert_allclose(gpu.top_logprobs, cpu.top_logprobs, atol=1e-5)
 
@@ -128,7 +145,11 @@ def test_ties_go_to_the_lowest_id_and_filters_keep_them_all(device):
     assert draws.token_ids.tolist() == [7]
     assert draws.top_token_ids.tolist() == [[7, 18, 39, 0, 1]]
     for settings in ({"top_k": 1}, {"top_p": 1e-50}, {"min_p": 1.0}):
-        assert set(tokens(device, logits, [sampler(seed, temperature=1.0, **settings) for seed in range(BATCH)])) == {7, 18, 39}
+        assert set(tokens(device, logits, [sampler(seed, temperature=1.0, **settings) for seed in range(BATCH)])) == {
+            7,
+            18,
+            39,
+        }
 
 
 def test_extreme_settings_still_give_the_best_token(device):
@@ -153,7 +174,9 @@ def test_presence_and_frequency_penalties_count_generated_tokens_only(device):
 def test_bias_comes_before_penalties_and_leaves_logprobs_raw(device):
     logits = forty(t1=2.0, t2=-1.0)
     # (-1 + 4.5) / 2 loses to 2. In the other order, -1 * 2 + 4.5 would win.
-    [draws] = draw(device, logits, [sampler(prompt=(2,), logit_bias={2: bias}, repetition_penalty=2.0) for bias in (6.0, 4.5)])
+    [draws] = draw(
+        device, logits, [sampler(prompt=(2,), logit_bias={2: bias}, repetition_penalty=2.0) for bias in (6.0, 4.5)]
+    )
     assert draws.token_ids.tolist() == [2, 1]
     np.testing.assert_allclose(draws.logprobs, logits[[2, 1]] - np.log(np.exp(logits).sum()), atol=1e-6)
 

@@ -13,16 +13,22 @@ NEW_TOKENS = 10
 CONVERSATION = [
     {"role": "system", "content": "Be <b>brief</b> & don't say 'é'."},
     {"role": "user", "content": "Weather in 東京?"},
-    {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "weather", "arguments": {"z": "<東京's>", "a": 1}}}]},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"function": {"name": "weather", "arguments": {"z": "<東京's>", "a": 1}}}],
+    },
     {"role": "stop", "content": "never shown"},
 ]
 TEMPLATES = {
     "plain": tiny.CHAT_TEMPLATE,
     "controls": """{{ bos_token }}
 {% for message in messages %}
-    {% if message.role == 'stop' %}{% break %}{% elif message.role == 'nobody' %}{{ raise_exception('who?') }}{% endif %}
+    {% if message.role == 'stop' %}{% break %}
+    {% elif message.role == 'nobody' %}{{ raise_exception('who?') }}{% endif %}
     {% generation %}
-{{ message.content }}{% for call in message.tool_calls or [] %}{{ call.function | tojson }}{{ call.function.arguments | tojson(indent=1) }}{% endfor %}
+{{ message.content }}{% for call in message.tool_calls or [] %}{{ call.function | tojson }}
+{{ call.function.arguments | tojson(indent=1) }}{% endfor %}
     {% endgeneration %}
 {{ eos_token }}
 {% endfor %}
@@ -81,7 +87,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         recorded = record(Path(scratch))
     sections = [
-        f' "{section}": {{\n' + ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in entries.items()) + "\n }"
+        f' "{section}": {{\n'
+        + ",\n".join(f'  "{name}": {json.dumps(value)}' for name, value in entries.items())
+        + "\n }"
         for section, entries in recorded.items()
     ]
     REFERENCE.write_text("{\n" + ",\n".join(sections) + "\n}\n", encoding="utf-8")

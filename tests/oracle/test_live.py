@@ -24,9 +24,17 @@ def test_the_recorded_values_are_what_transformers_gives(tmp_path):
 
 
 def test_a_model_with_real_head_and_row_widths(kernel_set, tmp_path):
-    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_hidden_layers": 1, "vocab_size": 5000}
+    shape = {
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_attention_heads": 8,
+        "num_hidden_layers": 1,
+        "vocab_size": 5000,
+    }
     folder = tiny.write_checkpoint(tmp_path / "model", **shape)
-    config = tiny.config(folder, *kernel_set, "kv_cache.dtype=f32", "sampling.max_tokens=4", "scheduler.prefill_chunk=256")
+    config = tiny.config(
+        folder, *kernel_set, "kv_cache.dtype=f32", "sampling.max_tokens=4", "scheduler.prefill_chunk=256"
+    )
     model = record.load_model(folder)
     for result in tiny.generate(config, [tiny.token_prompt(length) for length in (3, 200)]):
         expected = record.greedy(model, result.prompt_token_ids, 4)
@@ -43,7 +51,9 @@ def smollm2():
 def test_smollm2_greedy_tokens_and_logprobs(backend, request):
     is_slow = backend == "backend=wgpu" and request.getfixturevalue("adapter").is_software
     count, questions = (8, 1) if is_slow else (32, 3)
-    prompts = ["Why is the sky blue?", "Write a Python function that adds 12  + 345.", "東京 is a city. " * 30][:questions]
+    prompts = ["Why is the sky blue?", "Write a Python function that adds 12  + 345.", "東京 is a city. " * 30][
+        :questions
+    ]
     overrides = [backend, "kv_cache.dtype=f32", f"sampling.max_tokens={count}", "sampling.stop_token_ids=[]"]
     model, tokenizer = smollm2()
     for prompt, result in zip(prompts, tiny.generate(de.load_config(None, overrides), prompts), strict=True):

@@ -36,7 +36,9 @@ def capacity(**changes):
 
 
 def on_gpu(kernels, **settings):
-    return replace(STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", views.Backend), **settings))
+    return replace(
+        STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", views.Backend), **settings)
+    )
 
 
 @contextmanager
@@ -47,7 +49,9 @@ def compiled(config, graph, sizes):
 
 def step(token_class, token_ids, positions, sequences, page_tables, samplers):
     """A step in which every token is an output."""
-    arrays = (np.array(values, np.int64) for values in (token_ids, positions, sequences, page_tables, range(len(token_ids))))
+    arrays = (
+        np.array(values, np.int64) for values in (token_ids, positions, sequences, page_tables, range(len(token_ids)))
+    )
     return Step(token_class, *arrays, samplers)
 
 

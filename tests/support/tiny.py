@@ -40,13 +40,25 @@ VARIANTS = {
     "llama3": {"rope_scaling": {"rope_type": "llama3", **_LLAMA3}},
     "yarn": {"rope_scaling": _YARN},
     "yarn_untruncated": {
-        "rope_parameters": {**_YARN, "rope_theta": 900.0, "truncate": False, "beta_fast": 4.0, "mscale": 1.5, "mscale_all_dim": 0.5}
+        "rope_parameters": {
+            **_YARN,
+            "rope_theta": 900.0,
+            "truncate": False,
+            "beta_fast": 4.0,
+            "mscale": 1.5,
+            "mscale_all_dim": 0.5,
+        }
     },
 }
 
 
 def config(folder, *overrides):
-    small = ["kv_cache.max_seq_len=256", "scheduler.max_batch=12", "scheduler.prefill_chunk=64", "sampling.max_tokens=12"]
+    small = [
+        "kv_cache.max_seq_len=256",
+        "scheduler.max_batch=12",
+        "scheduler.prefill_chunk=64",
+        "sampling.max_tokens=12",
+    ]
     return de.load_config(None, [f"model.source='{folder}'", "backend=numpy", "task.chat=false", *small, *overrides])
 
 
@@ -144,7 +156,9 @@ def write_checkpoint(folder, dtype="BF16", shards=1, edit=None, **changes):
     settings = SETTINGS | changes
     write_json(folder / "config.json", settings)
     write_json(folder / "tokenizer.json", byte_tokenizer())
-    write_json(folder / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE})
+    write_json(
+        folder / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
+    )
     tensors = random_tensors(settings)
     if edit:
         edit(tensors)

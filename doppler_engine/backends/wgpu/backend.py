@@ -93,7 +93,8 @@ class WgpuPlan(Plan):
                 faults[shader.kernel] = Fault(
                     "kernels",
                     f"{shader.kernel} needs {shader.threads} threads and {shader.workgroup_bytes:,} bytes of workgroup "
-                    f"memory, but the device has {most_threads} and {most_shared:,}; use smaller tiles or kernels=portable",
+                    f"memory, but the device has {most_threads} and {most_shared:,}; "
+                    "use smaller tiles or kernels=portable",
                 )
         if faults:
             raise ConfigError(faults.values())

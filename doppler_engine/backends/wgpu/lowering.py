@@ -88,7 +88,7 @@ class Lowering:
             * cache.head_dim
             * (2 if self._capacity.cache_dtype == "f16" else 4)
         )
-        advice = "use fewer kv_cache.num_pages or, with a contiguous cache, a lower kv_cache.max_seq_len or scheduler.max_batch"
+        advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
         return BufferSpec(cache, "cache", size, "one layer's KV cache", advice, None)
 
     def _segments(self, matrix: PackedMatrix) -> Iterator[tuple[Segment, Parameters]]:

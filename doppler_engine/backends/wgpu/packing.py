@@ -24,7 +24,7 @@ class Segment:
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """Stacked tensors. Rows of the first `paired` are taken in blocks of `block`, the two halves of each interleaved."""
+    """Stacked tensors. In the first `paired` rows, each `block` of rows has its two halves interleaved."""
 
     tensors: tuple[Tensor, ...]
     paired: int

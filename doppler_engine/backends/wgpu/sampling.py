@@ -107,8 +107,7 @@ class SamplingState:
 
     def needs(self, step: Step) -> list[bool]:
         """Whether any of the step's outputs is drawn at random, has top-k, and has top-p."""
-        needs: list[bool] = self._needs[step.sequences[step.outputs]].any(axis=0).tolist()
-        return needs
+        return [any(column) for column in self._needs[step.sequences[step.outputs]].T.tolist()]
 
     def read(self, data: bytes, outputs: int) -> Draws:
         reports = np.frombuffer(data, self._report, outputs)

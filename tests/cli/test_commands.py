@@ -1,0 +1,132 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import doppler_engine as de
+from doppler_engine.cli.main import main
+from doppler_engine.config.save import config_yaml
+from doppler_engine.experiments.folder import read_results
+from tests.support import tiny
+
+
+@pytest.fixture
+def doppler(capsys):
+    def doppler(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return doppler
+
+
+@pytest.fixture
+def experiment(configure):
+    Path("experiment.yaml").write_text(config_yaml(configure()))
+    return "experiment.yaml"
+
+
+def in_new_process(code, *arguments, **environment):
+    command = [sys.executable, "-c", f"import sys; from doppler_engine.cli.main import main; {code}", *arguments]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, encoding="utf-8", timeout=120, check=False
+    )
+
+
+def test_help_and_version(doppler):
+    assert doppler("--version")[:2] == (0, f"doppler-engine {de.__version__}\n")
+    for arguments in (["--help"], ["run", "--help"], ["check", "-h"]):
+        status, out, _ = doppler(*arguments)
+        assert status == 0
+        assert "--prompt" in out
+    assert doppler()[0] == doppler("walk")[0] == doppler("run", "--promt", "x")[0] == 2
+
+
+def test_run_streams_text_to_stdout_and_the_rest_to_stderr(doppler, experiment):
+    prompt = "Hello, it's ${HOME} = [東京]"
+    status, out, err = doppler("run", experiment, "--prompt", prompt, "output.dir=out")
+    [result] = read_results(Path("out"))
+    assert (status, out, result.prompt) == (0, result.text + "\n", prompt)
+    for words in (
+        "device: ",
+        "tokens/s",
+        str(Path("out").absolute()),
+        "backend.threads = ",
+        "sampling.stop_token_ids = [257]",
+    ):
+        assert words in err
+
+
+def test_several_samples_are_told_apart(doppler, experiment):
+    _, out, _ = doppler("run", experiment, "--prompt", "a", "output.dir=out", "--prompt", "b")
+    assert out == "".join(
+        f"--- {number} of 2 ---\n{result.text}\n" for number, result in enumerate(read_results(Path("out")), 1)
+    )
+
+
+def test_bench_prints_its_figures(doppler, experiment):
+    status, out, _ = doppler("run", experiment, "task=bench", "task.prompt_tokens=8", "task.warmup_seconds=0")
+    assert status == 0
+    assert all(words in out for words in ("prefill", "decode", "first token", "GB/s", "peak host memory"))
+
+
+def test_check_prints_a_complete_config_and_touches_no_model(doppler):
+    overrides = ["model.source=./absent", "sampling=creative", "seed=3"]
+    status, out, err = doppler("check", *overrides)
+    Path("saved.yaml").write_text(out)
+    assert (status, err) == (0, "")
+    assert de.load_config("saved.yaml") == de.load_config(None, overrides)
+
+
+def test_check_reads_the_prompts_file(doppler):
+    Path("p.jsonl").write_text('{"prompt": "a"}\n{"promt": "b"}')
+    status, _, err = doppler("check", "task.prompts=p.jsonl")
+    assert status == 2
+    assert "line 2: promt" in err
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_a_refusal_exits_with_2(command, doppler):
+    status, out, err = doppler(command, "sampling.temprature=1", "seed=x")
+    assert (status, out) == (2, "")
+    assert err.startswith("error: the config has 2 faults:\n")
+    assert doppler(command, "absent.yaml")[::2] == (
+        2,
+        f"error: cannot read {Path('absent.yaml').absolute()}: No such file or directory\n",
+    )
+    assert list(Path.cwd().iterdir()) == []
+
+
+def test_a_failed_run_exits_with_1(doppler, experiment, tmp_path):
+    folder = tiny.write_checkpoint(
+        tmp_path / "model", edit=lambda tensors: tensors["lm_head.weight"].fill(float("nan"))
+    )
+    status, _, err = doppler("run", experiment, f"model.source={folder}")
+    assert status == 1
+    assert "NaN" in err
+
+
+def test_devices_lists_the_adapter_and_the_cpu(doppler, adapter):
+    status, out, _ = doppler("devices")
+    assert status == 0
+    assert all(words in out for words in (adapter.name, "numpy", "backend=auto chooses"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="drivers are hidden through Linux's loaders")
+def test_without_any_driver_auto_runs_on_numpy(experiment):
+    hidden = dict.fromkeys(
+        ("VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"), "/nonexistent.json"
+    )
+    process = in_new_process("sys.exit(main())", "run", experiment, "backend=auto", **hidden)
+    assert process.returncode == 0, process.stderr
+    assert "backend = numpy (there is no WebGPU adapter)" in process.stderr
+
+
+def test_imports_are_made_only_when_needed(experiment):
+    report = "main(); print(sorted({'numpy', 'torch', 'wgpu'} & sys.modules.keys()))"
+    assert in_new_process(report, "check").stdout.splitlines()[-1] == "[]"
+    assert in_new_process(report, "run", experiment).stdout.splitlines()[-1] == "['numpy']"

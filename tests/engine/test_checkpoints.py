@@ -1,0 +1,187 @@
+"""What is accepted as a checkpoint, and how the rest is refused."""
+
+import json
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+import doppler_engine as de
+from doppler_engine.artifacts import hub
+from doppler_engine.runtime.setup import prepare
+from tests.support import tiny
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+def sample(folder, *overrides):
+    return tiny.generate(tiny.config(folder, *overrides), ["Hello"])[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "bert"}, "'bert' is not supported; supported: .*llama"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported; supported: .*yarn"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "factor must be a positive number"),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 2.0, "bend": 1}}, "does not understand bend"),
+        ({"rope_scaling": {"factor": 2.0}}, "does not understand factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "not understood.*rope_interleaved"),
+        ({"quantization_config": {"bits": 4}}, "not understood.*quantization_config"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
+        ({"num_key_value_heads": 4}, "6 heads .* 4 rotated key heads"),
+        ({"edit": lambda tensors: tensors.pop("lm_head.weight")}, "lacks the tensor lm_head.weight"),
+        ({"edit": lambda tensors: tensors.update({"model.norm.bias": np.ones(72)})}, "does not use: model.norm.bias"),
+        (
+            {"edit": lambda tensors: tensors.update({"model.norm.weight": np.ones(9)})},
+            r"model.norm.weight has the shape \[9\].*\[72\]",
+        ),
+        ({"dtype": "I32"}, "stored as I32"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_we_cannot_compute_is_refused_by_name(changes, words, tmp_path):
+    with pytest.raises(de.InputError, match=words):
+        sample(tiny.write_checkpoint(tmp_path / "model", **changes))
+
+
+def test_harmless_settings_and_derived_tensors_change_nothing(checkpoints, tmp_path):
+    frequencies = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(6)}
+    folder = tiny.write_checkpoint(
+        tmp_path / "model", edit=lambda t: t.update(frequencies), sliding_window=None, use_cache=True, note="x"
+    )
+    with pytest.raises(de.InputError, match=r"model\.ignore_settings=\[note\]"):
+        sample(folder)
+    assert sample(folder, "model.ignore_settings=[note]") == sample(checkpoints("plain"))
+    with pytest.raises(de.ConfigError, match="cannot be ignored"):
+        sample(folder, "model.ignore_settings=[note,rope_theta]")
+
+
+def test_a_stored_head_is_used_aloud_if_it_differs_and_shared_if_it_does_not(checkpoints, tmp_path, caplog):
+    def head_is_embedding(folder):
+        first, *_, last = prepare(tiny.config(folder)).graph().ops
+        return last.projection.weight is first.table
+
+    same = tiny.write_checkpoint(
+        tmp_path / "same", edit=lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]})
+    )
+    other = tiny.write_checkpoint(tmp_path / "other")
+    for folder in (same, other):
+        tiny.write_json(folder / "config.json", tiny.SETTINGS | {"tie_word_embeddings": True})
+    assert head_is_embedding(same)
+    assert "differs" not in caplog.text
+    assert sample(other) == sample(checkpoints("plain"))
+    assert "lm_head.weight differs" in caplog.text
+
+
+SHARD = "model-00002-of-00003.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "words"),
+    [
+        (SHARD, lambda data: data[:-9], "truncated or damaged"),
+        (SHARD, lambda data: b"", "truncated or damaged"),
+        (SHARD, lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (SHARD, None, "lacks the file"),
+        (INDEX, lambda data: data.replace(b'"model-00002', b'"../model-00002'), "outside the checkpoint's folder"),
+        ("config.json", lambda data: data[:20], "not valid JSON"),
+        ("config.json", None, "has no"),
+        ("tokenizer.json", lambda data: b"{}", "not a usable"),
+        ("tokenizer.json", None, "has no"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_or_missing_file_is_named(name, damage, words, checkpoints, tmp_path):
+    path = shutil.copytree(checkpoints("tied_f16_sharded"), tmp_path / "model") / name
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    with pytest.raises(de.InputError, match=words) as refusal:
+        sample(path.parent)
+    assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "key"),
+    [
+        ("model.source=./absent", "model.source"),
+        ("model.source=random:2b", "model.source"),
+        ("model.source='not a hub id'", "model.source"),
+        ("model.revision=main", "model.revision"),
+        ("sampling.logit_bias={277:1}", "sampling.logit_bias"),
+        ("sampling.stop_token_ids=[277]", "sampling.stop_token_ids"),
+    ],
+)
+def test_settings_that_contradict_the_checkpoint_are_refused(override, key, configure):
+    with pytest.raises(de.ConfigError, match=key):
+        de.Engine(configure(override))
+
+
+@pytest.fixture
+def fake_hub(checkpoints, tmp_path, monkeypatch):
+    """A hub with one model, in front of a real cache. The list holds the files of each download."""
+    downloads, repository = [], tmp_path / "cache" / "models--owner--tiny"
+
+    def snapshot_download(name, *, revision, allow_patterns, local_files_only):
+        if not local_files_only:
+            if name != "owner/tiny":
+                raise LocalEntryNotFoundError("no route to the hub")
+            files = [path for path in checkpoints("tied_f16_sharded").iterdir() if path.name in allow_patterns]
+            downloads.append({path.suffix for path in files})
+            for folder in (repository / "snapshots" / COMMIT, repository / "refs"):
+                folder.mkdir(parents=True, exist_ok=True)
+            (repository / "refs" / "main").write_text(COMMIT)
+            for path in files:
+                shutil.copy(path, repository / "snapshots" / COMMIT)
+        return huggingface_hub.snapshot_download(
+            name, revision=revision, cache_dir=tmp_path / "cache", local_files_only=True
+        )
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    return downloads
+
+
+def test_a_hub_revision_is_saved_as_a_commit_and_a_cached_model_needs_no_network(fake_hub, checkpoints):
+    run = de.run(tiny.config("owner/tiny"))
+    assert fake_hub == [{".json"}, {".safetensors"}]
+    saved = de.load_config(run.dir / "config.yaml", ["output.dir=auto"])
+    assert (saved.model.source, saved.model.revision) == ("owner/tiny", COMMIT)
+    assert (
+        de.run(saved).results
+        == de.run(tiny.config("owner/tiny")).results
+        == de.run(tiny.config(checkpoints("tied_f16_sharded"))).results
+    )
+    assert len(fake_hub) == 2
+    assert {"key": "model.revision", "value": COMMIT}.items() <= json.loads((run.dir / "receipt.json").read_text())[
+        "decisions"
+    ][1].items()
+
+
+def test_a_bad_prompt_is_refused_before_the_weights_are_downloaded(fake_hub):
+    with pytest.raises(de.InputError, match="no room"):
+        de.run(tiny.config("owner/tiny", "kv_cache.max_seq_len=4"))
+    assert fake_hub == [{".json"}]
+
+
+def test_an_unreachable_hub_is_reported(fake_hub):
+    with pytest.raises(de.InputError, match=r"owner/other .* could not be downloaded: no route"):
+        de.Engine(tiny.config("owner/other"))
+
+
+def test_random_weights_follow_the_seed_and_are_not_degenerate():
+    def rows(seed, start, stop):
+        setup = prepare(de.load_config(None, ["backend=numpy", "model.source=random:135m", f"seed={seed}"]))
+        return setup.graph().ops[0].table.widened(start, stop)
+
+    first = rows(0, 0, 2000)
+    assert np.array_equal(first[1500:], rows(0, 1500, 2000))
+    assert not np.array_equal(first, rows(1, 0, 2000))
+    assert len(np.unique(first, axis=0)) == 2000
+    assert first.std() == pytest.approx(0.02, rel=0.02)

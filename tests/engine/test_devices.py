@@ -1,0 +1,168 @@
+"""Choosing a device, its limits, and giving its memory back."""
+
+import tracemalloc
+from dataclasses import replace
+
+import pytest
+import wgpu
+
+import doppler_engine as de
+from doppler_engine.backends.wgpu import device as device_module
+from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.step_queue import StepQueue
+from doppler_engine.runtime import devices
+from doppler_engine.runtime.decisions import Decisions
+from tests.support import tiny
+
+DISCRETE = Adapter("Big Card via Vulkan", "discrete GPU", "1", frozenset({"subgroup"}), None)
+INTEGRATED = Adapter("Small Chip via Vulkan", "integrated GPU", "1", frozenset(), None)
+SOFTWARE = Adapter("llvmpipe via Vulkan", "software", "1", frozenset({"subgroup"}), None)
+PORTABLE = ["backend=wgpu", "kernels=portable"]
+
+
+@pytest.fixture
+def resolve(monkeypatch):
+    def resolve(adapters, *overrides):
+        monkeypatch.setattr(devices, "adapters", lambda: adapters)
+        return devices.resolve_device(de.load_config(None, overrides), decisions := Decisions()), decisions.made
+
+    return resolve
+
+
+@pytest.mark.parametrize(
+    ("adapters", "overrides", "chosen"),
+    [
+        ((), [], {"backend": "numpy", "kernels": "numpy"}),
+        ((SOFTWARE,), [], {"backend": "numpy", "kernels": "numpy"}),
+        ((SOFTWARE,), ["backend=wgpu"], {"backend.adapter": SOFTWARE.name, "kernels": "subgroup"}),
+        ((DISCRETE, INTEGRATED), [], {"backend": "wgpu", "backend.adapter": DISCRETE.name, "kernels": "subgroup"}),
+        (
+            (DISCRETE, INTEGRATED),
+            ["backend=wgpu", "backend.adapter=small"],
+            {"backend.adapter": INTEGRATED.name, "kernels": "portable"},
+        ),
+    ],
+)
+def test_each_choice_is_recorded_and_saved_as_its_value(adapters, overrides, chosen, resolve):
+    config, decisions = resolve(adapters, *overrides)
+    assert {made["key"]: made["value"] for made in decisions if made["key"] != "backend.threads"} == chosen
+    assert all(made["reason"] for made in decisions)
+    assert config.kernels == de.load_config(None, [f"kernels={chosen['kernels']}"]).kernels
+    assert devices.resolve_device(config, again := Decisions()) == config
+    assert again.made == []
+
+
+@pytest.mark.parametrize(
+    ("adapters", "overrides", "words"),
+    [
+        ((), ["backend=wgpu"], "no WebGPU adapter"),
+        ((INTEGRATED,), ["kernels=subgroup"], "kernels.requires: Small Chip via Vulkan lacks subgroup"),
+        ((INTEGRATED,), ["backend=wgpu", "backend.adapter=big"], "there are: Small Chip"),
+        ((SOFTWARE,), ["kernels=portable"], "need backend=wgpu"),
+    ],
+)
+def test_nothing_falls_back(adapters, overrides, words, resolve):
+    with pytest.raises(de.ConfigError, match=words):
+        resolve(adapters, *overrides)
+
+
+@pytest.fixture
+def device(adapter):
+    """The device that the portable kernels run on."""
+    return device_module.open_device(adapter, frozenset())
+
+
+def test_the_portable_set_runs_on_a_device_opened_without_features(device):
+    assert not {"subgroup", "shader-f16"} & set(device.handle.features)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["backend.max_binding_bytes=200000"], r"KV cache needs 1,572,864 bytes.*kv_cache\.num_pages"),
+        (
+            ["kernels.tiled_product.0.depth=128", "kernels.tiled_product.0.rows=128"],
+            "tiled_product needs .* workgroup memory",
+        ),
+    ],
+)
+def test_what_exceeds_the_device_is_refused_before_anything_is_allocated(
+    overrides, words, device, configure, monkeypatch
+):
+    monkeypatch.delattr(device_module.Device, "create_buffer")
+    with pytest.raises(de.ConfigError, match=words):
+        de.Engine(configure(*PORTABLE, *overrides))
+
+
+def test_loads_and_steps_leave_the_buffer_count_flat(device, configure):
+    def native_buffers():
+        return wgpu.diagnostics.wgpu_native_counts.get_dict()["Buffer"]["count"]
+
+    config, before = configure(*PORTABLE, "sampling.stop_token_ids=[]"), device.live_buffers
+    for _ in range(3):
+        de.Engine(config).close()
+    assert device.live_buffers == before
+    with de.Engine(replace(config, sampling=replace(config.sampling, max_tokens=100))) as engine:
+        loaded = device.live_buffers, native_buffers()
+        assert loaded[0] > before
+        assert {(device.live_buffers, native_buffers()) for _ in engine.stream("Hi")} == {loaded}
+    assert device.live_buffers == before
+
+
+@pytest.mark.parametrize(
+    ("method", "call"), [("_allocate", 1), ("_allocate", 30), ("fill", 9), ("bind", 5), ("create_readable", 2)]
+)
+def test_a_load_that_fails_half_way_frees_everything(method, call, device, configure, monkeypatch):
+    original, calls = getattr(device_module.Device, method), []
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) == call:
+            raise wgpu.GPUOutOfMemoryError("Not enough memory left")
+        return original(*arguments)
+
+    before = device.live_buffers
+    monkeypatch.setattr(device_module.Device, method, failing)
+    with pytest.raises(de.RunError, match=r"needs [\d,]+ bytes.*Not enough memory"):
+        de.Engine(configure(*PORTABLE))
+    assert device.live_buffers == before
+
+
+def test_a_long_step_is_cut_into_short_submissions(device, configure, monkeypatch):
+    sizes, submit = [], StepQueue.submit
+    monkeypatch.setattr(
+        StepQueue, "submit", lambda queue, submissions: (sizes.append(len(submissions)), submit(queue, submissions))
+    )
+    config = configure(*PORTABLE, "backend.encoding=public", "backend.max_submit_gflop=0.002", "sampling.max_tokens=2")
+    tiny.generate(config, [tiny.token_prompt(64)])
+    prefill, decode = sizes
+    assert prefill >= 5
+    assert decode == 1
+
+
+def test_after_a_failed_step_the_engine_refuses_to_go_on(device, configure, monkeypatch):
+    def lost(queue):
+        raise wgpu.GPUError("device lost")
+
+    with de.Engine(configure(*PORTABLE, "backend.encoding=public")) as engine:
+        monkeypatch.setattr(StepQueue, "collect", lost)
+        with pytest.raises(de.RunError, match="device lost"):
+            engine.generate(["Hi"])
+        monkeypatch.undo()
+        with pytest.raises(de.RunError, match="make a new Engine"):
+            engine.generate(["Hi"])
+
+
+@pytest.mark.parametrize(("name", "most_bytes"), [("numpy", 620e6), ("wgpu", 100e6)])
+def test_loading_holds_no_second_copy_of_the_weights(name, most_bytes, request):
+    """The 135M shape is 269 MB as stored, and 538 MB in the float32 that the CPU computes with."""
+    if name == "wgpu":
+        request.getfixturevalue("adapter")
+    small = ["kv_cache.max_seq_len=16", "kv_cache.num_pages=1", "scheduler.max_batch=1", "scheduler.prefill_chunk=1"]
+    config = de.load_config(None, [f"backend={name}", "model.source=random:135m", *small])
+    tracemalloc.start()
+    try:
+        de.Engine(config).close()
+        assert tracemalloc.get_traced_memory()[1] < most_bytes
+    finally:
+        tracemalloc.stop()

@@ -1,0 +1,49 @@
+"""Writes docs/config-reference.md from the schemas: python -m tests.support.config_reference"""
+
+from pathlib import Path
+
+from doppler_engine.config.schema import describe, load_schema
+
+PAGE = Path(__file__).parents[2] / "docs" / "config-reference.md"
+INTRODUCTION = """\
+# Config reference
+
+Every field is required. [config.md](config.md) says how a config is composed, and `doppler check` prints the stock
+values. This page is generated from `schemas/` by `python -m tests.support.config_reference`.
+"""
+
+
+def rows(schema, prefix):
+    for name, field in schema["properties"].items():
+        if name == "name" or "$ref" in field or "allOf" in field:
+            continue
+        yield f"| `{prefix}{name}` | {describe(field)} | {field['description']} |"
+        if "properties" in field:
+            yield from rows(field, f"{prefix}{name}.")
+        elif "properties" in field.get("items", ()):
+            yield from rows(field["items"], f"{prefix}{name}.N.")
+
+
+def table(schema, prefix):
+    lines = list(rows(schema, prefix))
+    return ["\n".join(["| Key | Accepts | Meaning |", "|---|---|---|", *lines])] if lines else []
+
+
+def render():
+    top = load_schema("config.json")
+    blocks = [INTRODUCTION.rstrip(), *table(top, "")]
+    for section, field in top["properties"].items():
+        if "$ref" in field:
+            schema = load_schema(field["$ref"])
+            blocks += [f"## {section}", schema["description"], *table(schema, f"{section}.")]
+        elif "allOf" in field:
+            blocks += [f"## {section}", field["description"]]
+            for choice in field["allOf"]:
+                schema = load_schema(choice["then"]["$ref"])
+                heading = f"### `{section}.name: {schema['properties']['name']['const']}`"
+                blocks += [heading, schema["description"], *table(schema, f"{section}.")]
+    return "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

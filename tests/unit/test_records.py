@@ -1,0 +1,53 @@
+import pytest
+
+import doppler_engine as de
+from doppler_engine.tasks.records import read_records
+
+TEXT = "${HOME}, ??? é 東京 \u2028 =1+1"
+
+
+def records(tmp_path, name, content, encoding="utf-8"):
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    return list(read_records(tmp_path / name))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_line_ends_and_blank_lines(encoding, newline, tmp_path):
+    def read(name, *lines):
+        return records(tmp_path, name, newline.join(lines), encoding)
+
+    assert read("p.txt", TEXT, "", " last ") == [(1, TEXT), (3, " last ")]
+    assert read("p.JSONL", "", f'{{"prompt": "{TEXT}"}}', "  ") == [(2, {"prompt": TEXT})]
+    assert read("p.csv", "prompt", f'"{TEXT}', 'more"', "", "b") == [
+        (2, {"prompt": f"{TEXT}\nmore"}),
+        (5, {"prompt": "b"}),
+    ]
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_csv_as_spreadsheets_save_it(delimiter, tmp_path):
+    content = "My prompts|||\nID| Prompt |stream|Topic\n007|Hi|2|x\n|||\n|Bye\n".replace("|", delimiter)
+    assert records(tmp_path, "p.csv", content) == [
+        (3, {"prompt": "Hi", "id": "007", "stream": 2, "metadata": {"Topic": "x"}}),
+        (5, {"prompt": "Bye", "metadata": {"Topic": ""}}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("p.txt", "fine\ncafé", "line 2: this is not UTF-8"),
+        ("p.jsonl", '{"prompt": "a"}\n{"prompt": ', "line 2"),
+        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1.*prompt appears twice"),
+        ("p.csv", "prompt\nHello, world", "line 2.*quotes"),
+        ("p.csv", 'prompt\na\n"never closed\nb', "line 3"),
+        ("p.csv", "id,prompt\n1,", "line 2: the prompt is empty"),
+        ("p.csv", "prompt,Prompt\na,b", "appears twice"),
+        ("p.csv", "question\nHi", "no header with a `prompt` column"),
+        ("p.xlsx", "", r"\.jsonl, \.csv, \.txt"),
+    ],
+)
+def test_what_is_ambiguous_is_refused_with_its_line(name, content, words, tmp_path):
+    with pytest.raises(de.InputError, match=words):
+        records(tmp_path, name, content, "latin-1")

@@ -1,0 +1,93 @@
+"""The scheduler against a make-believe cache in which each slot holds all the tokens up to its position."""
+
+import random
+from collections import deque
+
+import pytest
+
+from doppler_engine.backends.sampler import Sampler
+from doppler_engine.backends.step import LAST_DRAWN
+from doppler_engine.runtime.scheduler import Scheduler, Sequence
+from tests.support.plans import STOCK, capacity
+
+
+def sequence(prompt, max_draws):
+    return Sequence(Sampler(STOCK.sampling, prompt, (0, 0)), max_draws)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
+    choose = random.Random(seed)
+    page_size = choose.choice([1, 2, 4, 24])
+    sizes = capacity(
+        sequences=choose.randint(1, 5),
+        prompt_tokens=choose.randint(1, 12),
+        positions=24,
+        page_size=page_size,
+        pages=24 // page_size * choose.randint(1, 3),
+    )
+    scheduler, run_ahead = Scheduler(sizes, prefix_cache=seed % 4 > 0), choose.randint(1, 4)
+    # With so few different prompts, most share a start.
+    sequences = [
+        sequence([choose.choice([0] * 9 + [1]) for _ in range(choose.randint(1, 16))], choose.randint(1, 8))
+        for _ in range(30)
+    ]
+    histories = {each: list(each.sampler.prompt) for each in sequences}
+    wanted = {each: choose.randint(1, each.max_draws) for each in sequences}
+    received = dict.fromkeys(sequences, 0)
+    for each in sequences:
+        scheduler.add(each)
+
+    cache, in_flight = {}, deque()
+    while True:
+        while len(in_flight) < run_ahead and (scheduled := scheduler.next_step()):
+            in_flight.append(scheduled)
+            step, owners = scheduled.step, {member.slot: member for member in scheduled.members}
+            assert len(step.token_ids) <= sizes.tokens(step.token_class)
+            tokens = [(owners[slot], position) for slot, position in zip(step.sequences, step.positions, strict=True)]
+            for (owner, position), token, slot in zip(tokens, step.token_ids, step.cache_slots(page_size), strict=True):
+                assert (
+                    (position >= len(owner.sampler.prompt))
+                    == (step.token_class == "generated")
+                    == (token == LAST_DRAWN)
+                )
+                assert token in (LAST_DRAWN, histories[owner][position])
+                cache[slot] = histories[owner][: position + 1]
+            for owner, position in tokens:
+                for seen in range(position + 1):
+                    slot = step.page_tables[owner.slot, seen // page_size] * page_size + seen % page_size
+                    assert cache[slot] == histories[owner][: seen + 1]
+            for owner, output in zip(scheduled.drawing, step.outputs, strict=True):
+                assert tokens[output] == (owner, len(histories[owner]) - 1)
+                histories[owner].append(choose.randint(2, 10**6))
+        if not in_flight:
+            break
+        scheduler.complete(oldest := in_flight.popleft())
+        for owner in oldest.drawing:
+            received[owner] += not owner.has_ended
+            if received[owner] == wanted[owner]:
+                scheduler.end(owner)
+
+    assert received == wanted
+    assert (scheduler.pool.available, scheduler.running, list(scheduler.waiting)) == (sizes.pages, [], [])
+
+
+@pytest.mark.parametrize(("length", "cached"), [(3, 0), (4, 0), (5, 4), (8, 4), (9, 8)])
+def test_a_repeated_prompt_computes_only_its_last_page_again(length, cached):
+    scheduler = Scheduler(capacity(sequences=2, prompt_tokens=32, positions=16, pages=8), prefix_cache=True)
+    for _ in range(2):
+        scheduler.add(second := sequence(list(range(length)), 2))
+    assert len(scheduler.next_step().step.token_ids) == 2 * length - cached
+    assert second.cached == cached
+
+
+def test_pages_stay_taken_until_the_steps_in_flight_have_ended():
+    scheduler = Scheduler(capacity(), prefix_cache=False)
+    scheduler.add(first := sequence([1], 3))
+    scheduler.add(second := sequence([2], 1))
+    prompt_step, ahead = scheduler.next_step(), scheduler.next_step()
+    scheduler.complete(prompt_step)
+    scheduler.end(first)
+    assert scheduler.next_step() is None
+    scheduler.complete(ahead)
+    assert scheduler.next_step().members == [second]

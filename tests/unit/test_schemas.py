@@ -1,0 +1,67 @@
+"""The schemas are the contract. The views and the reference page are held to them."""
+
+import dataclasses
+from typing import get_args, get_origin, get_type_hints
+
+import pytest
+from jsonschema import Draft202012Validator
+
+import doppler_engine as de
+from doppler_engine.bundled import SCHEMAS
+from doppler_engine.config import migrate
+from doppler_engine.config.schema import load_schema
+from tests.support import config_reference
+
+
+def nodes(schema):
+    if isinstance(schema, dict):
+        yield schema
+    for child in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from nodes(child)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SCHEMAS.glob("*.json")))
+def test_a_schema_is_valid_and_gives_no_default(name):
+    schema = load_schema(name)
+    Draft202012Validator.check_schema(schema)
+    assert schema["$schema"] == Draft202012Validator.META_SCHEMA["$id"]
+    assert not any("default" in node for node in nodes(schema))
+
+
+def assert_same_fields(view, schema):
+    if "$ref" in schema:
+        schema = load_schema(schema["$ref"])
+    if "allOf" in schema:
+        views = {get_args(get_type_hints(choice)["name"])[0]: choice for choice in get_args(view)}
+        schemas = {choice["if"]["properties"]["name"]["const"]: choice["then"] for choice in schema["allOf"]}
+        assert views.keys() == schemas.keys() == set(schema["properties"]["name"]["enum"])
+        for name, choice in views.items():
+            assert_same_fields(choice, schemas[name])
+    elif "properties" in schema:
+        fields = dataclasses.fields(view)
+        assert [field.name for field in fields] == list(schema["properties"]) == schema["required"]
+        assert schema["additionalProperties"] is False
+        assert all(field.default is field.default_factory is dataclasses.MISSING for field in fields)
+        for name, hint in get_type_hints(view).items():
+            assert schema["properties"][name]["description"]
+            assert_same_fields(hint, schema["properties"][name])
+    elif get_origin(view) is tuple:
+        assert_same_fields(get_args(view)[0], schema["items"])
+    else:
+        assert not dataclasses.is_dataclass(view)
+
+
+def test_views_have_the_schemas_fields_all_required_and_described():
+    assert_same_fields(de.Config, load_schema("config.json"))
+
+
+def test_a_result_has_the_fields_of_its_schema():
+    assert [field.name for field in dataclasses.fields(de.Result)] == load_schema("result.json")["required"]
+
+
+def test_there_is_a_migration_for_each_earlier_version():
+    assert load_schema("config.json")["properties"]["schema_version"]["const"] == len(migrate.MIGRATIONS) + 1
+
+
+def test_the_reference_page_is_current():
+    assert config_reference.PAGE.read_text(encoding="utf-8") == config_reference.render()
