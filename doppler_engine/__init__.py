@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from doppler_engine.config.views import Config
     from doppler_engine.experiments.run import Run, run
     from doppler_engine.runtime.engine import Engine
-    from doppler_engine.runtime.results import Result
+    from doppler_engine.runtime.results import Result, Score
 
 __all__ = [
     "Config",
@@ -22,6 +22,7 @@ __all__ = [
     "Result",
     "Run",
     "RunError",
+    "Score",
     "__version__",
     "load_config",
     "run",
@@ -33,6 +34,7 @@ _HOMES = {
     "Engine": "runtime.engine",
     "Result": "runtime.results",
     "Run": "experiments.run",
+    "Score": "runtime.results",
     "load_config": "config.load",
     "run": "experiments.run",
 }

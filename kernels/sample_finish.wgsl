@@ -1,18 +1,10 @@
 // Joins an output's slices: reports the drawn token and the most likely ones, and feeds the token to the next step.
 {% include "fragments/sampling.wgsl" %}
-
-// backends/wgpu/sampling.py reads this. A log-probability is a gap less the log of `sum`.
-struct Report {
-    is_finite: u32,
-    sum: f32,
-    // The drawn token, then the most likely ones. A value is the gap to the best raw logit.
-    tokens: array<Candidate, {{ 1 + top_logprobs }}>,
-}
+{% include "fragments/report.wgsl" %}
 
 {{ binding() }} var<storage, read> logits: array<f32>;
 {{ binding() }} var<storage, read_write> counts: array<u32>;
 {{ binding() }} var<storage, read_write> last_drawn: array<u32>;
-{{ binding() }} var<storage, read_write> reports: array<Report>;
 
 @compute @workgroup_size(256)
 fn main(invocation: Invocation) {

@@ -8,10 +8,6 @@
 {{ binding() }} var<storage, read_write> adjusted: array<f32>;
 {{ binding() }} var<storage, read_write> histograms: array<u32>;
 
-fn is_finite(value: f32) -> bool {
-    return (bitcast<u32>(value) & 0x7f800000u) != 0x7f800000u;
-}
-
 fn adjust(raw: f32, sampling: Sampler, index: u32) -> f32 {
     var logit = raw;
     if sampling.is_biased != 0u {
@@ -45,9 +41,7 @@ fn main(invocation: Invocation) {
         let raw = logits[output * STRIDE + id];
         let logit = adjust(raw, sampling, sequence * VOCABULARY + id);
         adjusted[output * STRIDE + id] = logit;
-        // A NaN or an infinity wins as an id past the vocabulary, which the host reports.
-        let sound = is_finite(raw);
-        raw_best = better(Candidate(select(-LOWEST, raw, sound), select(VOCABULARY, id, sound)), raw_best);
+        raw_best = better(checked(raw, id), raw_best);
         adjusted_best = better(Candidate(logit, id), adjusted_best);
     }
     raw_best = workgroup_best(thread, raw_best);

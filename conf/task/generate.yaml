@@ -4,3 +4,5 @@ prompts:
 chat: true
 samples: 1
 chat_date: auto
+match: null
+shard: null

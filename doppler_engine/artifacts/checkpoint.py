@@ -31,6 +31,10 @@ class Checkpoint(ABC):
         self.commit = commit
         self.files_read: list[Path] = []
 
+    def forget_reads(self) -> None:
+        """Start `files_read` anew, for the next run on this checkpoint."""
+        self.files_read.clear()
+
     @abstractmethod
     def text(self, name: str) -> str | None:
         """A small file's content, or None if the checkpoint has no such file."""
@@ -69,7 +73,10 @@ class FolderCheckpoint(Checkpoint):
         return read_json_object(path) if (path := self._use(name)) else {}
 
     def tensor_names(self) -> set[str]:
-        return set(self._tensors)
+        names = set(self._tensors)
+        for file in self._weight_files():  # they count as read even if an earlier run opened them
+            self._use(file)
+        return names
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._tensors:

@@ -41,7 +41,8 @@ class RandomCheckpoint(Checkpoint):
         shape = source.removeprefix(PREFIX)
         if shape not in shapes:
             raise refuse("model.source", f"there is no shape {shape!r} (known: {', '.join(shapes)})")
-        self.files_read.append(shapes[shape])
+        self._path = shapes[shape]
+        self._tensors: dict[str, Tensor] = {}
         self._settings = read_yaml(shapes[shape])
         # Raw words of a bit generator, unlike NumPy's distributions, stay the same from release to release.
         uniform = np.random.PCG64(seed).random_raw(2 * _POOL) / 2.0**63 - 1
@@ -57,13 +58,17 @@ class RandomCheckpoint(Checkpoint):
         return json.dumps({"version": "1.0", "model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}})
 
     def json(self, name: str) -> dict[str, Any]:
-        return self._settings if name == "config.json" else {}
+        if name != "config.json":
+            return {}
+        self.files_read.append(self._path)
+        return self._settings
 
     def tensor_names(self) -> set[str]:
         return set()
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return _RandomTensor(name, shape, "bf16", self._gain_pool if len(shape) == 1 else self._matrix_pool)
+        pool = self._gain_pool if len(shape) == 1 else self._matrix_pool
+        return self._tensors.setdefault(name, _RandomTensor(name, shape, "bf16", pool))
 
 
 def _as_bf16(values: NDArray[np.float64]) -> NDArray[np.uint16]:

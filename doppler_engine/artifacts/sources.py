@@ -4,8 +4,13 @@ from pathlib import Path
 
 from doppler_engine.artifacts.checkpoint import Checkpoint, FolderCheckpoint, HubCheckpoint
 from doppler_engine.artifacts.random_checkpoint import PREFIX, RandomCheckpoint
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import Config, Model
 from doppler_engine.errors import refuse
+
+
+def checkpoint_key(config: Config) -> tuple[object, ...]:
+    """Equal for configs that have the same weights."""
+    return config.model.source, config.model.revision, config.seed if config.model.source.startswith(PREFIX) else None
 
 
 def open_checkpoint(model: Model, seed: int) -> Checkpoint:

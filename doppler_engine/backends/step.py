@@ -28,6 +28,11 @@ class Capacity:
     pages: int
     cache_dtype: Literal["f16", "f32"]
     top_logprobs: int
+    scoring: bool  # steps then give the log-probabilities of their `targets`, and draw nothing
+
+    @property
+    def token_classes(self) -> tuple[TokenClass, ...]:
+        return ("prompt",) if self.scoring else TOKEN_CLASSES
 
     @property
     def pages_per_sequence(self) -> int:
@@ -50,7 +55,8 @@ class Step:
     positions: Ints
     sequences: Ints  # of each token, the sequence's row in `page_tables`
     page_tables: Ints
-    outputs: Ints  # the tokens from whose logits a token is drawn
+    outputs: Ints  # the tokens from whose logits a token is drawn or scored
+    targets: Ints  # when scoring, the token that follows each output; otherwise empty
     new_samplers: dict[int, Sampler]  # by sequence, for those that draw their first token in this step
 
     def cache_slots(self, page_size: int) -> Ints:

@@ -42,16 +42,17 @@ def _run(options: argparse.Namespace) -> None:
     from doppler_engine.cli.display import RunDisplay
     from doppler_engine.experiments.run import run_watched
 
-    with RunDisplay(shows_text=config.task.name == "generate") as display:
+    with RunDisplay(config.task.name) as display:
         finished = run_watched(config, display)
     display.summarise(finished)
 
 
 def _check(options: argparse.Namespace) -> None:
     config = _config(options)
-    from doppler_engine.experiments.check import check_without_model
+    from doppler_engine.experiments.check import check_device, check_records
 
-    check_without_model(config)
+    check_device(config)
+    check_records(config)
     print(config_yaml(config), end="")
 
 

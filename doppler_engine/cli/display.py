@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from doppler_engine.experiments.run import Run, Watcher
-from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.results import Outcome
 
 _FIGURES = (
     ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
@@ -24,8 +24,9 @@ _BENCH_FIGURES = (
 
 
 class RunDisplay(Watcher):
-    def __init__(self, shows_text: bool) -> None:
-        self._shows_text = shows_text
+    def __init__(self, task: str) -> None:
+        self._task = task
+        self._shows_text = task == "generate"
         self._total = self._finished = 0
         self._line_is_open = False
         self._progress: Progress | None = None
@@ -46,7 +47,7 @@ class RunDisplay(Watcher):
         self._line_is_open = True
         print(piece, end="", flush=True)
 
-    def result(self, result: Result) -> None:
+    def result(self, result: Outcome) -> None:
         if self._shows_text:
             self.text("\n")
         self._line_is_open = False
@@ -55,12 +56,19 @@ class RunDisplay(Watcher):
             self._progress.advance(self._progress.task_ids[0])
 
     def summarise(self, run: Run) -> None:
-        figures = _FIGURES if self._shows_text else _BENCH_FIGURES
-        shown = [text.format(run.metrics[key] * scale) for key, text, scale in figures if run.metrics[key] is not None]
+        metrics, figures = run.metrics, _BENCH_FIGURES if self._task == "bench" else _FIGURES
+        speeds = [text.format(metrics[key] * scale) for key, text, scale in figures if metrics[key] is not None]
+        if self._task == "bench":
+            print("\n".join(speeds))
+            return
         if self._shows_text:
-            print(f"\n{run.metrics['generated_tokens']:,} tokens; {'; '.join(shown)}", file=sys.stderr)
-        else:
-            print("\n".join(shown))
+            print(file=sys.stderr)
+        for name in ("perplexity", "accuracy", "accuracy_per_byte"):
+            if name in metrics:
+                error = metrics[f"{name}_stderr"]
+                print(f"{name} {metrics[name]:.4f}" + ("" if error is None else f" +/- {error:.4f}"))
+        tokens = metrics["generated_tokens" if self._shows_text else "prompt_tokens"]
+        print("; ".join([f"{tokens:,} tokens", *speeds]), file=sys.stderr)
 
     def __enter__(self) -> Self:
         return self

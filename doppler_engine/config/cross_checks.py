@@ -30,7 +30,14 @@ class _Fields:
 def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
     """Run each check whose fields are sound, so that one refusal lists all that is wrong."""
     faults: list[Fault] = []
-    for check in (_pool_holds_a_sequence, _kernels_suit_backend, _rules_are_usable, _bench_fits):
+    for check in (
+        _pool_holds_a_sequence,
+        _kernels_suit_backend,
+        _rules_are_usable,
+        _bench_fits,
+        _windows_fit,
+        _shard_exists,
+    ):
         try:
             faults.extend(check(_Fields(tree, known)))
         except _UnusableError:
@@ -82,3 +89,16 @@ def _bench_fits(fields: _Fields) -> Iterator[Fault]:
         yield Fault("task.sequences", f"{sequences} sequences cannot run together with scheduler.max_batch={batch}")
     if sequences * -(-(prompt + generated) // fields["kv_cache.page_size"]) > (pages := fields["kv_cache.num_pages"]):
         yield Fault("task.sequences", f"{sequences} such sequences cannot run together in kv_cache.num_pages={pages}")
+
+
+def _windows_fit(fields: _Fields) -> Iterator[Fault]:
+    window, stride = fields["task.window"], fields["task.stride"]
+    if stride >= window:
+        yield Fault("task.stride", f"must be less than task.window={window}, to leave a token of context")
+    if window > (length := fields["kv_cache.max_seq_len"]):
+        yield Fault("task.window", f"{window} exceeds kv_cache.max_seq_len={length}")
+
+
+def _shard_exists(fields: _Fields) -> Iterator[Fault]:
+    if fields["task.shard.index"] >= (count := fields["task.shard.count"]):
+        yield Fault("task.shard.index", f"must be less than task.shard.count={count}")

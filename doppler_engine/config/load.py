@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.bundled import CONF
-from doppler_engine.config.compose import BASE, compose
+from doppler_engine.config.compose import BASE, compose, groups
 from doppler_engine.config.cross_checks import cross_faults
 from doppler_engine.config.interpolate import check_interpolations, escape, interpolate
 from doppler_engine.config.migrate import migrate
@@ -75,7 +75,10 @@ def _standalone(tree: Tree, path: Path, chosen: dict[str, str]) -> Tree:
     if chosen:
         stock = compose(path, chosen, primary="base")
         replaced = {*chosen, "kernels"} if "backend" in chosen else set(chosen)
-        tree |= {group: stock[group] for group in replaced}
+        if "task" in chosen:  # it decides which sections there are
+            replaced |= {group for group in groups() if (group in tree) != (group in stock)}
+        tree = {key: node for key, node in tree.items() if key not in replaced}
+        tree |= {group: stock[group] for group in replaced if group in stock}
     return tree
 
 

@@ -1,4 +1,7 @@
-"""A config as the YAML that loads back into it."""
+"""A config as the YAML that loads back into it, and as a digest."""
+
+import hashlib
+import json
 
 from doppler_engine.config.interpolate import escape
 from doppler_engine.config.tree import leaves, set_at, to_tree
@@ -12,3 +15,10 @@ def config_yaml(config: Config) -> str:
         if isinstance(value, str):
             set_at(tree, path, escape(value))
     return dump_yaml(tree)
+
+
+def config_sha256(config: Config) -> str:
+    """Where a run is saved is no part of what it is."""
+    tree = to_tree(config)
+    del tree["output"]
+    return hashlib.sha256(json.dumps(tree, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

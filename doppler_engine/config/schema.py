@@ -23,6 +23,7 @@ _TYPE_WORDS = {
     "object": "a mapping",
     "string": "text",
 }
+_KEY_CHECKS = ("required", "additionalProperties")
 _BOUND_WORDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<="}
 
 
@@ -79,12 +80,15 @@ def _worded(error: ValidationError) -> Iterator[Fault]:
     path = list(error.absolute_path)
     schema: Any = error.schema
     found: Any = error.instance
-    inner = [cause for cause in error.context or () if cause.relative_path]
+    inner = [cause for cause in error.context or () if cause.relative_path or cause.validator in _KEY_CHECKS]
     if inner:
         for cause in inner:
             yield from _worded(cause)
-    elif error.validator == "required":
-        yield from (Fault(dotted([*path, key]), "is missing") for key in schema["required"] if key not in found)
+    elif error.validator in ("required", "dependentRequired"):
+        wanted = schema.get("required") or [key for keys in schema["dependentRequired"].values() for key in keys]
+        yield from (Fault(dotted([*path, key]), "is missing") for key in wanted if key not in found)
+    elif error.validator == "not":
+        yield Fault(dotted(path), schema["description"])
     elif error.validator == "additionalProperties":
         known = schema["properties"]
         for key in (key for key in found if key not in known):

@@ -5,6 +5,8 @@ from dataclasses import fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from doppler_engine.config.views import Config
+
 Tree = dict[str, Any]
 KeyPath = tuple[str | int, ...]
 K = TypeVar("K")
@@ -57,7 +59,8 @@ def set_at(node: Any, path: KeyPath, value: Any) -> None:
 
 def to_tree(view: Any) -> Any:
     if is_dataclass(view):
-        return {field.name: to_tree(getattr(view, field.name)) for field in fields(view)}
+        tree = {field.name: to_tree(getattr(view, field.name)) for field in fields(view)}
+        return {key: node for key, node in tree.items() if node is not None or not isinstance(view, Config)}
     if isinstance(view, Mapping):
         return {str(key): to_tree(value) for key, value in view.items()}
     if isinstance(view, tuple | list):
@@ -71,7 +74,7 @@ def to_view(kind: Any, node: Any) -> Any:
     if origin in (Union, UnionType):
         return to_view(next(choice for choice in arguments if _fits(choice, node)), node)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{name: to_view(hint, node[name]) for name, hint in get_type_hints(kind).items()})
+        return kind(**{name: to_view(hint, node.get(name)) for name, hint in get_type_hints(kind).items()})
     if origin is tuple:
         return tuple(to_view(arguments[0], item) for item in node)
     if origin is Mapping:
@@ -81,7 +84,7 @@ def to_view(kind: Any, node: Any) -> Any:
 
 def _fits(kind: Any, node: Any) -> bool:
     if is_dataclass(kind):
-        return isinstance(node, dict) and _fits(get_type_hints(kind)["name"], node["name"])
+        return isinstance(node, dict) and ("name" not in node or _fits(get_type_hints(kind)["name"], node["name"]))
     if get_origin(kind) is Literal:
         return node in get_args(kind)
     if get_origin(kind) is tuple:

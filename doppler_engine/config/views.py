@@ -8,12 +8,29 @@ Auto = Literal["auto"]
 
 
 @dataclass(frozen=True)
+class Shard:
+    index: int
+    count: int
+
+
+@dataclass(frozen=True)
 class GenerateTask:
     name: Literal["generate"]
     prompts: tuple[str, ...] | str
     chat: bool
     samples: int
     chat_date: str | None
+    match: Literal["exact", "contains", "regex"] | None
+    shard: Shard | None
+
+
+@dataclass(frozen=True)
+class ScoreTask:
+    name: Literal["score"]
+    prompts: tuple[str, ...] | str
+    window: int
+    stride: int
+    shard: Shard | None
 
 
 @dataclass(frozen=True)
@@ -172,11 +189,11 @@ Kernels = AutoKernels | NumpyKernels | WgslKernels
 class Config:
     schema_version: int
     seed: int
-    task: GenerateTask | BenchTask
+    task: GenerateTask | ScoreTask | BenchTask
     model: Model
     backend: Backend
     kernels: Kernels
-    sampling: Sampling
+    sampling: Sampling | None  # None for a task that draws no tokens; its YAML then has no such section
     kv_cache: PagedCache | ContiguousCache
     scheduler: Scheduler
     output: Output

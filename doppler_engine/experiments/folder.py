@@ -1,88 +1,122 @@
-"""A run folder. Nothing in it is overwritten, and a file under its final name is always whole."""
+"""A run folder: its files' names, writing one, and reading one."""
 
 import json
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.errors import RunError, refuse
-from doppler_engine.runtime.results import Result
+from doppler_engine.artifacts.digests import file_sha256
+from doppler_engine.config.load import load_config
+from doppler_engine.config.save import config_sha256
+from doppler_engine.config.views import Config
+from doppler_engine.errors import InputError, refuse
+from doppler_engine.experiments.files import read_stored, writing
+from doppler_engine.runtime.results import Outcome, Result, Score
 
 CONFIG = "config.yaml"
 RESULTS = "results.jsonl"
 PARTIAL_RESULTS = "results.partial.jsonl"
 METRICS = "metrics.json"
 RECEIPT = "receipt.json"
+PARTIAL_RECEIPT = "receipt.partial.json"
+
+RECEIPT_VERSION = 1
+RESULTS_VERSION = 1
+METRICS_VERSION = 1
 
 
-def unique_name() -> Path:
-    return Path.cwd() / "runs" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
-
-
-def refuse_unusable(path: Path) -> None:
+def output_path(config: Config, parent: str) -> Path:
+    """Where `output.dir` points. It is refused if it is in use."""
+    unique = Path(parent) / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
+    path = (unique if config.output.dir == "auto" else Path(config.output.dir)).absolute()
     try:
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())
         if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise refuse("output.dir", f"cannot write to {path}: {nearest} is not a writable folder")
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        # A draft left by a killed process holds nothing that was ever finished.
+        if nearest == path and (not path.is_dir() or any(not file.match(".*.tmp") for file in path.iterdir())):
             raise refuse("output.dir", f"{path} is in use, and a run never overwrites; name a new folder, or `auto`")
     except OSError as error:
         raise refuse("output.dir", f"cannot use {path}: {error.strerror}") from error
+    return path
 
 
-def read_results(folder: Path) -> list[Result]:
-    with (folder / RESULTS).open("rb") as file:
-        return [Result(**json.loads(line)) for line in file]
+def result_line(outcome: Outcome) -> bytes:
+    return json.dumps(vars(outcome), ensure_ascii=False, allow_nan=False).encode() + b"\n"
 
 
-class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        refuse_unusable(path)
+def read_results(path: Path) -> Iterator[Outcome]:
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    fields = json.loads(line)
+                    outcome = Result(**fields) if "finish_reason" in fields else Score(**fields)
+                except (ValueError, TypeError) as error:
+                    raise InputError(f"{path}, line {number} is damaged") from error
+                yield outcome
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+class ResultsWriter:
+    """Appends to the partial results. Unless it continues some, creating them claims the folder for this run."""
+
+    def __init__(self, folder: Path, continues: bool) -> None:
+        self._path = folder / PARTIAL_RESULTS
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            # Creating this file claims the folder, should two runs want it at once.
-            self._partial = (path / PARTIAL_RESULTS).open("xb", buffering=0)
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("ab" if continues else "xb", buffering=0)
         except OSError as error:
-            raise refuse("output.dir", f"cannot write to {path}: {error.strerror}") from error
+            raise refuse("output.dir", f"cannot write to {folder}: {error.strerror}") from error
 
-    def append(self, result: Result) -> None:
-        line = memoryview(json.dumps(vars(result), ensure_ascii=False, allow_nan=False).encode() + b"\n")
-        with self._writing(PARTIAL_RESULTS):
+    def append(self, outcome: Outcome) -> None:
+        line = memoryview(result_line(outcome))
+        with writing(self._path):
             while line:
-                line = line[self._partial.write(line) :]
+                line = line[self._file.write(line) :]
 
-    def publish_results(self) -> None:
-        with self._writing(RESULTS):
-            os.fsync(self._partial.fileno())
+    def publish(self) -> None:
+        with writing(self._path):
+            os.fsync(self._file.fileno())
             self.close()
-            (self.path / PARTIAL_RESULTS).rename(self.path / RESULTS)
-
-    def write_json(self, name: str, content: dict[str, Any]) -> None:
-        self.write_text(name, json.dumps(content, indent=2, allow_nan=False) + "\n")
-
-    def write_text(self, name: str, text: str) -> None:
-        draft = self.path / f".{name}.tmp"
-        with self._writing(name):
-            try:
-                with draft.open("wb") as file:
-                    file.write(text.encode())
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.rename(self.path / name)
-            finally:
-                draft.unlink(missing_ok=True)
+            self._path.rename(self._path.with_name(RESULTS))
 
     def close(self) -> None:
-        self._partial.close()
+        self._file.close()
 
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(f"cannot write {self.path / name}: {error.strerror}") from error
+
+class StoredRun:
+    """The folder of a complete run, wherever it has been moved to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / RECEIPT).is_file():
+            why = "its run did not finish" if (path / PARTIAL_RECEIPT).is_file() else "it is not a run folder"
+            raise InputError(f"{path} has no {RECEIPT}: {why}")
+        self.receipt = read_stored(path / RECEIPT, "receipt.json", RECEIPT_VERSION)
+        if self.receipt["status"] != "complete":
+            raise InputError(f"the run in {path} did not finish ({self.receipt['status']}: {self.receipt['error']})")
+
+    @cached_property
+    def config(self) -> Config:
+        return load_config(self.path / CONFIG)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return read_stored(self.path / METRICS, "metrics.json", METRICS_VERSION)
+
+    def results(self) -> Iterator[Outcome]:
+        return read_results(self.path / RESULTS)
+
+    def edited_files(self) -> list[str]:
+        """Those of the folder's own files that no longer match the receipt."""
+        digests = {
+            CONFIG: (config_sha256(self.config), self.receipt["config_sha256"]),
+            RESULTS: (file_sha256(self.path / RESULTS), self.receipt["results_sha256"]),
+        }
+        return [name for name, (now, then) in digests.items() if now != then]

@@ -1,5 +1,6 @@
 """A run: check everything, load, do the task, and leave a folder."""
 
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,15 +11,13 @@ from doppler_engine.config.load import revalidate
 from doppler_engine.config.save import config_yaml
 from doppler_engine.config.views import Config, Output
 from doppler_engine.errors import RunError
-from doppler_engine.experiments import folder as files
+from doppler_engine.experiments import folder
+from doppler_engine.experiments.files import write_json, write_text
 from doppler_engine.experiments.host_memory import PeakMemory
-from doppler_engine.experiments.receipt import METRICS_VERSION, Receipt, Status
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.results import Result
-from doppler_engine.runtime.setup import Setup, prepare
-from doppler_engine.tasks.bench import Bench
-from doppler_engine.tasks.generate import Generate
-from doppler_engine.tasks.task import Task
+from doppler_engine.experiments.receipt import Receipt, broken_off, completed
+from doppler_engine.experiments.workbench import Ready, Workbench
+from doppler_engine.runtime.results import Outcome
+from doppler_engine.tasks.figures import figures
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,9 @@ class Run:
     metrics: dict[str, Any]
 
     @cached_property
-    def results(self) -> list[Result]:
-        return files.read_results(self.dir)
+    def results(self) -> list[Any]:
+        """`Result` objects or, for task=score, `Score` objects."""
+        return list(folder.read_results(self.dir / folder.RESULTS))
 
 
 class Watcher:
@@ -40,7 +40,7 @@ class Watcher:
 
     def text(self, piece: str) -> None: ...
 
-    def result(self, result: Result) -> None: ...
+    def result(self, result: Outcome) -> None: ...
 
 
 def run(config: Config) -> Run:
@@ -50,55 +50,58 @@ def run(config: Config) -> Run:
 
 def run_watched(config: Config, watcher: Watcher) -> Run:
     revalidate(config)
-    path = files.unique_name() if config.output.dir == "auto" else Path(config.output.dir).absolute()
-    files.refuse_unusable(path)
-    with closing(PeakMemory()) as host_memory:
-        setup = prepare(replace(config, output=Output(str(path))))
-        task = _make_task(setup)
-        with closing(LoadedModel(setup)) as model:
-            receipt = Receipt(model, task.input_files)
-            with closing(files.RunFolder(path)) as folder:
-                try:
-                    folder.write_text(files.CONFIG, config_yaml(setup.config))
-                    watcher.started(model.plan.device.name, task.sample_count, path)
-                    _record_results(task, model, folder, watcher)
-                    metrics = _metrics(task, model, host_memory)
-                    folder.write_json(files.METRICS, metrics)
-                except BaseException as error:
-                    status: Status = "failed" if isinstance(error, Exception) else "interrupted"
-                    with suppress(RunError):  # the disk may be what failed, and the first error says more
-                        folder.write_json(
-                            files.RECEIPT, receipt.closed(status, str(error) or type(error).__name__, None)
-                        )
-                    raise
-                folder.write_json(files.RECEIPT, receipt.closed("complete", None, path / files.RESULTS))
+    path = folder.output_path(config, "runs")
+    with closing(Workbench()) as bench:
+        return record(bench, config, path, watcher, lambda receipt: 0)
+
+
+def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]) -> Run:
+    """`salvage` sees the new receipt before anything is written, and says how many partial results stay."""
+    with closing(PeakMemory()) as host_memory, bench.ready(replace(config, output=Output(str(path)))) as ready:
+        kept = salvage(ready.receipt)
+        with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
+            try:
+                write_json(path / folder.PARTIAL_RECEIPT, ready.receipt)
+                write_text(path / folder.CONFIG, config_yaml(ready.model.setup.config))
+                watcher.started(ready.model.plan.device.name, ready.task.sample_count, path)
+                for event in ready.task.run(ready.model, range(kept, ready.task.sample_count)):
+                    if isinstance(event, str):
+                        watcher.text(event)
+                    else:
+                        results.append(event)
+                        watcher.result(event)
+                results.publish()
+                metrics = _metrics(ready, path, kept, host_memory.so_far())
+                write_json(path / folder.METRICS, metrics)
+            except BaseException as error:
+                with suppress(RunError):  # the disk may be what failed, and the first error says more
+                    reason = str(error) or type(error).__name__
+                    _close_with(
+                        path,
+                        broken_off(ready.receipt, "failed" if isinstance(error, Exception) else "interrupted", reason),
+                    )
+                raise
+            _close_with(path, completed(ready.receipt, path / folder.RESULTS))
     return Run(path, metrics)
 
 
-def _make_task(setup: Setup) -> Task:
-    settings = setup.config.task
-    return Generate(setup, settings) if settings.name == "generate" else Bench(setup, settings)
+def _close_with(path: Path, receipt: Receipt) -> None:
+    write_json(path / folder.RECEIPT, receipt)
+    (path / folder.PARTIAL_RECEIPT).unlink(missing_ok=True)
 
 
-def _record_results(task: Task, model: LoadedModel, folder: files.RunFolder, watcher: Watcher) -> None:
-    for event in task.run(model):
-        if isinstance(event, str):
-            watcher.text(event)
-        else:
-            folder.append(event)
-            watcher.result(event)
-    folder.publish_results()
-
-
-def _metrics(task: Task, model: LoadedModel, host_memory: PeakMemory) -> dict[str, Any]:
-    memory = model.plan.memory
+def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[str, Any]:
+    model, memory = ready.model, ready.model.plan.memory
     return {
-        "format_version": METRICS_VERSION,
-        "samples": task.sample_count,
+        "format_version": folder.METRICS_VERSION,
+        "samples": ready.task.sample_count,
+        **({} if model.setup.config.task.name == "bench" else figures(folder.read_results(path / folder.RESULTS))),
+        **ready.task.work_done(model),
+        "resumed_samples": kept,
         "load_seconds": model.load_seconds,
+        "weights_reused": model.weights_reused,
         "weight_bytes": memory.weight_bytes,
         "cache_bytes": memory.cache_bytes,
         "peak_device_bytes": memory.device_bytes,
-        "peak_host_bytes": host_memory.so_far(),
-        **task.metrics(model),
+        "peak_host_bytes": peak_host_bytes,
     }

@@ -9,7 +9,7 @@ from doppler_engine.graph.ops import Cache, Norm, Op, Projection, Rotation, Valu
 
 @dataclass(frozen=True)
 class Graph:
-    """Ops in the order in which they run. Tokens are drawn from the last op's value."""
+    """Ops in the order in which they run. Tokens are drawn from, or scored by, the last op's value."""
 
     ops: tuple[Op, ...]
 

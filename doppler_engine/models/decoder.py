@@ -9,7 +9,8 @@ from doppler_engine.models.spec import AttentionSpec, GatedFfnSpec, ModelSpec
 from doppler_engine.models.weights import Weights
 
 
-def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
+def build_decoder(spec: ModelSpec, weights: Weights, positions: int, scoring: bool) -> Graph:
+    """Scoring needs logits for nearly every token, and generation only for the last of each sequence."""
     graph = Builder()
     rotation = cache(Rope.rotation)
     embedding = weights.embedding()
@@ -20,7 +21,8 @@ def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
         x = graph.add(f"{index}.post_attn", x, mixed)
         normed = graph.rms_norm(f"{index}.ffn_normed", x, weights.norm("ffn_norm", index))
         x = graph.add(f"{index}.layer_out", x, _gated_ffn(graph, weights, index, layer.ffn, normed))
-    x = graph.select_outputs("pre_final_norm", x)
+    if not scoring:
+        x = graph.select_outputs("pre_final_norm", x)
     x = graph.rms_norm("final_norm", x, weights.norm("final_norm", None))
     graph.linear("logits", x, weights.head(embedding))
     weights.refuse_unused()

@@ -3,13 +3,13 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from doppler_engine.backends.interface import Plan
 from doppler_engine.backends.step import Capacity, Draws
 from doppler_engine.errors import RunError
 from doppler_engine.runtime.meter import Meter
-from doppler_engine.runtime.results import Result
-from doppler_engine.runtime.sample import Sample
+from doppler_engine.runtime.sample import R, Sample
 from doppler_engine.runtime.scheduler import ScheduledStep, Scheduler, Sequence
 
 # Finished samples wait for earlier ones. This many for each slot keep the batch full and memory flat.
@@ -21,15 +21,15 @@ class Batcher:
         self._plan = plan
         self._capacity = capacity
         self._scheduler = Scheduler(capacity, prefix_cache)
-        self._samples: dict[Sequence, Sample] = {}
+        self._samples: dict[Sequence, Sample[Any]] = {}
         self._in_flight: deque[ScheduledStep] = deque()
         self._unusable: str | None = None
         self.meter = Meter()
 
-    def run(self, samples: Iterable[Sample]) -> Iterator[str | Result]:
+    def run(self, samples: Iterable[Sample[R]]) -> Iterator[str | R]:
         """For each sample in turn, the pieces of its text and then its result. Later samples run meanwhile."""
         source, slots = iter(samples), self._capacity.sequences
-        window: deque[Sample] = deque()
+        window: deque[Sample[R]] = deque()
         sent = 0
         try:
             while True:
@@ -51,8 +51,7 @@ class Batcher:
                     yield head.result
                 elif head.sequence.has_ended:
                     raise RunError(
-                        f"prompt {head.prompt.id!r}: the logits after {head.length} tokens are NaN or infinite; "
-                        "try kv_cache.dtype=f32, and check the weights"
+                        f"{head}: the logits are NaN or infinite; try kv_cache.dtype=f32, and check the weights"
                     )
                 else:
                     self._advance()
@@ -63,7 +62,7 @@ class Batcher:
     def stop(self, reason: str) -> None:
         self._unusable = reason
 
-    def _end(self, sample: Sample) -> None:
+    def _end(self, sample: Sample[Any]) -> None:
         self._scheduler.end(sample.sequence)
         self._samples.pop(sample.sequence, None)
 
@@ -73,10 +72,11 @@ class Batcher:
             raise RunError(self._unusable)
         # An error or Ctrl-C in here leaves the scheduler and the device out of step.
         self._unusable = "an earlier step failed or was interrupted; make a new Engine"
-        started = time.perf_counter()
+        started, cached = time.perf_counter(), self._scheduler.cached_tokens
         while len(self._in_flight) < self._plan.max_in_flight and (scheduled := self._scheduler.next_step()):
             self._plan.submit(scheduled.step)
             self._in_flight.append(scheduled)
+        self.meter.cached_prompt_tokens += self._scheduler.cached_tokens - cached
         oldest = self._in_flight.popleft()
         draws = self._plan.collect()
         self._scheduler.complete(oldest)
@@ -98,10 +98,9 @@ class Batcher:
 
     def _count(self, scheduled: ScheduledStep) -> None:
         meter, step = self.meter, scheduled.step
-        wanted = [sequence for sequence in scheduled.drawing if not sequence.has_ended]
+        wanted = [sequence for sequence in scheduled.drawing if sequence.sampler and not sequence.has_ended]
         if step.token_class == "prompt":
             meter.prompt_tokens += len(step.token_ids)
-            meter.cached_prompt_tokens += sum(sequence.cached for sequence in wanted)
             meter.first_tokens += len(wanted)
         else:
             meter.decode_tokens += len(wanted)

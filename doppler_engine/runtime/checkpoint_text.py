@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, chat template and stop tokens. None of them is ever guessed."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,17 @@ from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.tokenizer import Tokenizer
 from doppler_engine.textfile import read_text
 
+# The jobs of a sweep nearly always have the same one.
+_tokenizer = lru_cache(maxsize=1)(Tokenizer)
+
 
 def load_tokenizer(model: Model, checkpoint: Checkpoint) -> Tokenizer:
     if model.tokenizer:
-        return Tokenizer(read_text(Path(model.tokenizer)), model.tokenizer)
+        return _tokenizer(read_text(Path(model.tokenizer)), model.tokenizer)
     definition = checkpoint.text("tokenizer.json")
     if definition is None:
         raise refuse("model.tokenizer", f"{checkpoint.source} has no tokenizer.json; give the path of one")
-    return Tokenizer(definition, f"the tokenizer.json of {checkpoint.source}")
+    return _tokenizer(definition, f"the tokenizer.json of {checkpoint.source}")
 
 
 def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | None:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -17,7 +17,17 @@ if TYPE_CHECKING:
     from doppler_engine.backends.wgpu.adapters import Adapter
 
 
-def resolve_device(config: views.Config, decisions: Decisions) -> views.Config:
+class Worker(NamedTuple):
+    """This process among those that share the machine. `auto` gives each its part."""
+
+    number: int
+    of: int
+
+
+ONLY_WORKER = Worker(0, 1)
+
+
+def resolve_device(config: views.Config, decisions: Decisions, worker: Worker) -> views.Config:
     """The config with a concrete backend and kernels that the device can run."""
     backend: views.NumpyBackend | views.WgpuBackend
     kernels = config.kernels
@@ -30,12 +40,18 @@ def resolve_device(config: views.Config, decisions: Decisions) -> views.Config:
             raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
     if backend.name == "numpy":
         if backend.threads == "auto":
-            backend = replace(backend, threads=decisions.note("backend.threads", usable_cores(), "one per usable core"))
+            reason = "one per usable core" if worker.of == 1 else f"the usable cores, over {worker.of} workers"
+            threads = decisions.note("backend.threads", max(1, usable_cores() // worker.of), reason)
+            backend = replace(backend, threads=threads)
         if kernels.name == "auto":
             kernels = bundled_choice("kernels", decisions.note("kernels", "numpy", "for the CPU"), views.Kernels)
         return replace(config, backend=backend, kernels=kernels)
 
     adapter = _adapter(backend)
+    if backend.adapter == "auto":
+        # Only cards of one model, so that it cannot matter which worker gets a job.
+        alike = [other for other in adapters() if other.model == adapter.model]
+        adapter = alike[worker.number % len(alike)]
     if backend.adapter != adapter.name:
         reason = "the best adapter" if backend.adapter == "auto" else f"matches {backend.adapter!r}"
         backend = replace(backend, adapter=decisions.note("backend.adapter", adapter.name, f"{reason}: {adapter.kind}"))

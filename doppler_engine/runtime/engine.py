@@ -1,28 +1,35 @@
 """The public face of a loaded model."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from typing import Self
 
 from doppler_engine.config.views import Config
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.prompts import Record, prepare_prompt
+from doppler_engine.runtime.prompts import Prompt, prepare_prompt
+from doppler_engine.runtime.records import PROMPT_RECORD, Record, located
+from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.setup import prepare
 
 
 class Engine:
     """A model loaded as a config describes it. Use it from one thread, and close it to free its memory.
 
-    A prompt is a text, or a record as in a .jsonl prompts file. `task.prompts` and `output` play no part here.
+    A prompt is a text, or a record as in a .jsonl prompts file. `task.prompts`, `task.shard` and `output` are for runs.
     """
 
     def __init__(self, config: Config) -> None:
-        setup = prepare(config)
-        if setup.config.task.name != "generate":
-            raise refuse("task", f"an Engine needs task=generate; run task={setup.config.task.name} with run()")
-        self._samples = setup.config.task.samples
-        self._model = LoadedModel(setup)
+        with ExitStack() as resources:
+            residence = resources.enter_context(closing(Residence()))
+            setup = prepare(config, residence)
+            if setup.config.task.name != "generate":
+                raise refuse("task", f"an Engine needs task=generate; run task={setup.config.task.name} with run()")
+            self._task = setup.config.task
+            self._model = resources.enter_context(closing(LoadedModel(setup, residence)))
+            self._resources = resources.pop_all()
 
     @property
     def config(self) -> Config:
@@ -33,18 +40,23 @@ class Engine:
         """`task.samples` results for each prompt, in order."""
         if isinstance(prompts, str | Mapping):
             raise InputError("generate() takes a list of prompts; put a single one in brackets")
-        prepared = [
-            prepare_prompt(self._model.setup, prompt, index, f"prompt {index}") for index, prompt in enumerate(prompts)
-        ]
-        return [event for event in self._model.complete(prepared, self._samples) if isinstance(event, Result)]
+        prepared = [self._prepare(prompt, index) for index, prompt in enumerate(prompts)]
+        samples = (
+            Completion(self._model.setup, prompt, index) for prompt in prepared for index in range(self._task.samples)
+        )
+        return [event for event in self._model.batcher.run(samples) if isinstance(event, Result)]
 
     def stream(self, prompt: str | Record) -> Iterator[str]:
         """The text of the prompt's first sample, piece by piece. Dropping the iterator stops the generation."""
-        prepared = prepare_prompt(self._model.setup, prompt, 0, "the prompt")
-        return (event for event in self._model.complete([prepared], 1) if isinstance(event, str))
+        sample = Completion(self._model.setup, self._prepare(prompt, 0), 0)
+        return (event for event in self._model.batcher.run([sample]) if isinstance(event, str))
+
+    def _prepare(self, prompt: str | Record, index: int) -> Prompt:
+        with located(f"prompt {index}"):
+            return prepare_prompt(self._model.setup, self._task, PROMPT_RECORD.checked(prompt), index)
 
     def close(self) -> None:
-        self._model.close()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self

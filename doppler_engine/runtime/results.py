@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""The lines of results.jsonl."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
@@ -11,15 +11,37 @@ class TopLogprob(TypedDict):
 
 @dataclass(frozen=True)
 class Result:
-    """One sample: a line of results.jsonl."""
+    """One generated sample."""
 
     id: str | int
     sample: int
     prompt: str
     prompt_token_ids: list[int]
     token_ids: list[int]
+    token_texts: list[str]
     logprobs: list[float]
     top_logprobs: list[list[TopLogprob]] | None
     text: str
     finish_reason: Literal["stop", "length"]
+    expected: list[str] | None
+    correct: bool | None
     metadata: Any
+
+
+@dataclass(frozen=True)
+class Score:
+    """One scored text, continuation or choice."""
+
+    id: str | int
+    sample: int
+    text: str
+    token_ids: list[int]
+    token_texts: list[str]
+    logprobs: list[float | None]
+    logprob: float
+    is_greedy: bool
+    is_answer: bool | None
+    metadata: Any
+
+
+Outcome = Result | Score

@@ -1,6 +1,7 @@
-"""One sample as it grows: its tokens, its text, and when it ends."""
+"""What the batcher works on: a sequence, and what becomes of the tokens that it draws or scores."""
 
-from typing import Literal
+from abc import ABC, abstractmethod
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from doppler_engine.backends.sampler import Sampler, noise_key
 from doppler_engine.backends.step import Draws
@@ -10,30 +11,63 @@ from doppler_engine.runtime.scheduler import Sequence
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.text.stream import Detokenizer, StopFilter
 
+R = TypeVar("R")
 
-class Sample:
+
+class Sample(ABC, Generic[R]):
+    """`pieces` grows as text is released, and `result` is set at the end. `str()` names it in an error."""
+
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        self.pieces: list[str] = []
+        self.result: R | None = None
+
+    @abstractmethod
+    def accept(self, draws: Draws, row: int) -> None: ...
+
+
+class WindowScore(NamedTuple):
+    logprobs: list[float]
+    is_greedy: bool
+
+
+class Window(Sample[WindowScore]):
+    """Scores the last `scored` of `token_ids`."""
+
+    def __init__(self, name: str, token_ids: list[int], scored: int) -> None:
+        super().__init__(Sequence(token_ids[:-1], None, 0, token_ids[-scored:]))
+        self._name = name
+        self._logprobs: list[float] = []
+        self._is_greedy = True
+
+    def __str__(self) -> str:
+        return self._name
+
+    def accept(self, draws: Draws, row: int) -> None:
+        self._logprobs.append(float(draws.logprobs[row]))
+        self._is_greedy &= bool(draws.top_token_ids[row, 0] == draws.token_ids[row])
+        if len(self._logprobs) == len(self.sequence.targets):
+            self.result = WindowScore(self._logprobs, self._is_greedy)
+
+
+class Completion(Sample[Result]):
     def __init__(self, setup: Setup, prompt: Prompt, index: int) -> None:
-        config = setup.config
+        sampling, tokens = setup.sampling, prompt.token_ids
+        sampler = Sampler(sampling, tokens, noise_key(setup.config.seed, tokens, prompt.stream, index))
+        room = setup.config.kv_cache.max_seq_len - len(tokens)
+        super().__init__(Sequence(tokens, sampler, min(sampling.max_tokens, room), []))
         self.prompt = prompt
         self._index = index
-        self._stop_token_ids = frozenset(config.sampling.stop_token_ids)
-        self._detokenizer = Detokenizer(setup.tokenizer, prompt.token_ids)
-        self._stop_filter = StopFilter(config.sampling.stop)
+        self._stop_token_ids = frozenset(sampling.stop_token_ids)
+        self._detokenizer = Detokenizer(setup.tokenizer, tokens)
+        self._stop_filter = StopFilter(sampling.stop)
         self._token_ids: list[int] = []
+        self._token_texts: list[str] = []
         self._logprobs: list[float] = []
-        self._top_logprobs: list[list[TopLogprob]] | None = [] if config.sampling.top_logprobs else None
-        sampler = Sampler(
-            config.sampling, prompt.token_ids, noise_key(config.seed, prompt.token_ids, prompt.stream, index)
-        )
-        self.sequence = Sequence(
-            sampler, min(config.sampling.max_tokens, config.kv_cache.max_seq_len - len(prompt.token_ids))
-        )
-        self.pieces: list[str] = []
-        self.result: Result | None = None
+        self._top_logprobs: list[list[TopLogprob]] | None = [] if sampling.top_logprobs else None
 
-    @property
-    def length(self) -> int:
-        return len(self._token_ids)
+    def __str__(self) -> str:
+        return f"prompt {self.prompt.id!r}, after {len(self._token_ids)} tokens"
 
     def accept(self, draws: Draws, row: int) -> None:
         token = int(draws.token_ids[row])
@@ -45,7 +79,8 @@ class Sample:
         if self._top_logprobs is not None:
             pairs = zip(draws.top_token_ids[row].tolist(), draws.top_logprobs[row].tolist(), strict=True)
             self._top_logprobs.append([TopLogprob(token_id=top, logprob=logprob) for top, logprob in pairs])
-        self._release(self._stop_filter.push(self._detokenizer.push(token)))
+        self._token_texts.append(self._detokenizer.push(token))
+        self._release(self._stop_filter.push(self._token_texts[-1]))
         if self._stop_filter.stopped:
             self._finish("stop")
         elif len(self._token_ids) == self.sequence.max_draws:
@@ -57,15 +92,19 @@ class Sample:
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:
         self._release(self._stop_filter.flush())
+        text, expected = "".join(self.pieces), self.prompt.expected
         self.result = Result(
             id=self.prompt.id,
             sample=self._index,
             prompt=self.prompt.text,
             prompt_token_ids=list(self.prompt.token_ids),
             token_ids=self._token_ids,
+            token_texts=self._token_texts,
             logprobs=self._logprobs,
             top_logprobs=self._top_logprobs,
-            text="".join(self.pieces),
+            text=text,
             finish_reason=reason,
+            expected=expected.answers if expected else None,
+            correct=expected.matches(text) if expected else None,
             metadata=self.prompt.metadata,
         )

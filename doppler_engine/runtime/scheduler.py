@@ -14,24 +14,32 @@ from doppler_engine.runtime.pages import PagePool, prefix_keys
 
 @dataclass(eq=False)
 class Sequence:
-    sampler: Sampler
+    """It either generates, with a sampler, or scores the `targets` that follow its prompt's last tokens."""
+
+    prompt: list[int]
+    sampler: Sampler | None
     max_draws: int
+    targets: list[int]
     slot: int = -1
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
-    cached: int = 0  # prompt tokens that came from the prefix cache
     scheduled: int = 0  # positions that are cached or in a step
     steps_in_flight: int = 0
     has_ended: bool = False
 
     @property
     def prompt_left(self) -> int:
-        return max(0, len(self.sampler.prompt) - self.scheduled)
+        return max(0, len(self.prompt) - self.scheduled)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are wanted."""
+        return len(self.prompt) - max(1, len(self.targets))
 
     @property
     def positions(self) -> int:
         """The last token drawn is never fed back."""
-        return len(self.sampler.prompt) + self.max_draws - 1
+        return len(self.prompt) + max(0, self.max_draws - 1)
 
 
 @dataclass(frozen=True)
@@ -50,10 +58,11 @@ class Scheduler:
         self._page_tables = np.zeros((capacity.sequences, capacity.pages_per_sequence), np.int64)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.cached_tokens = 0  # all that the prefix cache has spared
 
     def add(self, sequence: Sequence) -> None:
         if self._prefix_cache:
-            sequence.page_keys = prefix_keys(sequence.sampler.prompt, self._capacity.page_size)
+            sequence.page_keys = prefix_keys(sequence.prompt, self._capacity.page_size)
         self.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
@@ -85,7 +94,7 @@ class Scheduler:
             # Later sequences can share these at once: each layer writes the step's keys before it attends.
             for index in range(positions.start // page_size, min(positions.stop // page_size, len(sequence.page_keys))):
                 self.pool.publish(sequence.pages[index], sequence.page_keys[index])
-        token_ids = [token for owner, span in shares for token in owner.sampler.prompt[span.start : span.stop]]
+        token_ids = [token for owner, span in shares for token in owner.prompt[span.start : span.stop]]
         return self._step("prompt", shares, token_ids)
 
     def _generated_step(self) -> ScheduledStep | None:
@@ -108,13 +117,17 @@ class Scheduler:
             return None
         positions: list[int] = []
         slots: list[int] = []
-        outputs, drawing = [], []
+        outputs: list[int] = []
+        targets: list[int] = []
+        drawing: list[Sequence] = []
         for sequence, span in shares:
             positions += span
             slots += [sequence.slot] * len(span)
-            if not sequence.prompt_left:
-                outputs.append(len(positions) - 1)
-                drawing.append(sequence)
+            if (wanted := min(len(span), span.stop - sequence.first_output)) > 0:
+                outputs += range(len(positions) - wanted, len(positions))
+                targets += sequence.targets[: span.stop - sequence.first_output][-wanted:]
+                drawing += [sequence] * wanted
+        starting = drawing if token_class == "prompt" else ()
         step = Step(
             token_class=token_class,
             token_ids=np.array(token_ids, np.int64),
@@ -122,7 +135,8 @@ class Scheduler:
             sequences=np.array(slots, np.int64),
             page_tables=self._page_tables[: max(slots) + 1],
             outputs=np.array(outputs, np.int64),
-            new_samplers={sequence.slot: sequence.sampler for sequence in drawing} if token_class == "prompt" else {},
+            targets=np.array(targets, np.int64),
+            new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
         )
         return ScheduledStep(step, [sequence for sequence, _ in shares], drawing)
 
@@ -131,13 +145,14 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return None
         sequence, page_size = self.waiting[0], self._capacity.page_size
-        # The prompt's last token is always computed, for its logits.
-        shareable = sequence.page_keys[: (len(sequence.sampler.prompt) - 1) // page_size]
+        # A token whose logits are wanted is always computed.
+        shareable = sequence.page_keys[: sequence.first_output // page_size]
         acquired = self.pool.acquire(ceil_div(sequence.positions, page_size), shareable)
         if acquired is None:
             return None
         sequence.pages, shared = acquired
-        sequence.scheduled = sequence.cached = shared * page_size
+        sequence.scheduled = shared * page_size
+        self.cached_tokens += sequence.scheduled
         sequence.slot = heapq.heappop(self._free_slots)
         self._page_tables[sequence.slot, : len(sequence.pages)] = sequence.pages
         self.running.append(self.waiting.popleft())

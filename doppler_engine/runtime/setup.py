@@ -5,11 +5,10 @@ from datetime import date
 from typing import Any
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.artifacts.sources import open_checkpoint
 from doppler_engine.backends.step import Capacity
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.views import Config, Sampling
-from doppler_engine.errors import ConfigError, Fault
+from doppler_engine.errors import ConfigError, Fault, InputError
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import Family, find_family
@@ -18,6 +17,7 @@ from doppler_engine.models.weights import Weights
 from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_chat_template, load_tokenizer
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
+from doppler_engine.runtime.residence import Residence
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.tokenizer import Tokenizer
 
@@ -33,6 +33,15 @@ class Setup:
     chat_template: ChatTemplate | None
 
     @property
+    def sampling(self) -> Sampling:
+        assert self.config.sampling is not None, "only a task that draws tokens asks for this"
+        return self.config.sampling
+
+    def refuse_foreign(self, token_ids: list[int]) -> None:
+        if max(token_ids) >= self.spec.vocabulary:
+            raise InputError(f"token {max(token_ids)} is outside the model's vocabulary of {self.spec.vocabulary}")
+
+    @property
     def capacity(self) -> Capacity:
         cache, scheduler = self.config.kv_cache, self.config.scheduler
         # A contiguous cache is one page for each sequence.
@@ -46,25 +55,26 @@ class Setup:
             page_size=page_size,
             pages=pages,
             cache_dtype=cache.dtype,
-            top_logprobs=self.config.sampling.top_logprobs,
+            top_logprobs=self.config.sampling.top_logprobs if self.config.sampling else 1,
+            scoring=self.config.sampling is None,
         )
 
     def graph(self) -> Graph:
         """This downloads the weights if need be, and checks their names and shapes."""
-        return build_decoder(
-            self.spec, Weights(self.checkpoint, self.family, self.spec), self.config.kv_cache.max_seq_len
-        )
+        weights, capacity = Weights(self.checkpoint, self.family, self.spec), self.capacity
+        return build_decoder(self.spec, weights, capacity.positions, capacity.scoring)
 
 
-def prepare(config: Config) -> Setup:
+def prepare(config: Config, residence: Residence) -> Setup:
     revalidate(config)
     decisions = Decisions()
-    config = resolve_device(config, decisions)
-    checkpoint = open_checkpoint(config.model, config.seed)
+    config = resolve_device(config, decisions, residence.worker)
+    checkpoint = residence.checkpoint(config)
     family, settings = find_family(checkpoint.json("config.json"))
     spec = family.spec(settings, config.model.ignore_settings)
     tokenizer = load_tokenizer(config.model, checkpoint)
-    _refuse_foreign_tokens(config.sampling, spec.vocabulary)
+    if config.sampling:
+        _refuse_foreign_tokens(config.sampling, spec.vocabulary)
 
     def decide(section: str, name: str, value: Any, reason: str) -> None:
         nonlocal config
@@ -74,7 +84,7 @@ def prepare(config: Config) -> Setup:
     if config.model.revision != checkpoint.commit:
         reason = "the commit that it names in the cache or on the hub" if checkpoint.commit else "not a hub model"
         decide("model", "revision", checkpoint.commit, reason)
-    if config.sampling.stop_token_ids == "auto":
+    if config.sampling and config.sampling.stop_token_ids == "auto":
         ends = tuple(
             token for token in end_of_sequence_ids(checkpoint, settings, tokenizer) if 0 <= token < spec.vocabulary
         )

@@ -13,6 +13,7 @@ from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.meter import Meter
 from doppler_engine.runtime.prompts import Prompt
 from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.tasks.task import Task
 
@@ -24,7 +25,11 @@ class Bench(Task):
         self._meters: list[Meter] = []
         self.sample_count = settings.sequences * settings.repeats
 
-    def run(self, model: LoadedModel) -> Iterator[Result]:
+    def run(self, model: LoadedModel, wanted: range) -> Iterator[Result]:
+        # A timing needs the whole batch, whichever results are wanted.
+        return (result for index, result in enumerate(self._timed_rounds(model)) if index in wanted)
+
+    def _timed_rounds(self, model: LoadedModel) -> Iterator[Result]:
         # Every round has prompts of its own, so the prefix cache saves none of the work.
         warmup_rounds = count(self._settings.repeats)
         warm_at = time.perf_counter() + self._settings.warmup_seconds
@@ -39,12 +44,23 @@ class Bench(Task):
         setup, sequences = self._setup, self._settings.sequences
         words = np.random.PCG64([setup.config.seed, number]).random_raw((sequences, self._settings.prompt_tokens))
         prompts = [
-            Prompt(number * sequences + index, setup.tokenizer.decode(token_ids), token_ids, stream=0, metadata=None)
+            Prompt(
+                number * sequences + index,
+                setup.tokenizer.decode(token_ids),
+                token_ids,
+                stream=0,
+                expected=None,
+                metadata=None,
+            )
             for index, token_ids in enumerate((words % np.uint64(setup.spec.vocabulary)).tolist())
         ]
-        return [event for event in model.complete(prompts, 1) if isinstance(event, Result)]
+        return [
+            event
+            for event in model.batcher.run(Completion(setup, prompt, 0) for prompt in prompts)
+            if isinstance(event, Result)
+        ]
 
-    def metrics(self, model: LoadedModel) -> dict[str, Any]:
+    def work_done(self, model: LoadedModel) -> dict[str, Any]:
         counts = [meter.counts() for meter in self._meters]
         speeds = [meter.speeds(model.plan.memory, self._setup.capacity) for meter in self._meters]
         measured = {name: [value for repeat in speeds if (value := repeat[name]) is not None] for name in speeds[0]}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.results import Outcome
 
 
 class Task(ABC):
@@ -16,9 +16,10 @@ class Task(ABC):
     input_files: tuple[Path, ...] = ()
 
     @abstractmethod
-    def run(self, model: LoadedModel) -> Iterator[str | Result]:
-        """Results in order, each after any pieces of its text that are meant to be shown."""
+    def run(self, model: LoadedModel, wanted: range) -> Iterator[str | Outcome]:
+        """The `wanted` lines of results.jsonl in order, each after any pieces of its text that are to be shown."""
 
-    @abstractmethod
-    def metrics(self, model: LoadedModel) -> dict[str, Any]:
-        """The task's figures, once it has run."""
+    def work_done(self, model: LoadedModel) -> dict[str, Any]:
+        """Token counts and speeds, once it has run."""
+        meter = model.batcher.meter
+        return {**meter.counts(), **meter.speeds(model.plan.memory, model.setup.capacity)}

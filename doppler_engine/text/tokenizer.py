@@ -26,6 +26,11 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before a text."""
+        bare, marked = (self.encode("a", add_special_tokens=special) for special in (False, True))
+        return marked[: marked.index(bare[0])] if bare else []
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are spelt out. Ids past the vocabulary, which pad some models' heads, have no text."""
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))

@@ -39,6 +39,7 @@ struct Batch {
     tokens: array<Token, {{ batch.tokens }}>,
     query_tiles: array<QueryTile, {{ batch.query_tiles }}>,
     outputs: array<u32, {{ batch.outputs }}>,
+    targets: array<u32, {{ batch.outputs }}>,
     page_tables: array<u32>,
 }
 

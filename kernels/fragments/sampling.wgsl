@@ -1,13 +1,8 @@
 // Sampling cuts each output's logits into slices, a workgroup to a slice. It runs as sample_scan, then four
 // rounds of sample_histogram for each of top-k and top-p, then sample_draw, then sample_finish.
 // Greedy decoding needs only the first and the last.
-{% set threads = 256 %}
-{% include "fragments/common.wgsl" %}
-{% include "fragments/workgroup_sum.wgsl" %}
+{% include "fragments/logits.wgsl" %}
 
-const THREADS = {{ threads }}u;
-const VOCABULARY = {{ vocabulary }}u;
-const STRIDE = {{ stride }}u;
 const SLICE_LENGTH = {{ slice_length }}u;
 // At most one for each thread.
 const SLICES = (VOCABULARY + SLICE_LENGTH - 1u) / SLICE_LENGTH;
@@ -30,13 +25,6 @@ struct Sampler {
     frequency_penalty: f32,
 }
 
-struct Candidate {
-    value: f32,
-    id: u32,
-}
-
-const NOBODY = Candidate(LOWEST, 0xffffffffu);
-
 // "Raw" is the model's own logit, and "adjusted" is after bias and penalties. A sum is of exponentials, relative
 // to the slice's best; the adjusted one is at the sampler's temperature.
 struct Slice {
@@ -50,9 +38,6 @@ struct Slice {
 {{ binding() }} var<storage, read> samplers: array<Sampler>;
 {{ binding() }} var<storage, read_write> slices: array<Slice>;
 
-var<workgroup> candidate_values: array<f32, {{ threads }}>;
-var<workgroup> candidate_ids: array<u32, {{ threads }}>;
-
 fn source_token(output: u32) -> Token {
     return batch.tokens[batch.outputs[output]];
 }
@@ -64,39 +49,6 @@ fn slice_end(slice: u32) -> u32 {
 // A token's log-probability at the sampler's temperature, less that of the best token.
 fn score(logit: f32, best: f32, inverse_temperature: f32) -> f32 {
     return max(logit - best, -f32({{ max_logit_gap }})) * inverse_temperature;
-}
-
-fn beats(a: Candidate, b: Candidate) -> bool {
-    return a.value > b.value || (a.value == b.value && a.id < b.id);
-}
-
-fn better(a: Candidate, b: Candidate) -> Candidate {
-    if beats(a, b) {
-        return a;
-    }
-    return b;
-}
-
-// Every thread gets the best of all threads' candidates.
-fn workgroup_best(thread: u32, candidate: Candidate) -> Candidate {
-    var best = candidate;
-    workgroupBarrier();
-{% for half in halvings(threads) %}
-    if thread >= {{ half }}u && thread < {{ 2 * half }}u {
-        candidate_values[thread] = best.value;
-        candidate_ids[thread] = best.id;
-    }
-    workgroupBarrier();
-    if thread < {{ half }}u {
-        best = better(Candidate(candidate_values[thread + {{ half }}u], candidate_ids[thread + {{ half }}u]), best);
-    }
-{% endfor %}
-    if thread == 0u {
-        candidate_values[0] = best.value;
-        candidate_ids[0] = best.id;
-    }
-    workgroupBarrier();
-    return Candidate(candidate_values[0], candidate_ids[0]);
 }
 
 // The slice with this thread's number, or one that counts for nothing.

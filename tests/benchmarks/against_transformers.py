@@ -19,7 +19,7 @@ from transformers.generation import BaseStreamer
 
 import doppler_engine as de
 from doppler_engine.graph import ops
-from doppler_engine.runtime.setup import prepare
+from tests.support.tiny import setup_of
 
 
 class TokenClock(BaseStreamer):
@@ -88,7 +88,7 @@ def main():
     overrides = parser.parse_args().overrides
     with tempfile.TemporaryDirectory() as scratch:
         config = de.load_config(None, ["task=bench", *overrides, f"output.dir='{scratch}/run'"])
-        run, setup = de.run(config), prepare(config)
+        run, setup = de.run(config), setup_of(config)
         folder = getattr(setup.checkpoint, "folder", None) or export_random(setup, Path(scratch))
         theirs, dtype = time_transformers(folder, setup.config, [result.prompt_token_ids for result in run.results])
         device = json.loads((run.dir / "receipt.json").read_text())["device"]["name"]

@@ -37,7 +37,9 @@ def main(overrides):
     for name, mebibytes in figures.items():
         print(f"{name:<40}{mebibytes:>10,.0f} MiB")
     print(
-        f"at {metrics['prefill_tokens_per_second']:,.0f} prefill and {metrics['decode_tokens_per_second']:,.0f} decode tokens/s"
+        "at {prefill_tokens_per_second:,.0f} prefill and {decode_tokens_per_second:,.0f} decode tokens/s".format(
+            **metrics
+        )
     )
 
 

@@ -10,8 +10,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 import doppler_engine as de
 from doppler_engine.artifacts import hub
-from doppler_engine.runtime.setup import prepare
 from tests.support import tiny
+from tests.support.tiny import setup_of
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -63,7 +63,7 @@ def test_harmless_settings_and_derived_tensors_change_nothing(checkpoints, tmp_p
 
 def test_a_stored_head_is_used_aloud_if_it_differs_and_shared_if_it_does_not(checkpoints, tmp_path, caplog):
     def head_is_embedding(folder):
-        first, *_, last = prepare(tiny.config(folder)).graph().ops
+        first, *_, last = setup_of(tiny.config(folder)).graph().ops
         return last.projection.weight is first.table
 
     same = tiny.write_checkpoint(
@@ -177,7 +177,7 @@ def test_an_unreachable_hub_is_reported(fake_hub):
 
 def test_random_weights_follow_the_seed_and_are_not_degenerate():
     def rows(seed, start, stop):
-        setup = prepare(de.load_config(None, ["backend=numpy", "model.source=random:135m", f"seed={seed}"]))
+        setup = setup_of(de.load_config(None, ["backend=numpy", "model.source=random:135m", f"seed={seed}"]))
         return setup.graph().ops[0].table.widened(start, stop)
 
     first = rows(0, 0, 2000)

@@ -24,7 +24,9 @@ PORTABLE = ["backend=wgpu", "kernels=portable"]
 def resolve(monkeypatch):
     def resolve(adapters, *overrides):
         monkeypatch.setattr(devices, "adapters", lambda: adapters)
-        return devices.resolve_device(de.load_config(None, overrides), decisions := Decisions()), decisions.made
+        return devices.resolve_device(
+            de.load_config(None, overrides), decisions := Decisions(), devices.ONLY_WORKER
+        ), decisions.made
 
     return resolve
 
@@ -48,7 +50,7 @@ def test_each_choice_is_recorded_and_saved_as_its_value(adapters, overrides, cho
     assert {made["key"]: made["value"] for made in decisions if made["key"] != "backend.threads"} == chosen
     assert all(made["reason"] for made in decisions)
     assert config.kernels == de.load_config(None, [f"kernels={chosen['kernels']}"]).kernels
-    assert devices.resolve_device(config, again := Decisions()) == config
+    assert devices.resolve_device(config, again := Decisions(), devices.ONLY_WORKER) == config
     assert again.made == []
 
 

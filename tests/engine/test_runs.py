@@ -9,18 +9,14 @@ import pytest
 import doppler_engine as de
 from doppler_engine.config.schema import find_faults
 from doppler_engine.experiments.run import Watcher, run_watched
-from doppler_engine.runtime import loaded_model
+from doppler_engine.runtime import residence
+from tests.support.tiny import write_records
 
 RECORDS = [
     {"prompt": "${HOME} ??? é\u2028", "id": "first", "metadata": {"topic": ["a"]}},
     {"messages": [{"role": "user", "content": "Hi"}]},
     {"token_ids": [1, 2, 3], "stream": 4},
 ]
-
-
-def write_records(records):
-    Path("prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return "task.prompts=prompts.jsonl"
 
 
 def read_json(run_dir, name):
@@ -93,7 +89,7 @@ def test_the_config_digest_follows_the_settings(configure):
     ],
 )
 def test_a_refused_run_loads_nothing_and_leaves_nothing(override, records, words, configure, monkeypatch):
-    monkeypatch.delattr(loaded_model, "open_backend")
+    monkeypatch.delattr(residence, "open_backend")
     with pytest.raises(de.InputError, match=words):
         de.run(configure(write_records(records), override))
     assert [path.name for path in Path.cwd().iterdir()] == ["prompts.jsonl"]

@@ -31,7 +31,16 @@ def tensor(values, format="f32"):
 
 
 def capacity(**changes):
-    sizes = Capacity(sequences=1, prompt_tokens=1, positions=4, page_size=4, pages=1, cache_dtype="f32", top_logprobs=0)
+    sizes = Capacity(
+        sequences=1,
+        prompt_tokens=1,
+        positions=4,
+        page_size=4,
+        pages=1,
+        cache_dtype="f32",
+        top_logprobs=0,
+        scoring=False,
+    )
     return replace(sizes, **changes)
 
 
@@ -50,7 +59,8 @@ def compiled(config, graph, sizes):
 def step(token_class, token_ids, positions, sequences, page_tables, samplers):
     """A step in which every token is an output."""
     arrays = (
-        np.array(values, np.int64) for values in (token_ids, positions, sequences, page_tables, range(len(token_ids)))
+        np.array(values, np.int64)
+        for values in (token_ids, positions, sequences, page_tables, range(len(token_ids)), ())
     )
     return Step(token_class, *arrays, samplers)
 

@@ -1,10 +1,13 @@
 """Tiny Llama checkpoints in Transformers' layout, rebuilt from a seed."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
 import doppler_engine as de
+from doppler_engine.runtime.residence import Residence
+from doppler_engine.runtime.setup import prepare
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>"]
 BOS, EOS, TURN = 256, 257, 258
@@ -52,14 +55,29 @@ VARIANTS = {
 }
 
 
-def config(folder, *overrides):
-    small = [
-        "kv_cache.max_seq_len=256",
-        "scheduler.max_batch=12",
-        "scheduler.prefill_chunk=64",
-        "sampling.max_tokens=12",
-    ]
-    return de.load_config(None, [f"model.source='{folder}'", "backend=numpy", "task.chat=false", *small, *overrides])
+def overrides(folder):
+    """Small sizes on NumPy, for any task."""
+    small = ["kv_cache.max_seq_len=256", "scheduler.max_batch=12", "scheduler.prefill_chunk=64"]
+    return [f"model.source='{folder}'", "backend=numpy", *small]
+
+
+def config(folder, *changes):
+    return de.load_config(None, [*overrides(folder), "task.chat=false", "sampling.max_tokens=12", *changes])
+
+
+def score_config(folder, *changes):
+    scoring = ["task=score", "task.window=256", "task.stride=100", "kv_cache.dtype=f32"]
+    return de.load_config(None, [*overrides(folder), *scoring, *changes])
+
+
+def write_records(records):
+    """Writes prompts.jsonl, and returns the override that reads it."""
+    Path("prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return "task.prompts=prompts.jsonl"
+
+
+def setup_of(config):
+    return prepare(config, Residence())
 
 
 def generate(config, prompts):

@@ -44,7 +44,11 @@ def field_paths(node, path=()):
 
 @pytest.mark.parametrize(
     "choices",
-    [[], ["backend=numpy", "task=bench", "kv_cache=contiguous"], ["backend=wgpu", "kernels=portable"]],
+    [
+        [],
+        ["backend=numpy", "task=bench", "kv_cache=contiguous"],
+        ["backend=wgpu", "kernels=portable", "task=score", "task.shard={index:0,count:2}"],
+    ],
     ids=str,
 )
 def test_removing_any_one_field_is_refused_by_name(choices, from_text):

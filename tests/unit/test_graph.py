@@ -6,21 +6,20 @@ import pytest
 from doppler_engine.backends.numpy.attention import PagedStore
 from doppler_engine.backends.wgpu.lowering import Lowering
 from doppler_engine.backends.wgpu.program import StepShape
-from doppler_engine.backends.wgpu.sampling import SamplingState
+from doppler_engine.backends.wgpu.sampling import Sampling
 from doppler_engine.config.load import load_config
 from doppler_engine.graph import ops
 from doppler_engine.graph.fusion import fuse_norms, fuse_products
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.lifetimes import assign_buffers
 from doppler_engine.models.rope import read_rope
-from doppler_engine.runtime.setup import prepare
 from tests.kernels.cases import projection
 from tests.support.plans import KERNEL_SETS, capacity, tensor
-from tests.support.tiny import uniform
+from tests.support.tiny import setup_of, uniform
 
 
 def test_a_layer_fuses_into_four_products_and_attention(configure):
-    graph = fuse_norms(fuse_products(prepare(configure()).graph()), ("tokens", "outputs"))
+    graph = fuse_norms(fuse_products(setup_of(configure()).graph()), ("tokens", "outputs"))
     layer = ["q_rope", "attn_out", "post_attn", "ffn_act", "layer_out"]
     assert [op.out.name for op in graph.ops] == [
         "embed_out",
@@ -39,7 +38,7 @@ def test_a_value_with_two_readers_is_not_fused_away():
 
 
 def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
-    graph = fuse_products(prepare(load_config(None, ["backend=numpy", "model.source=random:135m"])).graph())
+    graph = fuse_products(setup_of(load_config(None, ["backend=numpy", "model.source=random:135m"])).graph())
     buffers, holds = assign_buffers(graph), {}
     for op in graph.ops:
         holds[buffers[op.out]] = op.out
@@ -49,9 +48,9 @@ def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
 
 @pytest.mark.parametrize(("name", "threads", "shared_bytes"), [("portable", 256, 16384), ("subgroup", 256, 32768)])
 def test_bundled_kernels_fit_their_stated_limits_at_the_8b_shape(name, threads, shared_bytes):
-    setup = prepare(load_config(None, ["backend=numpy", "model.source=random:8b"]))
+    setup = setup_of(load_config(None, ["backend=numpy", "model.source=random:8b"]))
     graph, kernels = setup.graph(), KERNEL_SETS[name]
-    sampling = SamplingState(setup.spec.vocabulary, setup.capacity, kernels.sampling_slice)
+    sampling = Sampling(setup.spec.vocabulary, setup.capacity, kernels.sampling_slice)
     for token_class in ("prompt", "generated"):
         dispatches = Lowering(graph, token_class, setup.capacity, kernels, sampling, 2**31).dispatches
         shaders = {dispatch.shader for dispatch in dispatches}

@@ -1,14 +1,15 @@
 import pytest
 
 import doppler_engine as de
-from doppler_engine.tasks.records import read_records
+from doppler_engine.runtime.records import PROMPT_RECORD
+from doppler_engine.tasks.record_files import read_records
 
 TEXT = "${HOME}, ??? é 東京 \u2028 =1+1"
 
 
 def records(tmp_path, name, content, encoding="utf-8"):
     (tmp_path / name).write_bytes(content.encode(encoding))
-    return list(read_records(tmp_path / name))
+    return list(read_records(tmp_path / name, PROMPT_RECORD))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

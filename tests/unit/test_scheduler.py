@@ -12,7 +12,7 @@ from tests.support.plans import STOCK, capacity
 
 
 def sequence(prompt, max_draws):
-    return Sequence(Sampler(STOCK.sampling, prompt, (0, 0)), max_draws)
+    return Sequence(prompt, Sampler(STOCK.sampling, prompt, (0, 0)), max_draws, [])
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -32,7 +32,7 @@ def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
         sequence([choose.choice([0] * 9 + [1]) for _ in range(choose.randint(1, 16))], choose.randint(1, 8))
         for _ in range(30)
     ]
-    histories = {each: list(each.sampler.prompt) for each in sequences}
+    histories = {each: list(each.prompt) for each in sequences}
     wanted = {each: choose.randint(1, each.max_draws) for each in sequences}
     received = dict.fromkeys(sequences, 0)
     for each in sequences:
@@ -46,11 +46,7 @@ def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
             assert len(step.token_ids) <= sizes.tokens(step.token_class)
             tokens = [(owners[slot], position) for slot, position in zip(step.sequences, step.positions, strict=True)]
             for (owner, position), token, slot in zip(tokens, step.token_ids, step.cache_slots(page_size), strict=True):
-                assert (
-                    (position >= len(owner.sampler.prompt))
-                    == (step.token_class == "generated")
-                    == (token == LAST_DRAWN)
-                )
+                assert (position >= len(owner.prompt)) == (step.token_class == "generated") == (token == LAST_DRAWN)
                 assert token in (LAST_DRAWN, histories[owner][position])
                 cache[slot] = histories[owner][: position + 1]
             for owner, position in tokens:
@@ -76,9 +72,9 @@ def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
 def test_a_repeated_prompt_computes_only_its_last_page_again(length, cached):
     scheduler = Scheduler(capacity(sequences=2, prompt_tokens=32, positions=16, pages=8), prefix_cache=True)
     for _ in range(2):
-        scheduler.add(second := sequence(list(range(length)), 2))
+        scheduler.add(sequence(list(range(length)), 2))
     assert len(scheduler.next_step().step.token_ids) == 2 * length - cached
-    assert second.cached == cached
+    assert scheduler.cached_tokens == cached
 
 
 def test_pages_stay_taken_until_the_steps_in_flight_have_ended():

@@ -31,7 +31,11 @@ def test_a_schema_is_valid_and_gives_no_default(name):
 def assert_same_fields(view, schema):
     if "$ref" in schema:
         schema = load_schema(schema["$ref"])
-    if "allOf" in schema:
+    if "anyOf" in schema or (type(None) in get_args(view) and "properties" in schema):
+        for choice in schema.get("anyOf", [schema]):
+            if "properties" in choice:
+                assert_same_fields(get_args(view)[0], choice)
+    elif "allOf" in schema:
         views = {get_args(get_type_hints(choice)["name"])[0]: choice for choice in get_args(view)}
         schemas = {choice["if"]["properties"]["name"]["const"]: choice["then"] for choice in schema["allOf"]}
         assert views.keys() == schemas.keys() == set(schema["properties"]["name"]["enum"])
@@ -39,7 +43,9 @@ def assert_same_fields(view, schema):
             assert_same_fields(choice, schemas[name])
     elif "properties" in schema:
         fields = dataclasses.fields(view)
-        assert [field.name for field in fields] == list(schema["properties"]) == schema["required"]
+        assert [field.name for field in fields] == list(schema["properties"])
+        with_some_tasks = schema.get("else", {}).get("dependentRequired", {}).get("task", [])
+        assert sorted(schema["properties"]) == sorted(schema["required"] + with_some_tasks)
         assert schema["additionalProperties"] is False
         assert all(field.default is field.default_factory is dataclasses.MISSING for field in fields)
         for name, hint in get_type_hints(view).items():
@@ -55,8 +61,9 @@ def test_views_have_the_schemas_fields_all_required_and_described():
     assert_same_fields(de.Config, load_schema("config.json"))
 
 
-def test_a_result_has_the_fields_of_its_schema():
-    assert [field.name for field in dataclasses.fields(de.Result)] == load_schema("result.json")["required"]
+@pytest.mark.parametrize(("view", "name"), [(de.Result, "result.json"), (de.Score, "score.json")])
+def test_a_result_has_the_fields_of_its_schema(view, name):
+    assert [field.name for field in dataclasses.fields(view)] == load_schema(name)["required"]
 
 
 def test_there_is_a_migration_for_each_earlier_version():

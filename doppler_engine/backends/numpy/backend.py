@@ -111,6 +111,8 @@ class NumpyPlan(Plan):
                 wanted = out.axis == "tokens" or len(step.outputs)
                 frame[out] = compute(frame) if wanted else np.empty((0, out.width), np.float32)
             self._logits = frame[self._graph.logits]
+            if self._capacity.scoring:
+                self._logits = self._logits[step.outputs]
             self._draws.append(self._draw(step))
 
     def collect(self) -> Draws:
@@ -187,10 +189,14 @@ class NumpyPlan(Plan):
         )
         for row in np.flatnonzero(draws.finite):
             logits, source = self._logits[row], step.outputs[row]
-            sequence = int(step.sequences[source])
-            token = self._samplers[sequence].draw(logits, int(step.positions[source]) + 1)
+            if self._capacity.scoring:
+                token = int(step.targets[row])
+            else:
+                sequence = int(step.sequences[source])
+                token = self._samplers[sequence].draw(logits, int(step.positions[source]) + 1)
+                self._last_drawn[sequence] = token
             logprobs = log_softmax(logits)
-            self._last_drawn[sequence] = draws.token_ids[row] = token
+            draws.token_ids[row] = token
             draws.logprobs[row] = logprobs[token]
             draws.top_token_ids[row] = most_likely(logits, top)
             draws.top_logprobs[row] = logprobs[draws.top_token_ids[row]]

@@ -63,5 +63,5 @@ def most_likely(logits: Floats, count: int) -> Ints:
     """In order, ties going to the lowest id."""
     if not count:
         return np.empty(0, np.int64)
-    candidates = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    candidates = np.flatnonzero(logits >= (logits.max() if count == 1 else np.partition(logits, -count)[-count]))
     return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]

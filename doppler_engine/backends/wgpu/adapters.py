@@ -18,6 +18,11 @@ class Adapter:
     handle: Any = field(compare=False, repr=False)
 
     @property
+    def model(self) -> str:
+        """The name that cards of one model share."""
+        return self.name.partition(" #")[0]
+
+    @property
     def is_software(self) -> bool:
         return self.kind == "software"
 

@@ -8,12 +8,13 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, ceil_div
 from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Plan
-from doppler_engine.backends.step import TOKEN_CLASSES, Capacity, Draws, Step, TokenClass
+from doppler_engine.backends.step import Capacity, Draws, Step, TokenClass
 from doppler_engine.backends.wgpu.adapters import Adapter
 from doppler_engine.backends.wgpu.device import gpu_errors, open_device
 from doppler_engine.backends.wgpu.lowering import Lowering
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded
-from doppler_engine.backends.wgpu.sampling import SamplingState
+from doppler_engine.backends.wgpu.readout import Scoring
+from doppler_engine.backends.wgpu.sampling import Sampling
 from doppler_engine.backends.wgpu.step_queue import Command, StepQueue
 from doppler_engine.config import views
 from doppler_engine.errors import ConfigError, Fault, refuse
@@ -47,21 +48,25 @@ class WgpuPlan(Plan):
         self._backend = backend
         self._device = backend.device
         self._vocabulary = graph.logits.width
-        self._sampling = SamplingState(self._vocabulary, capacity, backend.kernels.sampling_slice)
+        self._readout = (
+            Scoring(self._vocabulary, capacity)
+            if capacity.scoring
+            else Sampling(self._vocabulary, capacity, backend.kernels.sampling_slice)
+        )
         self._programs = {
             token_class: Lowering(
-                graph, token_class, capacity, backend.kernels, self._sampling, backend.max_binding_bytes
+                graph, token_class, capacity, backend.kernels, self._readout, backend.max_binding_bytes
             )
-            for token_class in TOKEN_CLASSES
+            for token_class in capacity.token_classes
         }
         dispatches = [dispatch for program in self._programs.values() for dispatch in program.dispatches]
         specs = list(dict.fromkeys(spec for dispatch in dispatches for spec in dispatch.buffers.values()))
         self._refuse_excess(dispatches, specs)
 
         self.max_in_flight = run_ahead
-        self.device = DeviceInfo(self._device.adapter.name, self._device.adapter.driver)
+        self.device = DeviceInfo(self._device.adapter.model, self._device.adapter.driver)
         self.kernel_digests = {f"{d.shader.kernel}.{d.shader.sha256[:8]}": d.shader.sha256 for d in dispatches}
-        self.memory = _memory(specs, self._programs["generated"].dispatches)
+        self.memory = _memory(specs, dispatches)
         self._buffers: dict[BufferSpec, Any] = {}
         self._owned: list[Any] = []
         self._bound: dict[TokenClass, list[tuple[Dispatch, Any, Any]]] = {}
@@ -117,9 +122,9 @@ class WgpuPlan(Plan):
         for token_class, program in self._programs.items():
             self._bound[token_class] = [(d, device.pipeline(d.shader), self._bind(d)) for d in program.dispatches]
         for _ in range(self.max_in_flight):
-            self._owned.append(device.create_readable(self._sampling.reports.size))
+            self._owned.append(device.create_readable(self._readout.reports.size))
         self._queue = self._queue_class()(
-            device, self._buffers[self._sampling.reports], self._owned[-self.max_in_flight :]
+            device, self._buffers[self._readout.reports], self._owned[-self.max_in_flight :]
         )
 
     def _bind(self, dispatch: Dispatch) -> Any:
@@ -145,12 +150,12 @@ class WgpuPlan(Plan):
         layout, write = self._programs[step.token_class].layout, self._device.handle.queue.write_buffer
         with gpu_errors("running a step"):
             for sequence, sampler in step.new_samplers.items():
-                for spec, offset, data in self._sampling.begin(sequence, sampler):
+                for spec, offset, data in self._readout.begin(sequence, sampler):
                     write(self._buffers[spec], offset, data)
             words, counts = layout.encode(step)
             write(self._buffers[layout.buffer], 0, words)
             self._queue.submit(
-                self._submissions_for(step.token_class, StepShape._make((*counts, *self._sampling.needs(step))))
+                self._submissions_for(step.token_class, StepShape._make((*counts, *self._readout.needs(step))))
             )
         self._output_counts.append(len(step.outputs))
         self._last = step.token_class, len(step.outputs)
@@ -175,7 +180,7 @@ class WgpuPlan(Plan):
 
     def collect(self) -> Draws:
         with gpu_errors("reading a step's result"):
-            return self._sampling.read(self._queue.collect(), self._output_counts.popleft())
+            return self._readout.read(self._queue.collect(), self._output_counts.popleft())
 
     def read_logits(self) -> Floats:
         token_class, outputs = self._last
@@ -203,9 +208,9 @@ def _capped(limit: int, cap: int | None) -> int:
     return limit if cap is None else min(limit, cap)
 
 
-def _memory(specs: list[BufferSpec], decode: Iterable[Dispatch]) -> Memory:
+def _memory(specs: list[BufferSpec], dispatches: Iterable[Dispatch]) -> Memory:
     read_through = {
-        spec for dispatch in decode if dispatch.shader.kernel != "embed" for spec in dispatch.buffers.values()
+        spec for dispatch in dispatches if dispatch.shader.kernel != "embed" for spec in dispatch.buffers.values()
     }
     return Memory(
         weight_bytes=sum(spec.size for spec in specs if spec.role == "weights"),

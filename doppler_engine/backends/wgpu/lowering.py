@@ -7,7 +7,7 @@ from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.step import LAST_DRAWN, Capacity, TokenClass
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Segment, vector_buffer
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
-from doppler_engine.backends.wgpu.sampling import SamplingState
+from doppler_engine.backends.wgpu.readout import Readout
 from doppler_engine.backends.wgpu.shaders import Shader, specialise
 from doppler_engine.backends.wgpu.step_layout import StepLayout
 from doppler_engine.config.rules import counts_by_rule, first_match
@@ -29,13 +29,13 @@ class Lowering:
         token_class: TokenClass,
         capacity: Capacity,
         kernels: WgslKernels,
-        sampling: SamplingState,
+        readout: Readout,
         max_binding_bytes: int,
     ) -> None:
         self._class = token_class
         self._capacity = capacity
         self._kernels = kernels
-        self._sampling = sampling
+        self._readout = readout
         self._max_binding_bytes = max_binding_bytes
         self._row_axes: tuple[ops.Axis, ...] = ("outputs",) if token_class == "prompt" else ("tokens", "outputs")
         # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
@@ -44,7 +44,7 @@ class Lowering:
         self.layout = StepLayout(token_class, capacity, kernels)
         self.logits = self._activation(graph.logits)
         self.dispatches = [dispatch for op in graph.ops for dispatch in self._lower(op)]
-        self.dispatches += sampling.dispatches(self.layout, self.logits)
+        self.dispatches += readout.dispatches(self.layout, self.logits)
 
     def _lower(self, op: ops.Op) -> Iterator[Dispatch]:
         match op:
@@ -105,7 +105,7 @@ class Lowering:
 
     def _embed(self, op: ops.Embed) -> Iterator[Dispatch]:
         for segment, parameters in self._segments(PackedMatrix((op.table,), 0, 0)):
-            buffers = self._buffers(out=op.out) | {"weights": segment.buffer, "last_drawn": self._sampling.last_drawn}
+            buffers = self._buffers(out=op.out) | {"weights": segment.buffer, "last_drawn": self._readout.last_drawn}
             shader = self._shader("embed", last_drawn_mark=LAST_DRAWN, **parameters)
             yield Dispatch(op.out.name, shader, buffers, lambda shape: shape.tokens)
 

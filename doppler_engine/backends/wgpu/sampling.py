@@ -1,16 +1,16 @@
-"""The host's side of the sampling kernels: their buffers, what a new sequence uploads, and what comes back."""
+"""The host's side of the sampling kernels: their buffers, and what a new sequence uploads."""
 
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
-from doppler_engine.backends.step import Capacity, Draws, Step
+from doppler_engine.backends.step import Capacity, Step
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends.wgpu.readout import Readout, Upload
 from doppler_engine.backends.wgpu.shaders import specialise
 from doppler_engine.backends.wgpu.step_layout import StepLayout
 
@@ -21,32 +21,25 @@ _SLICE_BYTES = 32
 _SAMPLER = struct.Struct("<2I2fIf2I3f")
 _SMALLEST_TOP_P = 1e-30  # a smaller one would reach the device as 0, which means off
 
-Upload = tuple[BufferSpec, int, NDArray[Any]]
 
-
-class SamplingState:
+class Sampling(Readout):
     def __init__(self, vocabulary: int, capacity: Capacity, slice_length: int) -> None:
-        self._vocabulary = vocabulary
-        self._top_logprobs = capacity.top_logprobs
+        super().__init__(vocabulary, capacity, capacity.sequences)
         self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))
         self._slices = ceil_div(vocabulary, self._slice_length)
-        token = [("gap", "<f4"), ("id", "<u4")]
-        self._report = np.dtype([("is_finite", "<u4"), ("sum", "<f4"), ("tokens", token, (1 + capacity.top_logprobs,))])
         bytes_per_sequence = {
             "samplers": _SAMPLER.size,
             "biases": 4 * vocabulary,
             "counts": 4 * vocabulary,
-            "last_drawn": 4,
             "adjusted": 4 * padded(vocabulary),
             "slices": _SLICE_BYTES * self._slices,
             "histograms": 4 * 2 * _ROUNDS * _THREADS,
-            "reports": self._report.itemsize,
         }
         self._buffers = {
             name: working_buffer(f"sampling {name}", size * capacity.sequences, "lower scheduler.max_batch")
             for name, size in bytes_per_sequence.items()
         }
-        self.last_drawn, self.reports = self._buffers["last_drawn"], self._buffers["reports"]
+        self._buffers |= {"last_drawn": self.last_drawn, "reports": self.reports}
         self._needs = np.zeros((capacity.sequences, 3), bool)
 
     def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
@@ -80,7 +73,6 @@ class SamplingState:
         ]
 
     def begin(self, sequence: int, sampler: Sampler) -> Iterator[Upload]:
-        """The uploads that give `sequence` to a new sampler."""
         settings, bias = sampler.settings, sampler.bias(self._vocabulary)
         top_k = sampler.top_k(self._vocabulary) or 0
         top_p = max(sampler.top_p, _SMALLEST_TOP_P) if sampler.top_p else 0.0
@@ -106,12 +98,4 @@ class SamplingState:
             yield self._buffers["counts"], sequence * counts.nbytes, counts
 
     def needs(self, step: Step) -> list[bool]:
-        """Whether any of the step's outputs is drawn at random, has top-k, and has top-p."""
         return [any(column) for column in self._needs[step.sequences[step.outputs]].T.tolist()]
-
-    def read(self, data: bytes, outputs: int) -> Draws:
-        reports = np.frombuffer(data, self._report, outputs)
-        ids = reports["tokens"]["id"].astype(np.int64)
-        with np.errstate(all="ignore"):
-            logprobs = reports["tokens"]["gap"] - np.log(reports["sum"].copy())[:, None]
-        return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)

@@ -22,13 +22,14 @@ class StepLayout:
         self._split_keys = kernels.decode_attention.keys
         self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None
         tokens = capacity.tokens(token_class)
-        outputs = min(tokens, capacity.sequences)
-        self.bounds = BatchBounds(tokens, outputs, tokens // self._tile + outputs if self._tile else 1)
-        sizes = [4, 4 * tokens, 2 * self.bounds.query_tiles, outputs, capacity.sequences * capacity.pages_per_sequence]
+        sequences = min(tokens, capacity.sequences)
+        outputs = tokens if capacity.scoring else sequences
+        self.bounds = BatchBounds(tokens, outputs, tokens // self._tile + sequences if self._tile else 1)
+        table_words = capacity.sequences * capacity.pages_per_sequence
+        sizes = [4, 4 * tokens, 2 * self.bounds.query_tiles, outputs, outputs, table_words]
         self._words = np.zeros(sum(sizes), np.uint32)
-        self._counts, token_words, tile_words, self._outputs, self._tables = np.split(
-            self._words, np.cumsum(sizes[:-1])
-        )
+        fields = np.split(self._words, np.cumsum(sizes[:-1]))
+        self._counts, token_words, tile_words, self._outputs, self._targets, self._tables = fields
         self._tokens, self._tiles = token_words.reshape(-1, 4), tile_words.reshape(-1, 2)
         self.buffer = working_buffer(f"{token_class} step", self._words.nbytes, "raise kv_cache.page_size")
 
@@ -40,6 +41,7 @@ class StepLayout:
         ):
             tokens[:, column] = values
         self._outputs[: len(step.outputs)] = step.outputs
+        self._targets[: len(step.targets)] = step.targets
         self._tables[: step.page_tables.size] = step.page_tables.ravel()
         tiles = []
         if size := self._tile:

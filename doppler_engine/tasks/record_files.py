@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.errors import InputError
+from doppler_engine.runtime.records import RecordKind
 from doppler_engine.textfile import read_lines
 
 Numbered = Iterator[tuple[int, Any]]
@@ -17,24 +18,24 @@ _LINES_ABOVE_HEADER = 20
 _MAX_CELL_CHARACTERS = 1 << 26
 
 
-def read_records(path: Path) -> Numbered:
+def read_records(path: Path, kind: RecordKind) -> Numbered:
     """Each record with the number of its line."""
     reader = _READERS.get(path.suffix.lower())
     if reader is None or not path.is_file():
         raise InputError(
             f"task.prompts: {path} is not an existing {', '.join(_READERS)} file; for text, use a list or --prompt"
         )
-    return reader(path)
+    return reader(path, kind)
 
 
-def _read_txt(path: Path) -> Numbered:
+def _read_txt(path: Path, kind: RecordKind) -> Numbered:
     for number, line in enumerate(read_lines(path), start=1):
         if line.strip():
             yield number, line.removesuffix("\n")
 
 
-def _read_jsonl(path: Path) -> Numbered:
-    for number, line in _read_txt(path):
+def _read_jsonl(path: Path, kind: RecordKind) -> Numbered:
+    for number, line in _read_txt(path, kind):
         try:
             # Joining files that each begin with a byte-order mark leaves marks at the start of lines.
             record = json.loads(line.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
@@ -52,48 +53,54 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _read_csv(path: Path) -> Numbered:
+def _read_csv(path: Path, kind: RecordKind) -> Numbered:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    skipped, delimiter, header = _find_header(path)
+    skipped, delimiter, header = _find_header(path, kind)
     rows = csv.reader(islice(read_lines(path), skipped, None), delimiter=delimiter, strict=True)
     number = skipped + 1
     try:
         for row in rows:
             if any(cell.strip() for cell in row):
-                yield number, _csv_record(header, row)
+                yield number, _csv_record(header, row, kind)
             number = skipped + rows.line_num + 1
     except (csv.Error, ValueError) as error:
         raise InputError(f"{path}, line {number}: {error}") from error
 
 
-def _find_header(path: Path) -> tuple[int, str, list[str]]:
-    """The header's line, the delimiter and the columns. The header is the first line with a `prompt` cell."""
+def _find_header(path: Path, kind: RecordKind) -> tuple[int, str, list[str]]:
+    """The header's line, the delimiter and the columns. The header is the first line that names a text column."""
     for number, line in enumerate(islice(read_lines(path), _LINES_ABOVE_HEADER), start=1):
         for delimiter in _DELIMITERS:
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-            header = [cell.lower() if cell.lower() in ("prompt", "id", "stream") else cell for cell in cells]
-            if "prompt" in header:
+            header = [
+                cell.lower() if cell.lower() in kind.text_columns + kind.other_columns else cell for cell in cells
+            ]
+            if set(kind.text_columns) & set(header):
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise InputError(f"{path}, line {number}: the column {repeated[0]} appears twice")
                 return number, delimiter, header
-    raise InputError(f"{path}: found no header with a `prompt` column")
+    raise InputError(f"{path}: found no header with a `{'` or `'.join(kind.text_columns)}` column")
 
 
-def _csv_record(header: list[str], row: list[str]) -> dict[str, Any]:
-    """Columns other than `prompt`, `id` and `stream` become metadata."""
+def _csv_record(header: list[str], row: list[str], kind: RecordKind) -> dict[str, Any]:
+    """Columns that the kind of record does not know become metadata."""
     if any(cell.strip() for cell in row[len(header) :]):
         raise ValueError(
             f"{len(row)} cells under {len(header)} columns; put quotes around text that holds the delimiter"
         )
     cells = {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
-    record: dict[str, Any] = {"prompt": cells.pop("prompt")}
-    if not record["prompt"].strip():
-        raise ValueError("the prompt is empty")
-    if name := cells.pop("id", "").strip():
-        record["id"] = name
-    if stream := cells.pop("stream", "").strip():
-        record["stream"] = int(stream) if stream.isdecimal() else stream
+    record: dict[str, Any] = {name: cells.pop(name) for name in kind.text_columns + kind.other_columns if name in cells}
+    for name in kind.text_columns:
+        if name in record and not record[name].strip():
+            raise ValueError(f"the {name} is empty")
+    for name in ("id", "stream"):
+        if value := record.pop(name, "").strip():
+            record[name] = int(value) if name == "stream" and value.isdecimal() else value
     return record | ({"metadata": cells} if cells else {})
 
 
-_READERS: dict[str, Callable[[Path], Numbered]] = {".jsonl": _read_jsonl, ".csv": _read_csv, ".txt": _read_txt}
+_READERS: dict[str, Callable[[Path, RecordKind], Numbered]] = {
+    ".jsonl": _read_jsonl,
+    ".csv": _read_csv,
+    ".txt": _read_txt,
+}

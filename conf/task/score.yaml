@@ -1,0 +1,9 @@
+defaults:
+  - override /sampling@_global_.sampling: null
+
+name: score
+prompts:
+  - The capital of France is Paris, which lies on the river Seine.
+window: 1024
+stride: 512
+shard: null

@@ -1,0 +1,57 @@
+"""The end of a step: the kernels that turn logits into a small report, and the reading of that report."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.backends.sampler import Sampler
+from doppler_engine.backends.step import Capacity, Draws, Step
+from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, padded, working_buffer
+from doppler_engine.backends.wgpu.shaders import specialise
+from doppler_engine.backends.wgpu.step_layout import StepLayout
+
+Upload = tuple[BufferSpec, int, NDArray[Any]]
+
+
+class Readout(ABC):
+    def __init__(self, vocabulary: int, capacity: Capacity, outputs: int) -> None:
+        self._vocabulary = vocabulary
+        self._top_logprobs = capacity.top_logprobs
+        # This follows kernels/fragments/report.wgsl.
+        token = [("gap", "<f4"), ("id", "<u4")]
+        self._report = np.dtype([("is_finite", "<u4"), ("sum", "<f4"), ("tokens", token, (1 + capacity.top_logprobs,))])
+        self.reports = working_buffer("reports", outputs * self._report.itemsize, "lower scheduler.max_batch")
+        self.last_drawn = working_buffer("last drawn tokens", 4 * capacity.sequences, "lower scheduler.max_batch")
+
+    @abstractmethod
+    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]: ...
+
+    def begin(self, sequence: int, sampler: Sampler) -> Iterable[Upload]:
+        """The uploads that give `sequence` to a new sampler."""
+        return ()
+
+    def needs(self, step: Step) -> list[bool]:
+        """Whether any of the step's outputs is drawn at random, has top-k, and has top-p."""
+        return [False, False, False]
+
+    def read(self, data: bytes, outputs: int) -> Draws:
+        reports = np.frombuffer(data, self._report, outputs)
+        ids = reports["tokens"]["id"].astype(np.int64)
+        with np.errstate(all="ignore"):
+            logprobs = reports["tokens"]["gap"] - np.log(reports["sum"].copy())[:, None]
+        return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)
+
+
+class Scoring(Readout):
+    def __init__(self, vocabulary: int, capacity: Capacity) -> None:
+        super().__init__(vocabulary, capacity, capacity.prompt_tokens)
+
+    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
+        sizes = {"vocabulary": self._vocabulary, "stride": padded(self._vocabulary), "top_logprobs": self._top_logprobs}
+        buffers = {"batch": layout.buffer, "logits": logits, "reports": self.reports}
+        return [
+            Dispatch("score", specialise("score", batch=layout.bounds, **sizes), buffers, lambda shape: shape.outputs)
+        ]

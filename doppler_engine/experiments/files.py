@@ -1,0 +1,48 @@
+"""Writing and reading the files that we store. A file under its final name is always whole."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.config.schema import find_faults
+from doppler_engine.errors import InputError, RunError
+from doppler_engine.textfile import read_json_object
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                file.write(text.encode())
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_stored(path: Path, schema: str, version: int) -> dict[str, Any]:
+    content = read_json_object(path)
+    if type(found := content.get("format_version")) is int and found > version:
+        raise InputError(
+            f"{path} has format {found}, which is newer than this release's {version}; upgrade doppler-engine"
+        )
+    if faults := find_faults(content, schema):
+        raise InputError(f"{path} is damaged: {faults[0].key} {faults[0].problem}")
+    return content

@@ -1,0 +1,47 @@
+"""Where runs take place. Those that follow each other share loaded weights and file digests."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from doppler_engine.artifacts.digests import Digests
+from doppler_engine.config.views import Config
+from doppler_engine.experiments.receipt import Receipt, open_receipt
+from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.residence import Residence
+from doppler_engine.runtime.setup import Setup, prepare
+from doppler_engine.tasks.bench import Bench
+from doppler_engine.tasks.generate import Generate
+from doppler_engine.tasks.score import ScoreTexts
+from doppler_engine.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Ready:
+    task: Task
+    model: LoadedModel
+    receipt: Receipt
+
+
+class Workbench:
+    def __init__(self) -> None:
+        self.residence = Residence()
+        self.digests = Digests()
+
+    @contextmanager
+    def ready(self, config: Config) -> Iterator[Ready]:
+        """Check everything, then load."""
+        setup = prepare(config, self.residence)
+        task = _make_task(setup)
+        with closing(LoadedModel(setup, self.residence)) as model:
+            yield Ready(task, model, open_receipt(config, model, task.input_files, self.digests))
+
+    def close(self) -> None:
+        self.residence.close()
+
+
+def _make_task(setup: Setup) -> Task:
+    settings = setup.config.task
+    if settings.name == "generate":
+        return Generate(setup, settings)
+    return ScoreTexts(setup, settings) if settings.name == "score" else Bench(setup, settings)

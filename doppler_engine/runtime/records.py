@@ -1,0 +1,51 @@
+"""The kinds of record that tasks read, and the check of one record."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from doppler_engine.config.schema import find_faults
+from doppler_engine.errors import InputError
+
+Record = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class RecordKind:
+    """A record has the keys of exactly one of `shapes`. A bare text stands for a record with the first."""
+
+    schema: str
+    shapes: tuple[tuple[str, ...], ...]
+    text_columns: tuple[str, ...]  # a CSV file has one of these
+    other_columns: tuple[str, ...]
+
+    def checked(self, record: Any) -> Record:
+        fields = {self.shapes[0][0]: record} if isinstance(record, str) else record
+        if not isinstance(fields, Mapping):
+            raise InputError(f"expected a text or a record, not {type(record).__name__}")
+        if faults := find_faults(dict(fields), self.schema):
+            raise InputError("; ".join(f"{key} {problem}" for key, problem in faults))
+        if fields.keys() & {key for shape in self.shapes for key in shape} not in map(set, self.shapes):
+            raise InputError(f"a record needs exactly one of: {'; '.join(' + '.join(shape) for shape in self.shapes)}")
+        return fields
+
+
+PROMPT_RECORD = RecordKind(
+    "prompt.json", (("prompt",), ("messages",), ("token_ids",)), ("prompt",), ("id", "stream", "expected")
+)
+SCORE_RECORD = RecordKind(
+    "score_record.json",
+    (("text",), ("token_ids",), ("context", "continuation"), ("context", "choices", "answer")),
+    ("text", "continuation"),
+    ("id", "context"),
+)
+
+
+@contextmanager
+def located(origin: str) -> Iterator[None]:
+    """Says where the record stands in any refusal."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error

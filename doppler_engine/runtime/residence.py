@@ -1,0 +1,52 @@
+"""The checkpoint and weights that stay loaded from one run to the next."""
+
+from collections.abc import Hashable
+from pathlib import Path
+
+from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.digests import FileStamp, stamp
+from doppler_engine.artifacts.sources import checkpoint_key, open_checkpoint
+from doppler_engine.backends.interface import Backend
+from doppler_engine.config.views import Config
+from doppler_engine.runtime.devices import ONLY_WORKER, open_backend
+
+
+class Residence:
+    """It holds one model at a time, so memory stays flat however many runs pass through."""
+
+    def __init__(self) -> None:
+        self.worker = ONLY_WORKER
+        self._checkpoint: tuple[Hashable, Checkpoint] | None = None
+        self._backend: tuple[Hashable, Backend] | None = None
+        self._stamps: dict[Path, FileStamp] = {}
+
+    def checkpoint(self, config: Config) -> Checkpoint:
+        key = checkpoint_key(config)
+        if (
+            not self._checkpoint
+            or self._checkpoint[0] != key
+            or any(stamp(path) != old for path, old in self._stamps.items())
+        ):
+            self.close()
+            self._checkpoint = key, open_checkpoint(config.model, config.seed)
+        self._checkpoint[1].forget_reads()
+        return self._checkpoint[1]
+
+    def backend(self, config: Config, checkpoint: Checkpoint) -> tuple[Backend, bool]:
+        """The backend for a resolved config, and whether an earlier run has used it."""
+        self._stamps |= {path: stamp(path) for path in checkpoint.files_read}
+        key = config.backend, config.kernels
+        if self._backend and self._backend[0] == key:
+            return self._backend[1], True
+        self._close_backend()
+        self._backend = key, open_backend(config)
+        return self._backend[1], False
+
+    def close(self) -> None:
+        self._checkpoint, self._stamps = None, {}
+        self._close_backend()
+
+    def _close_backend(self) -> None:
+        held, self._backend = self._backend, None
+        if held:
+            held[1].close()

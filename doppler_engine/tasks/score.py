@@ -1,0 +1,122 @@
+"""task=score"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, tee
+from typing import Any
+
+from doppler_engine.config.views import ScoreTask
+from doppler_engine.errors import InputError
+from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.records import Record, located
+from doppler_engine.runtime.results import Score
+from doppler_engine.runtime.sample import Window, WindowScore
+from doppler_engine.runtime.setup import Setup
+from doppler_engine.tasks.source import RecordSource
+from doppler_engine.tasks.task import Task
+from doppler_engine.text.stream import Detokenizer
+
+
+@dataclass(frozen=True)
+class _Item:
+    """What becomes one line of the results."""
+
+    id: str | int
+    choice: int
+    text: str
+    token_ids: list[int]
+    first_scored: int
+    is_answer: bool | None
+    metadata: Any
+
+
+class ScoreTexts(Task):
+    def __init__(self, setup: Setup, settings: ScoreTask) -> None:
+        self._setup = setup
+        self._settings = settings
+        self._start_tokens = setup.tokenizer.start_tokens()
+        self._source = RecordSource(settings)
+        self.input_files = self._source.files
+        self.sample_count = sum(1 for _ in self._items())
+
+    def run(self, model: LoadedModel, wanted: range) -> Iterator[Score]:
+        items, ahead = tee(islice(self._items(), wanted.start, wanted.stop))
+        events = model.batcher.run(window for item in ahead for window in self._windows(item))
+        scores = (event for event in events if isinstance(event, WindowScore))
+        for item in items:
+            yield self._score(item, list(islice(scores, len(self._window_ends(item)))))
+
+    def _items(self) -> Iterator[_Item]:
+        for origin, number, record in self._source:
+            with located(origin):
+                items = list(self._items_of(record, number))
+            yield from items
+
+    def _items_of(self, record: Record, number: int) -> Iterator[_Item]:
+        answer = record.get("answer")
+        if answer is not None and answer >= len(record["choices"]):
+            raise InputError(f"answer {answer} is not among the {len(record['choices'])} choices, which count from 0")
+        for choice, (text, token_ids, first_scored) in enumerate(self._tokenised(record)):
+            if first_scored >= len(token_ids):
+                raise InputError(f"{text!r} leaves no token to score: a sequence's first token has no probability")
+            self._setup.refuse_foreign(token_ids)
+            is_answer = None if answer is None else choice == answer
+            yield _Item(
+                record.get("id", number), choice, text, token_ids, first_scored, is_answer, record.get("metadata")
+            )
+
+    def _tokenised(self, record: Record) -> list[tuple[str, list[int], int]]:
+        tokenizer = self._setup.tokenizer
+        if "token_ids" in record:
+            token_ids = [int(token) for token in record["token_ids"]]
+            return [(tokenizer.decode(token_ids), token_ids, 1)]
+        if "text" in record:
+            return [(record["text"], self._encode(record["text"]), max(1, len(self._start_tokens)))]
+        continuations = record.get("choices") or [record["continuation"]]
+        return [(text, *self._continued(record["context"], text)) for text in continuations]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._start_tokens + self._setup.tokenizer.encode(text, add_special_tokens=False)
+
+    def _continued(self, context: str, continuation: str) -> tuple[list[int], int]:
+        """Tokenised together, as the model would meet them. A token that spans the join is scored."""
+        alone, joined = self._encode(context.rstrip(" ")), self._encode(context + continuation)
+        shared = next(
+            (index for index, pair in enumerate(zip(alone, joined, strict=False)) if pair[0] != pair[1]), len(alone)
+        )
+        if not shared:
+            raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
+        if len(joined) > self._settings.window:
+            raise InputError(
+                f"context and continuation have {len(joined)} tokens, more than task.window={self._settings.window}"
+            )
+        return joined, shared
+
+    def _window_ends(self, item: _Item) -> list[int]:
+        return [*range(self._settings.window, len(item.token_ids), self._settings.stride), len(item.token_ids)]
+
+    def _windows(self, item: _Item) -> Iterator[Window]:
+        """Each is as long as it may be, and begins with the start token if the text does."""
+        tokens, scored = item.token_ids, item.first_scored
+        start = self._start_tokens[:1] if tokens[:1] == self._start_tokens[:1] else []
+        for end in self._window_ends(item):
+            first = max(len(start), end - self._settings.window + len(start))
+            yield Window(f"record {item.id!r}, before token {end}", start + tokens[first:end], end - scored)
+            scored = end
+
+    def _score(self, item: _Item, windows: list[WindowScore]) -> Score:
+        logprobs = [logprob for window in windows for logprob in window.logprobs]
+        detokenizer = Detokenizer(self._setup.tokenizer, ())
+        return Score(
+            id=item.id,
+            sample=item.choice,
+            text=item.text,
+            token_ids=item.token_ids,
+            token_texts=[detokenizer.push(token) for token in item.token_ids],
+            logprobs=[*[None] * item.first_scored, *logprobs],
+            logprob=math.fsum(logprobs),
+            is_greedy=all(window.is_greedy for window in windows),
+            is_answer=item.is_answer,
+            metadata=item.metadata,
+        )
