@@ -75,8 +75,9 @@ fn main(invocation: Invocation) {
 
     for (var item = thread; item < PARTS * QUADS; item += SPLIT_KEYS) {
         let part = item / QUADS;
-        var values: array<vec4<f32>, {{ group_heads }}>;
-        var weights: array<f32, {{ group_heads }}>;
+        // In a loop, wgpu zeroes a variable without an initialiser only the first time round.
+        var values = array<vec4<f32>, {{ group_heads }}>();
+        var weights = array<f32, {{ group_heads }}>();
 {% for key in range(split_keys // parts) %}
         let value_{{ key }} = load_value(key_starts[part + {{ key }}u * PARTS], item % QUADS);
 {% for head in range(group_heads) %}

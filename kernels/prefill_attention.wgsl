@@ -1,6 +1,6 @@
 // Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, and keeps a
 // running softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block that lies wholly in a
-// token's future changes none of its bits, so the token's place in a tile does not matter.
+// token's future changes none of its bits, as long as the values are finite, so its place in a tile does not matter.
 //
 // A thread has four tokens, one in each component of a vec4. It scores them against four keys of a block,
 // and sums a few quads of the values for them.

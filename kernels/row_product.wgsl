@@ -43,8 +43,19 @@ fn across_subgroup(term: f32, width: u32) -> f32 {
 {% endif %}
 
 @compute @workgroup_size({{ lanes }})
-fn main(invocation: Invocation{{ ", @builtin(subgroup_size) subgroup_size: u32" if variant == "subgroup" }}) {
+{% if variant == "subgroup" %}
+fn main(
+    invocation: Invocation,
+    @builtin(subgroup_size) subgroup_size: u32,
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_invocation_id) place_in_subgroup: u32,
+) {
+    // WGSL does not say which threads of a workgroup form a subgroup, so lanes are numbered by subgroup.
+    let lane = subgroup * subgroup_size + place_in_subgroup;
+{% else %}
+fn main(invocation: Invocation) {
     let lane = invocation.thread;
+{% endif %}
     // Tiles of tokens that read the same rows run side by side, while those rows are in cache.
     let token_tiles = {{ "1u" if most_tokens <= tile_tokens else "(token_count() + TILE_TOKENS - 1u) / TILE_TOKENS" }};
     let first_token = group_index(invocation) % token_tiles * TILE_TOKENS;

@@ -120,14 +120,14 @@ class FolderCheckpoint(Checkpoint):
 
 class HubCheckpoint(FolderCheckpoint):
     def __init__(self, repository: str, revision: str) -> None:
-        folder = self._snapshot(repository, revision, list(_SMALL_FILES), ["config.json", "tokenizer.json"])
+        folder = _snapshot(repository, revision, list(_SMALL_FILES))
         super().__init__(repository, folder.name, folder)
 
     def _fetch(self, names: list[str]) -> None:
-        self._snapshot(self.source, self.folder.name, names, names)
+        _snapshot(self.source, self.folder.name, names)
 
-    @staticmethod
-    def _snapshot(repository: str, revision: str, wanted: list[str], needed: list[str]) -> Path:
-        from doppler_engine.artifacts.hub import fetch  # slow to import, and a folder does not need it
 
-        return fetch(repository, revision, wanted, lambda folder: all((folder / name).is_file() for name in needed))
+def _snapshot(repository: str, revision: str, names: list[str]) -> Path:
+    from doppler_engine.artifacts.hub import fetch  # slow to import, and a folder does not need it
+
+    return fetch(repository, revision, names)

@@ -1,7 +1,7 @@
 """Files from the Hugging Face hub. The cache is asked first, so a cached model needs no network."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -12,7 +12,7 @@ from doppler_engine.errors import InputError, refuse
 log = logging.getLogger(__name__)
 
 
-def fetch(repository: str, revision: str, names: Sequence[str], is_complete: Callable[[Path], bool]) -> Path:
+def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
     """The snapshot folder, named after its commit, with those of `names` that the repository has."""
 
     def snapshot(cached_only: bool) -> Path:
@@ -21,7 +21,7 @@ def fetch(repository: str, revision: str, names: Sequence[str], is_complete: Cal
         )
 
     try:
-        if is_complete(folder := snapshot(cached_only=True)):
+        if _is_complete(folder := snapshot(cached_only=True), names):
             return folder
     except HFValidationError as error:
         raise refuse("model.source", f"{repository!r} is neither a folder nor a hub id such as owner/name") from error
@@ -42,3 +42,12 @@ def fetch(repository: str, revision: str, names: Sequence[str], is_complete: Cal
         raise InputError(
             f"{repository} is not a folder, is not cached, and could not be downloaded: {reason}"
         ) from error
+
+
+def _is_complete(snapshot: Path, names: Sequence[str]) -> bool:
+    """Another program may have cached only some files. One that is not here must be known not to exist."""
+    repository, commit = snapshot.parents[1], snapshot.name
+    # With a cached listing of the repository, snapshot_download has checked this already.
+    return (repository / "trees" / f"{commit}.json").is_file() or all(
+        (snapshot / name).is_file() or (repository / ".no_exist" / commit / name).is_file() for name in names
+    )

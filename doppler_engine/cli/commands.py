@@ -17,7 +17,7 @@ class _Notices(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
-def execute(name: str, options: argparse.Namespace) -> None:
+def execute(name: str, options: argparse.Namespace) -> bool:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal gets what it can show. A file or pipe gets UTF-8, which is what we read back.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
@@ -26,6 +26,7 @@ def execute(name: str, options: argparse.Namespace) -> None:
     logger.addHandler(notices)
     try:
         {"run": _run, "check": _check, "devices": _devices}[name](options)
+        return True
     finally:
         logger.removeHandler(notices)
 

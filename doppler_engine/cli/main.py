@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -61,10 +62,12 @@ def _parse(arguments: Sequence[str]) -> tuple[str, argparse.Namespace]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     name, options = _parse(sys.argv[1:] if arguments is None else arguments)
+    # Schedulers and `timeout` end a process this way. It then leaves what Ctrl-C leaves.
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from doppler_engine.cli import commands
 
-        commands.execute(name, options)
+        succeeded = commands.execute(name, options)
         sys.stdout.flush()
     except DopplerError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -72,8 +75,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # the reader has merely gone, as `head` does
+            print(f"error: {error}", file=sys.stderr)
+        # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    return 0
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
+    return 0 if succeeded else 1

@@ -39,7 +39,8 @@ def choices(group: str, file: Path) -> list[str]:
 
 
 def unknown_choice(group: str, choice: str, known: list[str]) -> Fault:
-    return Fault(group, f"there is no choice {choice!r} (known: {', '.join(known)}){did_you_mean(choice, known)}")
+    advice = f"; for a checkpoint, use model.source={choice}" if group == "model" else did_you_mean(choice, known)
+    return Fault(group, f"there is no choice {choice!r} (known: {', '.join(known)}){advice}")
 
 
 def compose(file: Path, chosen: dict[str, str], primary: str = _PRIMARY) -> Tree:

@@ -7,7 +7,7 @@ from typing import Any
 
 from doppler_engine.bundled import CONF
 from doppler_engine.config.compose import BASE, compose, groups
-from doppler_engine.config.cross_checks import cross_faults
+from doppler_engine.config.cross_checks import KERNELS_OF_BACKEND, cross_faults
 from doppler_engine.config.interpolate import check_interpolations, escape, interpolate
 from doppler_engine.config.migrate import migrate
 from doppler_engine.config.overrides import apply_values, parse_overrides
@@ -74,15 +74,30 @@ def _standalone(tree: Tree, path: Path, chosen: dict[str, str]) -> Tree:
     mark_origins(tree, path.parent)
     if chosen:
         stock = compose(path, chosen, primary="base")
-        replaced = {*chosen, "kernels"} if "backend" in chosen else set(chosen)
-        if "task" in chosen:  # it decides which sections there are
+        # A choice may switch other groups along with it, and a task decides which sections there are.
+        plain = compose(path, {}, primary="base")
+        replaced = {group for group in groups() if group in chosen or stock.get(group) != plain.get(group)}
+        if "task" in chosen:
             replaced |= {group for group in groups() if (group in tree) != (group in stock)}
+        if "backend" in chosen and _name_of(tree, "kernels") != KERNELS_OF_BACKEND.get(stock["backend"]["name"]):
+            replaced.add("kernels")
         tree = {key: node for key, node in tree.items() if key not in replaced}
         tree |= {group: stock[group] for group in replaced if group in stock}
     return tree
 
 
+def _name_of(tree: Tree, group: str) -> Any:
+    return tree[group].get("name") if isinstance(tree.get(group), dict) else None
+
+
 def _with_validation(tree: Tree, faults: list[Fault]) -> list[Fault]:
+    faults = faults + [
+        Fault(
+            group, f"must be a mapping; to choose {tree[group]}, put `- {group}: {tree[group]}` in the `defaults:` list"
+        )
+        for group in groups()
+        if isinstance(tree.get(group), str)
+    ]
     reported = {fault.key for fault in faults}
     faults = faults + [fault for fault in find_faults(tree, "config.json") if fault.key not in reported]
     return faults + cross_faults(tree, faults)

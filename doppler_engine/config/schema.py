@@ -84,9 +84,8 @@ def _worded(error: ValidationError) -> Iterator[Fault]:
     if inner:
         for cause in inner:
             yield from _worded(cause)
-    elif error.validator in ("required", "dependentRequired"):
-        wanted = schema.get("required") or [key for keys in schema["dependentRequired"].values() for key in keys]
-        yield from (Fault(dotted([*path, key]), "is missing") for key in wanted if key not in found)
+    elif error.validator == "required":
+        yield from (Fault(dotted([*path, key]), "is missing") for key in schema["required"] if key not in found)
     elif error.validator == "not":
         yield Fault(dotted(path), schema["description"])
     elif error.validator == "additionalProperties":

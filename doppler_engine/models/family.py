@@ -32,7 +32,7 @@ class Family:
             raise InputError(
                 f"config.json: {heads} heads of width {head_dim} cannot share {kv_heads} rotated key heads"
             )
-        rotary = rope.read_rope(settings, values["rope_theta"], head_dim, values["context"])
+        rotary = rope.read_rope(settings, values["rope_theta"], head_dim, values["context"], ignored)
         layer = LayerSpec(
             AttentionSpec(heads, kv_heads, head_dim, values["attention_bias"], rotary),
             GatedFfnSpec(values["ffn"], values["ffn_bias"]),

@@ -1,7 +1,7 @@
 """RoPE's settings in all their spellings, and its table. Angles are float64 on the host: late positions need that."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,9 @@ class _Parameters:
         return float(value)
 
 
-def read_rope(settings: Mapping[str, Any], theta: float, head_dim: int, context: int) -> Rope:
+def read_rope(
+    settings: Mapping[str, Any], theta: float, head_dim: int, context: int, ignored: Collection[str] = ()
+) -> Rope:
     given: Any = next((settings[key] for key in SETTING_KEYS if settings.get(key)), {})
     if not isinstance(given, dict):
         raise InputError(f"config.json: RoPE's settings must be an object, not {given!r}")
@@ -56,8 +58,8 @@ def read_rope(settings: Mapping[str, Any], theta: float, head_dim: int, context:
     theta = parameters.number("rope_theta", theta)
     plain = Rope(theta ** (-np.arange(0, head_dim, 2) / head_dim), 1.0, context)
     rope = _SCALINGS[kind](plain, theta, parameters)
-    if parameters.unread:
-        raise InputError(f"config.json: RoPE of type {kind} does not understand {', '.join(parameters.unread)}")
+    if unknown := ", ".join(key for key in parameters.unread if key not in ignored):
+        raise InputError(f"config.json: RoPE of type {kind} does not understand {unknown}; see model.ignore_settings")
     return rope
 
 

@@ -25,8 +25,13 @@ class Weights:
         self._unused.discard(name)
         return self._checkpoint.tensor(name, shape)
 
+    def _is_unused(self, role: str) -> bool:
+        return f"{self._family.tensors[role]}.weight" in self._unused
+
     def embedding(self) -> Tensor:
-        return self._take("embedding", None, "weight", self._spec.vocabulary, self._spec.hidden)
+        # A tied model may store its one matrix under either name.
+        as_head = self._spec.tied_head and self._is_unused("head") and not self._is_unused("embedding")
+        return self._take("head" if as_head else "embedding", None, "weight", self._spec.vocabulary, self._spec.hidden)
 
     def norm(self, role: str, layer: int | None) -> Norm:
         return Norm(self._take(role, layer, "weight", self._spec.hidden), self._spec.norm_eps)
@@ -37,7 +42,7 @@ class Weights:
 
     def head(self, embedding: Tensor) -> Projection:
         tied = Projection(embedding, None)
-        if self._spec.tied_head and f"{self._family.tensors['head']}.weight" not in self._unused:
+        if self._spec.tied_head and not self._is_unused("head"):
             return tied
         stored = self.projection("head", None, self._spec.vocabulary, self._spec.hidden, bias=False)
         if self._spec.tied_head:

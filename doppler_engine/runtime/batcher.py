@@ -50,6 +50,7 @@ class Batcher:
                     sent = 0
                     yield head.result
                 elif head.sequence.has_ended:
+                    self.stop("NaN or infinity may have reached the prefix cache; make a new Engine")
                     raise RunError(
                         f"{head}: the logits are NaN or infinite; try kv_cache.dtype=f32, and check the weights"
                     )

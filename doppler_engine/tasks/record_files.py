@@ -55,8 +55,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read_csv(path: Path, kind: RecordKind) -> Numbered:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
-    skipped, delimiter, header = _find_header(path, kind)
-    rows = csv.reader(islice(read_lines(path), skipped, None), delimiter=delimiter, strict=True)
+    skipped, dialect, header = _find_header(path, kind)
+    rows = csv.reader(islice(read_lines(path), skipped, None), strict=True, **dialect)
     number = skipped + 1
     try:
         for row in rows:
@@ -67,18 +67,21 @@ def _read_csv(path: Path, kind: RecordKind) -> Numbered:
         raise InputError(f"{path}, line {number}: {error}") from error
 
 
-def _find_header(path: Path, kind: RecordKind) -> tuple[int, str, list[str]]:
-    """The header's line, the delimiter and the columns. The header is the first line that names a text column."""
+def _find_header(path: Path, kind: RecordKind) -> tuple[int, dict[str, Any], list[str]]:
+    """The header's line, dialect and columns. Only titles, which fill one cell, may stand above it."""
+    widest = dict.fromkeys(_DELIMITERS, 0)
     for number, line in enumerate(islice(read_lines(path), _LINES_ABOVE_HEADER), start=1):
         for delimiter in _DELIMITERS:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+            cells = [cell.strip() for cell in next(csv.reader([line], **dialect), [])]
             header = [
                 cell.lower() if cell.lower() in kind.text_columns + kind.other_columns else cell for cell in cells
             ]
-            if set(kind.text_columns) & set(header):
+            if set(kind.text_columns) & set(header) and widest[delimiter] <= 1:
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise InputError(f"{path}, line {number}: the column {repeated[0]} appears twice")
-                return number, delimiter, header
+                return number, dialect, header
+            widest[delimiter] = max(widest[delimiter], sum(map(bool, cells)))
     raise InputError(f"{path}: found no header with a `{'` or `'.join(kind.text_columns)}` column")
 
 

@@ -71,10 +71,22 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _normalised(message: Message) -> Message:
     """OpenAI writes a tool call's arguments as JSON text and its content as null. Templates expect neither."""
-    message = {**message, "content": "" if message.get("content") is None else message["content"]}
+    message = {**message, "content": _text_of(message)}
     if message.get("tool_calls"):
         message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
     return message
+
+
+def _text_of(message: Message) -> str:
+    content = message.get("content")
+    if content is None and message.get("tool_calls"):
+        return ""
+    parts: list[Any] = content if isinstance(content, list) else [{"type": "text", "text": content}]
+    if not all(
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts
+    ):
+        raise InputError(f"a {message['role']} message needs `content` that is a text, or a list of parts of type text")
+    return "".join(part["text"] for part in parts)
 
 
 def _with_parsed_arguments(call: Any) -> Any:

@@ -131,3 +131,16 @@ def test_imports_are_made_only_when_needed(experiment):
     report = "main(); print(sorted({'numpy', 'torch', 'wgpu'} & sys.modules.keys()))"
     assert in_new_process(report, "check").stdout.splitlines()[-1] == "[]"
     assert in_new_process(report, "run", experiment).stdout.splitlines()[-1] == "['numpy']"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_gets_a_message():
+    process = in_new_process("sys.stdout = open('/dev/full', 'w'); sys.exit(main())", "check")
+    assert (process.returncode, process.stderr) == (1, "error: [Errno 28] No space left on device\n")
+
+
+def test_sigterm_leaves_a_receipt(experiment):
+    kill = "import os, doppler_engine.cli.display as d; d.RunDisplay.text = lambda *_: os.kill(os.getpid(), 15)"
+    process = in_new_process(f"{kill}; sys.exit(main())", "run", experiment, "output.dir=out")
+    assert process.returncode == 130
+    assert '"status": "interrupted"' in Path("out/receipt.json").read_text()

@@ -140,6 +140,9 @@ def fake_hub(checkpoints, tmp_path, monkeypatch):
             (repository / "refs" / "main").write_text(COMMIT)
             for path in files:
                 shutil.copy(path, repository / "snapshots" / COMMIT)
+            (absent := repository / ".no_exist" / COMMIT).mkdir(parents=True, exist_ok=True)
+            for lacking in set(allow_patterns) - {path.name for path in files}:
+                (absent / lacking).touch()
         return huggingface_hub.snapshot_download(
             name, revision=revision, cache_dir=tmp_path / "cache", local_files_only=True
         )
@@ -162,6 +165,28 @@ def test_a_hub_revision_is_saved_as_a_commit_and_a_cached_model_needs_no_network
     assert {"key": "model.revision", "value": COMMIT}.items() <= json.loads((run.dir / "receipt.json").read_text())[
         "decisions"
     ][1].items()
+
+
+def test_a_partly_cached_model_is_completed(fake_hub, tmp_path):
+    whole = sample("owner/tiny", "task.chat=true")
+    for name in (INDEX, "tokenizer_config.json"):
+        (tmp_path / "cache" / "models--owner--tiny" / "snapshots" / COMMIT / name).unlink()
+        assert sample("owner/tiny", "task.chat=true") == whole
+
+
+def test_a_tied_model_may_store_its_matrix_as_the_head(checkpoints, tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    folder = tiny.write_checkpoint(tmp_path / "model", dtype="F16", tie_word_embeddings=True, edit=rename)
+    assert sample(folder) == sample(checkpoints("tied_f16_sharded"))
+
+
+def test_an_unknown_rope_parameter_can_be_vouched_for(checkpoints, tmp_path):
+    folder = tiny.write_checkpoint(
+        tmp_path / "model", rope_scaling=tiny.VARIANTS["yarn"]["rope_scaling"] | {"finetuned": True}
+    )
+    assert sample(folder, "model.ignore_settings=[finetuned]") == sample(checkpoints("yarn"))
 
 
 def test_a_bad_prompt_is_refused_before_the_weights_are_downloaded(fake_hub):

@@ -168,3 +168,29 @@ def test_loading_holds_no_second_copy_of_the_weights(name, most_bytes, request):
         assert tracemalloc.get_traced_memory()[1] < most_bytes
     finally:
         tracemalloc.stop()
+
+
+def test_uploads_wait_before_wgpu_has_staged_much(device, monkeypatch):
+    """wgpu keeps a host copy of each write until it has run, which tracemalloc cannot see."""
+    staged, write, wait = [0], device.handle.queue.write_buffer, device.wait
+
+    def counting_write(buffer, offset, data):
+        staged[-1] += data.nbytes
+        write(buffer, offset, data)
+
+    monkeypatch.setattr(device.handle.queue, "write_buffer", counting_write)
+    monkeypatch.setattr(device, "wait", lambda: (staged.append(0), wait()))
+    de.Engine(de.load_config(None, [*PORTABLE, "model.source=random:135m", "scheduler.max_batch=1"])).close()
+    assert sum(staged) > 269e6
+    assert max(staged) <= 48 * 2**20
+
+
+def test_ctrl_c_inside_the_mapping_callback_is_not_lost(device, configure, monkeypatch):
+    class Interrupted(dict):
+        def __setitem__(self, key, value):
+            raise KeyboardInterrupt
+
+    with de.Engine(configure(*PORTABLE)) as engine:
+        monkeypatch.setattr("doppler_engine.backends.wgpu.direct_queue._mapped", Interrupted())
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(["Hi"])

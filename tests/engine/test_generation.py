@@ -76,6 +76,8 @@ def test_top_logprobs_are_ranked_and_hold_the_greedy_token(backend, configure):
         ({"token_ids": [277]}, "token 277 is outside"),
         ({"token_ids": []}, "token_ids must be"),
         ({"messages": [{"content": "x"}]}, "messages.0.role is missing"),
+        ({"messages": [{"role": "user", "contents": "x"}]}, "needs `content`"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "parts of type text"),
         ({"prompt": "x", "metadata": [float("nan")]}, "metadata.0"),
         ("\ud800", "not valid Unicode"),
         (7, "not int"),
@@ -123,8 +125,10 @@ def scaled(name, factor):
 
 def test_nan_logits_end_the_run(backend, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model", edit=scaled("model.layers.1.mlp.down_proj.weight", np.nan))
-    with pytest.raises(de.RunError, match="NaN or infinite"):
-        tiny.generate(tiny.config(folder, backend), ["Hi"])
+    with de.Engine(tiny.config(folder, backend)) as engine:
+        for words in ("NaN or infinite", "make a new Engine"):
+            with pytest.raises(de.RunError, match=words):
+                engine.generate(["Hi"])
 
 
 def test_residuals_may_pass_the_range_of_f16_but_an_f16_cache_may_not(backend, tmp_path):

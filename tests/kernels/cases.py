@@ -183,6 +183,15 @@ def _entries():
             f"{set_name}-attention-low_limits", split, "generated", kernels, LOW_LIMITS | {"max_binding_bytes": 36_000}
         )
     portable = KERNEL_SETS["portable"]
+    smallest = replace(
+        portable, decode_attention=views.DecodeAttention(16, 1), prefill_attention=views.PrefillAttention(4, 4)
+    )
+    largest = replace(
+        portable, decode_attention=views.DecodeAttention(256, 3), prefill_attention=views.PrefillAttention(20, 96)
+    )
+    wide = replace(ATTENTIONS["f16"], head_dim=72, cache_dtype="f32")
+    yield Entry("attention-smallest_tiles", wide, "generated", smallest)
+    yield Entry("attention-largest_tiles", ATTENTIONS["grouped"], "generated", largest)
     yield Entry("attention-long_context", LONG_CONTEXT, "generated", portable)
     yield Entry(
         "public_encoding",

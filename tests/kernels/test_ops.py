@@ -1,5 +1,6 @@
 """Every kernel variant against NumPy, and the forms of a kernel against each other."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -70,3 +71,9 @@ def test_a_folded_grid_covers_the_dispatch_within_the_limit(workgroups):
     grid = fold_grid(workgroups, 16)
     assert max(grid) <= 16
     assert workgroups <= np.prod(grid) < workgroups + grid[1] * grid[2]
+
+
+def test_no_kernel_counts_on_a_variable_being_zeroed_inside_a_loop():
+    """wgpu zeroes such a variable only once. Deeper than a function's top level, each needs an initialiser."""
+    lines = [line for path in KERNELS.rglob("*.wgsl") for line in path.read_text().splitlines()]
+    assert [line for line in lines if re.match(r" {8,}var [^=]*$", line)] == []

@@ -46,9 +46,15 @@ def test_csv_as_spreadsheets_save_it(delimiter, tmp_path):
         ("p.csv", "id,prompt\n1,", "line 2: the prompt is empty"),
         ("p.csv", "prompt,Prompt\na,b", "appears twice"),
         ("p.csv", "question\nHi", "no header with a `prompt` column"),
+        ("p.csv", "text,kind\nhello,prompt\nfoo,answer", "no header"),
         ("p.xlsx", "", r"\.jsonl, \.csv, \.txt"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line(name, content, words, tmp_path):
     with pytest.raises(de.InputError, match=words):
         records(tmp_path, name, content, "latin-1")
+
+
+def test_spaces_after_the_delimiter_count_as_they_do_in_the_header(tmp_path):
+    assert records(tmp_path, "p.csv", 'id, prompt\n1, "Hi, there"') == [(2, {"prompt": "Hi, there", "id": "1"})]
+    assert records(tmp_path, "p.csv", "id,prompt\n1, Hi") == [(2, {"prompt": " Hi", "id": "1"})]

@@ -44,7 +44,7 @@ def assert_same_fields(view, schema):
     elif "properties" in schema:
         fields = dataclasses.fields(view)
         assert [field.name for field in fields] == list(schema["properties"])
-        with_some_tasks = schema.get("else", {}).get("dependentRequired", {}).get("task", [])
+        with_some_tasks = schema.get("else", {}).get("then", {}).get("required", [])
         assert sorted(schema["properties"]) == sorted(schema["required"] + with_some_tasks)
         assert schema["additionalProperties"] is False
         assert all(field.default is field.default_factory is dataclasses.MISSING for field in fields)

@@ -126,3 +126,8 @@ def test_tool_calls_in_openai_form_reach_the_template_as_mappings():
 def test_a_failing_template_is_reported(template, words):
     with pytest.raises(de.InputError, match=words):
         render(template)
+
+
+def test_text_parts_are_joined():
+    message = {"role": "user", "content": [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]}
+    assert render("{{ messages[0].content }}", [message]) == "Why?"

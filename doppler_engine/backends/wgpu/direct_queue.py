@@ -14,6 +14,8 @@ from doppler_engine.errors import RunError
 
 # The outcome of each finished mapping, by its buffer's address.
 _mapped: dict[int, int] = {}
+# Ctrl-C can strike inside the callback, which cannot raise. It is kept here and raised from `collect`.
+_interruptions: list[BaseException] = []
 
 
 def _address(pointer: Any) -> int:
@@ -24,12 +26,17 @@ def _record_mapping(status: int, message: Any, buffer: Any, unused: Any) -> None
     _mapped[_address(buffer)] = status
 
 
-_on_mapped = ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _record_mapping)
+_on_mapped = ffi.callback(
+    "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)",
+    _record_mapping,
+    onerror=lambda kind, error, traceback: _interruptions.append(error or kind()),
+)
 
 
 class DirectQueue(StepQueue):
     def __init__(self, device: Device, reports: Any, ring: Sequence[Any]) -> None:
         super().__init__(device, reports, ring)
+        _interruptions.clear()
         self._callback = ffi.new("WGPUBufferMapCallbackInfo *")
         self._callback.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self._callback.callback = _on_mapped
@@ -73,9 +80,11 @@ class DirectQueue(StepQueue):
     def collect(self) -> bytes:
         readable, index = self._in_flight.popleft()
         buffer = readable._internal
-        while (status := _mapped.pop(_address(buffer), None)) is None:
+        while not _interruptions and _address(buffer) not in _mapped:
             libf.wgpuDevicePoll(self._device._internal, True, index)
-        if status != lib.WGPUMapAsyncStatus_Success:
+        if _interruptions:
+            raise _interruptions.pop()
+        if _mapped.pop(_address(buffer)) != lib.WGPUMapAsyncStatus_Success:
             raise RunError("the GPU gave no result: the device was lost or ran out of memory")
         data = bytes(ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer, 0, readable.size), readable.size))
         lib.wgpuBufferUnmap(buffer)
