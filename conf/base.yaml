@@ -7,6 +7,8 @@ defaults:
   - kv_cache: paged
   - scheduler: standard
   - task: generate
+  - launcher: null
+  - sweeper: null
   - _self_
 
 schema_version: 1

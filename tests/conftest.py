@@ -1,7 +1,10 @@
 import functools
+from pathlib import Path
 
 import pytest
 
+from doppler_engine.cli.main import main
+from doppler_engine.config.save import config_yaml
 from doppler_engine.runtime.devices import adapters
 from tests.support import tiny
 
@@ -66,3 +69,24 @@ def checkpoints(tmp_path_factory):
 def configure(checkpoints):
     """A config for the plain tiny checkpoint on NumPy, with further overrides."""
     return lambda *overrides: tiny.config(checkpoints("plain"), *overrides)
+
+
+@pytest.fixture
+def doppler(capsys):
+    """Runs the command here, and returns its exit status, stdout and stderr."""
+
+    def doppler(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return doppler
+
+
+@pytest.fixture
+def experiment(configure):
+    """A complete config file for the plain tiny checkpoint."""
+    Path("experiment.yaml").write_text(config_yaml(configure()))
+    return "experiment.yaml"

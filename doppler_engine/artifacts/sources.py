@@ -13,10 +13,13 @@ def checkpoint_key(config: Config) -> tuple[object, ...]:
     return config.model.source, config.model.revision, config.seed if config.model.source.startswith(PREFIX) else None
 
 
+def is_hub_id(source: str) -> bool:
+    """Loading a config makes every path absolute, so what is still relative is a hub id."""
+    return not Path(source).is_absolute() and not source.startswith(PREFIX)
+
+
 def open_checkpoint(model: Model, seed: int) -> Checkpoint:
-    # Loading a config makes every path absolute, so what is still relative is a hub id.
-    folder = Path(model.source)
-    if not folder.is_absolute() and not model.source.startswith(PREFIX):
+    if is_hub_id(model.source):
         if model.revision is None:
             raise refuse("model.revision", f"{model.source} is not a folder, and a hub id needs a revision or `auto`")
         return HubCheckpoint(model.source, "main" if model.revision == "auto" else model.revision)
@@ -24,6 +27,6 @@ def open_checkpoint(model: Model, seed: int) -> Checkpoint:
         raise refuse("model.revision", f"only a hub id has revisions; use null with {model.source}")
     if model.source.startswith(PREFIX):
         return RandomCheckpoint(model.source, seed)
-    if not folder.is_dir():
+    if not (folder := Path(model.source)).is_dir():
         raise refuse("model.source", f"{folder} is not a folder" if folder.exists() else f"{folder} does not exist")
     return FolderCheckpoint(model.source, None, folder)

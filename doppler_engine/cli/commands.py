@@ -1,20 +1,30 @@
-"""The commands. Results go to stdout; progress and notices go to stderr."""
+"""The commands. Each returns whether it succeeded. Results go to stdout; progress and notices go to stderr.
+
+Each imports what it needs, so that none waits for the others' libraries.
+"""
 
 import argparse
 import io
 import logging
+import os
 import sys
-from pathlib import Path
+from contextlib import closing
 
-from doppler_engine.config.load import load_with_prompts
-from doppler_engine.config.save import config_yaml
-from doppler_engine.config.views import Config
+from doppler_engine.errors import InputError
 
 
 class _Notices(logging.Handler):
+    """Says each thing once: the jobs of a sweep mostly decide alike."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        message = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if message not in self._said:
+            self._said.add(message)
+            print(message, file=sys.stderr)
 
 
 def execute(name: str, options: argparse.Namespace) -> bool:
@@ -25,39 +35,107 @@ def execute(name: str, options: argparse.Namespace) -> bool:
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     try:
-        {"run": _run, "check": _check, "devices": _devices}[name](options)
-        return True
+        commands = {
+            "run": _run,
+            "sweep": _sweep,
+            "check": _check,
+            "replay": _replay,
+            "diff": _diff,
+            "devices": _devices,
+        }
+        return commands[name](options)
     finally:
         logger.removeHandler(notices)
 
 
-def _config(options: argparse.Namespace) -> Config:
+def _config_arguments(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
+    """The file, the overrides and the prompts."""
     arguments: list[str] = options.arguments
     first = arguments[0] if arguments else "="
-    has_file = Path(first).is_file() if "=" in first else not first.startswith("~") or "/" in first
-    return load_with_prompts(first if has_file else None, arguments[has_file:], options.prompt)
+    is_deletion = first.startswith("~") and "/" not in first
+    has_file = os.path.isfile(first) if "=" in first else not is_deletion  # noqa: PTH113 (it accepts any length)
+    return first if has_file else None, arguments[has_file:], options.prompt
 
 
-def _run(options: argparse.Namespace) -> None:
-    config = _config(options)
-    from doppler_engine.cli.display import RunDisplay
+def _run(options: argparse.Namespace) -> bool:
+    from doppler_engine.config.load import load_with_prompts
+
+    config = load_with_prompts(*_config_arguments(options))
+    from doppler_engine.cli.run_display import RunDisplay
     from doppler_engine.experiments.run import run_watched
 
     with RunDisplay(config.task.name) as display:
         finished = run_watched(config, display)
     display.summarise(finished)
+    return True
 
 
-def _check(options: argparse.Namespace) -> None:
-    config = _config(options)
+def _sweep(options: argparse.Namespace) -> bool:
+    from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
+    from doppler_engine.config.sweep_load import load_sweep
+    from doppler_engine.experiments.check import check_records
+    from doppler_engine.experiments.sweep.record import SweepRecord
+    from doppler_engine.experiments.sweep.sweep import create_sweep, run_sweep
+
+    if options.resume:
+        if options.arguments or options.prompt or options.dry_run:
+            raise InputError("--resume takes only the folder: a sweep's jobs are frozen when it starts")
+        sweep = SweepRecord.open(options.resume)
+    else:
+        plan = load_sweep(*_config_arguments(options))
+        check_records(*(config for _, config in plan.jobs))
+        if options.dry_run:
+            list_jobs(plan)
+            return True
+        sweep = create_sweep(plan)
+    with SweepDisplay() as display:
+        rows = run_sweep(sweep, display)
+    display.summarise(rows)
+    return all(row["status"] == "complete" for row in rows)
+
+
+def _check(options: argparse.Namespace) -> bool:
+    from doppler_engine.config.load import load_with_prompts
+    from doppler_engine.config.save import config_yaml
+    from doppler_engine.config.sweep_load import describes_sweep, load_sweep
     from doppler_engine.experiments.check import check_device, check_records
 
-    check_device(config)
-    check_records(config)
-    print(config_yaml(config), end="")
+    file, overrides, prompts = _config_arguments(options)
+    if describes_sweep(file, overrides):
+        configs = [config for _, config in load_sweep(file, overrides, prompts).jobs]
+    else:
+        configs = [load_with_prompts(file, overrides, prompts)]
+        check_device(configs[0])
+    check_records(*configs)
+    print("---\n".join(map(config_yaml, configs)), end="")
+    return True
 
 
-def _devices(options: argparse.Namespace) -> None:
+def _replay(options: argparse.Namespace) -> bool:
+    from doppler_engine.experiments.replay import ReplayOptions, replay_folder
+    from doppler_engine.experiments.workbench import Workbench
+
+    holds = True
+    with closing(Workbench()) as bench:
+        for label, verdict in replay_folder(
+            bench, options.folder, ReplayOptions(options.overrides, options.sample, options.tolerance)
+        ):
+            print("\n  ".join([label + verdict.summary, *verdict.details]), flush=True)
+            holds &= verdict.holds
+    return holds
+
+
+def _diff(options: argparse.Namespace) -> bool:
+    from doppler_engine.experiments.diff import diff_runs
+    from doppler_engine.experiments.folder import StoredRun
+
+    diff = diff_runs(StoredRun(options.first), StoredRun(options.second))
+    for name, lines in diff.sections.items():
+        print("\n  ".join([f"{name}:", *lines]) if lines else f"{name}: the same")
+    return diff.is_same
+
+
+def _devices(options: argparse.Namespace) -> bool:
     from doppler_engine.runtime.devices import adapters, automatic_backend, usable_cores
 
     for adapter in adapters():
@@ -67,3 +145,4 @@ def _devices(options: argparse.Namespace) -> None:
         print(f"       kernels: {kernels}; largest buffer: {adapter.max_binding_bytes / 2**20:,.0f} MiB")
     print(f"numpy  the CPU, {usable_cores()} usable cores")
     print("backend=auto chooses {}: {}".format(*automatic_backend()))
+    return True

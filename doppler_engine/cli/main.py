@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.version import __version__
@@ -15,9 +16,17 @@ examples:
   doppler run --prompt "Hello, world!" sampling=creative seed=3
   doppler run experiment.yaml backend=numpy      a file, with a group switched
   doppler run task=bench model.source=random:1b  speed, with nothing to download
+  doppler sweep sampling.temperature=0.5,1.0 seed=0,1,2
+  doppler replay runs/NAME                       is it still the same, bit for bit?
   doppler check > experiment.yaml                a complete config to edit
 
-exit status: 0 success, 1 the run failed, 2 bad config or input"""
+exit status: 0 success, 1 a run, job or comparison failed, 2 bad config or input"""
+
+
+def _tolerance(text: str) -> float:
+    if not float(text) >= 0:
+        raise ValueError(text)
+    return float(text)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -29,25 +38,43 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     parser.add_argument("--version", action="version", version=f"doppler-engine {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in (
-        ("run", "run a config and save a run folder"),
-        ("check", "validate a config and print it in full; load nothing"),
-    ):
-        usage = f"doppler {name} [FILE.yaml] [key=value ...] [--prompt TEXT]..."
-        command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
-        command.add_argument(
+
+    def command(name: str, summary: str, usage: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, usage=f"doppler {name} {usage}", allow_abbrev=False
+        )
+
+    config_usage = "[FILE.yaml] [key=value ...] [--prompt TEXT]..."
+    run = command("run", "run a config and save a run folder", config_usage)
+    sweep = command(
+        "sweep", "run a config at each combination of values", "[FILE.yaml] [key=a,b ...] [--dry-run] | --resume DIR"
+    )
+    check = command("check", "validate a config and print it in full; load nothing", config_usage)
+    for each in (run, sweep, check):
+        each.add_argument(
             "arguments",
             nargs="*",
             metavar="FILE.yaml, key=value",
             help="a config file (or none, for the stock config), then overrides such as seed=3 or backend=numpy",
         )
-        command.add_argument(
+        each.add_argument(
             "--prompt",
             action="append",
             default=[],
             metavar="TEXT",
             help="a prompt, taken literally, in place of task.prompts; may be repeated",
         )
+    sweep.add_argument("--dry-run", action="store_true", help="validate and list the jobs; run nothing")
+    sweep.add_argument("--resume", type=Path, metavar="DIR", help="finish the sweep in this folder")
+
+    replay = command("replay", "run a run or a sweep again, and compare", "DIR [key=value ...] [--sample ID[:N]]")
+    replay.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")
+    replay.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as backend=numpy")
+    replay.add_argument("--sample", metavar="ID[:N]", help="only the results with this id, or only its sample N")
+    replay.add_argument("--tolerance", type=_tolerance, help="how far a log-probability may move on another device")
+    diff = command("diff", "show how two runs differ", "RUN_A RUN_B")
+    diff.add_argument("first", type=Path, metavar="RUN_A")
+    diff.add_argument("second", type=Path, metavar="RUN_B")
     commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
     return parser, commands.choices
 

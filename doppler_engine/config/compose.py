@@ -24,6 +24,9 @@ from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean, 
 from doppler_engine.textfile import read_text
 
 BASE = CONF / "base.yaml"
+HYDRA_IS_FIXED = (
+    "is Hydra's own, which could run code; for a sweep, use `sweep.grid`, `launcher=joblib` or `sweeper=optuna`"
+)
 _PRIMARY = "__primary__"
 # OmegaConf drops a `???` when it merges, even one that was quoted to be text.
 _QUESTION_MARKS = "\0???"
@@ -88,7 +91,7 @@ def _hydra_defaults(entries: Any, is_top_level: bool) -> list[Any]:
     for entry in entries:
         name = entry if isinstance(entry, str) else next(iter(entry))
         if re.search(r"\bhydra\b", name):
-            raise refuse("defaults", f"{name}: Hydra's own settings cannot be changed")
+            raise refuse("defaults", f"{name} {HYDRA_IS_FIXED}")
         if inherits and isinstance(entry, dict) and name.lstrip("/") in groups():
             overriding.append({f"override {name}": entry[name]})
         else:
@@ -122,7 +125,7 @@ class _Source(ConfigSource):
         tree = read_yaml(path)
         faults = check_interpolations(tree)
         if "hydra" in tree:
-            faults.append(Fault("hydra", "Hydra's own settings cannot be changed"))
+            faults.append(Fault("hydra", HYDRA_IS_FIXED))
         if faults:
             raise ConfigError(faults, f"These are in {path}.")
         if "defaults" in tree:

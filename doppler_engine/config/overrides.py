@@ -3,83 +3,121 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from doppler_engine.config.compose import choices, groups, unknown_choice
+from doppler_engine.config.compose import HYDRA_IS_FIXED, choices, groups, unknown_choice
 from doppler_engine.config.interpolate import check_interpolations, escape
 from doppler_engine.config.tree import Tree, to_tree
 from doppler_engine.errors import Fault
 
-_DELETE = object()
+MAX_JOBS = 10_000
+_DELETE = "\0delete"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A key with several values. `values` is None for an interval, which only a search can sample."""
+
+    key: str
+    values: list[Any] | None
+    expression: str
+
+    def refusal(self) -> Fault:
+        return _unreadable(f"{self.key}={self.expression}", "lists several values, which is for `doppler sweep`")
 
 
 @dataclass
 class Overrides:
     chosen: dict[str, str] = field(default_factory=dict)
     values: list[tuple[str, Any]] = field(default_factory=list)
+    axes: list[Axis] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
+    def add(self, key: str, value: Any, file: Path) -> None:
+        if key in groups() and not isinstance(value, dict):
+            if str(value) in (known := choices(key, file)):
+                self.chosen[key] = str(value)
+            else:
+                self.faults.append(unknown_choice(key, str(value), known))
+        elif faults := check_interpolations(value, (key,)):
+            self.faults += faults
+        else:
+            self.values.append((key, value))
 
-def parse_overrides(arguments: Sequence[str], file: Path) -> Overrides:
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+def parse_overrides(arguments: Sequence[str], file: Path, prompts: Sequence[str] = ()) -> Overrides:
+    """Any `prompts` become `task.prompts`, literally."""
     parsed = Overrides()
-    parser = OverridesParser.create()
     for argument in arguments:
         try:
-            override = parser.parse_overrides([argument])[0]
+            override = _parser().parse_overrides([argument])[0]
+            key = override.get_key_element().lstrip("+~")
+            if key.startswith(("hydra.", "hydra/")):
+                parsed.faults.append(Fault(key, HYDRA_IS_FIXED))
+            elif override.is_sweep_override():
+                parsed.axes.append(Axis(key, _listed(override), argument.partition("=")[2]))
+            elif override.is_delete():
+                parsed.values.append((key, _DELETE))
+            else:
+                parsed.add(key, to_tree(override.value()), file)
         except HydraException:
             parsed.faults.append(_unreadable(argument, "cannot be read as it stands"))
-            continue
-        key = override.get_key_element().lstrip("+~")
-        if override.is_sweep_override():
-            parsed.faults.append(_unreadable(argument, "lists several values, but a run takes one"))
-        elif override.is_delete():
-            parsed.values.append((key, _DELETE))
-        elif key in groups() and not isinstance(override.value(), dict):
-            choice, known = str(override.value()), choices(key, file)
-            if choice in known:
-                parsed.chosen[key] = choice
-            else:
-                parsed.faults.append(unknown_choice(key, choice, known))
-        else:
-            value = to_tree(override.value())
-            faults = check_interpolations(value, (key,))
-            parsed.faults += faults
-            if not faults:
-                parsed.values.append((key, value))
+    if prompts:
+        if "task.prompts" in (*dict(parsed.values), *(axis.key for axis in parsed.axes)):
+            parsed.faults.append(Fault("task.prompts", "is given twice, by --prompt and by task.prompts="))
+        parsed.values.append(("task.prompts", [escape(prompt) for prompt in prompts]))
     return parsed
 
 
-def apply_values(tree: Tree, origins: dict[str, Path], values: list[tuple[str, Any]]) -> list[Fault]:
+def _listed(override: Override) -> list[Any] | None:
+    if override.is_interval_sweep():
+        return None
+    spellings = islice(override.sweep_string_iterator(), MAX_JOBS + 1)
+    return [to_tree(_parser().parse_overrides([f"key={spelling}"])[0].value()) for spelling in spellings]
+
+
+def apply_values(tree: Tree, origins: dict[str, str], values: Sequence[tuple[str, Any]]) -> list[Fault]:
     """Set or delete values. An unknown key is set too: validation then reports it along with the other faults."""
     faults = []
     for key, value in values:
+        # The keys of these two mappings have dots of their own.
+        path = key.split(".", 2 if key.startswith(("sweep.grid.", "sweep.paired.")) else -1)
         try:
-            _apply(tree, origins, key, value)
+            _apply(tree, origins, path, value)
         except (LookupError, TypeError, ValueError):
             faults.append(Fault(key, "there is no such key"))
     return faults
 
 
-def _apply(tree: Tree, origins: dict[str, Path], key: str, value: Any) -> None:
-    *parents, last = key.split(".")
+def _apply(tree: Tree, origins: dict[str, str], path: list[str], value: Any) -> None:
+    *parents, last = path
     node: Any = tree
     for name in parents:
-        node = node.setdefault(name, {}) if isinstance(node, dict) else node[int(name)]
+        if isinstance(node, dict) and node.get(name) is None:
+            node[name] = {}
+        node = node[name if isinstance(node, dict) else int(name)]
     index = last if isinstance(node, dict) else int(last)
-    if value is _DELETE:
+    if value == _DELETE:
         del node[index]
     elif value and isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(last), dict):
         # As in Hydra, a mapping is merged into the one that is there.
         for name, child in value.items():
-            _apply(tree, origins, f"{key}.{name}", child)
+            _apply(tree, origins, [*path, name], child)
     else:
         node[index] = value
-        origins.pop(key, None)
+        origins.pop(".".join(path), None)
 
 
 def _unreadable(argument: str, problem: str) -> Fault:

@@ -23,10 +23,10 @@ def mark_origins(node: Any, folder: Path) -> None:
         for key, child in list(node.items()):
             mark_origins(child, folder)
             if key in _PATH_FIELDS:
-                node[key + _ORIGIN] = folder
+                node[key + _ORIGIN] = str(folder)
 
 
-def take_origins(node: Any, prefix: str = "") -> dict[str, Path]:
+def take_origins(node: Any, prefix: str = "") -> dict[str, str]:
     """Remove the marks, and return them by dotted key."""
     origins = {}
     for key in list(node) if isinstance(node, dict) else ():
@@ -37,12 +37,12 @@ def take_origins(node: Any, prefix: str = "") -> dict[str, Path]:
     return origins
 
 
-def make_absolute(tree: Tree, origins: dict[str, Path]) -> None:
+def make_absolute(tree: Tree, origins: dict[str, str], cwd: Path) -> None:
     for section, field in PATH_KEYS:
         value = tree[section].get(field)
         if not isinstance(value, str) or (field, value) == ("dir", "auto"):
             continue
-        path = origins.get(f"{section}.{field}", Path.cwd()) / os.path.expanduser(value)  # noqa: PTH111
+        path = Path(origins.get(f"{section}.{field}", cwd)) / os.path.expanduser(value)  # noqa: PTH111
         may_be_hub_id = field == "source" and not value.startswith((".", "~", "/")) and not os.path.exists(path)  # noqa: PTH110
         if not may_be_hub_id:
             # Links stay as they are: the name of a file in the hub's cache is a link's name.

@@ -11,8 +11,10 @@ def check_device(config: Config) -> None:
         resolve_device(config, Decisions(), ONLY_WORKER)
 
 
-def check_records(config: Config) -> None:
-    if config.task.name != "bench" and isinstance(config.task.prompts, str):
+def check_records(*configs: Config) -> None:
+    """Each prompts file is read once for each kind of task."""
+    tasks = [config.task for config in configs if config.task.name != "bench"]
+    for task in {(task.name, task.prompts): task for task in tasks if isinstance(task.prompts, str)}.values():
         from doppler_engine.tasks.source import RecordSource
 
-        RecordSource(config.task)
+        RecordSource(task)

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.config.views import Config
+from doppler_engine.experiments.compare import changed_file
 from doppler_engine.experiments.receipt import Receipt, open_receipt
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.residence import Residence
@@ -35,6 +37,16 @@ class Workbench:
         task = _make_task(setup)
         with closing(LoadedModel(setup, self.residence)) as model:
             yield Ready(task, model, open_receipt(config, model, task.input_files, self.digests))
+
+    def changed_files(self, receipt: Receipt) -> list[str]:
+        """Those of a receipt's files that are gone or no longer have its digest."""
+        changes = []
+        for file in receipt["files"]:
+            if not (path := Path(file["path"])).is_file():
+                changes.append(f"{path} is missing")
+            elif (now := self.digests.of(path)) != file["sha256"]:
+                changes.append(changed_file(path, file["sha256"], now))
+        return changes
 
     def close(self) -> None:
         self.residence.close()

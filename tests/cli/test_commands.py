@@ -1,40 +1,12 @@
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 import doppler_engine as de
-from doppler_engine.cli.main import main
-from doppler_engine.config.save import config_yaml
 from doppler_engine.experiments.folder import read_results
 from tests.support import tiny
-
-
-@pytest.fixture
-def doppler(capsys):
-    def doppler(*arguments):
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return doppler
-
-
-@pytest.fixture
-def experiment(configure):
-    Path("experiment.yaml").write_text(config_yaml(configure()))
-    return "experiment.yaml"
-
-
-def in_new_process(code, *arguments, **environment):
-    command = [sys.executable, "-c", f"import sys; from doppler_engine.cli.main import main; {code}", *arguments]
-    return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, encoding="utf-8", timeout=120, check=False
-    )
+from tests.support.processes import in_new_process
 
 
 def test_help_and_version(doppler):
@@ -140,7 +112,7 @@ def test_a_full_disk_gets_a_message():
 
 
 def test_sigterm_leaves_a_receipt(experiment):
-    kill = "import os, doppler_engine.cli.display as d; d.RunDisplay.text = lambda *_: os.kill(os.getpid(), 15)"
+    kill = "import os, doppler_engine.cli.run_display as d; d.RunDisplay.text = lambda *_: os.kill(os.getpid(), 15)"
     process = in_new_process(f"{kill}; sys.exit(main())", "run", experiment, "output.dir=out")
     assert process.returncode == 130
     assert '"status": "interrupted"' in Path("out/receipt.json").read_text()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
+from doppler_engine.bundled import CONF
 from tests.oracle import record
 from tests.support import tiny
 
@@ -64,3 +65,27 @@ def test_smollm2_greedy_tokens_and_logprobs(backend, request):
         assert result.text == tokenizer.decode(result.token_ids).rstrip("\ufffd")
         print("largest difference:", np.abs(np.subtract(result.logprobs, expected["logprobs"])).max())
         np.testing.assert_allclose(result.logprobs, expected["logprobs"], rtol=0, atol=2e-3)
+
+
+@pytest.mark.hub
+def test_smollm2_perplexity_in_windows(backend, request):
+    import torch
+
+    is_slow = backend == "backend=wgpu" and request.getfixturevalue("adapter").is_software
+    text = (CONF / "experiment" / "data" / "passage.txt").read_text().strip()[: 120 if is_slow else None]
+    window, stride = (20, 10) if is_slow else (64, 24)
+    settings = ["task=score", f"task.window={window}", f"task.stride={stride}", "kv_cache.dtype=f32", backend]
+    run = de.run(de.load_config(None, [*settings, tiny.write_records([text])]))
+    model, tokenizer = smollm2()
+    tokens, losses, scored = torch.tensor(tokenizer.encode(text)), [], 1
+    assert len(tokens) > window
+    for end in [*range(window, len(tokens), stride), len(tokens)]:
+        inputs = tokens[None, end - window : end]
+        labels = inputs.clone()
+        labels[:, : scored - end] = -100
+        with torch.no_grad():
+            losses.append(float(model(inputs, labels=labels).loss) * (end - scored))
+        scored = end
+    expected = np.exp(sum(losses) / (len(tokens) - 1))
+    print("relative difference:", run.metrics["perplexity"] / expected - 1)
+    assert run.metrics["perplexity"] == pytest.approx(expected, rel=1e-4)

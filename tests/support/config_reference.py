@@ -32,7 +32,7 @@ def table(schema, prefix):
 def render():
     top = load_schema("config.json")
     blocks = [INTRODUCTION.rstrip(), *table(top, "")]
-    for section, field in top["properties"].items():
+    for section, field in (top["properties"] | load_schema("sweep_settings.json")["properties"]).items():
         if "$ref" in field:
             schema = load_schema(field["$ref"])
             blocks += [f"## {section}", schema["description"], *table(schema, f"{section}.")]

@@ -12,7 +12,7 @@ import doppler_engine as de
 from doppler_engine.bundled import CONF
 from doppler_engine.config import migrate
 from doppler_engine.config.compose import groups
-from doppler_engine.config.load import load_with_prompts
+from doppler_engine.config.load import SWEEP_SECTIONS, load_with_prompts
 from doppler_engine.config.save import config_yaml
 from doppler_engine.config.tree import dotted, get_at, to_tree
 from doppler_engine.config.yaml_io import dump_yaml
@@ -65,7 +65,9 @@ def test_removing_any_one_field_is_refused_by_name(choices, from_text):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(path for group in groups() for path in (CONF / group).glob("*.yaml")), ids=lambda path: path.stem
+    "path",
+    sorted(path for group in groups() if group not in SWEEP_SECTIONS for path in (CONF / group).glob("*.yaml")),
+    ids=lambda path: path.stem,
 )
 def test_every_bundled_choice_loads_and_survives_saving(path, from_text):
     config = de.load_config(None, [f"{path.parent.name}={path.stem}"])
@@ -114,7 +116,7 @@ def test_one_refusal_lists_every_fault(from_text):
         (["seed=1,2"], "seed", "several values"),
         (["seed=${nothing}"], "seed", "nothing"),
         (["hello"], "hello", "--prompt"),
-        (["hydra.run.dir=x"], "hydra", "not a known key"),
+        (["hydra.run.dir=x"], "hydra.run.dir", "Hydra's own"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )

@@ -10,6 +10,7 @@ import doppler_engine as de
 from doppler_engine.bundled import SCHEMAS
 from doppler_engine.config import migrate
 from doppler_engine.config.schema import load_schema
+from doppler_engine.config.sweep_views import SweepSettings
 from tests.support import config_reference
 
 
@@ -59,6 +60,7 @@ def assert_same_fields(view, schema):
 
 def test_views_have_the_schemas_fields_all_required_and_described():
     assert_same_fields(de.Config, load_schema("config.json"))
+    assert_same_fields(SweepSettings, load_schema("sweep_settings.json"))
 
 
 @pytest.mark.parametrize(("view", "name"), [(de.Result, "result.json"), (de.Score, "score.json")])

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -26,7 +27,10 @@ class Workers:
             threading.Thread(target=_serve, args=(self._calls,), name="doppler-worker", daemon=True).start()
 
     def blas_build(self) -> str:
-        builds = (f"{lib['internal_api']} {lib['version']} {lib.get('architecture', '')}" for lib in self._blas.info())
+        # A wheel brings its own. SciPy's, loaded or not, has no bearing on our results.
+        loaded = self._blas.info()
+        own = [lib for lib in loaded if any("numpy" in part for part in Path(lib["filepath"]).parts[-3:-1])] or loaded
+        builds = (f"{lib['internal_api']} {lib['version']} {lib.get('architecture', '')}" for lib in own)
         return ", ".join(sorted({build.strip() for build in builds})) or "the system's BLAS"
 
     @contextmanager

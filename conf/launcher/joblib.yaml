@@ -1,0 +1,2 @@
+name: joblib
+workers: 2

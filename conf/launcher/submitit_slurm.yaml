@@ -1,0 +1,10 @@
+name: submitit_slurm
+workers: 64
+timeout_min: 60
+cpus_per_task: 4
+gpus_per_node: 1
+mem_gb: 32
+partition: null
+account: null
+qos: null
+constraint: null

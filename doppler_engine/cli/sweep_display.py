@@ -1,0 +1,94 @@
+"""What `doppler sweep` shows while it runs, and at the end."""
+
+import sys
+from collections import Counter
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from doppler_engine.config.sweep_load import SweepPlan
+from doppler_engine.config.sweep_space import Point
+from doppler_engine.experiments.compare import shown
+from doppler_engine.experiments.sweep.jobs import SweepWatcher
+from doppler_engine.experiments.sweep.record import SweepRecord
+from doppler_engine.experiments.sweep.summary import Row
+from doppler_engine.experiments.sweep.sweep import best_row
+
+_HEADLINE_METRICS = ("accuracy", "perplexity", "mean_logprob", "prefill_tokens_per_second", "decode_tokens_per_second")
+_HEADLINES_SHOWN = 3
+
+
+def _spelt(values: Point) -> str:
+    return " ".join(f"{key}={value if isinstance(value, str) else shown(value)}" for key, value in values.items())
+
+
+def list_jobs(plan: SweepPlan) -> None:
+    sweeper = plan.settings.sweeper
+    if sweeper.name == "grid":
+        for number, (values, _) in enumerate(plan.jobs):
+            print(f"{number}: {_spelt(values)}")
+        return
+    print(f"{sweeper.trials} trials to {sweeper.direction} {sweeper.metric}, over:")
+    for dimension in plan.space.dimensions:
+        print(f"  {', '.join(dimension.keys)}: {dimension.interval or shown(dimension.steps)}")
+
+
+class SweepDisplay(SweepWatcher):
+    def __init__(self) -> None:
+        columns = ("jobs", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn())
+        # A job can take far longer than the 30 seconds over which rich would estimate.
+        self._progress = Progress(
+            *columns,
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+            speed_estimate_period=1e9,
+        )
+        self._done = self._skipped = 0
+
+    def started(self, sweep: SweepRecord, units: int) -> None:
+        self._sweep, self._units = sweep, units
+        print(f"sweep folder: {sweep.path}", file=sys.stderr)
+        self._bar = self._progress.add_task("", total=units)
+        self._progress.start()
+
+    def skipped(self, units: int) -> None:
+        self._skipped += units
+        self._progress.update(self._bar, total=self._units - self._skipped)
+
+    def ended(self, unit: str, error: str | None) -> None:
+        self._done += 1
+        self._progress.advance(self._bar)
+        number, _, shard = unit.partition("-")
+        name = f"job {number}{f', shard {shard}' if shard else ''} ({_spelt(self._sweep.jobs[int(number)].values)})"
+        outcome = f"failed: {error}" if error else "done"
+        print(f"[{self._done + self._skipped}/{self._units}] {name} {outcome}", file=sys.stderr)
+
+    def summarise(self, rows: list[Row]) -> None:
+        sweeper = self._sweep.settings.sweeper
+        wanted = dict.fromkeys([*([sweeper.metric] if sweeper.name == "optuna" else []), *_HEADLINE_METRICS])
+        metrics = [name for name in wanted if any(row.get(name) is not None for row in rows)][:_HEADLINES_SHOWN]
+        columns = ["job", "status", *self._sweep.space.keys, *metrics]
+        table = Table(*(Column(Text(name)) for name in columns), box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*(Text(_cell(row.get(name, ""))) for name in columns))
+        Console(width=None if sys.stdout.isatty() else 1000).print(table)
+        if best := best_row(self._sweep, rows):
+            print(f"best: job {best['job']} ({_spelt(self._sweep.jobs[best['job']].values)})")
+        counts = [f"{count} {status}" for status, count in Counter(row["status"] for row in rows).items()]
+        earlier = f" ({self._skipped // self._sweep.settings.sweep.shards} from before)" if self._skipped else ""
+        print(f"{', '.join(counts)}{earlier}; see {self._sweep.path / 'summary.csv'}", file=sys.stderr)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._progress.live.is_started:
+            self._progress.stop()
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else value if isinstance(value, str) else shown(value)

@@ -1,0 +1,128 @@
+"""How two runs differ: in their configs, files, surroundings and results."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import PurePath
+from typing import Any
+
+from doppler_engine.config.tree import to_tree
+from doppler_engine.config.views import Config
+from doppler_engine.experiments.folder import result_line
+from doppler_engine.experiments.receipt import Receipt
+from doppler_engine.runtime.results import Outcome
+
+_ABSENT = object()
+# These follow from the log-probabilities, so they may move with them.
+_INEXACT_FIELDS = ("logprobs", "logprob", "top_logprobs", "is_greedy")
+
+
+def shown(value: Any) -> str:
+    text = "(absent)" if value is _ABSENT else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def tree_changes(old: Any, new: Any, key: str = "") -> list[str]:
+    """A line for each key that differs. Two choices of a group have other keys, so only their names are given."""
+    if old == new:
+        return []
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return [f"{key}: {shown(old)} -> {shown(new)}"]
+    names = ["name"] if key and old.get("name") != new.get("name") and old.keys() != new.keys() else old | new
+    prefix = f"{key}." if key else ""
+    return [
+        line for name in names for line in tree_changes(old.get(name, _ABSENT), new.get(name, _ABSENT), prefix + name)
+    ]
+
+
+def config_changes(old: Config, new: Config) -> list[str]:
+    return tree_changes(to_tree(old) | {"output": None}, to_tree(new) | {"output": None})
+
+
+def changed_file(path: object, old: str, new: str) -> str:
+    return f"{path} changed (SHA-256 {old[:12]} -> {new[:12]})"
+
+
+def file_changes(old: Receipt, new: Receipt) -> list[str]:
+    """Files are matched by role and name, or by content, so one that has only moved or been renamed is the same."""
+
+    def by_name(receipt: Receipt, other: Receipt) -> dict[tuple[str, str], dict[str, Any]]:
+        shared = {file["sha256"] for file in other["files"]}
+        return {
+            (file["role"], PurePath(file["path"]).name): file
+            for file in receipt["files"]
+            if file["sha256"] not in shared
+        }
+
+    before, after = by_name(old, new), by_name(new, old)
+    lines = []
+    for key, file in (before | after).items():
+        if key in before and key in after:
+            lines.append(changed_file(file["path"], before[key]["sha256"], file["sha256"]))
+        else:
+            lines.append(f"{file['path']} is read only by the {'first' if key in before else 'second'} run")
+    return lines
+
+
+def surroundings_changes(old: Receipt, new: Receipt) -> list[str]:
+    lines = [line for key in ("device", "packages") for line in tree_changes(old[key], new[key], key)]
+    return lines + ["the kernels' source differs"] * (old["kernels"] != new["kernels"])
+
+
+@dataclass
+class Agreement:
+    samples: int = 0
+    differing: int = 0
+    first_parting: str = ""
+    largest_gap: float = 0.0  # between log-probabilities of equal tokens
+    is_exact: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.differing} of {self.samples} samples differ; the first is {self.first_parting}"
+
+
+def compare_results(old: Iterable[Outcome], new: Iterable[Outcome], tolerance: float | None) -> Agreement:
+    """With no tolerance, lines must have the same bytes."""
+    agreement = Agreement()
+    for first, second in zip_longest(old, new):
+        agreement.samples += 1
+        if first and second and result_line(first) == result_line(second):
+            continue
+        agreement.is_exact = False
+        if parting := _parting(first, second, tolerance, agreement):
+            agreement.differing += 1
+            named = first or second
+            agreement.first_parting = (
+                agreement.first_parting or f"id {shown(named.id)} sample {named.sample}, {parting}"
+            )
+    return agreement
+
+
+def _parting(old: Outcome | None, new: Outcome | None, tolerance: float | None, agreement: Agreement) -> str | None:
+    if not (old and new):
+        return f"which only the {'first' if old else 'second'} run has"
+    before, after = vars(old), vars(new)
+    for name in ("id", "sample", "prompt_token_ids"):
+        if before.get(name) != after.get(name):
+            return f"where {tree_changes(before.get(name), after.get(name), name)[0]}"
+    gap_at = None
+    for index in range(max(len(old.token_ids), len(new.token_ids))):
+        if old.token_ids[index : index + 1] != new.token_ids[index : index + 1]:
+            later = f"at token {index}: {_token(old, index)} -> {_token(new, index)}"
+            return f"{later}; log-probabilities part earlier, {gap_at}" if gap_at else later
+        first, second = old.logprobs[index] or 0.0, new.logprobs[index] or 0.0
+        agreement.largest_gap = max(agreement.largest_gap, abs(first - second))
+        if abs(first - second) > (tolerance or 0) and not gap_at:
+            gap_at = f"at token {index} {_token(old, index)}: log-probability {first!r} -> {second!r}"
+    if gap_at:
+        return gap_at
+    skipped = dict.fromkeys(() if tolerance is None else _INEXACT_FIELDS)
+    changes = tree_changes(before | skipped, after | skipped)
+    return f"where {changes[0]}" if changes else None
+
+
+def _token(outcome: Outcome, index: int) -> str:
+    if index >= len(outcome.token_ids):
+        return "the end"
+    return f"{shown(outcome.token_texts[index])} ({outcome.token_ids[index]})"

@@ -1,0 +1,109 @@
+"""`doppler replay`: hash a run's inputs again, run it again, and compare. It writes nothing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from doppler_engine.bundled import CONF
+from doppler_engine.config.load import load_config
+from doppler_engine.config.views import Config
+from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.errors import DopplerError, InputError
+from doppler_engine.experiments import compare
+from doppler_engine.experiments.folder import CONFIG, StoredRun
+from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
+from doppler_engine.experiments.workbench import Ready, Workbench
+from doppler_engine.runtime.devices import adapters
+from doppler_engine.runtime.results import Outcome
+
+
+@dataclass(frozen=True)
+class Verdict:
+    holds: bool
+    summary: str
+    details: list[str]
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    overrides: Sequence[str]
+    sample: str | None  # ID or ID:SAMPLE
+    tolerance: float | None  # on another device; None takes it from conf/replay.yaml
+
+
+def replay_folder(bench: Workbench, path: Path, options: ReplayOptions) -> Iterator[tuple[str, Verdict]]:
+    """The verdict on a run, or on each job of a sweep with a label for it."""
+    if not is_sweep(path):
+        yield "", _replay(bench, StoredRun(path), options)
+        return
+    sweep = SweepRecord.open(path)
+    for job in sweep.jobs:
+        try:
+            verdict = _replay(bench, StoredRun(sweep.folder(job)), options)
+        except DopplerError as error:
+            verdict = Verdict(False, "cannot be replayed", [str(error)])
+        yield f"job {job.number}: ", verdict
+
+
+def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict:
+    changed = [f"{run.path / name} was edited after the run" for name in run.edited_files()]
+    wanted = _wanted(run, options.sample)
+    try:
+        with bench.ready(_config(run, options.overrides)) as ready:
+            changed += compare.file_changes(run.receipt, ready.receipt)
+            config = ready.model.setup.config
+            notes = compare.config_changes(run.config, config) + compare.surroundings_changes(
+                run.receipt, ready.receipt
+            )
+            tolerance = _tolerance(run, ready, options.tolerance)
+            stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
+            agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)
+    except DopplerError as error:
+        # A changed file may be the very reason why nothing loads.
+        if not (changed := changed or bench.changed_files(run.receipt)):
+            raise
+        return Verdict(False, "differs", [*changed, f"it could not run again: {error}"])
+
+    if changed or agreement.differing:
+        outputs = str(agreement) if agreement.differing else "the results themselves agree"
+        return Verdict(False, "differs", [*changed, *notes, outputs])
+    count = f"{agreement.samples} sample{'s' * (agreement.samples != 1)}"
+    if agreement.is_exact:
+        return Verdict(True, f"identical ({count})", notes)
+    gap = f"log-probabilities within {agreement.largest_gap:.1e}, of {tolerance:g} allowed"
+    return Verdict(True, f"agrees on another device or kernels ({count}; {gap})", notes)
+
+
+def _config(run: StoredRun, overrides: Sequence[str]) -> Config:
+    config = load_config(run.path / CONFIG, overrides)
+    backend = config.backend
+    is_saved = backend == run.config.backend
+    if backend.name == "wgpu" and is_saved and backend.adapter not in (adapter.name for adapter in adapters()):
+        return load_config(run.path / CONFIG, ["backend=auto", *overrides])  # the verdict names both devices
+    return config
+
+
+def _tolerance(run: StoredRun, ready: Ready, given: float | None) -> float | None:
+    """None where the same bits are promised."""
+    config = ready.model.setup.config
+    same_device = all(run.receipt["device"][key] == ready.receipt["device"][key] for key in ("name", "driver"))
+    if same_device and config.kernels == run.config.kernels:
+        return None
+    return given if given is not None else float(read_yaml(CONF / "replay.yaml")["tolerance"][config.kv_cache.dtype])
+
+
+def _wanted(run: StoredRun, sample: str | None) -> range | None:
+    if sample is None:
+        return None
+    lines = [
+        line for line, result in enumerate(run.results()) if sample in (str(result.id), f"{result.id}:{result.sample}")
+    ]
+    if not lines:
+        raise InputError(f"{run.path} has no sample {sample}; give a result's id, or ID:SAMPLE")
+    return range(lines[0], lines[-1] + 1)
+
+
+def _rerun(ready: Ready, wanted: range | None) -> Iterator[Outcome]:
+    events = ready.task.run(ready.model, wanted or range(ready.task.sample_count))
+    return (event for event in events if not isinstance(event, str))

@@ -1,0 +1,1 @@
+"""Sweeps: frozen jobs, launched through Hydra, that resume."""

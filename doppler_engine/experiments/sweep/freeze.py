@@ -1,0 +1,32 @@
+"""Deciding, once for a whole sweep, the `auto` values that could change before its last job runs."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from doppler_engine.artifacts.sources import is_hub_id, open_checkpoint
+from doppler_engine.config.views import Config, Output
+from doppler_engine.errors import InputError
+
+
+class Freezer:
+    """The device is left to the worker, which may be on another machine."""
+
+    def __init__(self, date: str) -> None:
+        self._date = date
+        self._commits: dict[tuple[str, str | None], str | None] = {}
+
+    def frozen(self, config: Config) -> Config:
+        task, model = config.task, config.model
+        if task.name == "generate" and task.chat_date == "auto":
+            task = replace(task, chat_date=self._date)
+        if is_hub_id(model.source):
+            model = replace(model, revision=self._commit(config))
+        return replace(config, task=task, model=model, output=Output("auto"))
+
+    def _commit(self, config: Config) -> str | None:
+        key = config.model.source, config.model.revision
+        if key not in self._commits:
+            self._commits[key] = config.model.revision
+            with suppress(InputError):  # the job fails with this error, and the others go on
+                self._commits[key] = open_checkpoint(config.model, config.seed).commit
+        return self._commits[key]

@@ -1,0 +1,124 @@
+"""Running a batch of frozen jobs: skip the finished, launch the rest, and join their shards."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from doppler_engine.artifacts.sources import checkpoint_key
+from doppler_engine.config.views import Config, Shard
+from doppler_engine.errors import DopplerError
+from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.sweep import hydra_plugins
+from doppler_engine.experiments.sweep.merge import merge, with_shard
+from doppler_engine.experiments.sweep.record import ERROR, Job, SweepRecord, set_aside
+from doppler_engine.experiments.sweep.resume import staleness
+from doppler_engine.experiments.sweep.worker import Mailbox, process_workbench
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.1
+
+
+class SweepWatcher:
+    """Sees a sweep as it goes, from another thread too. A unit is a job or a shard. This one shows nothing."""
+
+    def started(self, sweep: SweepRecord, units: int) -> None: ...
+
+    def skipped(self, units: int) -> None: ...
+
+    def ended(self, unit: str, error: str | None) -> None: ...
+
+
+class JobRunner:
+    def __init__(self, sweep: SweepRecord, watcher: SweepWatcher) -> None:
+        self._sweep = sweep
+        self._watcher = watcher
+        launcher = sweep.settings.launcher
+        local_workers = launcher.workers if launcher.name == "joblib" or launcher.name == "submitit_local" else 1
+        self.mailbox = Mailbox(sweep.path, local_workers, sweep.settings.sweep.on_failure == "stop")
+        self.mailbox.reset()
+        self.outdated: set[int] = set()
+
+    def run(self, jobs: list[Job]) -> None:
+        pending = [job for job in jobs if not self._is_finished(job)]
+        # Jobs that share weights run side by side, so that a process loads them once.
+        keys = {job.number: (checkpoint_key(job.config), job.config.backend, job.config.kernels) for job in pending}
+        order = {key: place for place, key in enumerate(dict.fromkeys(keys.values()))}
+        units = {
+            name: config
+            for job in sorted(pending, key=lambda job: order[keys[job.number]])
+            for name, config in self._units(job).items()
+        }
+        for name, config in units.items():
+            self.mailbox.post(name, config)
+        with self._reporting(list(units)):
+            self._launch(list(units))
+        for job in pending:
+            if all(self.mailbox.has(name, "ended") for name in self._units(job)):
+                self.outdated.discard(job.number)
+                if self._sweep.settings.sweep.shards > 1:
+                    self._merge(job)
+
+    def _is_finished(self, job: Job) -> bool:
+        folder = self._sweep.folder(job)
+        reasons = staleness(process_workbench(), folder, job.config)
+        (folder / ERROR).unlink(missing_ok=True)
+        if reasons:
+            log.warning("job %d is done again: %s", job.number, "; ".join(reasons))
+            self.outdated.add(job.number)
+        elif reasons is not None:
+            self._watcher.skipped(self._sweep.settings.sweep.shards)
+        return reasons == []
+
+    def _units(self, job: Job) -> dict[str, Config]:
+        if (count := self._sweep.settings.sweep.shards) == 1:
+            return {str(job.number): job.config}
+        return {f"{job.number}-{index}": with_shard(job.config, Shard(index, count)) for index in range(count)}
+
+    def _launch(self, units: list[str]) -> None:
+        """If a worker dies, the launcher gives up on all. The units that were running fail, and the rest go on."""
+        mailbox = self.mailbox
+        while units and not mailbox.is_stopped:
+            try:
+                hydra_plugins.launch(self._sweep.settings.launcher, mailbox.folder, mailbox, units)
+                return
+            except Exception as error:
+                started = [unit for unit in units if mailbox.has(unit, "started")]
+                for unit in [unit for unit in started if not mailbox.has(unit, "ended")] if started else units:
+                    mailbox.fail(unit, f"its worker was lost: {type(error).__name__}: {error}")
+                    (mailbox.folder / f"{unit}.ended").touch()
+                units = [unit for unit in units if not mailbox.has(unit, "ended")]
+
+    def _merge(self, job: Job) -> None:
+        names, target = list(self._units(job)), self._sweep.folder(job)
+        set_aside(self._sweep.path, target)
+        if errors := [f"shard {name}: {error}" for name in names if (error := self.mailbox.error_of(name))]:
+            self.mailbox.fail(str(job.number), errors[0])
+            return
+        try:
+            shards = [StoredRun(self.mailbox.run_folder(name)) for name in names]
+            merge(job.config, shards, self.mailbox.folder / "merging", target)
+        except DopplerError as error:
+            log.warning("job %d failed: %s", job.number, error)
+            self.mailbox.fail(str(job.number), str(error))
+
+    @contextmanager
+    def _reporting(self, units: list[str]) -> Iterator[None]:
+        """A launcher returns only when all its units have ended, so a thread watches for each."""
+        waiting, done = set(units), threading.Event()
+
+        def report() -> None:
+            is_last_look = False
+            while not is_last_look:
+                is_last_look = done.wait(_POLL_SECONDS * (1 + len(waiting) / 100))
+                for unit in [unit for unit in units if unit in waiting and self.mailbox.has(unit, "ended")]:
+                    waiting.remove(unit)
+                    self._watcher.ended(unit, self.mailbox.error_of(unit))
+
+        reporter = threading.Thread(target=report, name="doppler-sweep", daemon=True)
+        reporter.start()
+        try:
+            yield
+        finally:
+            done.set()
+            reporter.join()

@@ -1,0 +1,66 @@
+"""Joining a job's shards into the run folder that the unsplit job would have left."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.config.save import config_sha256, config_yaml
+from doppler_engine.config.views import Config, Output, Shard
+from doppler_engine.errors import RunError
+from doppler_engine.experiments import compare, folder
+from doppler_engine.experiments.files import write_json, write_text, writing
+from doppler_engine.experiments.receipt import completed
+from doppler_engine.tasks.figures import figures
+
+_TOTALS = ("samples", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", "resumed_samples", "load_seconds")
+_PEAKS = ("weight_bytes", "cache_bytes", "peak_device_bytes", "peak_host_bytes")
+_SPEEDS = (
+    "prefill_tokens_per_second",
+    "decode_tokens_per_second",
+    "decode_gb_per_second",
+    "time_to_first_token_seconds",
+)
+
+
+def with_shard(config: Config, shard: Shard | None) -> Config:
+    assert config.task.name != "bench"
+    return replace(config, task=replace(config.task, shard=shard))
+
+
+def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target: Path) -> None:
+    """The folder is built as `draft` and then renamed, so it appears whole or not at all."""
+    first = shards[0]
+    for shard in shards[1:]:
+        changes = compare.file_changes(first.receipt, shard.receipt) + compare.surroundings_changes(
+            first.receipt, shard.receipt
+        )
+        # Nodes of one cluster often differ in their operating system's build, which changes no result.
+        if changes := [change for change in changes if not change.startswith("device.platform")]:
+            raise RunError(f"{first.path} and {shard.path} cannot be merged into one run: {'; '.join(changes)}")
+    config = replace(with_shard(first.config, None), output=Output(str(target)))
+    with writing(draft):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        with (draft / folder.RESULTS).open("wb") as merged:
+            for shard in shards:
+                with (shard.path / folder.RESULTS).open("rb") as part:
+                    shutil.copyfileobj(part, merged)
+        write_text(draft / folder.CONFIG, config_yaml(config))
+        write_json(draft / folder.METRICS, _metrics([shard.metrics for shard in shards], draft / folder.RESULTS))
+        digests = {"config_sha256": config_sha256(config), "requested_sha256": config_sha256(requested)}
+        write_json(draft / folder.RECEIPT, completed(first.receipt | digests, draft / folder.RESULTS))
+        draft.rename(target)
+
+
+def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:
+    """Speeds are the shards' mean."""
+    measured = {name: [part[name] for part in parts if part[name] is not None] for name in _PEAKS + _SPEEDS}
+    return {
+        "format_version": folder.METRICS_VERSION,
+        **figures(folder.read_results(results)),
+        **{name: sum(part[name] for part in parts) for name in _TOTALS},
+        **{name: sum(measured[name]) / len(measured[name]) if measured[name] else None for name in _SPEEDS},
+        **{name: max(measured[name], default=None) for name in _PEAKS},
+        "weights_reused": all(part["weights_reused"] for part in parts),
+    }

@@ -1,0 +1,69 @@
+"""A sweep folder, and sweep.json in it: the settings and every job's frozen config."""
+
+import shutil
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from doppler_engine.config.load import stored_config
+from doppler_engine.config.sweep_space import Point, Space
+from doppler_engine.config.sweep_views import SweepSettings
+from doppler_engine.config.tree import to_tree, to_view
+from doppler_engine.config.views import Config
+from doppler_engine.errors import InputError
+from doppler_engine.experiments.files import read_stored, write_json, writing
+
+SWEEP = "sweep.json"
+SWEEP_VERSION = 1
+ERROR = "error.txt"
+
+
+@dataclass(frozen=True)
+class Job:
+    number: int
+    values: Point
+    config: Config
+
+
+@dataclass(frozen=True)
+class SweepRecord:
+    path: Path
+    settings: SweepSettings
+    space: Space
+    date: str  # what `task.chat_date: auto` means in every job, whenever it runs
+    jobs: list[Job]
+
+    def folder(self, job: Job) -> Path:
+        return self.path / str(job.number)
+
+    def save(self) -> None:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        jobs = [{"values": job.values, "config": to_tree(job.config)} for job in self.jobs]
+        fields = {"settings": to_tree(self.settings), "date": self.date, "space": self.space.stored(), "jobs": jobs}
+        write_json(self.path / SWEEP, {"format_version": SWEEP_VERSION, **fields})
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not is_sweep(path):
+            raise InputError(f"{path} has no {SWEEP}: it is not a sweep folder, or its sweep never started")
+        stored = read_stored(path / SWEEP, "sweep.json", SWEEP_VERSION)
+        jobs = [Job(number, job["values"], stored_config(job["config"])) for number, job in enumerate(stored["jobs"])]
+        settings = to_view(SweepSettings, stored["settings"])
+        return cls(path.absolute(), settings, Space.from_stored(stored["space"]), stored["date"], jobs)
+
+
+def is_sweep(path: Path) -> bool:
+    return (path / SWEEP).is_file()
+
+
+def set_aside(sweep: Path, folder: Path) -> None:
+    """Clear the way for a job to be done again. Results that it had are kept under `superseded`."""
+    with writing(folder):
+        if any(path.stat().st_size for path in folder.glob("results*.jsonl")):
+            names = (sweep / "superseded" / f"{folder.name}-{attempt}" for attempt in count(1))
+            (sweep / "superseded").mkdir(exist_ok=True)
+            folder.rename(next(name for name in names if not name.exists()))
+        elif folder.exists():
+            shutil.rmtree(folder)

@@ -1,0 +1,44 @@
+"""summary.jsonl and summary.csv: a row for each job, with its swept values and metrics."""
+
+import csv
+import io
+import json
+from collections.abc import Container
+from typing import Any
+
+from doppler_engine.errors import InputError
+from doppler_engine.experiments.files import write_text
+from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.sweep.record import ERROR, Job, SweepRecord
+
+Row = dict[str, Any]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def summary_row(sweep: SweepRecord, job: Job, outdated: Container[int] = ()) -> Row:
+    """From the job's folder as it is now. An `outdated` job's folder holds results that no longer count."""
+    row = {"job": job.number, "status": "not run", "error": None, **job.values}
+    if (error := sweep.folder(job) / ERROR).is_file():
+        return row | {"status": "failed", "error": error.read_text(encoding="utf-8").rstrip()}
+    try:
+        metrics = StoredRun(sweep.folder(job)).metrics
+    except InputError:
+        return row
+    scalars = {name: value for name, value in metrics.items() if name not in ("format_version", "repeats")}
+    return row if job.number in outdated else row | {"status": "complete"} | scalars
+
+
+def write_summary(sweep: SweepRecord, rows: list[Row]) -> None:
+    write_text(sweep.path / "summary.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    table = io.StringIO()
+    csv.writer(table).writerows([map(_cell, columns), *([_cell(row.get(name)) for name in columns] for row in rows)])
+    write_text(sweep.path / "summary.csv", table.getvalue())
+
+
+def _cell(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value

@@ -1,0 +1,62 @@
+"""`doppler sweep`: starting one, and running or resuming it."""
+
+from contextlib import ExitStack
+from datetime import date
+
+from filelock import FileLock, Timeout
+
+from doppler_engine.config.sweep_load import SweepPlan
+from doppler_engine.errors import InputError
+from doppler_engine.experiments.folder import output_path
+from doppler_engine.experiments.sweep.freeze import Freezer
+from doppler_engine.experiments.sweep.hydra_plugins import require_plugins
+from doppler_engine.experiments.sweep.jobs import JobRunner, SweepWatcher
+from doppler_engine.experiments.sweep.record import Job, SweepRecord
+from doppler_engine.experiments.sweep.search import Search
+from doppler_engine.experiments.sweep.summary import Row, summary_row, write_summary
+from doppler_engine.experiments.sweep.worker import process_workbench
+
+
+def create_sweep(plan: SweepPlan) -> SweepRecord:
+    """Freeze every job into a new folder. From here on, the sweep can be resumed."""
+    require_plugins(plan.settings)
+    path, today = output_path(plan.jobs[0][1], "sweeps"), date.today().isoformat()
+    freezer, listed = Freezer(today), plan.jobs if plan.settings.sweeper.name == "grid" else []
+    jobs = [Job(number, values, freezer.frozen(config)) for number, (values, config) in enumerate(listed)]
+    sweep = SweepRecord(path, plan.settings, plan.space, today, jobs)
+    sweep.save()
+    return sweep
+
+
+def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[Row]:
+    """Do whatever is not done yet, and return the summary."""
+    require_plugins(sweep.settings)
+    sweeper = sweep.settings.sweeper
+    with ExitStack() as held:
+        try:
+            held.enter_context(FileLock(sweep.path / ".lock").acquire(blocking=False))
+        except Timeout as error:
+            raise InputError(f"another process is running the sweep in {sweep.path}") from error
+        held.callback(process_workbench.cache_clear)
+        held.callback(process_workbench().close)
+        runner = JobRunner(sweep, watcher)
+        watcher.started(
+            sweep, (len(sweep.jobs) if sweeper.name == "grid" else sweeper.trials) * sweep.settings.sweep.shards
+        )
+        try:
+            if sweeper.name == "grid":
+                runner.run(sweep.jobs)
+            else:
+                Search(sweep, sweeper, runner).run()
+        finally:
+            rows = [summary_row(sweep, job, runner.outdated) for job in sweep.jobs]
+            write_summary(sweep, rows)
+    return rows
+
+
+def best_row(sweep: SweepRecord, rows: list[Row]) -> Row | None:
+    """Of a search, the first job with the best objective."""
+    sweeper = sweep.settings.sweeper
+    if sweeper.name == "grid" or not (complete := [row for row in rows if row["status"] == "complete"]):
+        return None
+    return (max if sweeper.direction == "maximize" else min)(complete, key=lambda row: row[sweeper.metric])

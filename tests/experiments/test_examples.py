@@ -1,0 +1,30 @@
+"""Every file in conf/experiment runs, with the command that its first line gives."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from doppler_engine.bundled import CONF
+from tests.support.sweeps import column
+
+EXAMPLES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.plugins] * ("optuna" in path.read_text()))
+    for path in sorted((CONF / "experiment").glob("*.yaml"))
+]
+
+
+@pytest.mark.parametrize("path", EXAMPLES)
+def test_an_example_runs_on_a_tiny_model(path, doppler, checkpoints):
+    command = path.read_text().splitlines()[0].partition("  doppler ")[2].split()
+    assert command[1] == f"experiment={path.stem}"
+    assert doppler(*command, f"model.source={checkpoints('plain')}", "backend=numpy")[0] == 0
+
+
+@pytest.mark.hub
+def test_the_scoring_examples_show_what_they_say_on_the_stock_model(doppler):
+    assert doppler("sweep", "experiment=context_length", "backend=numpy", "output.dir=context")[0] == 0
+    short, middle, long = column("context", "perplexity")
+    assert short > middle > long
+    assert doppler("run", "experiment=multiple_choice", "backend=numpy", "output.dir=choice")[0] == 0
+    assert json.loads(Path("choice/metrics.json").read_text())["accuracy"] > 0.6

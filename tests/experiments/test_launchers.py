@@ -1,0 +1,140 @@
+"""Hydra's launchers and its Optuna sweeper, for real."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from doppler_engine.config.load import bundled_choice
+from doppler_engine.config.sweep_views import Launcher
+from doppler_engine.experiments.sweep import hydra_plugins
+from tests.support import tiny
+from tests.support.processes import in_new_process
+from tests.support.sweeps import SAMPLED, column, results, summary
+
+SEARCH = [
+    "sweeper=optuna",
+    "sweeper.metric=mean_logprob",
+    "sweeper.direction=maximize",
+    "sweeper.trials=14",
+    "sweeper.batch=2",
+]
+
+
+def sweep(*arguments, **environment):
+    return in_new_process("sys.exit(main())", "sweep", *arguments, **environment)
+
+
+@pytest.mark.plugins
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_a_launcher_gives_the_serial_results_and_records_failures(launcher, backend, doppler, experiment):
+    settings = [
+        experiment,
+        backend,
+        *SAMPLED,
+        "seed=0,1,2",
+        "sampling.max_tokens=${sampling.top_k}",
+        "sampling.top_k=6",
+    ]
+    doppler("sweep", *settings, "output.dir=serial")
+    process = sweep(*settings, "sampling.logit_bias={},{900:1}", f"launcher={launcher}", "output.dir='my sweep'")
+    assert (process.returncode, column("my sweep", "status")) == (1, ["complete", "failed"] * 3), process.stderr
+    assert process.stderr.count("token 900 is outside") == 3
+    assert [Path(f"my sweep/{job}/results.jsonl").read_bytes() for job in (0, 2, 4)] == results("serial")
+    assert column("my sweep", "weights_reused").count(False) <= (2 if launcher == "joblib" else 3)
+
+
+@pytest.mark.plugins
+def test_a_worker_that_dies_fails_only_what_was_running(experiment):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "sys.addaudithook(lambda event, a: event == 'open' and '/1/results.partial' in str(a[0]) and os._exit(9))"
+    )
+    search_path = ":".join([str(Path("site").absolute()), *sys.path])
+    process = sweep(experiment, "seed=range(6)", "launcher=joblib", "output.dir=out", PYTHONPATH=search_path)
+    assert process.returncode == 1
+    assert "worker was lost" in column("out", "error")[1]
+    assert column("out", "status").count("complete") >= 4
+    assert sweep("--resume", "out").returncode == 0
+
+
+@pytest.mark.plugins
+def test_the_slurm_settings_reach_hydras_launcher(tmp_path):
+    overrides = hydra_plugins._launcher_overrides(bundled_choice("launcher", "submitit_slurm", Launcher))
+    launcher = hydra_plugins._compose(tmp_path, overrides)[1].hydra.launcher
+    assert (launcher.array_parallelism, launcher.gpus_per_node, launcher.mem_gb) == (64, 1, 32)
+    assert launcher.submitit_folder.startswith(str(tmp_path))
+
+
+@pytest.mark.plugins
+def test_a_search_follows_its_objective_resumes_and_runs_on_joblib(doppler, experiment):
+    space = [
+        "task.prompts=[one,two,three]",
+        "sampling.temperature=interval(0.05,5)",
+        "kv_cache=paged,contiguous",
+        "seed=range(3)",
+    ]
+    status, out, _ = doppler("sweep", experiment, *space, *SEARCH, "output.dir=whole")
+    rows = summary("whole")
+    best = max(rows, key=lambda row: row["mean_logprob"])
+    assert (status, len(rows)) == (0, 14)
+    assert f"best: job {best['job']} " in out
+    assert best["sampling.temperature"] < 1
+    doppler("sweep", experiment, *space, *SEARCH, "sweeper.direction=minimize", "output.dir=opposite")
+    # The first ten trials are random, and the rest go where the objective leads.
+    up, down = (column(folder, "sampling.temperature") for folder in ("whole", "opposite"))
+    assert up[:10] == down[:10]
+    assert sum(up[10:]) < sum(down[10:])
+
+    shutil.copytree("whole", "broken")
+    record = json.loads(Path("broken/sweep.json").read_text())
+    tiny.write_json(Path("broken/sweep.json"), record | {"jobs": record["jobs"][:12]})
+    for job in range(11, 14):
+        shutil.rmtree(f"broken/{job}")
+    assert sweep(experiment, *space, *SEARCH, "launcher=joblib", "output.dir=parallel").returncode == 0
+    Path(experiment).unlink()
+    assert "14 complete (11 from before)" in doppler("sweep", "--resume", "broken")[2]
+    assert results("broken") == results("parallel") == results("whole")
+
+
+@pytest.mark.plugins
+def test_a_search_survives_failed_trials_but_not_a_missing_objective(doppler, experiment):
+    status, _, err = doppler("sweep", experiment, *SEARCH, "sweeper.trials=4", "sampling.logit_bias={900:1},{901:1}")
+    assert (status, "4 failed" in err) == (1, True)
+    assert "has no perplexity" in doppler("sweep", experiment, *SEARCH, "sweeper.metric=perplexity", "seed=1,2")[2]
+
+
+@pytest.mark.plugins
+def test_the_blas_that_optuna_brings_is_not_taken_for_ours():
+    report = "from doppler_engine.backends.numpy.workers import Workers; print(Workers(1).blas_build())"
+    assert in_new_process(f"import scipy.linalg; {report}").stdout == in_new_process(report).stdout != ""
+
+
+def test_a_missing_extra_is_named(doppler, monkeypatch):
+    monkeypatch.setattr(hydra_plugins, "find_spec", lambda name: None)
+    status, _, err = doppler("sweep", "seed=1,2", "launcher=joblib")
+    assert (status, "doppler-engine[joblib]" in err, list(Path.cwd().iterdir())) == (2, True, [])
+
+
+@pytest.mark.plugins
+@pytest.mark.hub
+def test_a_real_model_under_each_launcher(doppler):
+    settings = ["backend=numpy", "sampling.max_tokens=6"]
+    alone = []
+    for temperature in (0.7, 1.2):
+        for seed in range(3):
+            doppler(
+                "run", *settings, f"sampling.temperature={temperature}", f"seed={seed}", f"output.dir=alone{len(alone)}"
+            )
+            alone.append(Path(f"alone{len(alone)}/results.jsonl").read_bytes())
+    assert len(set(alone)) > 1
+    for launcher, most_loads in (("basic", 1), ("joblib", 2), ("submitit_local", 6)):
+        process = sweep(
+            *settings, "sampling.temperature=0.7,1.2", "seed=0,1,2", f"launcher={launcher}", f"output.dir={launcher}"
+        )
+        assert process.returncode == 0, process.stderr
+        assert results(launcher) == alone
+        assert 1 <= column(launcher, "weights_reused").count(False) <= most_loads
