@@ -1,0 +1,1 @@
+"""A run or a sweep as one HTML page that needs no network."""

@@ -1,0 +1,55 @@
+"""Which fields are metrics, in what order they are shown, and in what units."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from doppler_engine.config.schema import load_schema
+from doppler_engine.experiments.report.values import Row, is_number, number_text
+
+_LEADING = ("accuracy", "accuracy_per_byte", "perplexity", "mean_logprob", "tokens_per_sample", "stop_rate")
+_COST_ENDINGS = ("_per_second", "_seconds", "_bytes", "_tokens", "samples")
+_NOT_METRICS = ("job", "format_version")
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+
+    @property
+    def cost_rank(self) -> int:
+        """0 for a figure of quality; then speeds, times, memory and counts."""
+        return next((rank for rank, ending in enumerate(_COST_ENDINGS, start=1) if self.name.endswith(ending)), 0)
+
+    @property
+    def is_quality(self) -> bool:
+        return self.cost_rank == 0
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (MiB)" if self.name.endswith("_bytes") else self.name
+
+    @property
+    def description(self) -> str:
+        return str(load_schema("metrics.json")["properties"].get(self.name, {}).get("description", ""))
+
+    def value(self, row: Row) -> float | None:
+        if not is_number(value := row.get(self.name)):
+            return None
+        return value / 2**20 if self.name.endswith("_bytes") else value
+
+    def stderr(self, row: Row) -> float | None:
+        return row.get(f"{self.name}_stderr")
+
+    def text(self, row: Row) -> str:
+        return "" if (value := self.value(row)) is None else number_text(value)
+
+    def stderr_text(self, row: Row) -> str:
+        return "" if (stderr := self.stderr(row)) is None else f"± {number_text(stderr, 2)}"
+
+
+def metrics_of(rows: Iterable[Row], keys: Sequence[str] = ()) -> list[Metric]:
+    """Those that have a number in some row, quality first."""
+    numeric = dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))
+    names = [*(name for name in _LEADING if name in numeric), *(name for name in numeric if name not in _LEADING)]
+    metrics = [Metric(name) for name in names if name not in (*_NOT_METRICS, *keys) and not name.endswith("_stderr")]
+    return sorted(metrics, key=lambda metric: metric.cost_rank)

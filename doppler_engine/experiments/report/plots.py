@@ -1,0 +1,131 @@
+"""The plots of a sweep, in the coordinates of their SVG."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from doppler_engine.experiments.report.axes import Axis, categorical_axis, key_axis, metric_axis
+from doppler_engine.experiments.report.metrics import Metric
+from doppler_engine.experiments.report.spread import SEED, Estimate, estimates, grouped
+from doppler_engine.experiments.report.values import Row, evenly, number_text, order, settings_text
+
+MOST_SERIES = 8
+MOST_QUALITY_POINTS = 1000
+MOST_COST_POINTS = 150
+_MOST_JOINED_POINTS = 30
+_WIDTH, _TOP, _BOTTOM, _RIGHT = 300, 8, 178, 292
+_CHARACTER_WIDTH = 6.4
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    y: float
+    low: float
+    high: float
+    tip: str
+
+
+@dataclass(frozen=True)
+class Series:
+    colour: int
+    marks: list[Mark]
+    is_joined: bool
+
+
+@dataclass(frozen=True)
+class Plot:
+    metric: Metric
+    series: list[Series]
+    left_out: int
+    x_title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    is_y_log: bool
+    slants_labels: bool
+    left: float
+    height: float
+    width: int = _WIDTH
+    right: int = _RIGHT
+    bottom: int = _BOTTOM
+
+
+class Panel:
+    """The plots against one key. They share an axis and a legend: a series for each combination of the other keys."""
+
+    def __init__(self, key: str, keys: Sequence[str], rows: Sequence[Row]) -> None:
+        self.key = key
+        self.others = [other for other in keys if other not in (key, SEED)]
+        self.is_over_seeds = SEED in keys and key != SEED
+        self._settings = grouped(rows, [key, *self.others])
+        values = [row.get(key) for row in rows]
+        self._axis = categorical_axis(values) if key == SEED else key_axis(values)
+        combinations = [group[0] for group in grouped(rows, self.others)]
+        self.is_scatter = len(combinations) > MOST_SERIES
+        named = [] if self.is_scatter or len(combinations) == 1 else combinations
+        self.legend = [settings_text(row, self.others) for row in named]
+        self._colours = {self._combination(row): colour for colour, row in enumerate(named)}
+
+    def plots(self, metrics: Sequence[Metric]) -> list[Plot]:
+        measured = ((metric, estimates(self._settings, metric, self.is_over_seeds)) for metric in metrics)
+        return [self._plot(metric, points) for metric, points in measured if points]
+
+    def _plot(self, metric: Metric, points: list[Estimate]) -> Plot:
+        # Thinning by rank keeps the best and the worst.
+        ranked = sorted(points, key=lambda point: point.mean)
+        shown = evenly(ranked, MOST_QUALITY_POINTS if metric.is_quality else MOST_COST_POINTS)
+        low, high = min(point.low for point in shown), max(point.high for point in shown)
+        y_axis = metric_axis([point.mean for point in shown], low, high)
+        left = max(36, 12 + _CHARACTER_WIDTH * max(len(text) for _, text in y_axis.ticks))
+        label_width = _CHARACTER_WIDTH * max(len(text) for _, text in self._axis.ticks)
+        slants = self._axis.kind == "categorical" and (label_width + 6) * len(self._axis.ticks) > _RIGHT - left
+        if slants:
+            left = max(left, 0.7 * label_width)
+        return Plot(
+            metric=metric,
+            series=self._series(shown, y_axis, left),
+            left_out=len(points) - len(shown),
+            x_title=self.key + (" (log scale)" if self._axis.kind == "log" else ""),
+            x_ticks=[(_x(place, left), text) for place, text in self._axis.ticks],
+            y_ticks=[(_y(place), text) for place, text in y_axis.ticks],
+            is_y_log=y_axis.kind == "log",
+            slants_labels=slants,
+            left=round(left, 1),
+            height=round(_BOTTOM + 42 + slants * 0.65 * label_width),
+        )
+
+    def _series(self, points: list[Estimate], y_axis: Axis, left: float) -> list[Series]:
+        marks = defaultdict(list)
+        for point in points:
+            colour = self._colours.get(self._combination(point.setting), 0)
+            # Series stand a little apart, so that equal values do not hide one another.
+            shift = 3 * (colour - (len(self.legend) - 1) / 2) if self.legend else 0
+            x = round(_x(self._axis.place(point.setting.get(self.key)), left) + shift, 1)
+            y, low, high = (_y(y_axis.place(value)) for value in (point.mean, point.low, point.high))
+            marks[colour].append(Mark(x, y, low, high, self._tip(point)))
+        may_join = self._axis.kind != "categorical" and not self.is_scatter
+        return [
+            Series(colour, sorted(own, key=lambda mark: mark.x), may_join and len(own) <= _MOST_JOINED_POINTS)
+            for colour, own in sorted(marks.items())
+        ]
+
+    def _combination(self, row: Row) -> tuple[object, ...]:
+        return tuple(order(row.get(key)) for key in self.others)
+
+    def _tip(self, point: Estimate) -> str:
+        error = "" if point.error is None else f" ± {number_text(point.error, 2)}"
+        source = f"{point.seeds} seeds" if point.seeds > 1 else f"job {point.setting['job']}"
+        return f"{number_text(point.mean)}{error} ({source})\n{settings_text(point.setting, [self.key, *self.others])}"
+
+
+def panels(keys: Sequence[str], complete: Sequence[Row]) -> list[Panel]:
+    plotted = [key for key in keys if key != SEED] or keys
+    return [Panel(key, keys, complete) for key in plotted] if complete else []
+
+
+def _x(place: float, left: float) -> float:
+    return round(left + place * (_RIGHT - left), 1)
+
+
+def _y(place: float) -> float:
+    return round(_BOTTOM - place * (_BOTTOM - _TOP), 1)
