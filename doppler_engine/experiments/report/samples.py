@@ -1,0 +1,139 @@
+"""The samples that a page shows side by side. Results are streamed, and only their start is read."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from doppler_engine.errors import InputError
+from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.report.spread import SEED, grouped
+from doppler_engine.experiments.report.tokens import Shaded, shaded
+from doppler_engine.experiments.report.values import Row, evenly, number_text, settings_text
+from doppler_engine.runtime.results import Outcome, Result, Score
+
+MOST_CARDS = 12
+MOST_RECORDS = 50
+MOST_COMPARISONS = 24
+SEARCHED_SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Card:
+    """One sample. Each badge is a text and its tone."""
+
+    title: str
+    settings: str
+    prompt: str
+    expected: list[str] | None
+    tokens: Shaded
+    badges: list[tuple[str, str]]
+    summary: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    cards: list[Card]
+
+    @property
+    def shares_prompt(self) -> bool:
+        return all(
+            (card.prompt, card.expected) == (self.cards[0].prompt, self.cards[0].expected) for card in self.cards
+        )
+
+
+@dataclass(frozen=True)
+class Samples:
+    comparisons: list[Comparison]
+    notes: list[str]
+
+
+class _Identity(NamedTuple):
+    id: str | int
+    sample: int
+    noun: str
+
+
+def run_samples(run: StoredRun) -> Samples:
+    """A comparison for each record: its samples, or its choices."""
+    records = groupby(_with_choice(run.results()), key=lambda pair: pair[0].id)
+    comparisons = [
+        Comparison(
+            f"Record {record}",
+            [_card(one, chosen, f"{_identity(one).noun} {one.sample}") for one, chosen in islice(pairs, MOST_CARDS)],
+        )
+        for record, pairs in islice(records, MOST_RECORDS)
+    ]
+    shown, total = sum(len(comparison.cards) for comparison in comparisons), run.metrics["samples"]
+    note = (
+        f"Showing {shown:,} of {total:,} samples: up to {MOST_CARDS} from each of the first "
+        f"{len(comparisons)} records. All are in results.jsonl."
+    )
+    return Samples(comparisons, [note] if shown < total else [])
+
+
+def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[Row]) -> Samples:
+    """A comparison for each id and sample, across jobs. Those that most jobs have come first."""
+    notes, jobs = [], []
+    counts: Counter[_Identity] = Counter()
+    for row in _compared_jobs(keys, complete):
+        try:
+            run = StoredRun(path / str(row["job"]))
+            counts.update([_identity(outcome) for outcome in islice(run.results(), SEARCHED_SAMPLES)])
+            jobs.append((row, run))
+        except InputError as error:
+            notes.append(f"Job {row['job']} is left out: {error}")
+    cards: dict[_Identity, list[Card]] = {identity: [] for identity, _ in counts.most_common(MOST_COMPARISONS)}
+    for row, run in jobs:
+        for outcome, chosen in _with_choice(islice(run.results(), SEARCHED_SAMPLES)):
+            if (identity := _identity(outcome)) in cards:
+                cards[identity].append(_card(outcome, chosen, f"job {row['job']}", settings_text(row, keys)))
+    if len(complete) > MOST_CARDS:
+        notes.append(f"Showing {len(jobs)} of {len(complete):,} complete jobs, spread over the sweep's settings.")
+    if len(counts) > len(cards):
+        most = max(row["samples"] for row, _ in jobs)
+        notes.append(
+            f"Showing {len(cards)} samples from the start of the results; a job has up to {most:,}. "
+            "All are in each job's results.jsonl."
+        )
+    return Samples([Comparison(f"Record {of.id}, {of.noun} {of.sample}", own) for of, own in cards.items()], notes)
+
+
+def _compared_jobs(keys: Sequence[str], complete: Sequence[Row]) -> list[Row]:
+    """Every setting gets a place before any gets a second seed."""
+    if len(complete) <= MOST_CARDS:
+        return list(complete)
+    settings = evenly(grouped(complete, [key for key in keys if key != SEED]), MOST_CARDS)
+    return [row for rows in settings for row in rows[: MOST_CARDS // len(settings)]]
+
+
+def _identity(outcome: Outcome) -> _Identity:
+    noun = "sample" if isinstance(outcome, Result) else "text" if outcome.is_answer is None else "choice"
+    return _Identity(outcome.id, outcome.sample, noun)
+
+
+def _with_choice(outcomes: Iterable[Outcome]) -> Iterator[tuple[Outcome, bool]]:
+    """Each with whether it is the likeliest of a record's choices."""
+    for (_, has_choices), group in groupby(outcomes, key=lambda one: (one.id, _identity(one).noun == "choice")):
+        if has_choices:
+            choices: list[Any] = list(group)
+            likeliest = max(choices, key=lambda choice: choice.logprob)
+            yield from ((choice, choice is likeliest) for choice in choices)
+        else:
+            yield from ((outcome, False) for outcome in group)
+
+
+def _card(outcome: Outcome, is_chosen: bool, title: str, settings: str = "") -> Card:
+    tokens = shaded(outcome)
+    logprobs = [logprob for logprob in outcome.logprobs if logprob is not None]
+    summary = f"{len(logprobs):,} {'token' if len(logprobs) == 1 else 'tokens'} · log p {number_text(sum(logprobs))}"
+    if isinstance(outcome, Score):
+        badges = [("right answer", "good")] if outcome.is_answer else []
+        badges += [("model's choice", "good" if outcome.is_answer else "bad")] if is_chosen else []
+        return Card(title, settings, tokens.context, None, tokens, badges, summary)
+    badges = [] if outcome.correct is None else [("correct", "good") if outcome.correct else ("wrong", "bad")]
+    ending = "stopped" if outcome.finish_reason == "stop" else "hit the length limit"
+    return Card(title, settings, outcome.prompt, outcome.expected, tokens, badges, f"{summary} · {ending}")
