@@ -41,6 +41,7 @@ def execute(name: str, options: argparse.Namespace) -> bool:
             "check": _check,
             "replay": _replay,
             "diff": _diff,
+            "report": _report,
             "devices": _devices,
         }
         return commands[name](options)
@@ -133,6 +134,13 @@ def _diff(options: argparse.Namespace) -> bool:
     for name, lines in diff.sections.items():
         print("\n  ".join([f"{name}:", *lines]) if lines else f"{name}: the same")
     return diff.is_same
+
+
+def _report(options: argparse.Namespace) -> bool:
+    from doppler_engine.experiments.report.write import write_report
+
+    print(write_report(options.folder))
+    return True
 
 
 def _devices(options: argparse.Namespace) -> bool:

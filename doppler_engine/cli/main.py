@@ -75,6 +75,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     diff = command("diff", "show how two runs differ", "RUN_A RUN_B")
     diff.add_argument("first", type=Path, metavar="RUN_A")
     diff.add_argument("second", type=Path, metavar="RUN_B")
+    report = command("report", "write report.html for a run or a sweep", "DIR")
+    report.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")
     commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
     return parser, commands.choices
 

@@ -215,3 +215,11 @@ def test_local_workers_share_out_gpus_of_one_model_and_cores(monkeypatch):
 
     assert [backend.adapter for backend in backends()] == [DISCRETE.name, twin.name, DISCRETE.name]
     assert [backend.threads for backend in backends("backend=numpy")] == [2, 2, 2]
+
+
+def test_the_command_reports_on_a_sweep_and_on_its_jobs(doppler, experiment):
+    doppler("sweep", experiment, "sampling.logit_bias={1:1},{900:1}", "seed=1,2", "output.dir=out")
+    for folder, words in (("out", "token 900 is outside"), ("out/0", "logit_bias")):
+        assert doppler("report", folder)[:2] == (0, f"{Path(folder, 'report.html').resolve()}\n")
+        assert words in Path(folder, "report.html").read_text(encoding="utf-8")
+    assert doppler("report", ".")[0] == 2
