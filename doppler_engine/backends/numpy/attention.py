@@ -12,6 +12,7 @@ from doppler_engine.graph.ops import Cache
 
 _F16_OVERFLOW = 65520
 _KEYS, _VALUES = 0, 1
+_WORTH_A_THREAD = 50_000  # cached numbers; with fewer, two threads mostly wait for the GIL
 
 
 class PagedStore:
@@ -68,7 +69,11 @@ def _attend_token(queries: Floats, store: PagedStore, page_table: Ints, length: 
         stored = store.read(half, page_table, length, length)
         halves[half] = _softmax(queries @ stored.transpose(0, 2, 1)) if half == _KEYS else stored
 
-    workers.each((_KEYS, _VALUES), work)
+    if length * store.cache.heads * store.cache.head_dim >= _WORTH_A_THREAD:
+        workers.each((_KEYS, _VALUES), work)
+    else:
+        work(_KEYS)
+        work(_VALUES)
     return halves[_KEYS] @ halves[_VALUES]
 
 

@@ -187,7 +187,8 @@ class NumpyPlan(Plan):
             top_logprobs=np.zeros((count, top), np.float32),
             finite=np.asarray(np.isfinite(self._logits).all(axis=1)),
         )
-        for row in np.flatnonzero(draws.finite):
+
+        def draw_row(row: int) -> None:
             logits, source = self._logits[row], step.outputs[row]
             if self._capacity.scoring:
                 token = int(step.targets[row])
@@ -200,6 +201,8 @@ class NumpyPlan(Plan):
             draws.logprobs[row] = logprobs[token]
             draws.top_token_ids[row] = most_likely(logits, top)
             draws.top_logprobs[row] = logprobs[draws.top_token_ids[row]]
+
+        self._backend.workers.each(np.flatnonzero(draws.finite).tolist(), draw_row)
         return draws
 
 

@@ -12,10 +12,14 @@ def threefry(key: tuple[int, int], first: Words, second: Words) -> Words:
     """The first word of Threefry-2x32 with 20 rounds (Salmon et al., 2011)."""
     schedule = (*key, key[0] ^ key[1] ^ _KEY_PARITY)
     x, y = first + np.uint32(key[0]), second + np.uint32(key[1])
+    carried = np.empty_like(y)
     for block in range(1, 6):
         for rotation in _ROTATIONS[(block - 1) % 2]:
             x += y
-            y = ((y << np.uint32(rotation)) | (y >> np.uint32(32 - rotation))) ^ x
+            np.left_shift(y, np.uint32(rotation), out=carried)
+            y >>= np.uint32(32 - rotation)
+            y |= carried
+            y ^= x
         x += np.uint32(schedule[block % 3])
         y += np.uint32((schedule[(block + 1) % 3] + block) & 0xFFFFFFFF)
     return x

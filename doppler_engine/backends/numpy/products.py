@@ -9,6 +9,8 @@ from doppler_engine.artifacts.tensor import Tensor, row_ranges
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.config.views import NumpyKernels
 
+_GIL_RELEASE_OUTPUTS = 500
+
 
 class Matrix:
     """Weight matrices stacked into one float32 array, and cut into bands of rows that threads share out."""
@@ -31,12 +33,15 @@ class Matrix:
     def times_rows(self, x: Floats, workers: Workers) -> Floats:
         """A matrix-vector product for each band and token. A band stays in cache while the tokens pass."""
         out = np.empty((len(x), len(self.rows)), np.float32)
-        tokens = list(zip(x, out, strict=True))
 
+        # Both make the same BLAS call. `matmul` loops over the tokens itself, but keeps the GIL if its output is small.
         def work(band: slice) -> None:
             weights = self.rows[band]
-            for source, target in tokens:
-                weights.dot(source, target[band])  # unlike matmul, this lets go of the GIL however small it is
+            if len(x) * len(weights) > _GIL_RELEASE_OUTPUTS:
+                np.matmul(weights, x[:, :, None], out=out[:, band, None])
+            else:
+                for token in range(len(x)):
+                    weights.dot(x[token], out[token, band])
 
         workers.each(self._row_bands, work)
         return out
