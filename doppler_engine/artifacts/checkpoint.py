@@ -12,7 +12,7 @@ from doppler_engine.textfile import read_json_object, read_text
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_SMALL_FILES = (
+SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -57,6 +57,10 @@ class FolderCheckpoint(Checkpoint):
         self.folder = folder
         if not (folder / "config.json").is_file():
             raise InputError(f"{source} has no config.json; a checkpoint needs that and safetensors files")
+
+    def forget_reads(self) -> None:
+        # Which of these a run reads depends on its `auto` values. They all count, so that its saved config agrees.
+        self.files_read = [path for name in SMALL_FILES if (path := self.folder / name).is_file()]
 
     def _use(self, name: str) -> Path | None:
         path = self.folder / name
@@ -120,7 +124,7 @@ class FolderCheckpoint(Checkpoint):
 
 class HubCheckpoint(FolderCheckpoint):
     def __init__(self, repository: str, revision: str) -> None:
-        folder = _snapshot(repository, revision, list(_SMALL_FILES))
+        folder = _snapshot(repository, revision, list(SMALL_FILES))
         super().__init__(repository, folder.name, folder)
 
     def _fetch(self, names: list[str]) -> None:

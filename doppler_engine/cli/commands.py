@@ -92,7 +92,7 @@ def _sweep(options: argparse.Namespace) -> bool:
     with SweepDisplay() as display:
         rows = run_sweep(sweep, display)
     display.summarise(rows)
-    return all(row["status"] == "complete" for row in rows)
+    return bool(rows) and all(row["status"] == "complete" for row in rows)
 
 
 def _check(options: argparse.Namespace) -> bool:

@@ -85,7 +85,11 @@ def _listed(override: Override) -> list[Any] | None:
     if override.is_interval_sweep():
         return None
     spellings = islice(override.sweep_string_iterator(), MAX_JOBS + 1)
-    return [to_tree(_parser().parse_overrides([f"key={spelling}"])[0].value()) for spelling in spellings]
+    values = [to_tree(_parser().parse_overrides([f"key={spelling}"])[0].value()) for spelling in spellings]
+    # Steps of 0.1 would otherwise pass through 0.30000000000000004.
+    return [
+        float(f"{value:.12g}") if override.is_range_sweep() and isinstance(value, float) else value for value in values
+    ]
 
 
 def apply_values(tree: Tree, origins: dict[str, str], values: Sequence[tuple[str, Any]]) -> list[Fault]:

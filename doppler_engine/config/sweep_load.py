@@ -1,5 +1,6 @@
 """From a file and overrides to a sweep whose every job has been composed and validated."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,7 @@ from doppler_engine.config.views import Config
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
 
+log = logging.getLogger(__name__)
 _NUMBER = r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?"
 
 
@@ -36,7 +38,9 @@ class SweepPlan:
 def describes_sweep(file: File, overrides: Sequence[str]) -> bool:
     path, overrides = locate(file, overrides)
     parsed = parse_overrides(overrides, path)
-    return any(_section_of(key) in SWEEP_SECTIONS for key in (*draft(path, parsed.chosen).tree, *dict(parsed.values)))
+    return bool(parsed.axes) or any(
+        _section_of(key) in SWEEP_SECTIONS for key in (*draft(path, parsed.chosen).tree, *dict(parsed.values))
+    )
 
 
 def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> SweepPlan:
@@ -59,7 +63,18 @@ def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> 
     jobs = _validated_jobs(space, space.grid() if settings.sweeper.name == "grid" else _probes(space))
     if settings.sweep.shards > 1 and any(config.task.name == "bench" or config.task.shard for _, config in jobs):
         raise refuse("sweep.shards", "needs a task that reads records, with task.shard=null")
+    if any(f"${{{key}}}" in str(each.tree.get("output")) for key in space.keys for each in drafts.values()):
+        raise refuse("output.dir", "is the folder of the whole sweep, so it cannot depend on a swept key")
+    _warn_of_equal_jobs(space, [config for _, config in jobs])
     return SweepPlan(settings, space, jobs)
+
+
+def _warn_of_equal_jobs(space: Space, configs: list[Config]) -> None:
+    idle = [key for key in space.keys if key in ("seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")]
+    if idle and all(
+        config.task.name == "generate" and config.sampling and not config.sampling.temperature for config in configs
+    ):
+        log.warning("at sampling.temperature=0, sweeping %s changes no sample", " and ".join(idle))
 
 
 def _section_of(key: str) -> str:
@@ -87,7 +102,10 @@ def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) 
 
 def _dimensions(settings: SweepSettings, parsed: Overrides, path: Path) -> tuple[list[Dimension], dict[str, str]]:
     """The command line wins over the file, whether it sweeps a key or fixes it."""
-    given = {*parsed.chosen, *dict(parsed.values), *(axis.key for axis in parsed.axes)}
+    fixed = {*parsed.chosen, *(leaf for key, value in parsed.values for leaf in _keys_set(key, [value]))}
+    given = fixed | {leaf for axis in parsed.axes for leaf in _keys_set(axis.key, axis.values or [None])}
+    if given & (pairs := set(settings.sweep.paired)) and not pairs <= given:
+        raise refuse(", ".join(settings.sweep.paired), "are paired, so override all of them or none")
     grid = [_axis(key, values, path) for key, values in settings.sweep.grid.items() if key not in given]
     paired = [_axis(key, values, path) for key, values in settings.sweep.paired.items() if key not in given]
     dimensions = [
@@ -95,8 +113,8 @@ def _dimensions(settings: SweepSettings, parsed: Overrides, path: Path) -> tuple
     ]
 
     keys = [key for dimension in dimensions for key in dimension.keys]
-    fixed = {*parsed.chosen, *dict(parsed.values)}
-    faults = [Fault(key, "is given twice") for key in dict.fromkeys(keys) if keys.count(key) > 1 or key in fixed]
+    varied = [leaf for axis in grid + paired + parsed.axes for leaf in _keys_set(axis.key, axis.values or [None])]
+    faults = [Fault(key, "is given twice") for key in dict.fromkeys(varied) if varied.count(key) > 1 or key in fixed]
     faults += [
         Fault(key, "is one for the whole sweep") for key in keys if _section_of(key) in (*SWEEP_SECTIONS, "output")
     ]
@@ -112,6 +130,18 @@ def _dimensions(settings: SweepSettings, parsed: Overrides, path: Path) -> tuple
         axis.key for axis in grid + paired if not {f"sweep.grid.{axis.key}", f"sweep.paired.{axis.key}"} & given
     ]
     return dimensions, dict.fromkeys(from_file, str(path.parent))
+
+
+def _keys_set(key: str, values: list[Any]) -> set[str]:
+    """A mapping is merged, so it sets the keys inside it."""
+    keys = set()
+    for value in values:
+        if not (value and isinstance(value, dict)):
+            keys.add(key)
+            continue
+        for name, child in value.items():
+            keys |= _keys_set(f"{key}.{name}", [child])
+    return keys
 
 
 def _axis(key: str, values: Any, path: Path) -> Axis:
@@ -152,15 +182,20 @@ def _group_points(dimensions: list[Dimension], path: Path) -> Iterator[Point]:
 
 def _probes(space: Space) -> Iterator[Point]:
     """Each listed value and each interval's ends, one dimension at a time."""
-    steps = [dimension.steps or _ends(dimension.interval or "") for dimension in space.dimensions]
+    steps = [dimension.steps or _samples(dimension.keys[0], dimension.interval or "") for dimension in space.dimensions]
     first = dict(zip(space.keys, (value for each in steps for value in each[0]), strict=True))
     for dimension, each in zip(space.dimensions, steps, strict=True):
         yield from (first | dict(zip(dimension.keys, step, strict=True)) for step in each)
 
 
-def _ends(interval: str) -> list[list[Any]]:
-    ends = re.findall(rf"[(,=]\s*({_NUMBER})\s*(?=[,)])", interval)
-    return [[int(float(end)) if "int(" in interval else float(end)] for end in ends]
+def _samples(key: str, interval: str) -> list[list[Any]]:
+    """An interval's ends and, unless it is of integers, a fraction between them."""
+    ends = [float(end) for end in re.findall(rf"[(,=]\s*({_NUMBER})\s*(?=[,)])", interval)]
+    if len(ends) != 2 or ends[0] >= ends[1] or ("log" in interval and ends[0] <= 0):
+        raise refuse(key, f"{interval} must go from a lower number to a higher one, both above 0 on a log scale")
+    if "int(" in interval:
+        return [[int(end)] for end in ends]
+    return [[ends[0]], [ends[1]], [ends[0] + (ends[1] - ends[0]) / math.pi]]
 
 
 def _validated_jobs(space: Space, points: Iterator[Point]) -> list[tuple[Point, Config]]:

@@ -12,9 +12,11 @@ def check_device(config: Config) -> None:
 
 
 def check_records(*configs: Config) -> None:
-    """Each prompts file is read once for each kind of task."""
+    """Each prompts file is read once for each way in which it is used."""
     tasks = [config.task for config in configs if config.task.name != "bench"]
-    for task in {(task.name, task.prompts): task for task in tasks if isinstance(task.prompts, str)}.values():
+    for task in {
+        (task.name, task.prompts, getattr(task, "match", None)): task for task in tasks if isinstance(task.prompts, str)
+    }.values():
         from doppler_engine.tasks.source import RecordSource
 
         RecordSource(task)

@@ -118,5 +118,6 @@ class StoredRun:
         digests = {
             CONFIG: (config_sha256(self.config), self.receipt["config_sha256"]),
             RESULTS: (file_sha256(self.path / RESULTS), self.receipt["results_sha256"]),
+            METRICS: (file_sha256(self.path / METRICS), self.receipt["metrics_sha256"]),
         }
         return [name for name, (now, then) in digests.items() if now != then]

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from doppler_engine.artifacts.digests import Digests, file_sha256
 from doppler_engine.config.save import config_sha256
 from doppler_engine.config.views import Config
-from doppler_engine.experiments.folder import METRICS_VERSION, RECEIPT_VERSION, RESULTS_VERSION
+from doppler_engine.experiments.folder import METRICS, METRICS_VERSION, RECEIPT_VERSION, RESULTS, RESULTS_VERSION
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.version import __version__
 
@@ -40,6 +40,7 @@ def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Pa
         "config_sha256": config_sha256(setup.config),
         "requested_sha256": config_sha256(requested),
         "results_sha256": None,
+        "metrics_sha256": None,
         "files": [
             {"role": role, "path": str(path), "bytes": path.stat().st_size, "sha256": digest}
             for (path, role), digest in zip(roles.items(), sums, strict=True)
@@ -51,8 +52,9 @@ def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Pa
     }
 
 
-def completed(receipt: Receipt, results: Path) -> Receipt:
-    return receipt | {"status": "complete", "finished": _now(), "results_sha256": file_sha256(results)}
+def completed(receipt: Receipt, folder: Path) -> Receipt:
+    digests = {"results_sha256": file_sha256(folder / RESULTS), "metrics_sha256": file_sha256(folder / METRICS)}
+    return receipt | {"status": "complete", "finished": _now(), **digests}
 
 
 def broken_off(receipt: Receipt, status: Literal["failed", "interrupted"], error: str) -> Receipt:

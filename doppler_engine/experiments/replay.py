@@ -38,6 +38,8 @@ def replay_folder(bench: Workbench, path: Path, options: ReplayOptions) -> Itera
         yield "", _replay(bench, StoredRun(path), options)
         return
     sweep = SweepRecord.open(path)
+    if not sweep.jobs:
+        raise InputError(f"the sweep in {path} has no jobs yet")
     for job in sweep.jobs:
         try:
             verdict = _replay(bench, StoredRun(sweep.folder(job)), options)

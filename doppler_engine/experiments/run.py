@@ -70,6 +70,9 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                     else:
                         results.append(event)
                         watcher.result(event)
+                # Records are read as the run goes, so these results would be of neither version.
+                if changes := bench.altered(file for file in ready.receipt["files"] if file["role"] == "input"):
+                    raise RunError(f"an input was edited during the run: {changes[0]}")
                 results.publish()
                 metrics = _metrics(ready, path, kept, host_memory.so_far())
                 write_json(path / folder.METRICS, metrics)
@@ -81,7 +84,7 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                         broken_off(ready.receipt, "failed" if isinstance(error, Exception) else "interrupted", reason),
                     )
                 raise
-            _close_with(path, completed(ready.receipt, path / folder.RESULTS))
+            _close_with(path, completed(ready.receipt, path))
     return Run(path, metrics)
 
 

@@ -1,10 +1,12 @@
 """Where runs take place. Those that follow each other share loaded weights and file digests."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from doppler_engine.artifacts.checkpoint import SMALL_FILES
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.config.views import Config
 from doppler_engine.experiments.compare import changed_file
@@ -16,6 +18,8 @@ from doppler_engine.tasks.bench import Bench
 from doppler_engine.tasks.generate import Generate
 from doppler_engine.tasks.score import ScoreTexts
 from doppler_engine.tasks.task import Task
+
+IS_MISSING = "is missing"
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,19 @@ class Workbench:
             yield Ready(task, model, open_receipt(config, model, task.input_files, self.digests))
 
     def changed_files(self, receipt: Receipt) -> list[str]:
-        """Those of a receipt's files that are gone or no longer have its digest."""
+        """Those of a receipt's files that are gone or no longer have its digest, and any that its checkpoint gained."""
+        recorded = {Path(file["path"]): file for file in receipt["files"]}
+        folders = [
+            path.parent for path, file in recorded.items() if (file["role"], path.name) == ("model", "config.json")
+        ]
+        gained = [folder / name for folder in folders for name in SMALL_FILES if folder / name not in recorded]
+        return self.altered(receipt["files"]) + [f"{path} is new" for path in gained if path.is_file()]
+
+    def altered(self, files: Iterable[dict[str, Any]]) -> list[str]:
         changes = []
-        for file in receipt["files"]:
+        for file in files:
             if not (path := Path(file["path"])).is_file():
-                changes.append(f"{path} is missing")
+                changes.append(f"{path} {IS_MISSING}")
             elif (now := self.digests.of(path)) != file["sha256"]:
                 changes.append(changed_file(path, file["sha256"], now))
         return changes

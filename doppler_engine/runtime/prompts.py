@@ -32,10 +32,10 @@ def prepare_prompt(setup: Setup, task: GenerateTask, record: Record, index: int)
             f"the prompt has {len(token_ids)} tokens, which leaves no room in kv_cache.max_seq_len={context}"
         )
     stream = int(record.get("stream", 0))
-    return Prompt(record.get("id", index), text, token_ids, stream, _expected(task, record), record.get("metadata"))
+    return Prompt(record.get("id", index), text, token_ids, stream, expected_of(task, record), record.get("metadata"))
 
 
-def _expected(task: GenerateTask, record: Record) -> Expected | None:
+def expected_of(task: GenerateTask, record: Record) -> Expected | None:
     answers = record.get("expected")
     if task.match is None:
         if answers is not None:

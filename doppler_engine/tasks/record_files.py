@@ -80,6 +80,10 @@ def _find_header(path: Path, kind: RecordKind) -> tuple[int, dict[str, Any], lis
             if set(kind.text_columns) & set(header) and widest[delimiter] <= 1:
                 if repeated := [name for name in header if name and header.count(name) > 1]:
                     raise InputError(f"{path}, line {number}: the column {repeated[0]} appears twice")
+                if "continuation" in header and dialect["skipinitialspace"]:
+                    raise InputError(
+                        f"{path}, line {number}: a continuation's leading space counts; put none in the header"
+                    )
                 return number, dialect, header
             widest[delimiter] = max(widest[delimiter], sum(map(bool, cells)))
     raise InputError(f"{path}: found no header with a `{'` or `'.join(kind.text_columns)}` column")

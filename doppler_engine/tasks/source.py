@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from doppler_engine.config.views import GenerateTask, ScoreTask
 from doppler_engine.errors import InputError
+from doppler_engine.runtime.prompts import expected_of
 from doppler_engine.runtime.records import PROMPT_RECORD, SCORE_RECORD, Record, located
 from doppler_engine.tasks.record_files import read_records
 
@@ -29,6 +30,9 @@ class RecordSource:
             if (name := record.get("id", number)) in ids:
                 raise InputError(f"{origin}: an earlier record has the id {name!r} too")
             ids.add(name)
+            if task.name == "generate":
+                with located(origin):
+                    expected_of(task, record)
         if not ids:
             raise InputError(f"{task.prompts} holds no prompts")
         index, count = (task.shard.index, task.shard.count) if task.shard else (0, 1)

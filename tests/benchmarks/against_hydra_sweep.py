@@ -51,7 +51,10 @@ def main():
         theirs += [f"+device={device}", f"+dtype={dtype}", f"+prompts={prompts}", f"+tokens={options.tokens}"]
         theirs += [f"+temperature={TEMPERATURES}", f"+seed={SEEDS}"]
         rounds = [
-            (seconds([*ours, f"output.dir={scratch}/ours{n}"]), seconds([*theirs, f"hydra.sweep.dir={scratch}/theirs{n}"]))
+            (
+                seconds([*ours, f"output.dir={scratch}/ours{n}"]),
+                seconds([*theirs, f"hydra.sweep.dir={scratch}/theirs{n}"]),
+            )
             for n in range(options.repeats)
         ]
     own, other = map(median, zip(*rounds, strict=True))

@@ -17,7 +17,9 @@ def job(config):
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(config.seed)
     length = {"min_new_tokens": config.tokens, "max_new_tokens": config.tokens}
-    tokens = model.generate(**inputs.to(config.device), do_sample=True, temperature=config.temperature, top_k=0, **length)
+    tokens = model.generate(
+        **inputs.to(config.device), do_sample=True, temperature=config.temperature, top_k=0, **length
+    )
     texts = tokenizer.batch_decode(tokens[:, -config.tokens :])
     Path(HydraConfig.get().runtime.output_dir, "results.json").write_text(json.dumps(texts))
 

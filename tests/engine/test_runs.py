@@ -144,3 +144,12 @@ def test_bench_counts_what_it_times(backend, checkpoints):
         step_bytes = 3e9 * repeat["decode_gb_per_second"] / repeat["decode_tokens_per_second"]
         weight_count = 2 * 72 * (72 + 24 + 24 + 72 + 3 * 101) + 277 * 72
         assert step_bytes == pytest.approx(weight_count * (4 if "numpy" in backend else 2) + 3 * 42.5 * 192, rel=0.02)
+
+
+def test_a_prompts_file_edited_during_the_run_fails_it(configure):
+    class Editing(Watcher):
+        def started(self, device, sample_count, folder):
+            write_records(RECORDS[:2])
+
+    with pytest.raises(de.RunError, match=r"edited during the run: .*prompts\.jsonl"):
+        run_watched(configure(write_records(RECORDS)), Editing())

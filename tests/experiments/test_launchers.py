@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from doppler_engine.config.load import bundled_choice
@@ -111,6 +114,29 @@ def test_a_search_survives_failed_trials_but_not_a_missing_objective(doppler, ex
 def test_the_blas_that_optuna_brings_is_not_taken_for_ours():
     report = "from doppler_engine.backends.numpy.workers import Workers; print(Workers(1).blas_build())"
     assert in_new_process(f"import scipy.linalg; {report}").stdout == in_new_process(report).stdout != ""
+
+
+@pytest.mark.plugins
+def test_a_search_skips_values_that_do_not_go_together(doppler, experiment):
+    space = ["task=score", "task.window=64,8", "task.stride=4,32"]
+    status, _, err = doppler("sweep", experiment, *space, *SEARCH, "sweeper.trials=8", "output.dir=out")
+    assert (status, "skipping the trial" in err) == (0, True)
+    assert 0 < len(summary("out")) < 8
+
+
+@pytest.mark.plugins
+def test_workers_end_with_a_killed_sweep_which_then_resumes(doppler, experiment):
+    settings = [experiment, *SAMPLED, "task.samples=20", "seed=range(8)"]
+    command = [sys.executable, "-c", "from doppler_engine.cli.main import main; main()", "sweep", *settings]
+    with psutil.Popen([*command, "launcher=joblib", "output.dir=out"], stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not all(Path(f"out/.work/{job}.started").exists() for job in (0, 1, 2)):
+            time.sleep(0.02)
+        workers = [child for child in process.children() if "LokyProcess" in " ".join(child.cmdline())]
+        process.kill()
+    alive = psutil.wait_procs(workers, timeout=10)[1]
+    assert (len(workers), [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE]) == (2, [])
+    assert sweep("--resume", "out").returncode == doppler("sweep", *settings, "output.dir=whole")[0] == 0
+    assert results("out") == results("whole")
 
 
 def test_a_missing_extra_is_named(doppler, monkeypatch):

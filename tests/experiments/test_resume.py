@@ -124,3 +124,19 @@ def test_a_failed_job_is_tried_again(doppler, experiment, checkpoints):
     shutil.copytree(checkpoints("plain"), "late")
     assert doppler("sweep", "--resume", "out")[0] == 0
     assert column("out", "error") == [None, None]
+
+
+@pytest.mark.usefixtures("interrupted")
+def test_a_missing_input_spoils_no_finished_job(doppler):
+    Path("prompts.jsonl").unlink()
+    status, _, err = doppler("sweep", "--resume", "out")
+    assert (status, "prompts.jsonl is missing" in err, column("out", "status")[0]) == (2, True, "complete")
+
+
+def test_a_file_added_to_the_checkpoint_or_an_edited_metric_is_noticed(doppler, experiment, checkpoints):
+    shutil.copytree(checkpoints("plain"), "model")
+    doppler("sweep", experiment, "model.source=model", "output.dir=out")
+    Path("model/chat_template.jinja").write_text("x")
+    assert "chat_template.jinja is new" in doppler("sweep", "--resume", "out")[2]
+    Path("out/0/metrics.json").write_text(Path("out/0/metrics.json").read_text().replace(": -", ": "))
+    assert "metrics.json was edited" in doppler("sweep", "--resume", "out")[2]

@@ -18,6 +18,8 @@ from tests.engine.test_devices import DISCRETE, INTEGRATED
 from tests.support import tiny
 from tests.support.sweeps import SAMPLED, column, results, summary
 
+SEARCH = ["sweeper=optuna", "sweeper.metric=accuracy", "sweeper.direction=maximize"]
+
 
 @pytest.fixture
 def loads(monkeypatch):
@@ -110,6 +112,13 @@ def test_a_file_gives_grids_and_pairs_and_the_command_line_wins(doppler, tmp_pat
             ],
             "not 1.5",
         ),
+        ([*SEARCH, "sampling.top_k=interval(1,40)"], "must be an integer"),
+        ([*SEARCH, "sampling.top_p=interval(1,0.5)"], "lower number to a higher"),
+        ([*SEARCH, "sampling.min_p=tag(log,interval(0,1))"], "log scale"),
+        (["sampling={top_k:1},{top_k:2}", "sampling.top_k=3,4"], "sampling.top_k: is given twice"),
+        (["experiment=context_length", "task.window=512"], "all of them or none"),
+        (["experiment=temperature", "task.match=null"], "set task.match"),
+        (["seed=1,2", "output.dir=out${seed}"], "cannot depend on a swept key"),
         (["task=bench", "sweep.shards=2"], "reads records"),
         (["--resume", "."], "not a sweep folder"),
         (["--resume", ".", "seed=1"], "only the folder"),
@@ -157,7 +166,8 @@ def test_weights_overwritten_between_jobs_are_loaded_again(doppler, experiment, 
         tiny.write_checkpoint(folder, dtype="F32")
 
     monkeypatch.setattr(worker, "record", record_then_overwrite)
-    doppler("sweep", experiment, "model.source=model", "seed=1,2", "output.dir=out")
+    status, _, err = doppler("sweep", experiment, "model.source=model", "seed=1,2", "output.dir=out")
+    assert (status, "job 0 is out of date" in err) == (1, True)
     assert results("out")[0] != results("out")[1] == alone(experiment, "model.source=model")
 
 
@@ -223,3 +233,9 @@ def test_the_command_reports_on_a_sweep_and_on_its_jobs(doppler, experiment):
         assert doppler("report", folder)[:2] == (0, f"{Path(folder, 'report.html').resolve()}\n")
         assert words in Path(folder, "report.html").read_text(encoding="utf-8")
     assert doppler("report", ".")[0] == 2
+
+
+def test_a_mapping_overrides_a_swept_key_and_ranges_are_round(doppler):
+    _, out, err = doppler("sweep", "experiment=temperature", "sampling={temperature:0}", "--dry-run")
+    assert (out, "sweeping seed changes no sample" in err) == ("0: seed=0\n1: seed=1\n2: seed=2\n", True)
+    assert "2: sampling.top_p=0.3\n" in doppler("sweep", "sampling.top_p=range(0.1,0.35,0.1)", "--dry-run")[1]

@@ -173,6 +173,7 @@ def write_checkpoint(folder, dtype="BF16", shards=1, edit=None, **changes):
     folder.mkdir(parents=True, exist_ok=True)
     settings = SETTINGS | changes
     write_json(folder / "config.json", settings)
+    write_json(folder / "generation_config.json", {"eos_token_id": EOS})
     write_json(folder / "tokenizer.json", byte_tokenizer())
     write_json(
         folder / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}

@@ -1,7 +1,7 @@
 import pytest
 
 import doppler_engine as de
-from doppler_engine.runtime.records import PROMPT_RECORD
+from doppler_engine.runtime.records import PROMPT_RECORD, SCORE_RECORD
 from doppler_engine.tasks.record_files import read_records
 
 TEXT = "${HOME}, ??? é 東京 \u2028 =1+1"
@@ -58,3 +58,11 @@ def test_what_is_ambiguous_is_refused_with_its_line(name, content, words, tmp_pa
 def test_spaces_after_the_delimiter_count_as_they_do_in_the_header(tmp_path):
     assert records(tmp_path, "p.csv", 'id, prompt\n1, "Hi, there"') == [(2, {"prompt": "Hi, there", "id": "1"})]
     assert records(tmp_path, "p.csv", "id,prompt\n1, Hi") == [(2, {"prompt": " Hi", "id": "1"})]
+
+
+def test_a_continuation_never_loses_its_leading_space(tmp_path):
+    (path := tmp_path / "p.csv").write_text("context,continuation\nBees make, honey")
+    assert list(read_records(path, SCORE_RECORD)) == [(2, {"context": "Bees make", "continuation": " honey"})]
+    path.write_text("context, continuation\nBees make, honey")
+    with pytest.raises(de.InputError, match="leading space"):
+        list(read_records(path, SCORE_RECORD))

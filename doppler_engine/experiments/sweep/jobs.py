@@ -1,19 +1,21 @@
 """Running a batch of frozen jobs: skip the finished, launch the rest, and join their shards."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from doppler_engine.artifacts.sources import checkpoint_key
 from doppler_engine.config.views import Config, Shard
-from doppler_engine.errors import DopplerError
+from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.merge import merge, with_shard
 from doppler_engine.experiments.sweep.record import ERROR, Job, SweepRecord, set_aside
 from doppler_engine.experiments.sweep.resume import staleness
 from doppler_engine.experiments.sweep.worker import Mailbox, process_workbench
+from doppler_engine.experiments.workbench import IS_MISSING
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -35,7 +37,12 @@ class JobRunner:
         self._watcher = watcher
         launcher = sweep.settings.launcher
         local_workers = launcher.workers if launcher.name == "joblib" or launcher.name == "submitit_local" else 1
-        self.mailbox = Mailbox(sweep.path, local_workers, sweep.settings.sweep.on_failure == "stop")
+        self.mailbox = Mailbox(
+            sweep.path,
+            local_workers,
+            sweep.settings.sweep.on_failure == "stop",
+            None if launcher.name == "submitit_slurm" else os.getpid(),
+        )
         self.mailbox.reset()
         self.outdated: set[int] = set()
 
@@ -59,9 +66,20 @@ class JobRunner:
                 if self._sweep.settings.sweep.shards > 1:
                     self._merge(job)
 
+    def notice_edits(self) -> None:
+        """A file that was edited between two jobs must not leave their figures side by side unremarked."""
+        for job in self._sweep.jobs:
+            if job.number not in self.outdated and (
+                reasons := staleness(process_workbench(), self._sweep.folder(job), job.config)
+            ):
+                log.warning("job %d is out of date, and --resume does it again: %s", job.number, "; ".join(reasons))
+                self.outdated.add(job.number)
+
     def _is_finished(self, job: Job) -> bool:
         folder = self._sweep.folder(job)
         reasons = staleness(process_workbench(), folder, job.config)
+        if reasons and (missing := [reason for reason in reasons if reason.endswith(IS_MISSING)]):
+            raise InputError(f"job {job.number} is finished, but {missing[0]}; put it back to resume")
         (folder / ERROR).unlink(missing_ok=True)
         if reasons:
             log.warning("job %d is done again: %s", job.number, "; ".join(reasons))

@@ -37,7 +37,9 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
         )
         # Nodes of one cluster often differ in their operating system's build, which changes no result.
         if changes := [change for change in changes if not change.startswith("device.platform")]:
-            raise RunError(f"{first.path} and {shard.path} cannot be merged into one run: {'; '.join(changes)}")
+            raise RunError(
+                f"{first.path} and {shard.path} cannot be merged: {'; '.join(changes)}; delete the odd one and resume"
+            )
     config = replace(with_shard(first.config, None), output=Output(str(target)))
     with writing(draft):
         shutil.rmtree(draft, ignore_errors=True)
@@ -49,7 +51,7 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
         write_text(draft / folder.CONFIG, config_yaml(config))
         write_json(draft / folder.METRICS, _metrics([shard.metrics for shard in shards], draft / folder.RESULTS))
         digests = {"config_sha256": config_sha256(config), "requested_sha256": config_sha256(requested)}
-        write_json(draft / folder.RECEIPT, completed(first.receipt | digests, draft / folder.RESULTS))
+        write_json(draft / folder.RECEIPT, completed(first.receipt | digests, draft))
         draft.rename(target)
 
 

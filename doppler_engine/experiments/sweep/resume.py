@@ -24,7 +24,7 @@ def staleness(bench: Workbench, folder: Path, config: Config) -> list[str] | Non
         return None
     try:
         reasons = [f"{folder / name} was edited" for name in run.edited_files()]
-        if not run.metrics or run.receipt["requested_sha256"] != config_sha256(config):
+        if run.receipt["requested_sha256"] != config_sha256(config):
             reasons.append(f"{folder} holds a run of another config")
     except InputError as error:
         return [str(error)]

@@ -4,15 +4,18 @@ Its sampler is seeded, so a resumed search proposes the same trials again and fi
 """
 
 import json
+import logging
 
 from doppler_engine.config.sweep_space import Dimension, Point
 from doppler_engine.config.sweep_views import OptunaSweeper
-from doppler_engine.errors import RunError
+from doppler_engine.errors import ConfigError, RunError
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.freeze import Freezer
 from doppler_engine.experiments.sweep.jobs import JobRunner
 from doppler_engine.experiments.sweep.record import Job, SweepRecord
 from doppler_engine.experiments.sweep.summary import summary_row
+
+log = logging.getLogger(__name__)
 
 
 class _StoppedError(Exception):
@@ -35,12 +38,12 @@ class Search:
             return
 
     def _evaluate(self, proposals: list[list[str]]) -> list[float | None]:
-        jobs = [self._job(self._point(proposal)) for proposal in proposals]
+        trials = [self._job(self._point(proposal)) for proposal in proposals]
         self._sweep.save()
-        self._runner.run(jobs)
+        self._runner.run([job for job in trials if job])
         if self._runner.mailbox.is_stopped:
             raise _StoppedError
-        return [self._objective(job) for job in jobs]
+        return [self._objective(job) if job else None for job in trials]
 
     def _point(self, proposal: list[str]) -> Point:
         point: Point = {}
@@ -49,12 +52,18 @@ class Search:
             point |= zip(dimension.keys, step, strict=True)
         return point
 
-    def _job(self, point: Point) -> Job:
+    def _job(self, point: Point) -> Job | None:
+        """None for values that are each valid but do not go together. The search goes on without them."""
         number, jobs = self._trials, self._sweep.jobs
+        try:
+            config = self._sweep.space.config(point)
+        except ConfigError as error:
+            log.warning("skipping the trial %s: %s %s", json.dumps(point), *error.faults[0])
+            return None
         self._trials += 1
         # Once a trial has turned out otherwise than before, Optuna proposes others after it.
         if number == len(jobs) or jobs[number].values != point:
-            jobs[number:] = [Job(number, point, self._freezer.frozen(self._sweep.space.config(point)))]
+            jobs[number:] = [Job(number, point, self._freezer.frozen(config))]
         return jobs[number]
 
     def _objective(self, job: Job) -> float | None:

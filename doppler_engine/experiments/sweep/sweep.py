@@ -48,6 +48,7 @@ def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[Row]:
                 runner.run(sweep.jobs)
             else:
                 Search(sweep, sweeper, runner).run()
+            runner.notice_edits()
         finally:
             rows = [summary_row(sweep, job, runner.outdated) for job in sweep.jobs]
             write_summary(sweep, rows)

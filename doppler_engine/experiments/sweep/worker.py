@@ -4,15 +4,18 @@ Workers and the sweep's own process talk through small files in `.work`, which e
 """
 
 import json
+import os
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 
 from doppler_engine.config.load import stored_config
@@ -27,6 +30,7 @@ from doppler_engine.experiments.workbench import Workbench
 from doppler_engine.runtime.devices import Worker
 
 _SEAT_RETRY_SECONDS = 0.1
+_OWNER_POLL_SECONDS = 0.5
 
 
 @cache
@@ -35,11 +39,26 @@ def process_workbench() -> Workbench:
     return Workbench()
 
 
+@cache
+def _end_with(owner: int) -> None:
+    """A worker left behind by a killed sweep would hold its GPU for minutes."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(owner)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_OWNER_POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="doppler-owner", daemon=True).start()
+
+
 @dataclass(frozen=True)
 class Mailbox:
     sweep: Path
     local_workers: int
     stops_on_failure: bool
+    owner: int | None  # the sweep's process, if it is on the workers' machine
 
     @property
     def folder(self) -> Path:
@@ -81,7 +100,9 @@ class Mailbox:
     def __call__(self, launched: Any) -> None:
         """The function that Hydra launches."""
         unit = str(launched.unit)
-        # A worker of a killed sweep may still be at this unit. Then it is waited for, and its work is kept.
+        if self.owner not in (None, os.getpid()):
+            _end_with(self.owner)
+        # A cluster's worker outlives a killed sweep. If it is still at this unit, it is waited for.
         with FileLock(self.folder / f"{unit}.lock"), self._seat() as bench:
             if self.is_stopped:
                 return
