@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from doppler_engine.artifacts.mxfp4 import join_mxfp4
 from doppler_engine.artifacts.safetensors import read_safetensors
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.errors import InputError
@@ -89,6 +90,8 @@ class FolderCheckpoint(Checkpoint):
             raise InputError(
                 f"{self.source}: {name} has the shape {list(tensor.shape)}, but config.json implies {list(shape)}"
             )
+        if tensor.format == "u8":
+            raise InputError(f"{self.source}: {name} is stored as bytes, which are no weights")
         return tensor
 
     def _fetch(self, names: list[str]) -> None:
@@ -119,7 +122,7 @@ class FolderCheckpoint(Checkpoint):
             if repeated := sorted(shard.keys() & tensors.keys()):
                 raise InputError(f"{path} holds {repeated[0]}, which another shard holds too")
             tensors |= shard
-        return tensors
+        return join_mxfp4(tensors)
 
 
 class HubCheckpoint(FolderCheckpoint):

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from doppler_engine.artifacts.tensor import STORAGE, Format, Tensor
+from doppler_engine.artifacts.formats import STORAGE, Format, stored_shape
+from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.errors import InputError
 
-_FORMATS: dict[str, Format] = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+_FORMATS: dict[str, Format] = {"F32": "f32", "F16": "f16", "BF16": "bf16", "U8": "u8", "BOOL": "u8"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +23,7 @@ class FileTensor(Tensor):
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
         # A map of its own leaves the process's memory when the caller drops the piece.
-        shape = (stop - start, *self.shape[1:])
+        shape = (stop - start, *stored_shape(self.format, self.shape)[1:])
         return np.asarray(np.memmap(self.path, STORAGE[self.format], "r", self.offset + start * self.row_bytes, shape))
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, round_up
-from doppler_engine.artifacts.tensor import PIECE_BYTES, STORAGE, Format, Tensor, row_ranges
+from doppler_engine.artifacts.formats import STORAGE, Format
+from doppler_engine.artifacts.tensor import PIECE_BYTES, Tensor, row_ranges
 from doppler_engine.backends.wgpu.program import BufferSpec, padded
 
 _ADVICE = "raise backend.max_binding_bytes"

@@ -1,0 +1,53 @@
+"""The formats in which weights are stored. Those with blocks are laid out as in GGML, a row at a time."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Floats, ceil_div
+
+# u8 is no format for weights: it holds masks, and the parts of a packed tensor.
+Format = Literal["f32", "f16", "bf16", "u8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "mxfp4"]
+
+
+class Block(NamedTuple):
+    values: int
+    size: int
+
+
+BLOCKS: dict[Format, Block] = {
+    "q8_0": Block(32, 34),
+    "q4_0": Block(32, 18),
+    "q5_0": Block(32, 22),
+    "q4_k": Block(256, 144),
+    "q5_k": Block(256, 176),
+    "q6_k": Block(256, 210),
+    "mxfp4": Block(32, 17),
+}
+# NumPy has no bfloat16, so its bits travel as integers.
+STORAGE: dict[Format, np.dtype[Any]] = {
+    "f32": np.dtype("<f4"),
+    "f16": np.dtype("<f2"),
+    "bf16": np.dtype("<u2"),
+    "u8": np.dtype("u1"),
+    **dict.fromkeys(BLOCKS, np.dtype("u1")),
+}
+
+
+def stored_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """With blocks, the last axis counts bytes, and each row is padded to whole blocks."""
+    if block := BLOCKS.get(format):
+        return *shape[:-1], ceil_div(shape[-1], block.values) * block.size
+    return shape
+
+
+def widen(stored: NDArray[Any], format: Format) -> Floats:
+    """The values, with those of any padding."""
+    if format == "bf16":
+        return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
+    if format in BLOCKS:
+        import gguf  # slow to import, and most checkpoints do not need it
+
+        return np.asarray(gguf.dequantize(stored, gguf.GGMLQuantizationType[format.upper()]), np.float32)
+    return stored.astype(np.float32)

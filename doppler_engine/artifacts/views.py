@@ -1,0 +1,58 @@
+"""Parts and rearrangements of a tensor, read on demand. Equal views are equal, so backends load each only once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.artifacts.formats import BLOCKS
+from doppler_engine.artifacts.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class _View(Tensor):
+    whole_tensor: Tensor
+
+
+@dataclass(frozen=True)
+class _Entry(_View):
+    index: int
+
+    def stored(self, start: int, stop: int) -> NDArray[Any]:
+        return np.asarray(self.whole_tensor.stored(self.index, self.index + 1)[0, start:stop])
+
+
+@dataclass(frozen=True)
+class _Transposed(_View):
+    def stored(self, start: int, stop: int) -> NDArray[Any]:
+        read = self.whole_tensor.stored if self.format == self.whole_tensor.format else self.whole_tensor.widened
+        return np.ascontiguousarray(read(0, self.shape[1])[:, start:stop].T)
+
+
+@dataclass(frozen=True)
+class _Runs(_View):
+    first: int
+    length: int
+    period: int
+
+    def stored(self, start: int, stop: int) -> NDArray[Any]:
+        run, place = np.divmod(np.arange(start, stop), self.length)
+        rows = self.first + run * self.period + place
+        return np.asarray(self.whole_tensor.stored(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]])
+
+
+def entry(tensor: Tensor, index: int) -> Tensor:
+    """`tensor[index]`"""
+    return _Entry(tensor.name, tensor.shape[1:], tensor.format, tensor, index)
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    # Blocks run along rows, so they cannot stay.
+    return _Transposed(matrix.name, matrix.shape[::-1], "f32" if matrix.format in BLOCKS else matrix.format, matrix)
+
+
+def runs(tensor: Tensor, first: int, length: int, period: int) -> Tensor:
+    """Of every `period` rows, the `length` that begin at `first`."""
+    shape = (tensor.shape[0] // period * length, *tensor.shape[1:])
+    return _Runs(tensor.name, shape, tensor.format, tensor, first, length, period)
