@@ -6,6 +6,7 @@ defaults:
   - sampling: greedy
   - kv_cache: paged
   - scheduler: standard
+  - diagnostics: none
   - task: generate
   - launcher: null
   - sweeper: null

@@ -31,21 +31,24 @@ fn peak_of(head: u32) -> f32 {
 fn main(invocation: Invocation) {
     let thread = invocation.thread;
     let first_head = group_index(invocation) % (HEADS / GROUP_HEADS) * GROUP_HEADS;
-    let split = group_index(invocation) / (HEADS / GROUP_HEADS) % batch.key_split_count;
-    let token = group_index(invocation) / (HEADS / GROUP_HEADS) / batch.key_split_count;
+    let split_count = min(batch.key_split_count, {{ max_splits }}u);
+    let split = group_index(invocation) / (HEADS / GROUP_HEADS) % split_count;
+    let token = group_index(invocation) / (HEADS / GROUP_HEADS) / split_count;
     if token >= batch.token_count {
         return;
     }
     let last = batch.tokens[token].position;
-    if split * SPLIT_KEYS > last {
+    let first_position = (first_split(last) + split) * SPLIT_KEYS;
+    if first_position > last {
         return;
     }
 
-    // A thread scores one key. Those past the token read its own key, which is sure to be written, and weigh nothing.
-    let position = split * SPLIT_KEYS + thread;
-    let start = key_start(batch.tokens[token].sequence, min(position, last), first_head);
+    // A thread scores one key. One whose key is not visible reads the nearest that is, and weighs nothing.
+    let position = clamp(first_position + thread, first_visible(last), last);
+    let is_visible = position == first_position + thread;
+    let start = key_start(batch.tokens[token].sequence, position, first_head);
     key_starts[thread] = start;
-    let query = head_start(token, first_head);
+    let query = query_start(token, first_head);
     var dots: array<f32, {{ group_heads }}>;
 {% for quad in range(quads) %}
     let key_{{ quad }} = load_key(start, {{ quad }}u);
@@ -54,6 +57,7 @@ fn main(invocation: Invocation) {
 {% endfor %}
 {% endfor %}
 {% for head in range(group_heads) %}
+    dots[{{ head }}] = capped(dots[{{ head }}]);
     scores[{{ head }}u * SPLIT_KEYS + thread] = dots[{{ head }}];
 {% endfor %}
     workgroupBarrier();
@@ -69,7 +73,7 @@ fn main(invocation: Invocation) {
 
 {% for head in range(group_heads) %}
     let weight_{{ head }} = exp((dots[{{ head }}] - peak_of({{ head }}u)) * SCALE);
-    scores[{{ head }}u * SPLIT_KEYS + thread] = select(0.0, weight_{{ head }}, position <= last);
+    scores[{{ head }}u * SPLIT_KEYS + thread] = select(0.0, weight_{{ head }}, is_visible);
 {% endfor %}
     workgroupBarrier();
 

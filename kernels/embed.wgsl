@@ -1,10 +1,11 @@
-// Copies each token's row of the embedding. A workgroup takes one token, if its row is in this segment.
+// Copies the embedding's row for each token, or for its position.
+// A workgroup takes one token, if its row is in this segment.
 {% set threads = 128 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/matrix.wgsl" %}
+{% include "fragments/output.wgsl" %}
 
 {{ binding() }} var<storage, read> last_drawn: array<u32>;
-{{ binding() }} var<storage, read_write> out: array<Chunk>;
 
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
@@ -12,12 +13,16 @@ fn main(invocation: Invocation) {
     if token >= batch.token_count {
         return;
     }
+{% if by_position %}
+    let row = batch.tokens[token].position;
+{% else %}
     let given = batch.tokens[token].id;
-    let id = select(given, last_drawn[batch.tokens[token].sequence], given == {{ last_drawn_mark }}u);
-    if id < FIRST_ROW || id - FIRST_ROW >= ROWS {
+    let row = select(given, last_drawn[batch.tokens[token].sequence], given == {{ last_drawn_mark }}u);
+{% endif %}
+    if row < FIRST_ROW || row - FIRST_ROW >= ROWS {
         return;
     }
     for (var chunk = invocation.thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        out[token * CHUNKS + chunk] = decode(load_weights(id - FIRST_ROW, chunk));
+        store(token, chunk, scaled(decode(load_weights(0u, row - FIRST_ROW, chunk)), f32({{ scale }})));
     }
 }

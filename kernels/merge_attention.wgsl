@@ -1,15 +1,16 @@
 // Attention for generated tokens, second pass. A workgroup joins the splits of one token and head.
 // Part i of its threads takes splits i, i + PARTS, ...
 {% include "fragments/common.wgsl" %}
+{% include "fragments/curves.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/splits.wgsl" %}
+{% include "fragments/attention_output.wgsl" %}
 {% set quads = head_dim // 4 %}
 {% set parts = [[256 // quads, 8] | min, 1] | max %}
 
 const PARTS = {{ parts }}u;
 
 {{ binding() }} var<storage, read> splits: array<vec4<f32>>;
-{{ binding() }} var<storage, read_write> out: array<vec4<f32>>;
 
 // Both sums are relative to exp(peak).
 struct Softmax {
@@ -37,7 +38,7 @@ fn main(invocation: Invocation) {
     }
     let part = invocation.thread / QUADS;
     let quad = invocation.thread % QUADS;
-    let last_split = batch.tokens[token].position / SPLIT_KEYS;
+    let last_split = batch.tokens[token].position / SPLIT_KEYS - first_split(batch.tokens[token].position);
 
     var joined = Softmax(vec4(0.0), 0.0, LOWEST);
     for (var split = part; split <= last_split; split += PARTS) {
@@ -56,6 +57,6 @@ fn main(invocation: Invocation) {
         for (var other = 1u; other < min(PARTS, last_split + 1u); other++) {
             joined = join(joined, Softmax(part_values[other * QUADS + quad], part_weights[other], part_peaks[other]));
         }
-        out[head_start(token, head) + quad] = joined.value / joined.weight;
+        finish_quad(token, head, quad, joined.value, joined.weight, joined.peak);
     }
 }

@@ -1,10 +1,11 @@
 // Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, and keeps a
-// running softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block that lies wholly in a
-// token's future changes none of its bits, as long as the values are finite, so its place in a tile does not matter.
+// running softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block of which a token
+// sees nothing changes none of its bits, as long as the values are finite, so its place in a tile does not matter.
 //
 // A thread has four tokens, one in each component of a vec4. It scores them against four keys of a block,
 // and sums a few quads of the values for them.
 {% include "fragments/attention.wgsl" %}
+{% include "fragments/attention_output.wgsl" %}
 {% set quads = head_dim // 4 %}
 {% set lanes = block_keys // 4 %}
 {% set teams = tile_tokens // 4 %}
@@ -14,8 +15,6 @@ const BLOCK_KEYS = {{ block_keys }}u;
 // The threads of a team have the same four tokens.
 const LANES = {{ lanes }}u;
 const TEAM_STRIDE = BLOCK_KEYS + 1u;
-
-{{ binding() }} var<storage, read_write> out: array<vec4<f32>>;
 
 var<workgroup> key_starts: array<u32, {{ block_keys }}>;
 var<workgroup> lane_peaks: array<vec4<f32>, {{ teams * lanes }}>;
@@ -38,18 +37,20 @@ fn main(invocation: Invocation) {
     let members = vec4(0u, 1u, 2u, 3u) + 4u * team;
     let present = min(members, vec4(tile.tokens - 1u));
     let positions = first_position + present;
+    let oldest = first_visible(first_position);
+    let own_oldest = vec4({% for part in "xyzw" %}first_visible(positions.{{ part }}), {% endfor %});
 {% for member in range(4) %}
-    let query_{{ member }} = head_start(tile.first_token + present[{{ member }}], head);
+    let query_{{ member }} = query_start(tile.first_token + present[{{ member }}], head);
 {% endfor %}
 
     var peak = vec4(LOWEST);
     var weight_sum = vec4(0.0);
     var value_sums: array<vec4<f32>, {{ 4 * lane_quads }}>;
-    for (var block = 0u; block <= last_position; block += BLOCK_KEYS) {
-        // Keys past the tile may never have been written, so the last one is read in their place.
+    for (var block = oldest / BLOCK_KEYS * BLOCK_KEYS; block <= last_position; block += BLOCK_KEYS) {
+        // Keys that no token of the tile sees may be unwritten or freed, so the nearest other is read in their place.
 {% for key in range(4) %}
         let position_{{ key }} = block + {{ key }}u * LANES + lane;
-        let start_{{ key }} = key_start(sequence, min(position_{{ key }}, last_position), head);
+        let start_{{ key }} = key_start(sequence, clamp(position_{{ key }}, oldest, last_position), head);
 {% endfor %}
         var scores = array<vec4<f32>, 4>();
         for (var quad = 0u; quad < QUADS; quad += {{ 1 if quads % 2 else 2 }}u) {
@@ -71,7 +72,8 @@ fn main(invocation: Invocation) {
         }
         var lane_peak = vec4(LOWEST);
 {% for key in range(4) %}
-        let visible_{{ key }} = vec4(position_{{ key }}) <= positions;
+        scores[{{ key }}] = vec4({% for part in "xyzw" %}capped(scores[{{ key }}].{{ part }}), {% endfor %});
+        let visible_{{ key }} = clamp(vec4(position_{{ key }}), own_oldest, positions) == vec4(position_{{ key }});
         lane_peak = select(lane_peak, max(lane_peak, scores[{{ key }}]), visible_{{ key }});
 {% endfor %}
         lane_peaks[invocation.thread] = lane_peak;
@@ -114,8 +116,14 @@ fn main(invocation: Invocation) {
 {% for own in range(lane_quads) %}
 {% for member in range(4) %}
     if members[{{ member }}] < tile.tokens && {{ own }}u * LANES + lane < QUADS {
-        let mean = value_sums[{{ 4 * own + member }}] / weight_sum[{{ member }}];
-        out[query_{{ member }} + {{ own }}u * LANES + lane] = mean;
+        finish_quad(
+            tile.first_token + members[{{ member }}],
+            head,
+            {{ own }}u * LANES + lane,
+            value_sums[{{ 4 * own + member }}],
+            weight_sum[{{ member }}],
+            peak[{{ member }}] * SCALE,
+        );
     }
 {% endfor %}
 {% endfor %}

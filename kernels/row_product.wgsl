@@ -15,8 +15,6 @@
 {%- endmacro %}
 
 const LANES = {{ lanes }}u;
-const TILE_ROWS = {{ tile_rows }}u;
-const TILE_TOKENS = {{ tile_tokens }}u;
 // A token has a sum for each row and, with a norm, one more of its squares.
 const TOKEN_SUMS = {{ token_sums }}u;
 const STRIDE = {{ most_partials + 1 }}u;
@@ -56,13 +54,13 @@ fn main(
 fn main(invocation: Invocation) {
     let lane = invocation.thread;
 {% endif %}
-    // Tiles of tokens that read the same rows run side by side, while those rows are in cache.
-    let token_tiles = {{ "1u" if most_tokens <= tile_tokens else "(token_count() + TILE_TOKENS - 1u) / TILE_TOKENS" }};
-    let first_token = group_index(invocation) % token_tiles * TILE_TOKENS;
-    let first_row = group_index(invocation) / token_tiles * TILE_ROWS;
-    if first_row >= ROWS {
+    let tile = find_tile(group_index(invocation));
+    if tile.first_row >= ROWS {
         return;
     }
+{% for token in range(tile_tokens) %}
+    let x_row_{{ token }} = x_row(tile, {{ token }}u);
+{% endfor %}
 
     var sums: array<f32, {{ sum_count }}>;
     for (var first_chunk = 0u; first_chunk < CHUNKS; first_chunk += {{ unroll }}u * LANES) {
@@ -70,7 +68,7 @@ fn main(invocation: Invocation) {
 {% for read in range(unroll) %}
         let chunk_{{ read }} = first_chunk + {{ read }}u * LANES + lane;
 {% for row in range(tile_rows) %}
-        let stored_{{ read }}_{{ row }} = load_weights(first_row + {{ row }}u, chunk_{{ read }});
+        let stored_{{ read }}_{{ row }} = load_weights(tile.expert, tile.first_row + {{ row }}u, chunk_{{ read }});
 {% endfor %}
 {% endfor %}
 {% for read in range(unroll) %}
@@ -82,7 +80,7 @@ fn main(invocation: Invocation) {
             let gains = gain[chunk_{{ read }}];
 {% endif %}
 {% for token in range(tile_tokens) %}
-            var x_{{ token }} = load_x(min(first_token + {{ token }}u, LAST_TOKEN), chunk_{{ read }});
+            var x_{{ token }} = load_x(x_row_{{ token }}, chunk_{{ read }});
 {% if has_norm %}
 {% set squares = "sums[%d]" % (token * token_sums + tile_rows) %}
             {{ squares }} = add_chunk_dot({{ squares }}, x_{{ token }}, x_{{ token }});
@@ -117,6 +115,6 @@ fn main(invocation: Invocation) {
         let first_sum = token * TOKEN_SUMS;
         let totals = vec2(total(first_sum + row, partial_count), total(first_sum + row + 1u, partial_count));
         let scale = {{ "inverse_rms(total(first_sum + TILE_ROWS, partial_count))" if has_norm else "1.0" }};
-        finish_pair(first_token + token, first_row + row, totals, scale);
+        finish_pair(tile, token, row, totals, scale);
     }
 }

@@ -12,8 +12,6 @@
 {% set padding = 2 if stage_chunks == 2 else 1 %}
 
 const THREADS = {{ threads }}u;
-const TILE_TOKENS = {{ tile_tokens }}u;
-const TILE_ROWS = {{ tile_rows }}u;
 const STAGE_CHUNKS = {{ stage_chunks }}u;
 const X_STRIDE = TILE_TOKENS + {{ padding }}u;
 const WEIGHT_STRIDE = TILE_ROWS + {{ padding }}u;
@@ -22,18 +20,18 @@ const WEIGHT_STRIDE = TILE_ROWS + {{ padding }}u;
 var<workgroup> staged_x: array<vec4<f32>, {{ 2 * stage_chunks * (tile_tokens + padding) }}>;
 var<workgroup> staged_weights: array<vec4<f32>, {{ 2 * stage_chunks * (tile_rows + padding) }}>;
 
-fn read_x(first_token: u32, first_chunk: u32, piece: u32) -> Chunk {
+fn read_x(row: u32, first_chunk: u32, piece: u32) -> Chunk {
     let chunk = first_chunk + piece % STAGE_CHUNKS;
 {% if (columns + 7) // 8 % stage_chunks %}
     if chunk >= CHUNKS {
         return Chunk();
     }
 {% endif %}
-    return load_x(min(first_token + piece / STAGE_CHUNKS, LAST_TOKEN), min(chunk, CHUNKS - 1u));
+    return load_x(row, min(chunk, CHUNKS - 1u));
 }
 
-fn read_weights(first_row: u32, first_chunk: u32, piece: u32) -> StoredChunk {
-    return load_weights(first_row + piece / STAGE_CHUNKS, first_chunk + piece % STAGE_CHUNKS);
+fn read_weights(tile: Tile, first_chunk: u32, piece: u32) -> StoredChunk {
+    return load_weights(tile.expert, tile.first_row + piece / STAGE_CHUNKS, first_chunk + piece % STAGE_CHUNKS);
 }
 
 fn stage_x(piece: u32, values: Chunk) {
@@ -56,10 +54,8 @@ fn stage_weights(piece: u32, values: Chunk) {
 @compute @workgroup_size({{ threads }})
 fn main(invocation: Invocation) {
     let thread = invocation.thread;
-    let token_tiles = (token_count() + TILE_TOKENS - 1u) / TILE_TOKENS;
-    let first_token = group_index(invocation) % token_tiles * TILE_TOKENS;
-    let first_row = group_index(invocation) / token_tiles * TILE_ROWS;
-    if first_row >= ROWS {
+    let tile = find_tile(group_index(invocation));
+    if tile.first_row >= ROWS {
         return;
     }
     let own_pair = thread % {{ row_threads }}u;
@@ -67,10 +63,11 @@ fn main(invocation: Invocation) {
 
     var sums: array<f32, {{ thread_tokens * thread_rows }}>;
 {% for read in range(x_reads) %}
-    var next_x_{{ read }} = read_x(first_token, 0u, thread + {{ read }}u * THREADS);
+    let x_row_{{ read }} = x_row(tile, (thread + {{ read }}u * THREADS) / STAGE_CHUNKS);
+    var next_x_{{ read }} = read_x(x_row_{{ read }}, 0u, thread + {{ read }}u * THREADS);
 {% endfor %}
 {% for read in range(weight_reads) %}
-    var next_weights_{{ read }} = read_weights(first_row, 0u, thread + {{ read }}u * THREADS);
+    var next_weights_{{ read }} = read_weights(tile, 0u, thread + {{ read }}u * THREADS);
 {% endfor %}
     for (var chunk = 0u; chunk < CHUNKS; chunk += STAGE_CHUNKS) {
 {% for read in range(x_reads) %}
@@ -83,10 +80,10 @@ fn main(invocation: Invocation) {
 
         // The next stage is on its way while this one is multiplied.
 {% for read in range(x_reads) %}
-        next_x_{{ read }} = read_x(first_token, chunk + STAGE_CHUNKS, thread + {{ read }}u * THREADS);
+        next_x_{{ read }} = read_x(x_row_{{ read }}, chunk + STAGE_CHUNKS, thread + {{ read }}u * THREADS);
 {% endfor %}
 {% for read in range(weight_reads) %}
-        next_weights_{{ read }} = read_weights(first_row, chunk + STAGE_CHUNKS, thread + {{ read }}u * THREADS);
+        next_weights_{{ read }} = read_weights(tile, chunk + STAGE_CHUNKS, thread + {{ read }}u * THREADS);
 {% endfor %}
 {% for quad in range(2 * stage_chunks) %}
         {
@@ -110,8 +107,9 @@ fn main(invocation: Invocation) {
 {% for pair in range(thread_rows // 2) %}
 {% set sum = token * thread_rows + 2 * pair %}
     finish_pair(
-        first_token + {{ token * token_threads }}u + own_token,
-        first_row + 2u * ({{ pair * row_threads }}u + own_pair),
+        tile,
+        {{ token * token_threads }}u + own_token,
+        2u * ({{ pair * row_threads }}u + own_pair),
         vec2(sums[{{ sum }}], sums[{{ sum + 1 }}]),
         1.0,
     );

@@ -7,6 +7,7 @@ from doppler_engine.cli.main import main
 from doppler_engine.config.save import config_yaml
 from doppler_engine.runtime.devices import adapters
 from tests.support import tiny
+from tests.support.families import FAMILIES, write_family
 
 
 def pytest_addoption(parser):
@@ -61,8 +62,14 @@ def kernel_set(request):
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    """The folder of a tiny checkpoint, by its name in `tiny.VARIANTS`. Tests must not change it."""
-    return functools.cache(lambda name: tiny.write_checkpoint(tmp_path_factory.mktemp(name), **tiny.VARIANTS[name]))
+    """The folder of a tiny checkpoint, by its name in `tiny.VARIANTS` or `FAMILIES`. Tests must not change it."""
+
+    @functools.cache
+    def checkpoint(name):
+        folder = tmp_path_factory.mktemp(name)
+        return write_family(folder, name) if name in FAMILIES else tiny.write_checkpoint(folder, **tiny.VARIANTS[name])
+
+    return checkpoint
 
 
 @pytest.fixture

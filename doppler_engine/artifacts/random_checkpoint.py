@@ -26,11 +26,11 @@ class _RandomTensor(Tensor):
     pool: NDArray[np.uint16]
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
-        width = math.prod(self.shape[1:])
-        windows = np.lib.stride_tricks.sliding_window_view(self.pool, width)
+        windows = np.lib.stride_tricks.sliding_window_view(self.pool, self.shape[-1] if self.shape[1:] else 1)
         first = int.from_bytes(hashlib.sha256(self.name.encode()).digest()[:4], "little")
+        rows = math.prod(self.shape[1:-1])
         # An odd stride visits every window before any comes round again.
-        offsets = (first + np.arange(start, stop, dtype=np.int64) * 648_391) % _POOL
+        offsets = (first + np.arange(start * rows, stop * rows, dtype=np.int64) * 648_391) % _POOL
         return windows[offsets].reshape(stop - start, *self.shape[1:])
 
 

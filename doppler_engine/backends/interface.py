@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from doppler_engine.arrays import Floats
 from doppler_engine.backends.step import Capacity, Draws, Step
@@ -19,8 +20,22 @@ class Memory:
     weight_bytes: int
     cache_bytes: int
     device_bytes: int | None
-    # An embedding that is not also the head is looked up, not read through.
+    # What one generated token reads: not the experts that it did not choose, nor an embedding that is not the head.
     weight_bytes_per_step: int
+
+
+class Timing(NamedTuple):
+    """One kernel's run, in nanoseconds on the device's clock."""
+
+    label: str
+    variant: str
+    start: int
+    end: int
+
+
+class Observations(NamedTuple):
+    ledger: Floats  # [token, column]; the graph says what each column holds
+    timings: list[Timing]  # empty unless the plan is traced
 
 
 class Plan(ABC):
@@ -30,6 +45,7 @@ class Plan(ABC):
     memory: Memory
     kernel_digests: dict[str, str]
     max_in_flight: int
+    observations: Observations  # of the step that was last collected
 
     @abstractmethod
     def submit(self, step: Step) -> None:

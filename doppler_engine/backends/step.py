@@ -17,6 +17,10 @@ TOKEN_CLASSES: tuple[TokenClass, ...] = ("prompt", "generated")
 LAST_DRAWN = 0xFFFFFFFF
 
 
+def first_visible(position: int, window: int | None) -> int:
+    return max(0, position + 1 - window) if window else 0
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The most that a plan is ever asked to hold."""
@@ -26,9 +30,11 @@ class Capacity:
     positions: int
     page_size: int
     pages: int
+    windows: tuple[int | None, ...]  # layers with the same window share a pool of pages and a page table
     cache_dtype: Literal["f16", "f32"]
     top_logprobs: int
     scoring: bool  # steps then give the log-probabilities of their `targets`, and draw nothing
+    traced: bool  # steps then time each of their kernels
 
     @property
     def token_classes(self) -> tuple[TokenClass, ...]:
@@ -38,9 +44,13 @@ class Capacity:
     def pages_per_sequence(self) -> int:
         return ceil_div(self.positions, self.page_size)
 
-    @property
-    def cache_slots(self) -> int:
-        return self.pages * self.page_size
+    def pages_held(self, window: int | None, positions: int) -> int:
+        """The most that a sequence of that length holds at one time. Pages go back as they leave a window."""
+        whole = ceil_div(positions, self.page_size)
+        return min(whole, ceil_div(window - 1 + self.prompt_tokens, self.page_size) + 1) if window else whole
+
+    def pool_pages(self, window: int | None) -> int:
+        return min(self.pages, self.sequences * self.pages_held(window, self.positions)) if window else self.pages
 
     def tokens(self, token_class: TokenClass) -> int:
         return self.prompt_tokens if token_class == "prompt" else self.sequences
@@ -53,15 +63,16 @@ class Step:
     token_class: TokenClass
     token_ids: Ints
     positions: Ints
-    sequences: Ints  # of each token, the sequence's row in `page_tables`
-    page_tables: Ints
+    sequences: Ints  # of each token, the sequence's place in `page_tables` and in each recurrent state
+    page_tables: Ints  # [sequence, pool, page]
     outputs: Ints  # the tokens from whose logits a token is drawn or scored
     targets: Ints  # when scoring, the token that follows each output; otherwise empty
     new_samplers: dict[int, Sampler]  # by sequence, for those that draw their first token in this step
 
     def cache_slots(self, page_size: int) -> Ints:
-        pages = self.page_tables[self.sequences, self.positions // page_size]
-        return np.asarray(pages * page_size + self.positions % page_size)
+        """As [token, pool]."""
+        page, place = np.divmod(self.positions, page_size)
+        return np.asarray(self.page_tables[self.sequences, :, page] * page_size + place[:, None])
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and stop of each sequence's tokens."""

@@ -37,6 +37,7 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _bench_fits,
         _windows_fit,
         _shard_exists,
+        _probes_are_usable,
     ):
         try:
             faults.extend(check(_Fields(tree, known)))
@@ -102,3 +103,16 @@ def _windows_fit(fields: _Fields) -> Iterator[Fault]:
 def _shard_exists(fields: _Fields) -> Iterator[Fault]:
     if fields["task.shard.index"] >= (count := fields["task.shard.count"]):
         yield Fault("task.shard.index", f"must be less than task.shard.count={count}")
+
+
+def _probes_are_usable(fields: _Fields) -> Iterator[Fault]:
+    probes = fields["diagnostics.probes"]
+    for index, probe in enumerate(probes):
+        if any(earlier["id"] == probe["id"] for earlier in probes[:index]):
+            yield Fault(f"diagnostics.probes.{index}.id", f"an earlier probe has the id {probe['id']} too")
+    if probes and fields["task.name"] == "bench":
+        yield Fault("diagnostics.probes", "would spoil the timings of task=bench; use task=generate")
+    if (last := max((place for probe in probes for place in probe["positions"] or ()), default=0)) >= (
+        length := fields["kv_cache.max_seq_len"]
+    ):
+        yield Fault("diagnostics.probes", f"position {last} is past kv_cache.max_seq_len={length}")

@@ -30,9 +30,14 @@ def _holds(condition: str, facts: dict[str, int]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def counts_by_rule(rules: tuple[Any, ...], inputs: int, outputs: int, most_tokens: int) -> dict[Any, frozenset[int]]:
-    """Each rule that wins for this matrix at some number of tokens, with those numbers."""
+def counts_by_rule(
+    rules: tuple[Any, ...], inputs: int, outputs: int, most_tokens: int, chosen: int, experts: int
+) -> dict[Any, frozenset[int]]:
+    """Each rule that wins for this matrix at some number of a step's tokens, with those numbers.
+
+    For a rule, an expert's tokens are those that it would get from an even spread.
+    """
     counts = defaultdict(set)
     for tokens in range(1, most_tokens + 1):
-        counts[first_match(rules, inputs=inputs, outputs=outputs, tokens=tokens)].add(tokens)
+        counts[first_match(rules, inputs=inputs, outputs=outputs, tokens=-(-tokens * chosen // experts))].add(tokens)
     return {rule: frozenset(tokens) for rule, tokens in counts.items()}

@@ -95,7 +95,10 @@ def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) 
         raise ConfigError(faults)
     settings: SweepSettings = to_view(SweepSettings, tree)
     metrics = load_schema("metrics.json")["properties"]
-    if settings.sweeper.name == "optuna" and (metric := settings.sweeper.metric) not in metrics.keys() - {"repeats"}:
+    if settings.sweeper.name == "optuna" and (metric := settings.sweeper.metric) not in metrics.keys() - {
+        "repeats",
+        "experts",
+    }:
         raise refuse("sweeper.metric", f"metrics.json has no number {metric}{did_you_mean(metric, metrics)}")
     return settings
 

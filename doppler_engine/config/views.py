@@ -176,6 +176,37 @@ class Scheduler:
     run_ahead: int
 
 
+StageName = Literal[
+    "embed_out", "attn_input", "attn_normed", "q_proj", "k_proj", "v_proj", "q_rope", "k_rope", "attn_scores",
+    "conv_in_proj", "linear_qkv_proj", "linear_z_proj", "linear_a_proj", "linear_b_proj", "conv_out",
+    "linear_core_out", "attn_out", "o_proj", "post_attn", "ffn_normed", "ffn_in", "router_logits", "expert_ids",
+    "expert_weights", "ffn_gate", "ffn_up", "ffn_act", "ffn_out", "layer_out", "pre_final_norm", "final_norm",
+    "logits", "logits_final",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Probe:
+    id: str
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: tuple[int, ...] | None
+    dims: tuple[int, ...] | None
+    save: Literal["records", "tensors"]
+
+
+@dataclass(frozen=True)
+class Trace:
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    probes: tuple[Probe, ...]
+    trace: Trace | None
+    finiteness_guard: bool
+
+
 @dataclass(frozen=True)
 class Output:
     dir: str
@@ -196,4 +227,5 @@ class Config:
     sampling: Sampling | None  # None for a task that draws no tokens; its YAML then has no such section
     kv_cache: PagedCache | ContiguousCache
     scheduler: Scheduler
+    diagnostics: Diagnostics
     output: Output

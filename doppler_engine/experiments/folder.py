@@ -27,6 +27,7 @@ PARTIAL_RECEIPT = "receipt.partial.json"
 RECEIPT_VERSION = 1
 RESULTS_VERSION = 1
 METRICS_VERSION = 1
+DIAGNOSTICS_VERSION = 1
 
 
 def output_path(config: Config, parent: str) -> Path:

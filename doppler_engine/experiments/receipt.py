@@ -12,7 +12,14 @@ from typing import Any, Literal
 from doppler_engine.artifacts.digests import Digests, file_sha256
 from doppler_engine.config.save import config_sha256
 from doppler_engine.config.views import Config
-from doppler_engine.experiments.folder import METRICS, METRICS_VERSION, RECEIPT_VERSION, RESULTS, RESULTS_VERSION
+from doppler_engine.experiments.folder import (
+    DIAGNOSTICS_VERSION,
+    METRICS,
+    METRICS_VERSION,
+    RECEIPT_VERSION,
+    RESULTS,
+    RESULTS_VERSION,
+)
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.version import __version__
 
@@ -32,7 +39,12 @@ def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Pa
         sums = list(pool.map(digests.of, roles))
     return {
         "format_version": RECEIPT_VERSION,
-        "formats": {"config": setup.config.schema_version, "results": RESULTS_VERSION, "metrics": METRICS_VERSION},
+        "formats": {
+            "config": setup.config.schema_version,
+            "results": RESULTS_VERSION,
+            "metrics": METRICS_VERSION,
+            "diagnostics": DIAGNOSTICS_VERSION,
+        },
         "status": "running",
         "error": None,
         "started": _now(),

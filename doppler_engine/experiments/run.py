@@ -12,6 +12,7 @@ from doppler_engine.config.save import config_yaml
 from doppler_engine.config.views import Config, Output
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import folder
+from doppler_engine.experiments.diagnostics_files import DiagnosticsFiles
 from doppler_engine.experiments.files import write_json, write_text
 from doppler_engine.experiments.host_memory import PeakMemory
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
@@ -60,6 +61,7 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
     with closing(PeakMemory()) as host_memory, bench.ready(replace(config, output=Output(str(path)))) as ready:
         kept = salvage(ready.receipt)
         with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
+            diagnostics = DiagnosticsFiles(path, ready.model.observer, ready.model.plan.device.name)
             try:
                 write_json(path / folder.PARTIAL_RECEIPT, ready.receipt)
                 write_text(path / folder.CONFIG, config_yaml(ready.model.setup.config))
@@ -73,6 +75,8 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                 # Records are read as the run goes, so these results would be of neither version.
                 if changes := bench.altered(file for file in ready.receipt["files"] if file["role"] == "input"):
                     raise RunError(f"an input was edited during the run: {changes[0]}")
+                diagnostics.publish()
+                diagnostics.write_trace()
                 results.publish()
                 metrics = _metrics(ready, path, kept, host_memory.so_far())
                 write_json(path / folder.METRICS, metrics)
@@ -83,6 +87,7 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                         path,
                         broken_off(ready.receipt, "failed" if isinstance(error, Exception) else "interrupted", reason),
                     )
+                    diagnostics.write_trace()
                 raise
             _close_with(path, completed(ready.receipt, path))
     return Run(path, metrics)
@@ -100,6 +105,7 @@ def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[
         "samples": ready.task.sample_count,
         **({} if model.setup.config.task.name == "bench" else figures(folder.read_results(path / folder.RESULTS))),
         **ready.task.work_done(model),
+        **model.observer.expert_load.figures(),
         "resumed_samples": kept,
         "load_seconds": model.load_seconds,
         "weights_reused": model.weights_reused,

@@ -1,58 +1,56 @@
-"""Passes that merge ops into products. They look at the graph alone, never at a batch."""
+"""Merging neighbouring ops into one kernel. This looks at the graph alone, never at a batch or at what is observed."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass
 
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.ops import Axis, Epilogue, Op, Product, Value, inputs_of
+from doppler_engine.graph.parts import Axis, Value
 
 
-def fuse_products(graph: Graph) -> Graph:
-    """Turn every Linear into a Product, merged with the op that reads it where that is its only reader."""
-    readers = _reader_counts(graph)
-    linears = {op.out: op for op in graph.ops if isinstance(op, ops.Linear)}
-    fused: list[Op] = []
-    absorbed: set[Value] = set()
+@dataclass(frozen=True, eq=False)
+class Fused(ops.Op):
+    """An op, with the norm that made its input and the op that reads its result."""
+
+    before: ops.Normalize | None
+    main: ops.Op
+    after: ops.Op | None
+
+    @property
+    def inputs(self) -> list[Value]:
+        parts = [op for op in (self.before, self.main, self.after) if op]
+        return [value for op in parts for value in op.inputs if not any(value is part.out for part in parts)]
+
+
+def fuse(graph: Graph, norm_axes: Collection[Axis]) -> list[Fused]:
+    """Norms merge into products only on `norm_axes`. An observed value that was merged away is computed again."""
+    readers: dict[Value, list[ops.Op]] = defaultdict(list)
     for op in graph.ops:
-        operands, epilogue = _as_epilogue(op)
-        sources = [linears[value] for value in operands if value in linears and readers[value] == 1]
-        if len(sources) == len(operands) and len({source.x for source in sources}) == 1:
-            absorbed.update(operands)
-            fused.append(Product(op.out, sources[0].x, None, tuple(source.projection for source in sources), epilogue))
-        elif isinstance(op, ops.Linear):
-            fused.append(Product(op.out, op.x, None, (op.projection,), None))
-        else:
-            fused.append(op)
-    return Graph(tuple(op for op in fused if op.out not in absorbed))
+        for value in () if isinstance(op, ops.Observe) else op.inputs:
+            readers[value].append(op)
+    leading = {
+        op.out: op
+        for op in graph.each(ops.Normalize)
+        if op.out.axis in norm_axes and not op.norm.bias and readers[op.out]
+        if all(isinstance(reader, ops.Product) for reader in readers[op.out])
+    }
+    followed = {
+        readers[op.out][0]: op for op in graph.ops if len(readers[op.out]) == 1 and _can_follow(op, readers[op.out][0])
+    }
+    absorbed = {*leading, *(op.out for op in followed.values())} - {op.x for op in graph.each(ops.Observe)}
+
+    def fused(last: ops.Op) -> Fused:
+        main = followed.get(last, last)
+        before = leading.get(main.x) if isinstance(main, ops.Product) else None
+        return Fused(last.out, before, main, None if main is last else last)
+
+    return [fused(op) for op in graph.ops if op.out not in absorbed]
 
 
-def fuse_norms(graph: Graph, axes: Collection[Axis]) -> Graph:
-    """On the given axes, move each norm into the one Product that reads it."""
-    readers = _reader_counts(graph)
-    norms = {op.out: op for op in graph.ops if isinstance(op, ops.RmsNorm) and op.out.axis in axes}
-    fused: list[Op] = []
-    absorbed: set[Value] = set()
-    for op in graph.ops:
-        if isinstance(op, Product) and op.x in norms and readers[op.x] == 1:
-            absorbed.add(op.x)
-            fused.append(replace(op, x=norms[op.x].x, norm=norms[op.x].norm))
-        else:
-            fused.append(op)
-    return Graph(tuple(op for op in fused if op.out not in absorbed))
-
-
-def _as_epilogue(op: Op) -> tuple[tuple[Value, ...], Epilogue]:
-    match op:
-        case ops.Add():
-            return (op.branch,), ops.ThenAdd(op.residual)
-        case ops.SwiGlu():
-            return (op.gate, op.up), ops.ThenSwiGlu()
-        case ops.RotateAndStore():
-            return (op.queries, op.keys, op.values), ops.ThenRotateAndStore(op.rotation, op.cache)
-    return (), None
-
-
-def _reader_counts(graph: Graph) -> Counter[Value]:
-    return Counter(value for op in graph.ops for value in inputs_of(op))
+def _can_follow(op: ops.Op, reader: ops.Op) -> bool:
+    if isinstance(reader, ops.Add):
+        return reader.x is op.out and isinstance(op, ops.Product | ops.Normalize | ops.MixExperts | ops.Embed)
+    # A head's norm needs the whole head, and a product's workgroup has only a few rows.
+    is_pairwise = isinstance(reader, ops.RotateAndStore) and not reader.norms
+    return isinstance(op, ops.Product) and (is_pairwise or isinstance(reader, ops.Gate | ops.Activate))

@@ -1,64 +1,96 @@
 """A model as a list of ops, and the builder with which a model is written."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
-from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.graph import ops
-from doppler_engine.graph.ops import Cache, Norm, Op, Projection, Rotation, Value
+from doppler_engine.graph.parts import Axis, Cache, Columns, Norm, Projection, Stack, State, Value
+
+T = TypeVar("T", bound=ops.Op)
+
+
+class Stage(NamedTuple):
+    name: str
+    layer: int | None
+
+    def __str__(self) -> str:
+        return self.name if self.layer is None else f"{self.layer}.{self.name}"
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Ops in the order in which they run. Tokens are drawn from, or scored by, the last op's value."""
+    """Ops in the order in which they run. Tokens are drawn from, or scored by, `logits`."""
 
-    ops: tuple[Op, ...]
+    ops: tuple[ops.Op, ...]
+    logits: Value
+    stages: dict[Stage, Columns]
 
-    @property
-    def logits(self) -> Value:
-        return self.ops[-1].out
+    def each(self, kind: type[T]) -> list[T]:
+        return [op for op in self.ops if isinstance(op, kind)]
 
     @property
     def caches(self) -> list[Cache]:
-        return [op.cache for op in self.ops if isinstance(op, ops.Attend)]
+        return [op.cache for op in self.each(ops.Attend)]
+
+    @property
+    def states(self) -> list[State]:
+        return [op.state for op in self.ops if isinstance(op, ops.Convolve | ops.DeltaScan)]
+
+    @cached_property
+    def ledger(self) -> dict[Value, slice]:
+        """The columns of the ledger that each op writes, by its `out`."""
+        places, start = {}, 0
+        for op in self.ops:
+            if isinstance(op, ops.Observe | ops.Route):
+                width = op.out.width // 2 if isinstance(op, ops.Route) else op.out.width
+                places[op.out] = slice(start, start + width)
+                start += width
+        return places
+
+    @property
+    def ledger_width(self) -> int:
+        return max((place.stop for place in self.ledger.values()), default=0)
 
 
 class Builder:
+    """Every value is a stage of the current layer under its name."""
+
     def __init__(self) -> None:
-        self._ops: list[Op] = []
+        self.layer: int | None = None
+        self._ops: list[ops.Op] = []
+        self._stages: dict[Stage, Columns] = {}
 
     def graph(self) -> Graph:
-        return Graph(tuple(self._ops))
+        return Graph(tuple(self._ops), self._ops[-1].out, self._stages)
 
-    def _emit(self, op: Op) -> Value:
+    def label(self, **stages: Value | Columns) -> None:
+        for name, part in stages.items():
+            self._stages[Stage(name, self.layer)] = part if isinstance(part, Columns) else Columns(part, 0, part.width)
+
+    def value(self, name: str, width: int, axis: Axis = "tokens", depth: int = 1) -> Value:
+        self.label(**{name: (value := Value(str(Stage(name, self.layer)), width, axis, depth))})
+        return value
+
+    def like(self, name: str, other: Value) -> Value:
+        return self.value(name, other.width, other.axis, other.depth)
+
+    def emit(self, op: ops.Op) -> Value:
         self._ops.append(op)
         return op.out
 
-    def embed(self, name: str, table: Tensor) -> Value:
-        return self._emit(ops.Embed(Value(name, table.shape[1], "tokens"), table))
+    def normalize(self, name: str, x: Value, norm: Norm) -> Value:
+        return self.emit(ops.Normalize(self.like(name, x), x, norm))
 
-    def rms_norm(self, name: str, x: Value, norm: Norm) -> Value:
-        return self._emit(ops.RmsNorm(_like(x, name), x, norm))
+    def add(self, name: str, residual: Value, x: Value, scale: float) -> Value:
+        return self.emit(ops.Add(self.like(name, x), x, residual, scale))
 
-    def linear(self, name: str, x: Value, projection: Projection) -> Value:
-        return self._emit(ops.Linear(Value(name, projection.outputs, x.axis), x, projection))
+    def linear(self, name: str, x: Value, *stack: Projection) -> Value:
+        return self.product(name, x, (stack,), None)
 
-    def rotate_and_store(
-        self, name: str, queries: Value, keys: Value, values: Value, rotation: Rotation, cache: Cache
-    ) -> Value:
-        return self._emit(ops.RotateAndStore(_like(queries, name), queries, keys, values, rotation, cache))
-
-    def attend(self, name: str, queries: Value, cache: Cache, scale: float) -> Value:
-        return self._emit(ops.Attend(_like(queries, name), queries, cache, scale))
-
-    def swiglu(self, name: str, gate: Value, up: Value) -> Value:
-        return self._emit(ops.SwiGlu(_like(gate, name), gate, up))
-
-    def add(self, name: str, residual: Value, branch: Value) -> Value:
-        return self._emit(ops.Add(_like(residual, name), residual, branch))
+    def product(self, name: str, x: Value, stacks: tuple[Stack, ...], choices: Value | None) -> Value:
+        out = self.value(name, sum(part.outputs for part in stacks[0]), x.axis, choices.width // 2 if choices else 1)
+        return self.emit(ops.Product(out, x, stacks, choices))
 
     def select_outputs(self, name: str, x: Value) -> Value:
-        return self._emit(ops.SelectOutputs(Value(name, x.width, "outputs"), x))
-
-
-def _like(value: Value, name: str) -> Value:
-    return Value(name, value.width, value.axis)
+        return self.emit(ops.SelectOutputs(self.value(name, x.width, "outputs"), x))

@@ -1,167 +1,175 @@
-"""The ops. Each reads values and defines one, `out`. A value is a float32 matrix with a row per token."""
+"""The ops. Each reads values and defines one, `out`."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-import numpy as np
-
-from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.tensor import Tensor
-
-# "tokens" has a row for each token of a step; "outputs" only for those from which a token is drawn.
-Axis = Literal["tokens", "outputs"]
+from doppler_engine.graph.parts import Cache, ClampedSwiGlu, Columns, Norm, Plain, Rotation, Squash, Stack, State, Value
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
-    name: str
-    width: int
-    axis: Axis
-
-
-@dataclass(frozen=True)
-class Projection:
-    """y = x @ weight.T + bias"""
-
-    weight: Tensor
-    bias: Tensor | None
+class Op:
+    out: Value
 
     @property
-    def outputs(self) -> int:
-        return self.weight.shape[0]
-
-
-@dataclass(frozen=True)
-class Norm:
-    """y = x / sqrt(mean(x * x) + eps) * gain"""
-
-    gain: Tensor
-    eps: float
+    def inputs(self) -> list[Value]:
+        fields = (field.value if isinstance(field, Columns) else field for field in vars(self).values())
+        return [field for field in fields if isinstance(field, Value) and field is not self.out]
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
-    """One layer's keys and values."""
+class Embed(Op):
+    """The row of each token, or of its position."""
 
-    name: str
-    heads: int
-    head_dim: int
-
-
-@dataclass(frozen=True, eq=False)
-class Rotation:
-    """RoPE: `table[position, i]` is the cosine and sine that turn a head's elements i and i + head_dim / 2."""
-
-    table: Floats
-
-
-@dataclass(frozen=True)
-class Embed:
-    out: Value
     table: Tensor
+    scale: float
+    by_position: bool
 
 
-@dataclass(frozen=True)
-class RmsNorm:
-    out: Value
+@dataclass(frozen=True, eq=False)
+class Normalize(Op):
     x: Value
     norm: Norm
 
 
-@dataclass(frozen=True)
-class Linear:
-    out: Value
+@dataclass(frozen=True, eq=False)
+class Product(Op):
+    """With `choices`, there is a stack for each expert, and a token meets only those chosen for it."""
+
     x: Value
-    projection: Projection
+    stacks: tuple[Stack, ...]
+    choices: Value | None
 
 
-@dataclass(frozen=True)
-class RotateAndStore:
-    """Rotates queries and keys, and writes keys and values to the cache. `out` is the rotated queries."""
-
-    out: Value
-    queries: Value
-    keys: Value
-    values: Value
-    rotation: Rotation
-    cache: Cache
+@dataclass(frozen=True, eq=False)
+class Activate(Op):
+    x: Value
+    function: Plain | Squash
 
 
-@dataclass(frozen=True)
-class Attend:
-    """Causal grouped-query attention over the cache, which holds this step's keys already."""
+@dataclass(frozen=True, eq=False)
+class Gate(Op):
+    """The activation of x's first half, times its second half."""
 
-    out: Value
-    queries: Value
-    cache: Cache
+    x: Value
+    function: Plain | ClampedSwiGlu
+
+
+@dataclass(frozen=True, eq=False)
+class Add(Op):
+    """residual + scale * x"""
+
+    x: Value
+    residual: Value
     scale: float
 
 
-@dataclass(frozen=True)
-class SwiGlu:
-    out: Value
-    gate: Value
-    up: Value
-
-
-@dataclass(frozen=True)
-class Add:
-    out: Value
-    residual: Value
-    branch: Value
-
-
-@dataclass(frozen=True)
-class SelectOutputs:
-    out: Value
+@dataclass(frozen=True, eq=False)
+class SelectOutputs(Op):
     x: Value
 
 
-@dataclass(frozen=True)
-class ThenAdd:
-    residual: Value
+@dataclass(frozen=True, eq=False)
+class RotateAndStore(Op):
+    """x begins with queries, keys and values. Each query and key head is normed and turned; `out` holds both.
 
+    Keys and values go to the cache. A backend may reorder the elements of query and key heads alike.
+    """
 
-@dataclass(frozen=True)
-class ThenSwiGlu:
-    """Of the two projections, gate and up."""
-
-
-@dataclass(frozen=True)
-class ThenRotateAndStore:
-    """Of the three projections, queries, keys and values."""
-
-    rotation: Rotation
+    x: Value
+    norms: tuple[Norm, Norm] | None
+    rotation: Rotation | None
     cache: Cache
 
 
-Epilogue = ThenAdd | ThenSwiGlu | ThenRotateAndStore | None
+@dataclass(frozen=True, eq=False)
+class Attend(Op):
+    """Causal grouped-query attention over the cache, which holds this step's keys already.
+
+    A sink is a head's score for a key without a value. The result is multiplied by sigmoid(gate).
+    """
+
+    rotated: Value
+    cache: Cache
+    scale: float
+    cap: float | None
+    sinks: Tensor | None
+    gate: Columns | None
 
 
-@dataclass(frozen=True)
-class Product:
-    """Made by fusion: projections of one input, with the norm before them and the op after them."""
+@dataclass(frozen=True, eq=False)
+class Route(Op):
+    """The ids of each token's best experts, best first and ties to the lowest id, and then their weights.
 
-    out: Value
+    The weights are a softmax over the chosen experts, or else over all. The ids also go to the ledger.
+    """
+
+    logits: Value
+    normalize: bool
+
+
+@dataclass(frozen=True, eq=False)
+class MixExperts(Op):
+    """The weighted sum of each token's rows, in the order of their rank."""
+
     x: Value
-    norm: Norm | None
-    projections: tuple[Projection, ...]
-    epilogue: Epilogue
+    choices: Value
 
 
-Op = Embed | RmsNorm | Linear | RotateAndStore | Attend | SwiGlu | Add | SelectOutputs | Product
+@dataclass(frozen=True, eq=False)
+class Convolve(Op):
+    """A causal convolution of each channel over time, then SiLU; or, with gates, after * conv(before * x)."""
+
+    x: Columns
+    taps: Tensor  # [channel, 1, age], oldest first
+    bias: Tensor | None
+    before: Columns | None
+    after: Columns | None
+    state: State  # [age, channel]
 
 
-def inputs_of(op: Op) -> list[Value]:
-    found = [value for name, value in vars(op).items() if name != "out" and isinstance(value, Value)]
-    if isinstance(op, Product) and isinstance(op.epilogue, ThenAdd):
-        found.append(op.epilogue.residual)
-    return found
+@dataclass(frozen=True, eq=False)
+class DeltaScan(Op):
+    """The gated delta rule. x is queries, keys and values; queries and keys are first scaled to unit length.
+
+    For each head: S *= exp(-exp(log_rates) * softplus(steps + step_bias)); S += k (v - k S) * sigmoid(strengths);
+    out = q S / sqrt(key width).
+    """
+
+    x: Value
+    strengths: Columns
+    steps: Columns
+    log_rates: Tensor
+    step_bias: Tensor
+    key_heads: int
+    state: State  # [value head, key width, value width]
 
 
-def stacked_bias(projections: tuple[Projection, ...]) -> Floats | None:
-    if not any(part.bias for part in projections):
-        return None
-    return np.concatenate(
-        [part.bias.whole() if part.bias else np.zeros(part.outputs, np.float32) for part in projections]
-    )
+UNIT_LENGTH_EPS = 1e-6
+
+
+@dataclass(frozen=True, eq=False)
+class GatedHeadNorm(Op):
+    """The norm of each head, times silu(gate)."""
+
+    x: Value
+    gate: Columns
+    norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Observe(Op):
+    """Its `out` lives in the ledger, a row for each token that comes back with the step. It never affects fusion."""
+
+    x: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Record(Observe):
+    """Copies some elements of each token's rows, counted as if those lay end to end."""
+
+    elements: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class CheckFinite(Observe):
+    """1 for a token whose row has a NaN or an infinity, and otherwise 0."""

@@ -1,89 +1,108 @@
-"""A family is a file in conf/families that maps a checkpoint's config.json and tensor names to a spec."""
+"""From a checkpoint's config.json, through its family's file, to a spec and the places of its tensors."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from doppler_engine.bundled import CONF
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.config.tree import to_tree, to_view
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.models import rope
-from doppler_engine.models.spec import AttentionSpec, GatedFfnSpec, LayerSpec, ModelSpec
+from doppler_engine.models.family_file import evaluate, model_types, read_family
+from doppler_engine.models.rope import read_rope
+from doppler_engine.models.spec import ModelSpec
+from doppler_engine.models.weights import Layout, Place
+
+Settings = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Family:
-    model_types: list[str]
-    settings: dict[str, dict[str, Any]]
-    only: dict[str, list[Any]]
-    harmless: list[str]
-    tensors: dict[str, str]
-    derived_tensors: list[str]
-
-    def spec(self, settings: Mapping[str, Any], ignored: Collection[str]) -> ModelSpec:
-        self._refuse_unknown(settings, ignored)
-        values = self._values(settings)
-        heads = values["heads"]
-        kv_heads = values["kv_heads"] or heads
-        head_dim = values["head_dim"] or values["hidden"] // heads
-        if heads % kv_heads or head_dim % 2 or not head_dim:
-            raise InputError(
-                f"config.json: {heads} heads of width {head_dim} cannot share {kv_heads} rotated key heads"
-            )
-        rotary = rope.read_rope(settings, values["rope_theta"], head_dim, values["context"], ignored)
-        layer = LayerSpec(
-            AttentionSpec(heads, kv_heads, head_dim, values["attention_bias"], rotary),
-            GatedFfnSpec(values["ffn"], values["ffn_bias"]),
-        )
-        return ModelSpec(
-            vocabulary=values["vocabulary"],
-            hidden=values["hidden"],
-            context=rotary.context,
-            norm_eps=float(values["norm_eps"]),
-            tied_head=values["tied_head"],
-            layers=(layer,) * values["layers"],
-        )
-
-    def _values(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        values = {name: entry["absent"] for name, entry in self.settings.items() if "absent" in entry}
-        values |= {name: settings[entry["key"]] for name, entry in self.settings.items() if entry["key"] in settings}
-        if faults := find_faults(values, "architecture.json"):
-            listed = "; ".join(f"{self.settings[name.partition('.')[0]]['key']} {problem}" for name, problem in faults)
-            raise InputError(f"config.json: {listed}")
-        return {
-            name: int(value) if isinstance(value, float) and value.is_integer() else value
-            for name, value in values.items()
-        }
-
-    def _refuse_unknown(self, settings: Mapping[str, Any], ignored: Collection[str]) -> None:
-        for key, supported in self.only.items():
-            if settings.get(key) is not None and settings[key] not in supported:
-                raise InputError(f"config.json: {key}={settings[key]!r} is not supported; supported: {supported}")
-        understood = {*self.only, *rope.SETTING_KEYS, *(entry["key"] for entry in self.settings.values())}
-        if acting := sorted(understood.intersection(ignored)):
-            raise refuse("model.ignore_settings", f"{', '.join(acting)} changes the maths and cannot be ignored")
-        unknown = [
-            key
-            for key, value in settings.items()
-            if value is not None and value is not False and key not in understood and key not in ignored
-            if not any(fnmatchcase(key, pattern) for pattern in self.harmless)
-        ]
-        if unknown:
-            raise InputError(
-                f"config.json has settings that are not understood and may change the maths: {', '.join(unknown)}. "
-                f"If they do not, set model.ignore_settings=[{','.join([*ignored, *unknown])}]"
-            )
-
-
-def find_family(config_json: Mapping[str, Any]) -> tuple[Family, dict[str, Any]]:
-    """The family, and the settings of the text model, which a wrapper keeps under `text_config`."""
+def text_settings(config_json: Settings) -> dict[str, Any]:
+    """The settings of the text model, which a multimodal checkpoint keeps under `text_config`."""
     nested = config_json.get("text_config")
-    settings = {**config_json, **nested, "text_config": None} if isinstance(nested, dict) else dict(config_json)
-    families = [Family(**read_yaml(path)) for path in sorted((CONF / "families").glob("*.yaml"))]
-    for family in families:
-        if settings.get("model_type") in family.model_types:
-            return family, settings
-    supported = ", ".join(model_type for family in families for model_type in family.model_types)
-    raise InputError(f"config.json: model_type {settings.get('model_type')!r} is not supported; supported: {supported}")
+    return {**config_json, **nested, "text_config": None} if isinstance(nested, dict) else dict(config_json)
+
+
+def read_architecture(settings: Settings, ignored: Collection[str]) -> tuple[ModelSpec, Layout]:
+    if (name := settings.get("model_type")) not in (supported := model_types()):
+        raise InputError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(supported)}")
+    family = read_family(name)
+    _refuse_unknown(family, settings, ignored)
+    values = _values(family, settings)
+    model = evaluate(family["architecture"]["model"], values)
+    _refuse_layer_types(family, values, model["layers"])
+    layers = [_layer(family, values | {"layer": index}, model["context"], ignored) for index in range(model["layers"])]
+    stretched = (rope["context"] for layer in layers if (rope := layer["mixer"].get("rope")))
+    spec = to_view(ModelSpec, model | {"layers": layers, "context": min(stretched, default=model["context"])})
+    places = {
+        role: [
+            Place(entry) if isinstance(entry, str) else Place(**evaluate(entry, values))
+            for entry in (entries if isinstance(entries, list) else [entries])
+        ]
+        for role, entries in family["tensors"].items()
+    }
+    return spec, Layout(family["prefixes"], places, family["unused_tensors"])
+
+
+def _layer(family: Settings, scope: dict[str, Any], context: int, ignored: Collection[str]) -> dict[str, Any]:
+    for name, formula in family["let"].items():
+        scope[name] = evaluate(formula, scope)
+    blocks = family["architecture"]
+    kinds = evaluate(blocks["layer"], scope)
+    try:
+        layer = {part: {"name": kind, **evaluate(blocks[kind], scope)} for part, kind in kinds.items()}
+    except ZeroDivisionError as error:
+        raise InputError("config.json: there are more attention heads than the hidden size has elements") from error
+    if rope := layer["mixer"].get("rope"):
+        read = read_rope(**rope, head_dim=layer["mixer"]["head_dim"], context=context, ignored=ignored)
+        layer["mixer"]["rope"] = to_tree(read)
+    return layer
+
+
+def _values(family: Settings, settings: Settings) -> dict[str, Any]:
+    """Each setting that the family reads, checked. An absent one has the value that Transformers would take."""
+    values, problems = {}, []
+    for key, entry in family["settings"].items():
+        if key not in settings and "absent" not in entry:
+            problems.append(f"{key} is missing")
+            continue
+        value = settings.get(key, entry.get("absent"))
+        if value is not None or not (entry.get("nullable") or entry.get("absent", "") is None):
+            faults = find_faults({entry["kind"]: value}, "setting_kinds.json")
+            problems += [f"{key}{path.removeprefix(entry['kind'])} {problem}" for path, problem in faults]
+        values[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+    if problems:
+        raise InputError(f"config.json: {'; '.join(problems)}")
+    return values
+
+
+def _refuse_layer_types(family: Settings, values: Settings, layers: int) -> None:
+    if (types := values.get("layer_types")) is None:
+        return
+    supported = family["settings"]["layer_types"]["of"]
+    if unknown := [kind for kind in types if kind not in supported]:
+        raise InputError(f"config.json: the layer type {unknown[0]!r} is not supported; supported: {supported}")
+    if len(types) != layers:
+        raise InputError(f"config.json: layer_types has {len(types)} entries for {layers} layers")
+
+
+def _refuse_unknown(family: Settings, settings: Settings, ignored: Collection[str]) -> None:
+    for path, supported in family["only"].items():
+        key, _, inner = path.partition(".")
+        value = settings.get(key)
+        if inner and isinstance(value, dict):
+            value = value.get(inner, "")
+        if value is not None and supported is not None and value not in supported:
+            raise InputError(f"config.json: {path}={value!r} is not supported; supported: {supported}")
+    understood = {*family["settings"], *(path.partition(".")[0] for path in family["only"])}
+    if acting := sorted(understood.intersection(ignored)):
+        raise refuse("model.ignore_settings", f"{', '.join(acting)} changes the maths and cannot be ignored")
+    unknown = [
+        key
+        for key, value in settings.items()
+        if value is not None and value is not False and key not in understood and key not in ignored
+        if not any(fnmatchcase(key, pattern) for pattern in family["harmless"])
+    ]
+    if unknown:
+        raise InputError(
+            f"config.json has settings that are not understood and may change the maths: {', '.join(unknown)}. "
+            f"If they do not, set model.ignore_settings=[{','.join([*ignored, *unknown])}]"
+        )

@@ -3,29 +3,34 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.errors import InputError
-from doppler_engine.graph.ops import Rotation
-
-SETTING_KEYS = ("rope_scaling", "rope_parameters")
+from doppler_engine.graph.parts import Rotation
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Rope:
-    frequencies: NDArray[np.float64]
+    frequencies: tuple[float, ...]
     amplitude: float
     context: int
+    is_interleaved: bool
 
     def rotation(self, positions: int) -> Rotation:
         angles = np.outer(np.arange(positions), self.frequencies)
         table = np.empty((*angles.shape, 2), np.float32)
         table[..., 0] = np.cos(angles) * self.amplitude
         table[..., 1] = np.sin(angles) * self.amplitude
-        return Rotation(table)
+        return Rotation(table, self.is_interleaved)
+
+
+class _Waves(NamedTuple):
+    frequencies: NDArray[np.float64]
+    amplitude: float
+    context: int
 
 
 class _Parameters:
@@ -43,39 +48,61 @@ class _Parameters:
 
 
 def read_rope(
-    settings: Mapping[str, Any], theta: float, head_dim: int, context: int, ignored: Collection[str] = ()
+    parameters: Any,
+    theta: float,
+    fraction: float,
+    is_interleaved: bool,
+    head_dim: int,
+    context: int,
+    ignored: Collection[str],
 ) -> Rope:
-    given: Any = next((settings[key] for key in SETTING_KEYS if settings.get(key)), {})
-    if not isinstance(given, dict):
-        raise InputError(f"config.json: RoPE's settings must be an object, not {given!r}")
-    parameters = _Parameters(given)
-    old_spelling = parameters.unread.pop("type", "default")
-    kind = str(parameters.unread.pop("rope_type", old_spelling))
+    """`parameters` is config.json's object or None. It may restate `theta` and the `fraction` of a head that turns."""
+    if not isinstance(parameters, dict | None):
+        raise InputError(f"config.json: RoPE's settings must be an object, not {parameters!r}")
+    given = _Parameters(parameters or {})
+    old_spelling = given.unread.pop("type", "default")
+    kind = str(given.unread.pop("rope_type", old_spelling))
     if kind not in _SCALINGS:
         raise InputError(f"config.json: RoPE scaling {kind!r} is not supported; supported: {', '.join(_SCALINGS)}")
-    if parameters.number("partial_rotary_factor", 1.0) != 1:
-        raise InputError("config.json: a partial_rotary_factor other than 1 is not supported")
-    theta = parameters.number("rope_theta", theta)
-    plain = Rope(theta ** (-np.arange(0, head_dim, 2) / head_dim), 1.0, context)
-    rope = _SCALINGS[kind](plain, theta, parameters)
-    if unknown := ", ".join(key for key in parameters.unread if key not in ignored):
+    stated = given.number("partial_rotary_factor", fraction)
+    width = int(head_dim * stated)
+    if (stated != 1 and fraction == 1) or not 0 < width <= head_dim or width % 2:
+        raise InputError(
+            f"config.json: this family cannot turn {width} of a head's {head_dim} elements; see partial_rotary_factor"
+        )
+    # mRoPE gives sections of the pairs a token's time, row and column. In text the three are equal.
+    for key in ("mrope_section", "mrope_interleaved"):
+        given.unread.pop(key, None)
+    if (theta := given.number("rope_theta", theta)) <= 1:
+        raise InputError(f"config.json: rope_theta must be above 1, not {theta}")
+    waves = _SCALINGS[kind](_Waves(theta ** (-np.arange(0, width, 2) / width), 1.0, context), theta, given)
+    if unknown := ", ".join(key for key in given.unread if key not in ignored):
         raise InputError(f"config.json: RoPE of type {kind} does not understand {unknown}; see model.ignore_settings")
-    return rope
+    return Rope(tuple(waves.frequencies.tolist()), waves.amplitude, waves.context, is_interleaved)
 
 
-def _linear(plain: Rope, theta: float, parameters: _Parameters) -> Rope:
+def _divisors(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
+    """A number for each pair: the form in which GGUF keeps Llama 3's scaling."""
+    divisors = parameters.unread.pop("divisors", None)
+    if not isinstance(divisors, list) or len(divisors) != len(plain.frequencies):
+        raise InputError(f"config.json: RoPE's divisors must be a list of {len(plain.frequencies)} numbers")
+    checked = [_Parameters({"divisors": divisor}).number("divisors") for divisor in divisors]
+    return _Waves(plain.frequencies / checked, 1.0, plain.context)
+
+
+def _linear(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
     factor = parameters.number("factor")
-    return Rope(plain.frequencies / factor, 1.0, int(plain.context * factor))
+    return _Waves(plain.frequencies / factor, 1.0, int(plain.context * factor))
 
 
-def _llama3(plain: Rope, theta: float, parameters: _Parameters) -> Rope:
+def _llama3(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
     low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
     turns = parameters.number("original_max_position_embeddings", plain.context) * plain.frequencies / math.tau
     kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else 1.0 * (turns >= low)
-    return Rope(_blend(plain, parameters.number("factor"), kept), 1.0, plain.context)
+    return _Waves(_blend(plain, parameters.number("factor"), kept), 1.0, plain.context)
 
 
-def _yarn(plain: Rope, theta: float, parameters: _Parameters) -> Rope:
+def _yarn(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
     trained = parameters.number("original_max_position_embeddings", plain.context)
     factor = parameters.number("factor", plain.context / trained)
     pairs = len(plain.frequencies)
@@ -98,17 +125,18 @@ def _yarn(plain: Rope, theta: float, parameters: _Parameters) -> Rope:
     numerator, denominator = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
     implied = growth(numerator) / growth(denominator) if numerator and denominator else growth(1)
     amplitude = parameters.number("attention_factor", implied)
-    return Rope(_blend(plain, factor, kept), amplitude, max(plain.context, int(trained * factor)))
+    return _Waves(_blend(plain, factor, kept), amplitude, max(plain.context, int(trained * factor)))
 
 
-def _blend(plain: Rope, factor: float, kept: NDArray[Any]) -> NDArray[np.float64]:
+def _blend(plain: _Waves, factor: float, kept: NDArray[Any]) -> NDArray[np.float64]:
     """Each frequency between itself, where `kept` is 1, and itself over `factor`."""
     return np.asarray(plain.frequencies * (kept + (1 - kept) / factor), np.float64)
 
 
-_SCALINGS: dict[str, Callable[[Rope, float, _Parameters], Rope]] = {
+_SCALINGS: dict[str, Callable[[_Waves, float, _Parameters], _Waves]] = {
     "default": lambda plain, theta, parameters: plain,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "divisors": _divisors,
 }

@@ -1,50 +1,116 @@
 """A checkpoint's tensors by their role in the model, with an account of which were used."""
 
 import logging
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Self
 
+from doppler_engine.artifacts import views
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.errors import InputError
-from doppler_engine.graph.ops import Norm, Projection
-from doppler_engine.models.family import Family
+from doppler_engine.graph.parts import Norm, Projection, Stack
 from doppler_engine.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a role's weights may be stored. docs/families.md describes the fields."""
+
+    name: str
+    weight: str = ".weight"
+    bias: str = ".bias"
+    transposed: bool = False
+    parts: int = 1
+    part: int = 0
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    prefixes: list[str]
+    places: dict[str, list[Place]]
+    unused: list[str]
+
+
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, family: Family, spec: ModelSpec) -> None:
+    def __init__(self, checkpoint: Checkpoint, layout: Layout, spec: ModelSpec) -> None:
         self._checkpoint = checkpoint
-        self._family = family
+        self._layout = layout
         self._spec = spec
-        self._unused = checkpoint.tensor_names()
+        self._stored = checkpoint.tensor_names()
+        self._unused = set(self._stored)
+        self._experts = 0
+        self._fields: dict[str, str | int] = {}
+        for prefix in (*layout.prefixes, layout.prefixes[0]):
+            self._fields["prefix"] = prefix
+            if self._find("final_norm"):
+                break
 
-    def _take(self, role: str, layer: int | None, suffix: str, *shape: int) -> Tensor:
-        name = f"{self._family.tensors[role].format(layer=layer)}.{suffix}"
+    def of_layer(self, layer: int) -> Self:
+        narrowed = copy(self)
+        narrowed._fields = self._fields | {"layer": layer}
+        return narrowed
+
+    def of_expert(self, expert: int, experts: int) -> Self:
+        narrowed = copy(self)
+        narrowed._fields, narrowed._experts = self._fields | {"expert": expert}, experts
+        return narrowed
+
+    def _find(self, role: str) -> Place | None:
+        places = self._layout.places[role]
+        return next((place for place in places if self._name(place, place.weight) in self._stored), None)
+
+    def _name(self, place: Place, suffix: str) -> str:
+        return place.name.format_map(self._fields) + suffix
+
+    def _take(self, role: str, is_bias: bool, shape: tuple[int, ...]) -> Tensor:
+        place = self._find(role) or self._layout.places[role][0]
+        name = self._name(place, place.bias if is_bias else place.weight)
         self._unused.discard(name)
-        return self._checkpoint.tensor(name, shape)
+        is_transposed, is_stacked = place.transposed and not is_bias, self._experts and "{expert}" not in place.name
+        whole = (shape[0] * place.parts, *shape[1:])
+        stored = whole[::-1] if is_transposed else whole
+        if is_stacked:
+            tensor = views.entry(self._checkpoint.tensor(name, (self._experts, *stored)), int(self._fields["expert"]))
+        else:
+            tensor = self._checkpoint.tensor(name, stored)
+        if is_transposed:
+            tensor = views.transposed(tensor)
+        run = place.run or shape[0]
+        return tensor if place.parts == 1 else views.runs(tensor, place.part * run, run, place.parts * run)
 
-    def _is_unused(self, role: str) -> bool:
-        return f"{self._family.tensors[role]}.weight" in self._unused
+    def tensor(self, role: str, *shape: int) -> Tensor:
+        return self._take(role, False, shape)
+
+    def bias(self, role: str, width: int) -> Tensor:
+        return self._take(role, True, (width,))
+
+    def norm(self, role: str, width: int) -> Norm:
+        spec = self._spec.norm
+        bias = self.bias(role, width) if spec.is_layer_norm else None
+        return Norm(self.tensor(role, width), spec.gain_offset, bias, spec.eps)
+
+    def projection(self, role: str, outputs: int, inputs: int, bias: bool) -> Projection:
+        return Projection(self.tensor(role, outputs, inputs), self.bias(role, outputs) if bias else None)
+
+    def stack(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> Stack:
+        return tuple(self.projection(role, width, inputs, bias) for role, width in outputs.items())
 
     def embedding(self) -> Tensor:
         # A tied model may store its one matrix under either name.
-        as_head = self._spec.tied_head and self._is_unused("head") and not self._is_unused("embedding")
-        return self._take("head" if as_head else "embedding", None, "weight", self._spec.vocabulary, self._spec.hidden)
-
-    def norm(self, role: str, layer: int | None) -> Norm:
-        return Norm(self._take(role, layer, "weight", self._spec.hidden), self._spec.norm_eps)
-
-    def projection(self, role: str, layer: int | None, outputs: int, inputs: int, bias: bool) -> Projection:
-        weight = self._take(role, layer, "weight", outputs, inputs)
-        return Projection(weight, self._take(role, layer, "bias", outputs) if bias else None)
+        as_head = self._spec.tied_head and self._find("head") and not self._find("embedding")
+        return self.tensor("head" if as_head else "embedding", self._spec.vocabulary, self._spec.hidden)
 
     def head(self, embedding: Tensor) -> Projection:
         tied = Projection(embedding, None)
-        if self._spec.tied_head and not self._is_unused("head"):
+        if self._spec.tied_head and not (self._find("head") and self._find("embedding")):
             return tied
-        stored = self.projection("head", None, self._spec.vocabulary, self._spec.hidden, bias=False)
+        stored = self.projection("head", self._spec.vocabulary, self._spec.hidden, bias=False)
         if self._spec.tied_head:
             if stored.weight.equals(embedding):
                 return tied
@@ -52,8 +118,8 @@ class Weights:
         return stored
 
     def refuse_unused(self) -> None:
-        derived = self._family.derived_tensors
-        unused = sorted(name for name in self._unused if not any(fnmatchcase(name, pattern) for pattern in derived))
+        expected = self._layout.unused
+        unused = sorted(name for name in self._unused if not any(fnmatchcase(name, pattern) for pattern in expected))
         if unused:
             more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
             raise InputError(

@@ -8,6 +8,7 @@ from typing import Any
 from doppler_engine.backends.interface import Plan
 from doppler_engine.backends.step import Capacity, Draws
 from doppler_engine.errors import RunError
+from doppler_engine.runtime.diagnostics.observer import Observer
 from doppler_engine.runtime.meter import Meter
 from doppler_engine.runtime.sample import R, Sample
 from doppler_engine.runtime.scheduler import ScheduledStep, Scheduler, Sequence
@@ -17,7 +18,8 @@ _WINDOW_PER_SLOT = 64
 
 
 class Batcher:
-    def __init__(self, plan: Plan, capacity: Capacity, prefix_cache: bool) -> None:
+    def __init__(self, plan: Plan, capacity: Capacity, prefix_cache: bool, observer: Observer) -> None:
+        self._observer = observer
         self._plan = plan
         self._capacity = capacity
         self._scheduler = Scheduler(capacity, prefix_cache)
@@ -48,17 +50,18 @@ class Batcher:
                 elif head.result:
                     window.popleft()
                     sent = 0
+                    self._observer.hand_over(head.sequence, head.names)
                     yield head.result
-                elif head.sequence.has_ended:
+                elif head.failure:
                     self.stop("NaN or infinity may have reached the prefix cache; make a new Engine")
-                    raise RunError(
-                        f"{head}: the logits are NaN or infinite; try kv_cache.dtype=f32, and check the weights"
-                    )
+                    self._observer.hand_over(head.sequence, head.names)
+                    raise RunError(f"{head}: {head.failure}; try kv_cache.dtype=f32, and check the weights")
                 else:
                     self._advance()
         finally:
             for sample in window:
                 self._end(sample)
+                self._observer.forget(sample.sequence)
 
     def stop(self, reason: str) -> None:
         self._unusable = reason
@@ -80,8 +83,11 @@ class Batcher:
         self.meter.cached_prompt_tokens += self._scheduler.cached_tokens - cached
         oldest = self._in_flight.popleft()
         draws = self._plan.collect()
+        findings = self._observer.see(oldest, self._plan.observations)
         self._scheduler.complete(oldest)
         self._count(oldest)
+        for sequence, finding in findings.items():
+            self._fail(self._samples[sequence], finding)
         self._hand_out(oldest, draws)
         self.meter.seconds[oldest.step.token_class] += time.perf_counter() - started
         if self.meter.first_tokens and self.meter.first_token_seconds is None:
@@ -92,10 +98,16 @@ class Batcher:
         for row, sequence in enumerate(scheduled.drawing):
             # A step that ran ahead of a stop has no sample any more.
             if sample := self._samples.get(sequence):
-                if draws.finite[row]:
-                    sample.accept(draws, row)
-                if sample.result or not draws.finite[row]:
+                if not draws.finite[row]:
+                    self._fail(sample, "the logits are NaN or infinite (diagnostics.finiteness_guard=true says where)")
+                    continue
+                sample.accept(draws, row)
+                if sample.result:
                     self._end(sample)
+
+    def _fail(self, sample: Sample[Any], failure: str) -> None:
+        sample.failure = failure
+        self._end(sample)
 
     def _count(self, scheduled: ScheduledStep) -> None:
         meter, step = self.meter, scheduled.step
@@ -105,5 +117,4 @@ class Batcher:
             meter.first_tokens += len(wanted)
         else:
             meter.decode_tokens += len(wanted)
-            meter.decode_steps += 1
-            meter.keys_read += int(step.positions.sum()) + len(step.positions)
+            meter.count_decode_step(step.positions, self._capacity.windows)

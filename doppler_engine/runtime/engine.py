@@ -27,6 +27,8 @@ class Engine:
             setup = prepare(config, residence)
             if setup.config.task.name != "generate":
                 raise refuse("task", f"an Engine needs task=generate; run task={setup.config.task.name} with run()")
+            if config.diagnostics.probes or config.diagnostics.trace:
+                raise refuse("diagnostics", "probes and traces are saved in a run folder; use run()")
             self._task = setup.config.task
             self._model = resources.enter_context(closing(LoadedModel(setup, residence)))
             self._resources = resources.pop_all()

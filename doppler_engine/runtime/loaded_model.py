@@ -3,6 +3,8 @@
 import time
 
 from doppler_engine.runtime.batcher import Batcher
+from doppler_engine.runtime.diagnostics.observer import Observer
+from doppler_engine.runtime.meter import Meter
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.setup import Setup
 
@@ -12,14 +14,17 @@ class LoadedModel:
 
     def __init__(self, setup: Setup, residence: Residence) -> None:
         self.setup = setup
-        config, graph = setup.config, setup.graph()
+        config, capacity = setup.config, setup.capacity
+        self.observer = Observer(config.diagnostics, setup.graph(), capacity.positions)
         started = time.perf_counter()
         backend, self.weights_reused = residence.backend(config, setup.checkpoint)
-        self.plan = backend.compile(graph, setup.capacity, config.scheduler.run_ahead)
+        self.plan = backend.compile(self.observer.graph, capacity, config.scheduler.run_ahead)
         self.load_seconds = time.perf_counter() - started
-        self.batcher = Batcher(
-            self.plan, setup.capacity, config.kv_cache.name == "paged" and config.kv_cache.prefix_cache
-        )
+        prefix_cache = config.kv_cache.name == "paged" and config.kv_cache.prefix_cache
+        self.batcher = Batcher(self.plan, capacity, prefix_cache, self.observer)
+
+    def speeds(self, meter: Meter) -> dict[str, float | None]:
+        return meter.speeds(self.observer.graph, self.plan.memory, self.setup.capacity)
 
     def close(self) -> None:
         self.batcher.stop("the engine is closed")

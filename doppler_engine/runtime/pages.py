@@ -19,6 +19,7 @@ class PagePool:
     """Pages are counted by their users. One without users keeps its content, and its key, until it is needed."""
 
     def __init__(self, pages: int) -> None:
+        self.size = pages
         self._users = [0] * pages
         self._blank = list(range(pages - 1, -1, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # keyed pages without users, oldest first
@@ -29,21 +30,27 @@ class PagePool:
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def acquire(self, count: int, keys: Sequence[bytes]) -> tuple[list[int], int] | None:
-        """`count` pages and how many of them, at the start, already hold `keys`; None if there is no room."""
-        shared = []
-        for key in keys:
-            if key not in self._page_by_key:
-                break
-            shared.append(self._page_by_key[key])
-        if count - len(shared) > self.available - sum(page in self._idle for page in shared):
-            return None
-        for page in shared:
-            self._idle.pop(page, None)
-        pages = shared + [self._take() for _ in range(count - len(shared))]
-        for page in pages:
-            self._users[page] += 1
-        return pages, len(shared)
+    def has(self, key: bytes) -> bool:
+        return key in self._page_by_key
+
+    def count_idle(self, keys: Sequence[bytes]) -> int:
+        """How many of these pages count as available, until they are shared."""
+        return sum(self._page_by_key[key] in self._idle for key in keys)
+
+    def share(self, key: bytes) -> int:
+        page = self._page_by_key[key]
+        self._idle.pop(page, None)
+        self._users[page] += 1
+        return page
+
+    def take(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_by_key[self._key_by_page.pop(page)]
+        self._users[page] = 1
+        return page
 
     def publish(self, page: int, key: bytes) -> None:
         if key not in self._page_by_key:
@@ -58,10 +65,3 @@ class PagePool:
                     self._idle[page] = None
                 else:
                     self._blank.append(page)
-
-    def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        page, _ = self._idle.popitem(last=False)
-        del self._page_by_key[self._key_by_page.pop(page)]
-        return page

@@ -1,7 +1,7 @@
 """What the batcher works on: a sequence, and what becomes of the tokens that it draws or scores."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from doppler_engine.backends.sampler import Sampler, noise_key
 from doppler_engine.backends.step import Draws
@@ -15,10 +15,15 @@ R = TypeVar("R")
 
 
 class Sample(ABC, Generic[R]):
-    """`pieces` grows as text is released, and `result` is set at the end. `str()` names it in an error."""
+    """`pieces` grows as text is released, and `result` is set at the end.
 
-    def __init__(self, sequence: Sequence) -> None:
+    `str()` names it in an error, and `names` in what probes save.
+    """
+
+    def __init__(self, sequence: Sequence, names: dict[str, Any]) -> None:
         self.sequence = sequence
+        self.names = names
+        self.failure: str | None = None
         self.pieces: list[str] = []
         self.result: R | None = None
 
@@ -34,14 +39,13 @@ class WindowScore(NamedTuple):
 class Window(Sample[WindowScore]):
     """Scores the last `scored` of `token_ids`."""
 
-    def __init__(self, name: str, token_ids: list[int], scored: int) -> None:
-        super().__init__(Sequence(token_ids[:-1], None, 0, token_ids[-scored:]))
-        self._name = name
+    def __init__(self, names: dict[str, Any], token_ids: list[int], scored: int) -> None:
+        super().__init__(Sequence(token_ids[:-1], None, 0, token_ids[-scored:]), names)
         self._logprobs: list[float] = []
         self._is_greedy = True
 
     def __str__(self) -> str:
-        return self._name
+        return f"record {self.names['id']!r}, window {self.names['window']}"
 
     def accept(self, draws: Draws, row: int) -> None:
         self._logprobs.append(float(draws.logprobs[row]))
@@ -55,7 +59,9 @@ class Completion(Sample[Result]):
         sampling, tokens = setup.sampling, prompt.token_ids
         sampler = Sampler(sampling, tokens, noise_key(setup.config.seed, tokens, prompt.stream, index))
         room = setup.config.kv_cache.max_seq_len - len(tokens)
-        super().__init__(Sequence(tokens, sampler, min(sampling.max_tokens, room), []))
+        super().__init__(
+            Sequence(tokens, sampler, min(sampling.max_tokens, room), []), {"id": prompt.id, "sample": index}
+        )
         self.prompt = prompt
         self._index = index
         self._stop_token_ids = frozenset(sampling.stop_token_ids)

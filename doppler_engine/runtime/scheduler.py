@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import LAST_DRAWN, Capacity, Step, TokenClass
-from doppler_engine.runtime.pages import PagePool, prefix_keys
+from doppler_engine.runtime.pages import prefix_keys
+from doppler_engine.runtime.paging import Paging
 
 
 @dataclass(eq=False)
@@ -21,7 +21,6 @@ class Sequence:
     max_draws: int
     targets: list[int]
     slot: int = -1
-    pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
     scheduled: int = 0  # positions that are cached or in a step
     steps_in_flight: int = 0
@@ -53,9 +52,8 @@ class Scheduler:
     def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
         self._capacity = capacity
         self._prefix_cache = prefix_cache
-        self.pool = PagePool(capacity.pages)
+        self.paging = Paging(capacity)
         self._free_slots = list(range(capacity.sequences))
-        self._page_tables = np.zeros((capacity.sequences, capacity.pages_per_sequence), np.int64)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.cached_tokens = 0  # all that the prefix cache has spared
@@ -86,14 +84,13 @@ class Scheduler:
     def _prompt_step(self) -> ScheduledStep | None:
         unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
         shares: list[tuple[Sequence, range]] = []
-        room, page_size = self._capacity.prompt_tokens, self._capacity.page_size
+        room = self._capacity.prompt_tokens
         while room and (sequence := unfinished.popleft() if unfinished else self._admit()):
             positions = self._advance(sequence, min(room, sequence.prompt_left))
             shares.append((sequence, positions))
             room -= len(positions)
             # Later sequences can share these at once: each layer writes the step's keys before it attends.
-            for index in range(positions.start // page_size, min(positions.stop // page_size, len(sequence.page_keys))):
-                self.pool.publish(sequence.pages[index], sequence.page_keys[index])
+            self.paging.publish(sequence.slot, positions, sequence.page_keys)
         token_ids = [token for owner, span in shares for token in owner.prompt[span.start : span.stop]]
         return self._step("prompt", shares, token_ids)
 
@@ -106,9 +103,11 @@ class Scheduler:
         )
 
     def _advance(self, sequence: Sequence, tokens: int) -> range:
-        sequence.scheduled += tokens
+        span = range(sequence.scheduled, sequence.scheduled + tokens)
+        self.paging.cover(sequence.slot, span)
+        sequence.scheduled = span.stop
         sequence.steps_in_flight += 1
-        return range(sequence.scheduled - tokens, sequence.scheduled)
+        return span
 
     def _step(
         self, token_class: TokenClass, shares: list[tuple[Sequence, range]], token_ids: list[int]
@@ -133,7 +132,7 @@ class Scheduler:
             token_ids=np.array(token_ids, np.int64),
             positions=np.array(positions, np.int64),
             sequences=np.array(slots, np.int64),
-            page_tables=self._page_tables[: max(slots) + 1],
+            page_tables=self.paging.tables[: max(slots) + 1],
             outputs=np.array(outputs, np.int64),
             targets=np.array(targets, np.int64),
             new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
@@ -147,19 +146,15 @@ class Scheduler:
         sequence, page_size = self.waiting[0], self._capacity.page_size
         # A token whose logits are wanted is always computed.
         shareable = sequence.page_keys[: sequence.first_output // page_size]
-        acquired = self.pool.acquire(ceil_div(sequence.positions, page_size), shareable)
-        if acquired is None:
+        if (cached := self.paging.open(self._free_slots[0], sequence.positions, shareable)) is None:
             return None
-        sequence.pages, shared = acquired
-        sequence.scheduled = shared * page_size
-        self.cached_tokens += sequence.scheduled
-        sequence.slot = heapq.heappop(self._free_slots)
-        self._page_tables[sequence.slot, : len(sequence.pages)] = sequence.pages
+        sequence.slot, sequence.scheduled = heapq.heappop(self._free_slots), cached
+        self.cached_tokens += cached
         self.running.append(self.waiting.popleft())
         return sequence
 
     def _release_if_idle(self, sequence: Sequence) -> None:
         if sequence.has_ended and not sequence.steps_in_flight:
             self.running.remove(sequence)
-            self.pool.release(sequence.pages)
+            self.paging.close(sequence.slot)
             heapq.heappush(self._free_slots, sequence.slot)

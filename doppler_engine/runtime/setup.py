@@ -11,9 +11,9 @@ from doppler_engine.config.views import Config, Sampling
 from doppler_engine.errors import ConfigError, Fault, InputError
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.decoder import build_decoder
-from doppler_engine.models.family import Family, find_family
+from doppler_engine.models.family import read_architecture, text_settings
 from doppler_engine.models.spec import ModelSpec
-from doppler_engine.models.weights import Weights
+from doppler_engine.models.weights import Layout, Weights
 from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_chat_template, load_tokenizer
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
@@ -27,7 +27,7 @@ class Setup:
     config: Config
     decisions: Decisions
     checkpoint: Checkpoint
-    family: Family
+    layout: Layout
     spec: ModelSpec
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
@@ -54,14 +54,16 @@ class Setup:
             positions=cache.max_seq_len,
             page_size=page_size,
             pages=pages,
+            windows=self.spec.windows,
             cache_dtype=cache.dtype,
             top_logprobs=self.config.sampling.top_logprobs if self.config.sampling else 1,
             scoring=self.config.sampling is None,
+            traced=self.config.diagnostics.trace is not None,
         )
 
     def graph(self) -> Graph:
         """This downloads the weights if need be, and checks their names and shapes."""
-        weights, capacity = Weights(self.checkpoint, self.family, self.spec), self.capacity
+        weights, capacity = Weights(self.checkpoint, self.layout, self.spec), self.capacity
         return build_decoder(self.spec, weights, capacity.positions, capacity.scoring)
 
 
@@ -70,8 +72,8 @@ def prepare(config: Config, residence: Residence) -> Setup:
     decisions = Decisions()
     config = resolve_device(config, decisions, residence.worker)
     checkpoint = residence.checkpoint(config)
-    family, settings = find_family(checkpoint.json("config.json"))
-    spec = family.spec(settings, config.model.ignore_settings)
+    settings = text_settings(checkpoint.json("config.json"))
+    spec, layout = read_architecture(settings, config.model.ignore_settings)
     tokenizer = load_tokenizer(config.model, checkpoint)
     if config.sampling:
         _refuse_foreign_tokens(config.sampling, spec.vocabulary)
@@ -96,10 +98,15 @@ def prepare(config: Config, residence: Residence) -> Setup:
             spec.context,
             f"the model's context is shorter than {config.kv_cache.max_seq_len}",
         )
+    if config.kv_cache.name == "paged" and config.kv_cache.prefix_cache:
+        if config.diagnostics.probes:
+            decide("kv_cache", "prefix_cache", False, "probes need every token to be computed")
+        elif spec.is_recurrent:
+            decide("kv_cache", "prefix_cache", False, "pages do not hold a recurrent layer's state")
     if config.task.name == "generate" and config.task.chat_date == "auto":
         decide("task", "chat_date", date.today().isoformat(), "today")
     revalidate(config)
-    return Setup(config, decisions, checkpoint, family, spec, tokenizer, load_chat_template(config.model, checkpoint))
+    return Setup(config, decisions, checkpoint, layout, spec, tokenizer, load_chat_template(config.model, checkpoint))
 
 
 def _refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:

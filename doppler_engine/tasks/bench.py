@@ -35,6 +35,7 @@ class Bench(Task):
         warm_at = time.perf_counter() + self._settings.warmup_seconds
         while time.perf_counter() < warm_at:
             self._round(model, next(warmup_rounds))
+        model.observer.expert_load.reset()
         for repeat in range(self._settings.repeats):
             model.batcher.meter = Meter()
             self._meters.append(model.batcher.meter)
@@ -62,7 +63,7 @@ class Bench(Task):
 
     def work_done(self, model: LoadedModel) -> dict[str, Any]:
         counts = [meter.counts() for meter in self._meters]
-        speeds = [meter.speeds(model.plan.memory, self._setup.capacity) for meter in self._meters]
+        speeds = [model.speeds(meter) for meter in self._meters]
         measured = {name: [value for repeat in speeds if (value := repeat[name]) is not None] for name in speeds[0]}
         return {
             **{name: sum(repeat[name] for repeat in counts) for name in counts[0]},

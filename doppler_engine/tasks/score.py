@@ -100,9 +100,11 @@ class ScoreTexts(Task):
         """Each is as long as it may be, and begins with the start token if the text does."""
         tokens, scored = item.token_ids, item.first_scored
         start = self._start_tokens[:1] if tokens[:1] == self._start_tokens[:1] else []
-        for end in self._window_ends(item):
+        for number, end in enumerate(self._window_ends(item)):
             first = max(len(start), end - self._settings.window + len(start))
-            yield Window(f"record {item.id!r}, before token {end}", start + tokens[first:end], end - scored)
+            yield Window(
+                {"id": item.id, "sample": item.choice, "window": number}, start + tokens[first:end], end - scored
+            )
             scored = end
 
     def _score(self, item: _Item, windows: list[WindowScore]) -> Score:

@@ -22,4 +22,4 @@ class Task(ABC):
     def work_done(self, model: LoadedModel) -> dict[str, Any]:
         """Token counts and speeds, once it has run."""
         meter = model.batcher.meter
-        return {**meter.counts(), **meter.speeds(model.plan.memory, model.setup.capacity)}
+        return {**meter.counts(), **model.speeds(meter)}

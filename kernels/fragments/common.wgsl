@@ -13,6 +13,11 @@ fn group_index(invocation: Invocation) -> u32 {
 // Stands for minus infinity, which WGSL does not promise to have.
 const LOWEST = -3e38f;
 
+// By its bits, since a compiler may assume that no float is NaN.
+fn is_finite(value: f32) -> bool {
+    return (bitcast<u32>(value) & 0x7f800000u) != 0x7f800000u;
+}
+
 // Compilers may reorder `dot`, differently in each kernel. A chain of fma keeps one order.
 fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
@@ -23,10 +28,11 @@ struct Token {
     id: u32,
     position: u32,
     sequence: u32,
-    cache_slot: u32,
+    cache_slots: array<u32, {{ batch.pools }}>,
 }
 
-struct QueryTile {
+// Neighbouring tokens of one sequence.
+struct Span {
     first_token: u32,
     tokens: u32,
 }
@@ -36,8 +42,10 @@ struct Batch {
     output_count: u32,
     query_tile_count: u32,
     key_split_count: u32,
+    span_count: u32,
     tokens: array<Token, {{ batch.tokens }}>,
-    query_tiles: array<QueryTile, {{ batch.query_tiles }}>,
+    query_tiles: array<Span, {{ batch.query_tiles }}>,
+    spans: array<Span, {{ batch.spans }}>,
     outputs: array<u32, {{ batch.outputs }}>,
     targets: array<u32, {{ batch.outputs }}>,
     page_tables: array<u32>,

@@ -1,15 +1,18 @@
 {{ binding() }} var<storage, read> x: array<Chunk>;
 
-// The padding of an activation's row holds whatever the buffer held before, so it is read as zero.
-fn load_x(token: u32, chunk: u32) -> Chunk {
-    let loaded = x[token * CHUNKS + chunk];
+fn without_padding(values: Chunk, chunk: u32) -> Chunk {
 {% if columns % 8 %}
     let column = vec4(0u, 1u, 2u, 3u) + chunk * 8u;
     return Chunk(
-        select(vec4(0.0), loaded.low, column < vec4(COLUMNS)),
-        select(vec4(0.0), loaded.high, column + 4u < vec4(COLUMNS)),
+        select(vec4(0.0), values.low, column < vec4(COLUMNS)),
+        select(vec4(0.0), values.high, column + 4u < vec4(COLUMNS)),
     );
 {% else %}
-    return loaded;
+    return values;
 {% endif %}
+}
+
+// The padding of an activation's row holds whatever the buffer held before, so it is read as zero.
+fn load_x(row: u32, chunk: u32) -> Chunk {
+    return without_padding(x[row * CHUNKS + chunk], chunk);
 }

@@ -52,6 +52,5 @@ fn workgroup_best(thread: u32, candidate: Candidate) -> Candidate {
 
 // A NaN or an infinity becomes an id past the vocabulary that beats all others, which is how it gets reported.
 fn checked(logit: f32, id: u32) -> Candidate {
-    let is_finite = (bitcast<u32>(logit) & 0x7f800000u) != 0x7f800000u;
-    return Candidate(select(-LOWEST, logit, is_finite), select(VOCABULARY, id, is_finite));
+    return Candidate(select(-LOWEST, logit, is_finite(logit)), select(VOCABULARY, id, is_finite(logit)));
 }

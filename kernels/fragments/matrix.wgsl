@@ -1,13 +1,20 @@
-// One segment of a weight matrix: ROWS rows from FIRST_ROW on. A matrix above the binding limit has several.
+// One segment of a weight matrix: ROWS rows from FIRST_ROW on, for each expert in turn if it has experts.
+// A matrix above the binding limit, or in several formats, has several.
 {% include "fragments/chunk.wgsl" %}
 {% include "fragments/weights/" ~ format ~ ".wgsl" %}
 
 const FIRST_ROW = {{ first_row }}u;
 const ROWS = {{ rows }}u;
+{% if not planes %}
 
 {{ binding() }} var<storage, read> weights: array<StoredChunk>;
 
+fn load_stored(row: u32, chunk: u32) -> StoredChunk {
+    return weights[row * CHUNKS + chunk];
+}
+{% endif %}
+
 // Indices past the end are clamped, so that the reads of a tile need no branches.
-fn load_weights(row: u32, chunk: u32) -> StoredChunk {
-    return weights[min(row, ROWS - 1u) * CHUNKS + min(chunk, CHUNKS - 1u)];
+fn load_weights(expert: u32, row: u32, chunk: u32) -> StoredChunk {
+    return load_stored(expert * ROWS + min(row, ROWS - 1u), min(chunk, CHUNKS - 1u));
 }

@@ -4,8 +4,21 @@
 {% include "fragments/matrix.wgsl" %}
 {% include "fragments/input.wgsl" %}
 
-const OUT_STRIDE = {{ out_stride }}u;
-const LAST_TOKEN = {{ batch[axis] - 1 }}u;
+const TILE_TOKENS = {{ tile_tokens }}u;
+const TILE_ROWS = {{ tile_rows }}u;
+const CHOSEN = {{ chosen }}u;
+
+// A workgroup's share. A member is a token or, with experts, one of a token's choices. A spare has no rows.
+struct Tile {
+    first_row: u32,
+    expert: u32,
+    first_member: u32,
+    members: u32,
+}
+
+// Each gives `find_tile`, and `out_row`, which is safe to call for a place past the tile's members.
+// Tiles that read the same weights run side by side, while those are in cache.
+{% include "fragments/tilings/" ~ tiling ~ ".wgsl" %}
 
 {% include "fragments/epilogues/" ~ epilogue ~ ".wgsl" %}
 {% if has_bias %}
@@ -13,14 +26,18 @@ const LAST_TOKEN = {{ batch[axis] - 1 }}u;
 {{ binding() }} var<storage, read> bias: array<vec2<f32>>;
 {% endif %}
 
-fn token_count() -> u32 {
-    return batch.{{ "token_count" if axis == "tokens" else "output_count" }};
+fn x_row(tile: Tile, place: u32) -> u32 {
+    return out_row(tile, place) / {{ chosen // x_depth }}u;
 }
 
-fn finish_pair(token: u32, even_row: u32, sums: vec2<f32>, scale: f32) {
-    if token >= token_count() || even_row >= ROWS {
+fn finish_pair(tile: Tile, place: u32, even_row: u32, sums: vec2<f32>, scale: f32) {
+    if place >= tile.members || tile.first_row + even_row >= ROWS {
         return;
     }
-    let pair = (FIRST_ROW + even_row) / 2u;
-    epilogue(token, pair, {{ "fma(sums, vec2(scale), bias[pair])" if has_bias else "sums * scale" }});
+    let pair = (FIRST_ROW + tile.first_row + even_row) / 2u;
+{% if has_bias %}
+    epilogue(out_row(tile, place), pair, fma(sums, vec2(scale), bias[tile.expert * {{ all_rows // 2 }}u + pair]));
+{% else %}
+    epilogue(out_row(tile, place), pair, sums * scale);
+{% endif %}
 }

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -18,7 +19,6 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation import BaseStreamer
 
 import doppler_engine as de
-from doppler_engine.graph import ops
 from tests.support.tiny import setup_of
 
 
@@ -37,13 +37,9 @@ class TokenClock(BaseStreamer):
 
 def export_random(setup, folder):
     """Write `random:SHAPE` as a checkpoint that Transformers can load."""
-    tensors = {}
-    for op in setup.graph().ops:
-        match op:
-            case ops.Embed(table=tensor) | ops.RmsNorm(norm=ops.Norm(gain=tensor)):
-                tensors[tensor.name] = tensor
-            case ops.Linear(projection=ops.Projection(weight=tensor)):
-                tensors[tensor.name] = tensor
+    tensors, read = {}, setup.checkpoint.tensor
+    with mock.patch.object(setup.checkpoint, "tensor", lambda name, shape: tensors.setdefault(name, read(name, shape))):
+        setup.graph()
     arrays = {
         name: torch.from_numpy(tensor.stored(0, tensor.shape[0])).view(torch.bfloat16)
         for name, tensor in tensors.items()

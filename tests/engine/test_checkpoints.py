@@ -33,7 +33,7 @@ def sample(folder, *overrides):
         ({"rope_interleaved": True}, "not understood.*rope_interleaved"),
         ({"quantization_config": {"bits": 4}}, "not understood.*quantization_config"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
-        ({"num_key_value_heads": 4}, "6 heads .* 4 rotated key heads"),
+        ({"num_key_value_heads": 4}, "6 heads .* 4 key heads"),
         ({"edit": lambda tensors: tensors.pop("lm_head.weight")}, "lacks the tensor lm_head.weight"),
         ({"edit": lambda tensors: tensors.update({"model.norm.bias": np.ones(72)})}, "does not use: model.norm.bias"),
         (
@@ -64,7 +64,7 @@ def test_harmless_settings_and_derived_tensors_change_nothing(checkpoints, tmp_p
 def test_a_stored_head_is_used_aloud_if_it_differs_and_shared_if_it_does_not(checkpoints, tmp_path, caplog):
     def head_is_embedding(folder):
         first, *_, last = setup_of(tiny.config(folder)).graph().ops
-        return last.projection.weight is first.table
+        return last.stacks[0][0].weight is first.table
 
     same = tiny.write_checkpoint(
         tmp_path / "same", edit=lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"]})

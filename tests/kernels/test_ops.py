@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.backends.wgpu.backend import fold_grid
 from doppler_engine.bundled import KERNELS
 from doppler_engine.config import views
-from doppler_engine.graph.graph import Builder
-from tests.kernels.cases import ATTENTIONS, PRODUCTS, TABLE, distinct_forms, only
-from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, logits_of, on_gpu, step, tensor
-from tests.support.tiny import uniform
+from tests.kernels.cases import embedded, matrix
+from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
+from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, dispatches_of, logits_of, on_gpu, step
 
 
 @pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.name)
@@ -26,21 +26,32 @@ def test_kernel_matches_numpy(entry, require_kernels):
     np.testing.assert_allclose(found, expected, rtol=0, atol=entry.case.tolerance * np.abs(expected).max())
 
 
-def test_a_generating_plan_prints_its_kernels(adapter):
-    graph, sizes, _ = ATTENTIONS["grouped"].build("generated")
-    normed, normed_sizes, _ = PRODUCTS["swiglu"].build("prompt")
-    with (
-        compiled(on_gpu(KERNEL_SETS["portable"]), graph, sizes) as first,
-        compiled(on_gpu(KERNEL_SETS["portable"]), normed, normed_sizes) as second,
-    ):
-        printed = f"{first}\n{second}"
-    assert [path.stem for path in KERNELS.glob("*.wgsl") if f": {path.stem}." not in printed] == ["score"]
+def test_the_table_covers_every_kernel_of_a_model():
+    graphs = [(*entry.case.build(entry.token_class)[:2], entry) for entry in TABLE if entry.name in BLOCK_CASES]
+    used = {
+        dispatch.shader.kernel
+        for graph, sizes, entry in graphs
+        for dispatch in dispatches_of(graph, sizes, entry.kernels, entry.token_class)
+    }
+    used |= {
+        dispatch.shader.kernel
+        for dispatch in dispatches_of(*ATTENTIONS["grouped"].build("prompt")[:2], KERNEL_SETS["portable"], "prompt")
+    }
+    assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == {"score", "record", "check_finite"}
 
 
+def test_a_plan_prints_its_kernels(adapter):
+    with compiled(on_gpu(KERNEL_SETS["portable"]), *ATTENTIONS["grouped"].build("generated")[:2]) as plan:
+        assert re.search(r"generated tokens:.*attended: merge_attention\.[0-9a-f]{8}", str(plan), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "case", [PRODUCTS["store"], replace(EXPERTS, format="q4_k")], ids=["dense", "quantised_experts"]
+)
 @pytest.mark.parametrize(("token_class", "rules_name"), [("generated", "row_product"), ("prompt", "tiled_product")])
-def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, require_kernels):
+def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, case, require_kernels):
     require_kernels("subgroup")
-    work, lanes = PRODUCTS["store"].build(token_class), views.RowLanesRule((), 64)
+    work, lanes = case.build(token_class), views.RowLanesRule((), 64)
     outputs = {
         logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)
     }
@@ -48,22 +59,22 @@ def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, requ
     assert len(outputs) == 1
 
 
-def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(adapter):
-    case, kernels = ATTENTIONS["grouped"], KERNEL_SETS["portable"]
+@pytest.mark.parametrize("case", [ATTENTIONS["grouped"], BLOCK_CASES["long_window"]], ids=["full", "window"])
+def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapter):
+    kernels = KERNEL_SETS["portable"]
     small_tiles = replace(kernels, prefill_attention=replace(kernels.prefill_attention, queries=8))
     first = logits_of(on_gpu(kernels), *case.build("generated"))
     second = logits_of(on_gpu(small_tiles), *replace(case, chunk=19, page_size=64).build("generated"))
     assert first.tobytes() == second.tobytes()
 
 
-@pytest.mark.parametrize("format", ["f32", "f16", "bf16"])
-def test_an_embedding_above_the_binding_limit_is_split(format, adapter):
-    graph, table = Builder(), tensor(uniform(0, 701, 21), format)
-    graph.select_outputs("out", graph.embed("x", table))
-    rows = [0, 340, 341, 342, 682, 683, 700]
-    steps = [step("generated", [row], [0], [0], [[0]], {0: GREEDY}) for row in rows]
-    found = logits_of(on_gpu(KERNEL_SETS["portable"], max_binding_bytes=16_416), graph.graph(), capacity(), steps)
-    assert found.tobytes() == table.whole()[rows].tobytes()
+@pytest.mark.parametrize("format", ["f32", "f16", "bf16", *BLOCKS])
+def test_an_embedding_above_the_binding_limit_is_split_and_decoded_exactly(format, adapter):
+    graph, x = embedded(table := matrix(0, 100, 300, format, 1.0))
+    graph.select_outputs("out", x)
+    steps = [step("generated", [row], [0], [0], [[[0]]], {0: GREEDY}) for row in range(100)]
+    config = on_gpu(KERNEL_SETS["portable"], max_binding_bytes=max(8200, 60 * table.row_bytes * 3 // 4))
+    np.testing.assert_array_equal(logits_of(config, graph.graph(), capacity(), steps), table.whole())
 
 
 @pytest.mark.parametrize("workgroups", [1, 15, 16, 17, 255, 256, 257, 4095, 4096])

@@ -7,7 +7,7 @@ import pytest
 
 from doppler_engine.backends.numpy.noise import gumbel, threefry
 from doppler_engine.backends.sampler import Sampler, noise_key
-from doppler_engine.graph.graph import Builder
+from tests.kernels.cases import embedded
 from tests.support.plans import KERNEL_SETS, STOCK, capacity, compiled, on_gpu, step, tensor
 from tests.support.tiny import uniform
 
@@ -26,8 +26,8 @@ def sampler(seed=0, prompt=(), **settings):
 
 def draw(device, logits, samplers, steps=1, top_logprobs=0):
     """Each sampler's draws from the same logits, as a list of steps for each batch."""
-    graph = Builder()
-    graph.select_outputs("logits", graph.embed("x", tensor(np.array([logits], np.float32))))
+    graph, x = embedded(tensor(np.array([logits], np.float32)))
+    graph.select_outputs("logits", x)
     sizes = capacity(sequences=BATCH, prompt_tokens=BATCH, positions=8, page_size=8, top_logprobs=top_logprobs)
     drawn = []
     with compiled(device, graph.graph(), sizes) as plan:
@@ -41,7 +41,7 @@ def draw(device, logits, samplers, steps=1, top_logprobs=0):
                         zeros,
                         [position] * len(batch),
                         list(batch),
-                        [[0]] * len(batch),
+                        [[[0]]] * len(batch),
                         {} if position else batch,
                     )
                 )

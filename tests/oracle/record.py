@@ -37,11 +37,12 @@ TEMPLATES = {
 }
 
 
-def load_model(source, **options):
+def load_model(source, auto_class=None, **options):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager", **options)
+    load = (auto_class or AutoModelForCausalLM).from_pretrained
+    return load(source, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", **options)
 
 
 def load_tokenizer(source):

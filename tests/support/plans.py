@@ -8,6 +8,9 @@ import numpy as np
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import Capacity, Step
+from doppler_engine.backends.wgpu.lowering.context import Context
+from doppler_engine.backends.wgpu.lowering.lower import lower
+from doppler_engine.backends.wgpu.sampling import Sampling
 from doppler_engine.config import views
 from doppler_engine.config.load import bundled_choice, load_config
 from doppler_engine.runtime.devices import open_backend
@@ -37,9 +40,11 @@ def capacity(**changes):
         positions=4,
         page_size=4,
         pages=1,
+        windows=(None,),
         cache_dtype="f32",
         top_logprobs=0,
         scoring=False,
+        traced=False,
     )
     return replace(sizes, **changes)
 
@@ -54,6 +59,13 @@ def on_gpu(kernels, **settings):
 def compiled(config, graph, sizes):
     with closing(open_backend(config)) as backend, closing(backend.compile(graph, sizes, 2)) as plan:
         yield plan
+
+
+def dispatches_of(graph, sizes, kernels, token_class):
+    """What a plan would run, found without a device."""
+    return lower(
+        Context(graph, token_class, sizes, kernels, 2**31), Sampling(graph.logits.width, sizes, kernels.sampling_slice)
+    )
 
 
 def step(token_class, token_ids, positions, sequences, page_tables, samplers):

@@ -127,14 +127,15 @@ def random_tensors(settings):
 def stored_as(values, dtype):
     if dtype == "BF16":
         return (values.astype("<f4").view("<u4") >> 16).astype("<u2")
-    return values.astype({"F16": "<f2", "F32": "<f4", "I32": "<i4"}[dtype])
+    return values.astype({"F16": "<f2", "F32": "<f4", "I32": "<i4", "U8": "u1"}[dtype])
 
 
 def write_safetensors(path, tensors, dtype):
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, values in tensors.items():
-        raw = stored_as(values, dtype).tobytes()
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + len(raw)]}
+        own_dtype = "U8" if values.dtype == np.uint8 else dtype
+        raw = stored_as(values, own_dtype).tobytes()
+        header[name] = {"dtype": own_dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + len(raw)]}
         data += raw
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
@@ -168,16 +169,19 @@ def write_json(path, content):
     path.write_text(json.dumps(content), encoding="utf-8")
 
 
-def write_checkpoint(folder, dtype="BF16", shards=1, edit=None, **changes):
-    """`changes` go into config.json, and `edit` may alter the tensors before they are written."""
+def write_small_files(folder, settings):
     folder.mkdir(parents=True, exist_ok=True)
-    settings = SETTINGS | changes
     write_json(folder / "config.json", settings)
     write_json(folder / "generation_config.json", {"eos_token_id": EOS})
     write_json(folder / "tokenizer.json", byte_tokenizer())
     write_json(
         folder / "tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE}
     )
+
+
+def write_checkpoint(folder, dtype="BF16", shards=1, edit=None, **changes):
+    """`changes` go into config.json, and `edit` may alter the tensors before they are written."""
+    write_small_files(folder, settings := SETTINGS | changes)
     tensors = random_tensors(settings)
     if edit:
         edit(tensors)

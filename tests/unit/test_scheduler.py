@@ -2,11 +2,12 @@
 
 import random
 from collections import deque
+from itertools import product
 
 import pytest
 
 from doppler_engine.backends.sampler import Sampler
-from doppler_engine.backends.step import LAST_DRAWN
+from doppler_engine.backends.step import LAST_DRAWN, first_visible
 from doppler_engine.runtime.scheduler import Scheduler, Sequence
 from tests.support.plans import STOCK, capacity
 
@@ -15,7 +16,7 @@ def sequence(prompt, max_draws):
     return Sequence(prompt, Sampler(STOCK.sampling, prompt, (0, 0)), max_draws, [])
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(80))
 def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
     choose = random.Random(seed)
     page_size = choose.choice([1, 2, 4, 24])
@@ -25,6 +26,7 @@ def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
         positions=24,
         page_size=page_size,
         pages=24 // page_size * choose.randint(1, 3),
+        windows=choose.choice([(None,), (3,), (None, 1), (6, None)]),
     )
     scheduler, run_ahead = Scheduler(sizes, prefix_cache=seed % 4 > 0), choose.randint(1, 4)
     # With so few different prompts, most share a start.
@@ -45,14 +47,16 @@ def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
             step, owners = scheduled.step, {member.slot: member for member in scheduled.members}
             assert len(step.token_ids) <= sizes.tokens(step.token_class)
             tokens = [(owners[slot], position) for slot, position in zip(step.sequences, step.positions, strict=True)]
-            for (owner, position), token, slot in zip(tokens, step.token_ids, step.cache_slots(page_size), strict=True):
+            for (owner, position), token, slots in zip(
+                tokens, step.token_ids, step.cache_slots(page_size), strict=True
+            ):
                 assert (position >= len(owner.prompt)) == (step.token_class == "generated") == (token == LAST_DRAWN)
                 assert token in (LAST_DRAWN, histories[owner][position])
-                cache[slot] = histories[owner][: position + 1]
-            for owner, position in tokens:
-                for seen in range(position + 1):
-                    slot = step.page_tables[owner.slot, seen // page_size] * page_size + seen % page_size
-                    assert cache[slot] == histories[owner][: seen + 1]
+                cache |= dict.fromkeys(enumerate(slots), histories[owner][: position + 1])
+            for (owner, position), (pool, window) in product(tokens, enumerate(sizes.windows)):
+                for seen in range(first_visible(position, window), position + 1):
+                    slot = step.page_tables[owner.slot, pool, seen // page_size] * page_size + seen % page_size
+                    assert cache[pool, slot] == histories[owner][: seen + 1]
             for owner, output in zip(scheduled.drawing, step.outputs, strict=True):
                 assert tokens[output] == (owner, len(histories[owner]) - 1)
                 histories[owner].append(choose.randint(2, 10**6))
@@ -65,7 +69,7 @@ def test_every_token_sees_exactly_its_own_history_and_nothing_leaks(seed):
                 scheduler.end(owner)
 
     assert received == wanted
-    assert (scheduler.pool.available, scheduler.running, list(scheduler.waiting)) == (sizes.pages, [], [])
+    assert (sum(scheduler.paging.pages_in_use), scheduler.running, list(scheduler.waiting)) == (0, [], [])
 
 
 @pytest.mark.parametrize(("length", "cached"), [(3, 0), (4, 0), (5, 4), (8, 4), (9, 8)])
@@ -75,6 +79,27 @@ def test_a_repeated_prompt_computes_only_its_last_page_again(length, cached):
         scheduler.add(sequence(list(range(length)), 2))
     assert len(scheduler.next_step().step.token_ids) == 2 * length - cached
     assert scheduler.cached_tokens == cached
+
+
+def test_a_sliding_layer_holds_no_more_pages_as_the_sequence_grows():
+    scheduler = Scheduler(capacity(prompt_tokens=8, positions=400, pages=100, windows=(None, 10)), prefix_cache=True)
+    scheduler.add(sequence([1] * 200, 200))
+    held = []
+    while scheduled := scheduler.next_step():
+        scheduler.complete(scheduled)
+        held.append(scheduler.paging.pages_in_use)
+    assert {full for full, _ in held} == {100}
+    assert (max(sliding for _, sliding in held[:25]), max(sliding for _, sliding in held[25:])) == (5, 4)
+
+
+def test_a_prompt_longer_than_the_window_resumes_from_its_last_pages():
+    scheduler = Scheduler(capacity(prompt_tokens=8, positions=64, pages=16, windows=(10,)), prefix_cache=True)
+    for _ in range(2):
+        scheduler.add(each := sequence(list(range(42)), 1))
+        while scheduled := scheduler.next_step():
+            scheduler.complete(scheduled)
+        scheduler.end(each)
+    assert scheduler.cached_tokens == 40
 
 
 def test_pages_stay_taken_until_the_steps_in_flight_have_ended():

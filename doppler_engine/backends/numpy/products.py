@@ -1,6 +1,7 @@
 """Matrix products whose bits do not depend on the batch: BLAS only ever sees the same shapes."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Matrix:
             for start, stop in tensor.pieces():
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
             first += tensor.shape[0]
-        self._row_bands = self._bands(ceil_div(self.rows.nbytes, kernels.row_band_bytes))
+        self.row_bands = self._bands(ceil_div(self.rows.nbytes, kernels.row_band_bytes))
         self._tile_bands = self._bands(ceil_div(len(self.rows), kernels.tile_rows))
 
     def _bands(self, least: int) -> list[slice]:
@@ -33,18 +34,17 @@ class Matrix:
     def times_rows(self, x: Floats, workers: Workers) -> Floats:
         """A matrix-vector product for each band and token. A band stays in cache while the tokens pass."""
         out = np.empty((len(x), len(self.rows)), np.float32)
-
-        # Both make the same BLAS call. `matmul` loops over the tokens itself, but keeps the GIL if its output is small.
-        def work(band: slice) -> None:
-            weights = self.rows[band]
-            if len(x) * len(weights) > _GIL_RELEASE_OUTPUTS:
-                np.matmul(weights, x[:, :, None], out=out[:, band, None])
-            else:
-                for token in range(len(x)):
-                    weights.dot(x[token], out[token, band])
-
-        workers.each(self._row_bands, work)
+        workers.each(self.row_bands, lambda band: self.band_times_rows(band, x, out))
         return out
+
+    def band_times_rows(self, band: slice, x: Floats, out: Floats) -> None:
+        weights = self.rows[band]
+        # Both make the same BLAS call. `matmul` loops over the tokens itself, but keeps the GIL if its output is small.
+        if len(x) * len(weights) > _GIL_RELEASE_OUTPUTS:
+            np.matmul(weights, x[:, :, None], out=out[:, band, None])
+        else:
+            for token in range(len(x)):
+                weights.dot(x[token], out[token, band])
 
     def times_tiles(self, x: Floats, tiling: "Tiling", workers: Workers) -> Floats:
         tiles = tiling.scatter(x).transpose(0, 2, 1)
@@ -56,6 +56,44 @@ class Matrix:
 
         workers.each(self._tile_bands, work)
         return out
+
+
+class Matrices:
+    """Every matrix that a backend has loaded."""
+
+    def __init__(self, kernels: NumpyKernels) -> None:
+        self.kernels = kernels
+        self._loaded: dict[tuple[Tensor, ...], Matrix] = {}
+
+    def of(self, *tensors: Tensor) -> Matrix:
+        if tensors not in self._loaded:
+            self._loaded[tensors] = Matrix(tensors, self.kernels)
+        return self._loaded[tensors]
+
+    def clear(self) -> None:
+        self._loaded.clear()
+
+
+def times_experts(experts: Sequence[Matrix], chosen: Ints, x: Floats, workers: Workers) -> Floats:
+    """A row for each entry of `chosen`. Prompt tokens go row by row too: an expert's share would leave tiles empty."""
+    order = np.argsort(chosen, kind="stable")
+    grouped = x[order // (len(chosen) // len(x))]
+    products = np.empty((len(chosen), len(experts[0].rows)), np.float32)
+    counts = np.bincount(chosen).tolist()
+    groups = [
+        (expert, slice(stop - count, stop))
+        for expert, count, stop in zip(experts, counts, accumulate(counts), strict=False)
+        if count
+    ]
+
+    def work(job: tuple[Matrix, slice, slice]) -> None:
+        expert, members, band = job
+        expert.band_times_rows(band, grouped[members], products[members])
+
+    workers.each([(expert, members, band) for expert, members in groups for band in expert.row_bands], work)
+    out = np.empty_like(products)
+    out[order] = products
+    return out
 
 
 class Tiling:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Floats, ceil_div
-from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Plan
+from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan
 from doppler_engine.backends.step import Capacity, Draws, Step, TokenClass
 from doppler_engine.backends.wgpu.adapters import Adapter
-from doppler_engine.backends.wgpu.device import gpu_errors, open_device
-from doppler_engine.backends.wgpu.lowering import Lowering
+from doppler_engine.backends.wgpu.device import TIMESTAMPS, gpu_errors, open_device
+from doppler_engine.backends.wgpu.lowering.context import Context, ledger_buffer
+from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.readout import Scoring
 from doppler_engine.backends.wgpu.sampling import Sampling
@@ -53,25 +54,30 @@ class WgpuPlan(Plan):
             if capacity.scoring
             else Sampling(self._vocabulary, capacity, backend.kernels.sampling_slice)
         )
-        self._programs = {
-            token_class: Lowering(
-                graph, token_class, capacity, backend.kernels, self._readout, backend.max_binding_bytes
-            )
+        self._is_traced = capacity.traced
+        if capacity.traced and TIMESTAMPS not in self._device.adapter.features:
+            raise refuse("diagnostics.trace", f"{self._device.adapter.name} has no timestamp queries")
+        self._contexts = {
+            token_class: Context(graph, token_class, capacity, backend.kernels, backend.max_binding_bytes)
             for token_class in capacity.token_classes
         }
-        dispatches = [dispatch for program in self._programs.values() for dispatch in program.dispatches]
+        self._programs = {name: lower(context, self._readout) for name, context in self._contexts.items()}
+        self._logits = graph.logits
+        self._ledger, self._ledger_width = ledger_buffer(graph, capacity), graph.ledger_width
+        dispatches = [dispatch for program in self._programs.values() for dispatch in program]
         specs = list(dict.fromkeys(spec for dispatch in dispatches for spec in dispatch.buffers.values()))
         self._refuse_excess(dispatches, specs)
 
         self.max_in_flight = run_ahead
         self.device = DeviceInfo(self._device.adapter.model, self._device.adapter.driver)
-        self.kernel_digests = {f"{d.shader.kernel}.{d.shader.sha256[:8]}": d.shader.sha256 for d in dispatches}
+        self.kernel_digests = {dispatch.shader.variant: dispatch.shader.sha256 for dispatch in dispatches}
         self.memory = _memory(specs, dispatches)
         self._buffers: dict[BufferSpec, Any] = {}
         self._owned: list[Any] = []
         self._bound: dict[TokenClass, list[tuple[Dispatch, Any, Any]]] = {}
         self._submissions: dict[tuple[TokenClass, StepShape], list[Any]] = {}
-        self._output_counts: deque[int] = deque()
+        self._in_flight: deque[Step] = deque()
+        self._queue = StepQueue(self._device, ())
         self._last: tuple[TokenClass, int] = ("prompt", 0)
         try:
             with gpu_errors("compiling the kernels"):
@@ -120,44 +126,49 @@ class WgpuPlan(Plan):
         self._buffers |= weights
 
         for token_class, program in self._programs.items():
-            self._bound[token_class] = [(d, device.pipeline(d.shader), self._bind(d)) for d in program.dispatches]
+            self._bound[token_class] = [(d, device.pipeline(d.shader), self._bind(d)) for d in program]
         for _ in range(self.max_in_flight):
-            self._owned.append(device.create_readable(self._readout.reports.size))
-        self._queue = self._queue_class()(
-            device, self._buffers[self._readout.reports], self._owned[-self.max_in_flight :]
-        )
+            self._owned.append(device.create_readable(self._readout.reports.size + self._ledger.size))
+        self._queue = self._open_queue(self._owned[-self.max_in_flight :])
 
     def _bind(self, dispatch: Dispatch) -> Any:
         return self._device.bind(
             dispatch.shader, [self._buffers[dispatch.buffers[name]] for name in dispatch.shader.bindings]
         )
 
-    def _queue_class(self) -> type[StepQueue]:
-        if self._backend.settings.encoding == "public":
-            return StepQueue
-        from doppler_engine.backends.wgpu.direct_queue import DirectQueue  # only this choice needs private names
+    def _open_queue(self, ring: list[Any]) -> StepQueue:
+        # Only these two need wgpu's private names.
+        if self._is_traced:
+            from doppler_engine.backends.wgpu.traced_queue import TracedQueue
 
-        return DirectQueue
+            return TracedQueue(self._device, ring, max(map(len, self._programs.values())))
+        if self._backend.settings.encoding == "direct":
+            from doppler_engine.backends.wgpu.direct_queue import DirectQueue
+
+            return DirectQueue(self._device, ring)
+        return StepQueue(self._device, ring)
 
     def __str__(self) -> str:
         lines = []
         for token_class, program in self._programs.items():
             lines.append(f"{token_class} tokens:")
-            lines += [f"  {d.label}: {d.shader.kernel}.{d.shader.sha256[:8]}" for d in program.dispatches]
+            lines += [f"  {dispatch.label}: {dispatch.shader.variant}" for dispatch in program]
         return "\n".join(lines)
 
     def submit(self, step: Step) -> None:
-        layout, write = self._programs[step.token_class].layout, self._device.handle.queue.write_buffer
+        layout, write = self._contexts[step.token_class].layout, self._device.handle.queue.write_buffer
         with gpu_errors("running a step"):
             for sequence, sampler in step.new_samplers.items():
                 for spec, offset, data in self._readout.begin(sequence, sampler):
                     write(self._buffers[spec], offset, data)
             words, counts = layout.encode(step)
             write(self._buffers[layout.buffer], 0, words)
-            self._queue.submit(
-                self._submissions_for(step.token_class, StepShape._make((*counts, *self._readout.needs(step))))
-            )
-        self._output_counts.append(len(step.outputs))
+            shape = StepShape._make((*counts, *self._readout.needs(step)))
+            copies = [(self._buffers[self._readout.reports], self._readout.reports.size)]
+            if self._ledger_width:
+                copies.append((self._buffers[self._ledger], 4 * shape.tokens * self._ledger_width))
+            self._queue.submit(self._submissions_for(step.token_class, shape), copies)
+        self._in_flight.append(step)
         self._last = step.token_class, len(step.outputs)
 
     def _submissions_for(self, token_class: TokenClass, shape: StepShape) -> list[Any]:
@@ -172,24 +183,28 @@ class WgpuPlan(Plan):
                         batches.append([])
                         flops = 0.0
                     flops += dispatch.flops(shape)
-                    batches[-1].append(
-                        Command(pipeline, bind_group, fold_grid(workgroups, self._backend.max_workgroups))
-                    )
+                    grid = fold_grid(workgroups, self._backend.max_workgroups)
+                    batches[-1].append(Command(pipeline, bind_group, grid, dispatch.label, dispatch.shader.variant))
             self._submissions[token_class, shape] = [self._queue.prepare(batch) for batch in batches]
         return self._submissions[token_class, shape]
 
     def collect(self) -> Draws:
         with gpu_errors("reading a step's result"):
-            return self._readout.read(self._queue.collect(), self._output_counts.popleft())
+            data, step = self._queue.collect(), self._in_flight.popleft()
+        ledger = np.frombuffer(data, np.float32, offset=self._readout.reports.size)
+        self.observations = Observations(ledger.reshape(len(step.positions), self._ledger_width), self._queue.timings())
+        return self._readout.read(data, len(step.outputs))
 
     def read_logits(self) -> Floats:
         token_class, outputs = self._last
-        data = self._device.handle.queue.read_buffer(self._buffers[self._programs[token_class].logits])
+        data = self._device.handle.queue.read_buffer(self._buffers[self._contexts[token_class].buffer(self._logits)])
         stride = padded(self._vocabulary)
         return np.frombuffer(data, np.float32, outputs * stride).reshape(outputs, stride)[:, : self._vocabulary]
 
     def close(self) -> None:
         self._device.wait()
+        self._queue.close()
+        self._queue = StepQueue(self._device, ())
         self._device.destroy(self._owned)
         for held in (self._owned, self._buffers, self._bound, self._submissions):
             held.clear()
@@ -209,12 +224,10 @@ def _capped(limit: int, cap: int | None) -> int:
 
 
 def _memory(specs: list[BufferSpec], dispatches: Iterable[Dispatch]) -> Memory:
-    read_through = {
-        spec for dispatch in dispatches if dispatch.shader.kernel != "embed" for spec in dispatch.buffers.values()
-    }
+    shares = {dispatch.buffers["weights"]: dispatch.weight_share for dispatch in dispatches if dispatch.weight_share}
     return Memory(
         weight_bytes=sum(spec.size for spec in specs if spec.role == "weights"),
         cache_bytes=sum(spec.size for spec in specs if spec.role == "cache"),
         device_bytes=sum(spec.size for spec in specs),
-        weight_bytes_per_step=sum(spec.size for spec in read_through if spec.role == "weights"),
+        weight_bytes_per_step=round(sum(spec.size * share for spec, share in shares.items())),
     )

@@ -17,6 +17,7 @@ from doppler_engine.backends.wgpu.program import BufferSpec
 from doppler_engine.backends.wgpu.shaders import Shader
 from doppler_engine.errors import RunError
 
+TIMESTAMPS = "timestamp-query"
 _USAGE = wgpu.BufferUsage
 
 
@@ -31,6 +32,8 @@ def gpu_errors(doing: str) -> Iterator[None]:
 class Device:
     def __init__(self, adapter: Adapter, features: frozenset[str]) -> None:
         self.adapter = adapter
+        # Asked for up front, so that a traced run can share the weights of the runs before it.
+        features |= adapter.features & {TIMESTAMPS}
         try:
             self.handle = adapter.handle.request_device_sync(required_features=sorted(features))
         except RuntimeError as error:
@@ -48,6 +51,9 @@ class Device:
 
     def create_readable(self, size: int) -> Any:
         return self._allocate("read-back", size, _USAGE.MAP_READ | _USAGE.COPY_DST)
+
+    def create_resolvable(self, size: int) -> Any:
+        return self._allocate("timestamps", size, _USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
 
     def _allocate(self, label: str, size: int, usage: int) -> Any:
         buffer = self.handle.create_buffer(label=label, size=round_up(size, 16), usage=usage)

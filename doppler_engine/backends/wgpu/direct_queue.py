@@ -9,7 +9,7 @@ from typing import Any
 from wgpu.backends.wgpu_native._api import ffi, lib, libf
 
 from doppler_engine.backends.wgpu.device import Device
-from doppler_engine.backends.wgpu.step_queue import Command, StepQueue
+from doppler_engine.backends.wgpu.step_queue import Command, Copies, StepQueue
 from doppler_engine.errors import RunError
 
 # The outcome of each finished mapping, by its buffer's address.
@@ -34,26 +34,26 @@ _on_mapped = ffi.callback(
 
 
 class DirectQueue(StepQueue):
-    def __init__(self, device: Device, reports: Any, ring: Sequence[Any]) -> None:
-        super().__init__(device, reports, ring)
+    def __init__(self, device: Device, ring: Sequence[Any]) -> None:
+        super().__init__(device, ring)
         _interruptions.clear()
         self._callback = ffi.new("WGPUBufferMapCallbackInfo *")
         self._callback.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self._callback.callback = _on_mapped
 
     def prepare(self, commands: Sequence[Command]) -> Any:
-        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid in commands]
+        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid, _, _ in commands]
 
-    def submit(self, submissions: Sequence[Any]) -> None:
-        readable = next(self._ring)
+    def submit(self, submissions: Sequence[Any], copies: Copies) -> None:
+        readable, size = next(self._ring)._internal, sum(size for _, size in copies)
         for commands in submissions:
-            index = self._submit_one(commands, readable if commands is submissions[-1] else None)
-        _mapped.pop(_address(readable._internal), None)
-        self._callback.userdata1 = readable._internal
-        libf.wgpuBufferMapAsync(readable._internal, lib.WGPUMapMode_Read, 0, readable.size, self._callback[0])
-        self._in_flight.append((readable, ffi.new("WGPUSubmissionIndex *", index)))
+            index = self._submit_one(commands, copies if commands is submissions[-1] else (), readable)
+        _mapped.pop(_address(readable), None)
+        self._callback.userdata1 = readable
+        libf.wgpuBufferMapAsync(readable, lib.WGPUMapMode_Read, 0, size, self._callback[0])
+        self._in_flight.append((readable, size, ffi.new("WGPUSubmissionIndex *", index)))
 
-    def _submit_one(self, commands: Any, readable: Any) -> int:
+    def _submit_one(self, commands: Any, copies: Copies, readable: Any) -> int:
         # `libf` raises wgpu's errors and `lib` is quicker. Errors in a pass surface when its encoder finishes.
         set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup
         dispatch, null = lib.wgpuComputePassEncoderDispatchWorkgroups, ffi.NULL
@@ -65,10 +65,10 @@ class DirectQueue(StepQueue):
                 set_group(compute, 0, bind_group, 0, null)
                 dispatch(compute, x, y, z)
             libf.wgpuComputePassEncoderEnd(compute)
-            if readable:
-                lib.wgpuCommandEncoderCopyBufferToBuffer(
-                    encoder, self._reports._internal, 0, readable._internal, 0, readable.size
-                )
+            offset = 0
+            for source, size in copies:
+                lib.wgpuCommandEncoderCopyBufferToBuffer(encoder, source._internal, 0, readable, offset, size)
+                offset += size
             finished = ffi.new("WGPUCommandBuffer[]", [libf.wgpuCommandEncoderFinish(encoder, null)])
             index = libf.wgpuQueueSubmitForIndex(self._device.queue._internal, 1, finished)
             lib.wgpuCommandBufferRelease(finished[0])
@@ -78,14 +78,13 @@ class DirectQueue(StepQueue):
             lib.wgpuCommandEncoderRelease(encoder)
 
     def collect(self) -> bytes:
-        readable, index = self._in_flight.popleft()
-        buffer = readable._internal
+        buffer, size, index = self._in_flight.popleft()
         while not _interruptions and _address(buffer) not in _mapped:
             libf.wgpuDevicePoll(self._device._internal, True, index)
         if _interruptions:
             raise _interruptions.pop()
         if _mapped.pop(_address(buffer)) != lib.WGPUMapAsyncStatus_Success:
             raise RunError("the GPU gave no result: the device was lost or ran out of memory")
-        data = bytes(ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer, 0, readable.size), readable.size))
+        data = bytes(ffi.buffer(lib.wgpuBufferGetConstMappedRange(buffer, 0, size), size))
         lib.wgpuBufferUnmap(buffer)
         return data

@@ -3,86 +3,114 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import Floats, Ints, round_up
-from doppler_engine.artifacts.formats import STORAGE, Format
+from doppler_engine.arrays import Ints, round_up
+from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Format, stored_shape
 from doppler_engine.artifacts.tensor import PIECE_BYTES, Tensor, row_ranges
+from doppler_engine.backends.wgpu.planes import plane_starts, to_planes
 from doppler_engine.backends.wgpu.program import BufferSpec, padded
 
 _ADVICE = "raise backend.max_binding_bytes"
+_FORMATS = list(STORAGE)
 
 
 @dataclass(frozen=True)
 class Segment:
-    buffer: BufferSpec
+    """Some rows of a matrix, or those rows of every expert. The fields are what fragments/matrix.wgsl is given."""
+
+    weights: BufferSpec
+    format: Format
+    columns: int
     first_row: int
     rows: int
+    planes: tuple[int, ...] | None
+
+
+class Pairing(NamedTuple):
+    """In each of the first `blocks` blocks of `size` rows, row i < `pairs` goes next to row i + `pairs`."""
+
+    blocks: int
+    size: int
+    pairs: int
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """Stacked tensors. In the first `paired` rows, each `block` of rows has its two halves interleaved."""
+    """Tensors stacked on each other: one stack, or one for each expert."""
 
-    tensors: tuple[Tensor, ...]
-    paired: int
-    block: int
-
-    @property
-    def format(self) -> Format:
-        formats = {tensor.format for tensor in self.tensors}
-        return formats.pop() if len(formats) == 1 else "f32"
+    stacks: tuple[tuple[Tensor, ...], ...]
+    pairing: Pairing | None
 
     @property
     def columns(self) -> int:
-        return self.tensors[0].shape[1]
+        return self.stacks[0][0].shape[1]
 
     @property
     def rows(self) -> int:
-        return round_up(sum(tensor.shape[0] for tensor in self.tensors), 2)
+        return round_up(sum(tensor.shape[0] for tensor in self.stacks[0]), 2)
 
     def order(self) -> Ints:
         """For each packed row, its index among the stacked rows."""
         order = np.arange(self.rows)
-        if self.paired:
-            order[: self.paired] = order[: self.paired].reshape(-1, 2, self.block // 2).transpose(0, 2, 1).ravel()
+        if self.pairing:
+            blocks, size, pairs = self.pairing
+            paired = order[: blocks * size].reshape(blocks, size)[:, : 2 * pairs]
+            paired[:] = paired.reshape(blocks, 2, pairs).transpose(0, 2, 1).reshape(blocks, -1)
         return order
 
     def segments(self, max_bytes: int) -> list[Segment]:
-        row_bytes = padded(self.columns) * STORAGE[self.format].itemsize
         segments = []
-        for start, stop in row_ranges(0, self.rows, max(2, max_bytes // row_bytes // 2 * 2)):
-            content = partial(self._pieces, start, stop, max(1, PIECE_BYTES // row_bytes))
-            buffer = BufferSpec(
-                (self, start), "weights", (stop - start) * row_bytes, self.tensors[0].name, _ADVICE, content
+        for format, first, last in self._runs_of_one_format():
+            planes = plane_starts(format, self.columns) if format in BLOCKS else None
+            row_bytes = len(self.stacks) * (
+                4 * planes[-1] if planes else padded(self.columns) * STORAGE[format].itemsize
             )
-            segments.append(Segment(buffer, start, stop - start))
+            for start, stop in row_ranges(first, last, max(2, max_bytes // row_bytes // 2 * 2)):
+                content, size = partial(self._pieces, format, start, stop), (stop - start) * row_bytes
+                buffer = BufferSpec((self, start), "weights", size, self.stacks[0][0].name, _ADVICE, content)
+                segments.append(Segment(buffer, format, self.columns, start, stop - start, planes))
         return segments
 
-    def _pieces(self, start: int, stop: int, piece_rows: int) -> Iterator[NDArray[Any]]:
-        order = self.order()
-        for first, last in row_ranges(start, stop, piece_rows):
-            yield self._gather(order[first:last])
+    def _runs_of_one_format(self) -> list[tuple[Format, int, int]]:
+        """Where the experts, or the two rows of a pair, differ in format, they are widened."""
+        widest = _FORMATS.index("f32")
+        parts = [{tensor.format for tensor in alike} for alike in zip(*self.stacks, strict=True)]
+        codes = [_FORMATS.index(formats.pop()) if len(formats) == 1 else widest for formats in parts]
+        rows = np.repeat(codes, [tensor.shape[0] for tensor in self.stacks[0]]).take(self.order(), mode="clip")
+        pairs = np.where(rows[::2] == rows[1::2], rows[::2], widest)
+        edges = [0, *(np.flatnonzero(np.diff(pairs)) + 1).tolist(), len(pairs)]
+        return [(_FORMATS[pairs[start]], 2 * start, 2 * stop) for start, stop in pairwise(edges)]
 
-    def _gather(self, wanted: Ints) -> NDArray[Any]:
-        piece = np.zeros((len(wanted), padded(self.columns)), STORAGE[self.format])
-        for tensor in self.tensors:
+    def _pieces(self, format: Format, start: int, stop: int) -> Iterator[NDArray[Any]]:
+        order = self.order()
+        for stack in self.stacks:
+            for first, last in row_ranges(start, stop, max(1, PIECE_BYTES // (2 * self.columns))):
+                piece = self._gather(stack, format, order[first:last])
+                yield to_planes(piece, format, self.columns) if format in BLOCKS else piece
+
+    def _gather(self, stack: tuple[Tensor, ...], format: Format, wanted: Ints) -> NDArray[Any]:
+        piece = np.zeros(stored_shape(format, (len(wanted), padded(self.columns))), STORAGE[format])
+        for tensor in stack:
             places = np.flatnonzero((wanted >= 0) & (wanted < tensor.shape[0]))
             if len(places):
                 rows = wanted[places]
-                read = tensor.stored if tensor.format == self.format else tensor.widened
+                read = tensor.stored if tensor.format == format else tensor.widened
                 source = read(int(rows.min()), int(rows.max()) + 1)
-                if len(source) == len(wanted) and source.shape == piece.shape and (np.diff(wanted) == 1).all():
-                    return source
-                piece[places, : self.columns] = source[rows - rows.min()]
+                if source.shape == piece.shape and len(places) == len(wanted) and (np.diff(wanted) == 1).all():
+                    return np.ascontiguousarray(source)
+                piece[places, : source.shape[1]] = source[rows - rows.min()]
             wanted = wanted - tensor.shape[0]
         return piece
 
 
-def vector_buffer(key: Any, label: str, role: Literal["weights", "working"], values: Floats, advice: str) -> BufferSpec:
+def vector_buffer(
+    key: Any, label: str, role: Literal["weights", "working"], values: NDArray[Any], advice: str
+) -> BufferSpec:
     flat = values.ravel()
     whole = np.pad(flat, (0, padded(len(flat)) - len(flat))) if len(flat) % 8 else flat
     return BufferSpec(key, role, whole.nbytes, label, advice, lambda: [whole])

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import round_up
 from doppler_engine.backends.wgpu.shaders import Shader
-from doppler_engine.graph.ops import Axis
+from doppler_engine.graph.parts import Axis
 
 # Kernels read eight columns at a time, so every row is padded to a multiple of that.
 CHUNK = 8
@@ -41,6 +41,7 @@ class StepShape(NamedTuple):
     outputs: int
     query_tiles: int
     key_splits: int
+    spans: int
     is_random: bool
     has_top_k: bool
     has_top_p: bool
@@ -58,3 +59,4 @@ class Dispatch:
     buffers: dict[str, BufferSpec]
     workgroups: Callable[[StepShape], int]
     flops: Callable[[StepShape], float] = lambda shape: 0.0
+    weight_share: float = 0.0  # how much of its weights one token reads

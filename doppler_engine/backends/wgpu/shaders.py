@@ -26,6 +26,11 @@ class Shader:
     workgroup_bytes: int
     sha256: str
 
+    @property
+    def variant(self) -> str:
+        """Its name in a printed plan, a trace and a receipt."""
+        return f"{self.kernel}.{self.sha256[:8]}"
+
 
 @cache
 def _environment() -> jinja2.Environment:

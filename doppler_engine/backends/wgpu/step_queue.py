@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
+from doppler_engine.backends.interface import Timing
 from doppler_engine.backends.wgpu.device import Device
 
 
@@ -12,14 +13,19 @@ class Command(NamedTuple):
     pipeline: Any
     bind_group: Any
     grid: tuple[int, int, int]
+    label: str
+    variant: str
+
+
+# The first bytes of some buffers. They come back joined.
+Copies = Sequence[tuple[Any, int]]
 
 
 class StepQueue:
     """Each step in flight has a read-back buffer of its own, so the next step need not wait for the host."""
 
-    def __init__(self, device: Device, reports: Any, ring: Sequence[Any]) -> None:
+    def __init__(self, device: Device, ring: Sequence[Any]) -> None:
         self._device = device.handle
-        self._reports = reports
         self._ring = cycle(ring)
         self._in_flight: deque[Any] = deque()
 
@@ -27,24 +33,34 @@ class StepQueue:
         """The commands of one submission, in the form that `submit` takes."""
         return commands
 
-    def submit(self, submissions: Sequence[Any]) -> None:
-        readable = next(self._ring)
+    def submit(self, submissions: Sequence[Any], copies: Copies) -> None:
+        readable, offset = next(self._ring), 0
         for commands in submissions:
             encoder = self._device.create_command_encoder()
-            compute = encoder.begin_compute_pass()
-            for pipeline, bind_group, grid in commands:
-                compute.set_pipeline(pipeline)
-                compute.set_bind_group(0, bind_group)
-                compute.dispatch_workgroups(*grid)
-            compute.end()
-            if commands is submissions[-1]:
-                encoder.copy_buffer_to_buffer(self._reports, 0, readable, 0, readable.size)
+            self._encode(encoder, commands)
+            for source, size in copies if commands is submissions[-1] else ():
+                encoder.copy_buffer_to_buffer(source, 0, readable, offset, size)
+                offset += size
             self._device.queue.submit([encoder.finish()])
-        self._in_flight.append(readable)
+        self._in_flight.append((readable, offset))
+
+    def _encode(self, encoder: Any, commands: Sequence[Command], **options: Any) -> None:
+        compute = encoder.begin_compute_pass(**options)
+        for command in commands:
+            compute.set_pipeline(command.pipeline)
+            compute.set_bind_group(0, command.bind_group)
+            compute.dispatch_workgroups(*command.grid)
+        compute.end()
 
     def collect(self) -> bytes:
-        readable = self._in_flight.popleft()
-        readable.map_sync("READ")
-        data = bytes(readable.read_mapped())
+        readable, size = self._in_flight.popleft()
+        readable.map_sync("READ", 0, size)
+        data = bytes(readable.read_mapped(0, size))
         readable.unmap()
         return data
+
+    def timings(self) -> list[Timing]:
+        """Of the step that was last collected."""
+        return []
+
+    def close(self) -> None: ...

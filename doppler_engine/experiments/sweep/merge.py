@@ -11,6 +11,7 @@ from doppler_engine.errors import RunError
 from doppler_engine.experiments import compare, folder
 from doppler_engine.experiments.files import write_json, write_text, writing
 from doppler_engine.experiments.receipt import completed
+from doppler_engine.runtime.diagnostics.expert_load import load_figures
 from doppler_engine.tasks.figures import figures
 
 _TOTALS = ("samples", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", "resumed_samples", "load_seconds")
@@ -64,5 +65,13 @@ def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:
         **{name: sum(part[name] for part in parts) for name in _TOTALS},
         **{name: sum(measured[name]) / len(measured[name]) if measured[name] else None for name in _SPEEDS},
         **{name: max(measured[name], default=None) for name in _PEAKS},
+        **load_figures(_expert_counts(parts)),
         "weights_reused": all(part["weights_reused"] for part in parts),
     }
+
+
+def _expert_counts(parts: list[dict[str, Any]]) -> list[tuple[int, list[int]]]:
+    layers = zip(*(part.get("experts", ()) for part in parts), strict=True)
+    return [
+        (alike[0]["layer"], list(map(sum, zip(*(each["counts"] for each in alike), strict=True)))) for alike in layers
+    ]

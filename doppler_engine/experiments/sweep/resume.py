@@ -31,12 +31,13 @@ def staleness(bench: Workbench, folder: Path, config: Config) -> list[str] | Non
     return reasons + bench.changed_files(run.receipt)
 
 
-def salvage(sweep: Path, folder: Path, receipt: Receipt) -> int:
+def salvage(sweep: Path, folder: Path, config: Config, receipt: Receipt) -> int:
     """Leave only the whole lines that an unfinished attempt at the very same work wrote, and count them."""
     partial, published = folder / files.PARTIAL_RESULTS, folder / files.RESULTS
     kept = 0
     with writing(folder):
-        if _was_same_work(folder, receipt):
+        # What probes saved is not in step with the results, so such a job starts over.
+        if _was_same_work(folder, receipt) and not config.diagnostics.probes:
             if published.is_file():
                 published.replace(partial)
             kept = _trim_to_whole_lines(partial) if partial.is_file() else 0

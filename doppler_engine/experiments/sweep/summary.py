@@ -25,7 +25,9 @@ def summary_row(sweep: SweepRecord, job: Job, outdated: Container[int] = ()) -> 
         metrics = StoredRun(sweep.folder(job)).metrics
     except InputError:
         return row
-    scalars = {name: value for name, value in metrics.items() if name not in ("format_version", "repeats")}
+    scalars = {
+        name: value for name, value in metrics.items() if name != "format_version" and not isinstance(value, list)
+    }
     return row if job.number in outdated else row | {"status": "complete"} | scalars
 
 

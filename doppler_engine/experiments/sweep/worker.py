@@ -117,7 +117,7 @@ class Mailbox:
         config, folder = stored_config(json.loads((self.folder / f"{unit}.json").read_text())), self.run_folder(unit)
         (folder / ERROR).unlink(missing_ok=True)
         if staleness(bench, folder, config) != []:
-            record(bench, config, folder, Watcher(), partial(salvage, self.sweep, folder))
+            record(bench, config, folder, Watcher(), partial(salvage, self.sweep, folder, config))
 
     @contextmanager
     def _seat(self) -> Iterator[Workbench]:

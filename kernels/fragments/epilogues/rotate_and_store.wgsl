@@ -6,19 +6,24 @@ const HEAD_PAIRS = {{ head_dim // 2 }}u;
 const QUERY_PAIRS = {{ heads }}u * HEAD_PAIRS;
 const KEY_PAIRS = {{ kv_heads }}u * HEAD_PAIRS;
 
+{% if turned_pairs %}
 {{ binding() }} var<storage, read> turns: array<vec2<f32>>;
+{% endif %}
 {{ binding() }} var<storage, read_write> out: array<vec2<f32>>;
 {{ binding() }} var<storage, read_write> cache: array<CachedPair>;
 
 fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
     var result = values;
     if pair < QUERY_PAIRS + KEY_PAIRS {
-        let turn = turns[batch.tokens[token].position * HEAD_PAIRS + pair % HEAD_PAIRS];
-        result = fma(values, turn.xx, vec2(-values.y, values.x) * turn.y);
+{% if turned_pairs %}
+        if pair % HEAD_PAIRS < {{ turned_pairs }}u {
+            let turn = turns[batch.tokens[token].position * {{ turned_pairs }}u + pair % HEAD_PAIRS];
+            result = fma(values, turn.xx, vec2(-values.y, values.x) * turn.y);
+        }
+{% endif %}
+        out[token * {{ out_stride // 2 }}u + pair] = result;
     }
-    if pair < QUERY_PAIRS {
-        out[token * (OUT_STRIDE / 2u) + pair] = result;
-    } else {
-        cache[batch.tokens[token].cache_slot * 2u * KEY_PAIRS + pair - QUERY_PAIRS] = to_cached(result);
+    if pair >= QUERY_PAIRS {
+        cache[batch.tokens[token].cache_slots[{{ pool }}] * 2u * KEY_PAIRS + pair - QUERY_PAIRS] = to_cached(result);
     }
 }

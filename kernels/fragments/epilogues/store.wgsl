@@ -1,5 +1,5 @@
 {{ binding() }} var<storage, read_write> out: array<vec2<f32>>;
 
-fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
-    out[token * (OUT_STRIDE / 2u) + pair] = values;
+fn epilogue(row: u32, pair: u32, values: vec2<f32>) {
+    out[row * {{ out_stride // 2 }}u + pair] = values;
 }

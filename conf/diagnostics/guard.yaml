@@ -1,0 +1,3 @@
+defaults: [none]
+
+finiteness_guard: true

@@ -1,0 +1,3 @@
+probes: []
+trace: null
+finiteness_guard: false

@@ -1,0 +1,3 @@
+defaults: [none]
+
+trace: {max_steps: 64}

@@ -1,0 +1,188 @@
+"""A graph as a list of functions, with the caches and states that they use."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.interface import Memory
+from doppler_engine.backends.numpy import rowwise
+from doppler_engine.backends.numpy.attention import Attention
+from doppler_engine.backends.numpy.cache import PagedStore
+from doppler_engine.backends.numpy.products import Matrices, Matrix, Tiling, times_experts
+from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
+from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.step import Capacity, Step
+from doppler_engine.graph import ops
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.parts import Columns, Rotation, Value, stacked_bias
+
+
+class Frame:
+    """One step's inputs and the values computed so far."""
+
+    def __init__(
+        self, step: Step, token_ids: Ints, page_size: int, tile: int, buffers: dict[Value, int], ledger_width: int
+    ) -> None:
+        self.step = step
+        self.token_ids = token_ids
+        self.cache_slots = step.cache_slots(page_size)
+        self.tiling = Tiling(step.positions, tile) if step.token_class == "prompt" else None
+        self.ledger = np.zeros((len(token_ids), ledger_width), np.float32)
+        self._buffers = buffers
+        self._arrays: dict[int, Floats] = {}
+        self._turns: dict[Rotation, tuple[Floats, Floats]] = {}
+
+    def rotate(self, heads: Floats, rotation: Rotation) -> None:
+        """In place, on [token, head, element]."""
+        if rotation not in self._turns:
+            cos, sin = rotation.table[self.step.positions, None].transpose(3, 0, 1, 2)
+            self._turns[rotation] = np.stack([cos, cos], axis=2), np.stack([-sin, sin], axis=2)
+        own, swapped = self._turns[rotation]
+        turned, rows = heads[..., : 2 * rotation.pairs], heads.shape[:2]
+        halves = (
+            turned.reshape(*rows, -1, 2).swapaxes(2, 3) if rotation.is_interleaved else turned.reshape(*rows, 2, -1)
+        )
+        crossed = halves[:, :, ::-1] * swapped
+        halves *= own
+        halves += crossed
+
+    def __getitem__(self, part: Value | Columns) -> Floats:
+        if isinstance(part, Columns):
+            return self[part.value][:, part.start : part.start + part.width]
+        return self._arrays[self._buffers[part]]
+
+    def __setitem__(self, value: Value, array: Floats) -> None:
+        self._arrays[self._buffers[value]] = np.ascontiguousarray(array)
+
+
+Compute = Callable[[Frame], Floats]
+
+
+class Program:
+    def __init__(self, graph: Graph, capacity: Capacity, matrices: Matrices, workers: Workers) -> None:
+        self._matrices = matrices
+        self._workers = workers
+        self._ledger = graph.ledger
+        self._stores = {cache: PagedStore(cache, capacity) for cache in graph.caches}
+        self._states = {state: np.zeros((capacity.sequences, *state.shape), np.float32) for state in graph.states}
+        self._share_read: dict[Matrix, float] = {}
+        self.steps = [(op, self._compile(op)) for op in graph.ops]
+
+    def memory(self) -> Memory:
+        stored = [*(store.pages for store in self._stores.values()), *self._states.values()]
+        return Memory(
+            weight_bytes=sum(matrix.rows.nbytes for matrix in self._share_read),
+            cache_bytes=sum(array.nbytes for array in stored),
+            device_bytes=None,
+            weight_bytes_per_step=round(sum(matrix.rows.nbytes * share for matrix, share in self._share_read.items())),
+        )
+
+    def close(self) -> None:
+        for held in (self.steps, self._stores, self._states, self._share_read):
+            held.clear()
+
+    def _compile(self, op: ops.Op) -> Compute:
+        match op:
+            case ops.Embed():
+                self._share_read.setdefault(table := self._matrices.of(op.table), 0)
+                return lambda frame: table.rows[frame.step.positions if op.by_position else frame.token_ids] * op.scale
+            case ops.Normalize():
+                normalize = rowwise.normalizer(op.norm)
+                return lambda frame: normalize(frame[op.x])
+            case ops.Product():
+                matrices = [self._matrices.of(*(part.weight for part in stack)) for stack in op.stacks]
+                self._share_read |= dict.fromkeys(matrices, op.out.depth / len(matrices))
+                return partial(self._product, op, matrices, stacked_bias(op.stacks))
+            case ops.Activate():
+                return lambda frame: rowwise.activate(frame[op.x], op.function)
+            case ops.Gate():
+                return lambda frame: rowwise.gate(frame[op.x], op.function)
+            case ops.Add():
+                return lambda frame: frame[op.residual] + (frame[op.x] if op.scale == 1 else frame[op.x] * op.scale)
+            case ops.SelectOutputs():
+                return lambda frame: frame[op.x][frame.step.outputs]
+            case ops.RotateAndStore():
+                return partial(self._rotate_and_store, op, [rowwise.normalizer(norm) for norm in op.norms or ()])
+            case ops.Attend():
+                return partial(self._attend, op, Attention(op, self._stores[op.cache], self._workers))
+            case ops.Route():
+                return lambda frame: self._note(
+                    op, frame, rowwise.route(frame[op.logits], op.out.width // 2, op.normalize)
+                )
+            case ops.MixExperts():
+                return lambda frame: rowwise.mix_experts(frame[op.x], frame[op.choices])
+            case ops.Convolve():
+                return partial(self._convolve, op, op.taps.whole()[:, 0].T.copy(), op.bias.whole() if op.bias else None)
+            case ops.DeltaScan():
+                return partial(self._delta_scan, op, np.exp(op.log_rates.whole()), op.step_bias.whole())
+            case ops.GatedHeadNorm():
+                return partial(self._gated_head_norm, op, rowwise.normalizer(op.norm))
+            case ops.Record():
+                elements = np.array(op.elements)
+                return lambda frame: self._note(
+                    op, frame, frame[op.x].reshape(-1, op.x.depth * op.x.width)[:, elements]
+                )
+            case ops.CheckFinite():
+                return lambda frame: self._note(op, frame, rowwise.not_finite(frame[op.x]))
+        raise NotImplementedError(type(op).__name__)
+
+    def _note(self, op: ops.Op, frame: Frame, out: Floats) -> Floats:
+        place = self._ledger[op.out]
+        frame.ledger[frame.step.outputs if op.out.axis == "outputs" else slice(None), place] = out[
+            :, : place.stop - place.start
+        ]
+        return out
+
+    def _product(self, op: ops.Product, matrices: list[Matrix], bias: Floats | None, frame: Frame) -> Floats:
+        if op.choices:
+            chosen = frame[op.choices][:, : op.out.depth].astype(np.int64).ravel()
+            y = times_experts(matrices, chosen, frame[op.x], self._workers)
+            return y if bias is None else y + bias[chosen]
+        if frame.tiling and op.x.axis == "tokens":
+            y = matrices[0].times_tiles(frame[op.x], frame.tiling, self._workers)
+        else:
+            y = matrices[0].times_rows(frame[op.x], self._workers)
+        return y if bias is None else y + bias
+
+    def _rotate_and_store(
+        self, op: ops.RotateAndStore, norms: list[Callable[[Floats], Floats]], frame: Frame
+    ) -> Floats:
+        x, cache, store = frame[op.x], op.cache, self._stores[op.cache]
+        heads = x[:, : op.out.width + cache.heads * cache.head_dim].reshape(len(x), -1, cache.head_dim).copy()
+        for normalize, part in zip(
+            norms, (heads[:, : -2 * cache.heads], heads[:, -2 * cache.heads : -cache.heads]), strict=False
+        ):
+            part[...] = normalize(part)
+        if op.rotation:
+            frame.rotate(heads[:, : -cache.heads], op.rotation)
+        store.write(frame.cache_slots[:, store.pool], heads[:, -2 * cache.heads :].reshape(len(x), 2, cache.heads, -1))
+        return heads[:, : -cache.heads].reshape(len(x), -1)
+
+    def _attend(self, op: ops.Attend, attention: Attention, frame: Frame) -> Floats:
+        queries = frame[op.rotated][:, : op.out.width] * np.float32(op.scale)
+        if frame.tiling:
+            out = attention.of_prompt(queries, frame.step, frame.tiling.size)
+        else:
+            out = attention.of_generated(queries, frame.step)
+        return rowwise.times_sigmoid(out, frame[op.gate]) if op.gate else out
+
+    def _convolve(self, op: ops.Convolve, taps: Floats, bias: Floats | None, frame: Frame) -> Floats:
+        y = convolve(
+            frame[op.x] * frame[op.before] if op.before else frame[op.x], taps, self._states[op.state], frame.step
+        )
+        if bias is not None:
+            y += bias
+        return y * frame[op.after] if op.after else rowwise.times_sigmoid(y, y)
+
+    def _delta_scan(self, op: ops.DeltaScan, rates: Floats, step_bias: Floats, frame: Frame) -> Floats:
+        decays = np.exp(-rates * np.logaddexp(0, frame[op.steps] + step_bias))
+        strengths = rowwise.times_sigmoid(1, frame[op.strengths])
+        return delta_scan(frame[op.x], decays, strengths, self._states[op.state], frame.step, self._workers)
+
+    def _gated_head_norm(self, op: ops.GatedHeadNorm, normalize: Callable[[Floats], Floats], frame: Frame) -> Floats:
+        x, gate = frame[op.x], frame[op.gate]
+        return normalize(x.reshape(len(x), -1, op.norm.gain.shape[0])).reshape(x.shape) * rowwise.times_sigmoid(
+            gate, gate
+        )

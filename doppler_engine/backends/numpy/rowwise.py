@@ -1,0 +1,70 @@
+"""The ops that work on each row alone. Sums run over contiguous rows, whose order the batch cannot change."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Floats
+from doppler_engine.graph.parts import ClampedSwiGlu, Norm, Plain, Squash
+
+# GELU's tanh approximation is x * sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x)).
+_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+
+def normalizer(norm: Norm) -> Callable[[Floats], Floats]:
+    """Over the last axis."""
+    gains, bias = norm.gains(), norm.bias.whole() if norm.bias else None
+
+    def rms_norm(x: Floats) -> Floats:
+        return np.asarray(x / np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + norm.eps) * gains)
+
+    if bias is None:
+        return rms_norm
+    return lambda x: rms_norm(x - x.sum(axis=-1, keepdims=True) / x.shape[-1]) + bias
+
+
+def times_sigmoid(x: Floats | float, z: NDArray[Any]) -> Floats:
+    return np.asarray(x / (1 + np.exp(-z)))
+
+
+def soft_cap(x: Floats, cap: float) -> Floats:
+    return np.asarray(np.tanh(x / cap) * cap)
+
+
+def activate(x: Floats, function: Plain | Squash) -> Floats:
+    if function.name == "squash":
+        return soft_cap(x * function.scale, function.cap) if function.cap else x * function.scale
+    return times_sigmoid(x, x if function.name == "silu" else x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
+
+
+def gate(x: Floats, function: Plain | ClampedSwiGlu) -> Floats:
+    half = x.shape[1] // 2
+    if function.name != "clamped_swiglu":
+        return activate(x[:, :half], function) * x[:, half:]
+    held = np.minimum(x[:, :half], function.limit)
+    return times_sigmoid(held, held * function.alpha) * (np.clip(x[:, half:], -function.limit, function.limit) + 1)
+
+
+def not_finite(x: Floats) -> Floats:
+    return np.asarray(~np.isfinite(x).all(axis=1, keepdims=True), np.float32)
+
+
+def route(logits: Floats, chosen: int, normalize: bool) -> Floats:
+    ids = np.argsort(-logits, axis=1, kind="stable")[:, :chosen]
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    shares = np.take_along_axis(weights, ids, axis=1)
+    total = (shares if normalize else weights).sum(axis=1, keepdims=True)
+    return np.concatenate([ids.astype(np.float32), shares / total], axis=1)
+
+
+def mix_experts(x: Floats, choices: Floats) -> Floats:
+    shares = choices[:, choices.shape[1] // 2 :]
+    terms = x.reshape(*shares.shape, -1) * shares[:, :, None]
+    out = terms[:, 0].copy()
+    for rank in range(1, shares.shape[1]):
+        out += terms[:, rank]
+    return out

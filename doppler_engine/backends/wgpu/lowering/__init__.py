@@ -1,0 +1,1 @@
+"""From a graph to the dispatches of one class of token."""

@@ -1,0 +1,135 @@
+"""What the lowering of every op needs: shaders, and the buffers of values, weights and sequences."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.step import Capacity, TokenClass
+from doppler_engine.backends.wgpu.packing import vector_buffer
+from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends.wgpu.shaders import specialise
+from doppler_engine.backends.wgpu.step_layout import StepLayout
+from doppler_engine.config.views import WgslKernels
+from doppler_engine.errors import InputError
+from doppler_engine.graph import ops
+from doppler_engine.graph.fusion import fuse
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.lifetimes import assign_buffers
+from doppler_engine.graph.parts import Axis, Cache, Columns, State, Value
+
+Dispatches = Iterator[Dispatch]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a kernel's template and its bindings are given. A buffer that the shader does not declare is dropped."""
+
+    parameters: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[str, BufferSpec] = field(default_factory=dict)
+
+    def __or__(self, other: "Operands") -> "Operands":
+        return Operands(self.parameters | other.parameters, self.buffers | other.buffers)
+
+
+def given(**operands: Any) -> Operands:
+    buffers = {name: operand for name, operand in operands.items() if isinstance(operand, BufferSpec)}
+    return Operands({name: operand for name, operand in operands.items() if name not in buffers}, buffers)
+
+
+def constants(op: ops.Op, name: str, values: Floats) -> Operands:
+    """Small weights, as float32. They belong to the plan, as its ops do."""
+    return given(**{name: vector_buffer((op, name), f"{op.out.name} {name}", "working", values, "")})
+
+
+def need_quads(width: int) -> None:
+    if width % 4:
+        raise InputError(f"backend=wgpu needs a head width that is a multiple of 4, not {width}; use backend=numpy")
+
+
+class Context:
+    def __init__(
+        self, graph: Graph, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels, max_binding_bytes: int
+    ) -> None:
+        self.graph = graph
+        self.token_class = token_class
+        self.capacity = capacity
+        self.kernels = kernels
+        self.max_binding_bytes = max_binding_bytes
+        self.row_axes: tuple[Axis, ...] = ("outputs",) if token_class == "prompt" else ("tokens", "outputs")
+        # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
+        self.ops = fuse(graph, self.row_axes)
+        self._buffer_numbers = assign_buffers(self.ops, graph.logits)
+        self.layout = StepLayout(token_class, capacity, kernels, has_state=bool(graph.states))
+        # For a value whose columns a kernel leaves in another order: the one that stands at each place.
+        self.column_orders: dict[Value, Ints] = {}
+
+    def dispatch(
+        self,
+        label: str,
+        kernel: str,
+        operands: Operands,
+        workgroups: Callable[[StepShape], int],
+        flops: Callable[[StepShape], float] = lambda shape: 0.0,
+    ) -> Dispatch:
+        shader = specialise(kernel, batch=self.layout.bounds, **operands.parameters)
+        buffers = operands.buffers | {"batch": self.layout.buffer}
+        return Dispatch(label, shader, {name: buffers[name] for name in shader.bindings}, workgroups, flops)
+
+    def most_tokens(self, axis: Axis) -> int:
+        return self.layout.bounds.tokens if axis == "tokens" else self.layout.bounds.outputs
+
+    def buffer(self, value: Value) -> BufferSpec:
+        setting = "max_batch" if value.axis in self.row_axes else "prefill_chunk"
+        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
+        label = f"{self.token_class} activations {self._buffer_numbers[value]}"
+        return working_buffer(label, size, f"lower scheduler.{setting}")
+
+    def values(self, **values: Value | Columns) -> Operands:
+        """Each as a buffer NAME, with the parameters NAME_stride and NAME_start, counted in floats."""
+        operands = Operands()
+        for name, part in values.items():
+            value, start = (part.value, part.start) if isinstance(part, Columns) else (part, 0)
+            operands |= given(
+                **{name: self.buffer(value), f"{name}_stride": padded(value.width), f"{name}_start": start}
+            )
+        return operands
+
+    def addition(self, after: ops.Op | None) -> Operands:
+        """For fragments/output.wgsl and the `add` epilogue."""
+        if isinstance(after, ops.Add):
+            return self.values(residual=after.residual) | given(added_scale=after.scale)
+        return given(added_scale=None)
+
+    def cache(self, cache: Cache, heads: int) -> Operands:
+        need_quads(cache.head_dim)
+        capacity = self.capacity
+        slots = capacity.pool_pages(cache.window) * capacity.page_size
+        size = slots * 2 * cache.heads * cache.head_dim * (2 if capacity.cache_dtype == "f16" else 4)
+        advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
+        return given(
+            cache=BufferSpec(cache, "cache", size, "one layer's KV cache", advice, None),
+            cache_dtype=capacity.cache_dtype,
+            pool=capacity.windows.index(cache.window),
+            heads=heads,
+            kv_heads=cache.heads,
+            head_dim=cache.head_dim,
+        )
+
+    def state(self, state: State) -> BufferSpec:
+        size = self.capacity.sequences * max(4, math.prod(state.shape)) * 4
+        return BufferSpec(state, "cache", size, "one layer's recurrent state", "lower scheduler.max_batch", None)
+
+    def ledger(self, op: ops.Op, *details: int) -> Operands:
+        """The op's first column goes in a buffer, ahead of any `details`, so that layers share a shader."""
+        words = np.array([self.graph.ledger[op.out].start, *details], np.uint32)
+        place = vector_buffer((op, self.token_class), f"{op.out.name} place", "working", words, "")
+        return given(ledger=ledger_buffer(self.graph, self.capacity), place=place, ledger_width=self.graph.ledger_width)
+
+
+def ledger_buffer(graph: Graph, capacity: Capacity) -> BufferSpec:
+    size = max(map(capacity.tokens, capacity.token_classes)) * graph.ledger_width * 4
+    return working_buffer("the ledger", size, "lower scheduler.prefill_chunk, or probe less")

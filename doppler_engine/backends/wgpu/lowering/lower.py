@@ -1,0 +1,42 @@
+"""The kernels of each op."""
+
+from doppler_engine.backends.wgpu.lowering import attention, experts, products, recurrent, rowwise
+from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches
+from doppler_engine.backends.wgpu.program import Dispatch
+from doppler_engine.backends.wgpu.readout import Readout
+from doppler_engine.graph import ops
+from doppler_engine.graph.fusion import Fused
+
+
+def lower(context: Context, readout: Readout) -> list[Dispatch]:
+    dispatches = [dispatch for op in context.ops for dispatch in _lower(context, op, readout)]
+    return dispatches + readout.dispatches(context.layout, context.buffer(context.graph.logits))
+
+
+def _lower(context: Context, fused: Fused, readout: Readout) -> Dispatches:
+    match op := fused.main:
+        case ops.Embed():
+            return rowwise.embed(context, op, fused, readout.last_drawn)
+        case ops.Normalize():
+            return rowwise.normalize(context, op, fused)
+        case ops.SelectOutputs():
+            return rowwise.select_outputs(context, op)
+        case ops.Observe():
+            return rowwise.observe(context, op)
+        case ops.Product():
+            return products.product(context, op, fused)
+        case ops.RotateAndStore():
+            return attention.rotate_and_store(context, op)
+        case ops.Attend():
+            return attention.attend(context, op)
+        case ops.Route():
+            return experts.route(context, op)
+        case ops.MixExperts():
+            return experts.mix(context, op, fused)
+        case ops.Convolve():
+            return recurrent.convolve(context, op)
+        case ops.DeltaScan():
+            return recurrent.delta_scan(context, op)
+        case ops.GatedHeadNorm():
+            return recurrent.gated_head_norm(context, op)
+    raise NotImplementedError(f"{type(op).__name__} runs only as part of the op before it")

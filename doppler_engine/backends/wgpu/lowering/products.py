@@ -1,0 +1,101 @@
+"""Matrix products, dense or over experts, with the norm before them and the epilogue after."""
+
+from dataclasses import replace
+
+from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.wgpu.lowering.attention import rotation_operands
+from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, Operands, constants, given
+from doppler_engine.backends.wgpu.lowering.experts import group_tokens, most_tiles
+from doppler_engine.backends.wgpu.packing import PackedMatrix, Pairing, Segment
+from doppler_engine.backends.wgpu.program import Dispatch, StepShape
+from doppler_engine.config.rules import counts_by_rule, first_match
+from doppler_engine.config.views import RowProductRule, TiledProductRule
+from doppler_engine.graph import ops
+from doppler_engine.graph.fusion import Fused
+from doppler_engine.graph.parts import stacked_bias
+
+Rule = RowProductRule | TiledProductRule
+
+
+def product(context: Context, op: ops.Product, fused: Fused) -> Dispatches:
+    # An observed product runs twice on the same weights: once with its epilogue, and once to store its own result.
+    reader = next((other.after for other in context.ops if other.main is op and other.after), None)
+    matrix = PackedMatrix(tuple(tuple(part.weight for part in stack) for stack in op.stacks), _pairing(reader))
+    if matrix.pairing:
+        context.column_orders[op.out] = matrix.order()
+
+    x = fused.before.x if fused.before else op.x
+    operands = context.values(x=x, out=fused.out) | _epilogue(context, fused.after)
+    bias = stacked_bias(op.stacks)
+    operands |= given(axis=x.axis, has_bias=bias is not None, all_rows=matrix.rows, experts=len(op.stacks))
+    operands |= given(chosen=op.out.depth, x_depth=x.depth, has_norm=fused.before is not None)
+    if bias is not None:
+        operands |= constants(op, "bias", bias.take(matrix.order(), axis=1, mode="clip"))
+    if fused.before:
+        operands |= constants(fused.before, "gain", fused.before.norm.gains()) | given(eps=fused.before.norm.eps)
+
+    rules = context.kernels.row_product if x.axis in context.row_axes else context.kernels.tiled_product
+    most, share = context.most_tokens(x.axis), (op.out.depth, len(op.stacks))
+    for rule, counts in counts_by_rule(rules, matrix.columns, matrix.rows, most, *share).items():
+        form = operands | _form(context, matrix, rule) | given(most_tokens=max(counts))
+        if not op.choices:
+            form |= given(tiling="dense")
+        elif rule.tokens == 1:
+            form |= given(tiling="chosen") | context.values(choices=op.choices)
+        else:
+            grouping, groups = group_tokens(context, op, op.choices, rule.tokens, counts)
+            yield grouping
+            form |= given(tiling="grouped") | groups
+        for segment in matrix.segments(context.max_binding_bytes):
+            yield _dispatch(context, op, fused.out.name, form, rule, counts, segment)
+
+
+def _pairing(reader: ops.Op | None) -> Pairing | None:
+    match reader:
+        case ops.Gate():
+            return Pairing(blocks=1, size=reader.x.width, pairs=reader.out.width)
+        case ops.RotateAndStore(rotation=rotation, cache=cache) if rotation and not rotation.is_interleaved:
+            return Pairing(blocks=reader.out.width // cache.head_dim, size=cache.head_dim, pairs=rotation.pairs)
+    return None
+
+
+def _epilogue(context: Context, after: ops.Op | None) -> Operands:
+    match after:
+        case ops.Add():
+            return given(epilogue="add") | context.addition(after)
+        case ops.Gate():
+            return given(epilogue="gate", function=after.function)
+        case ops.Activate():
+            return given(epilogue="activate", function=after.function)
+        case ops.RotateAndStore():
+            return given(epilogue="rotate_and_store") | rotation_operands(context, after)
+    return given(epilogue="store")
+
+
+def _form(context: Context, matrix: PackedMatrix, rule: Rule) -> Operands:
+    tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
+    if isinstance(rule, TiledProductRule):
+        return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
+    lanes = first_match(context.kernels.row_lanes, inputs=matrix.columns, outputs=matrix.rows).lanes
+    return tile | given(variant=rule.variant, lanes=lanes, unroll=min(rule.unroll, ceil_div(matrix.columns, 8 * lanes)))
+
+
+def _dispatch(
+    context: Context, op: ops.Product, name: str, form: Operands, rule: Rule, counts: frozenset[int], segment: Segment
+) -> Dispatch:
+    axis, depth = op.out.axis, op.out.depth
+
+    def workgroups(shape: StepShape) -> int:
+        if (tokens := shape.rows(axis)) not in counts:
+            return 0
+        tiles = most_tiles(op, tokens, rule.tokens) if op.choices else ceil_div(tokens, rule.tokens)
+        return tiles * ceil_div(segment.rows, rule.rows)
+
+    dispatch = context.dispatch(
+        f"{name} at {min(counts)} to {max(counts)} {axis}",
+        "tiled_product" if isinstance(rule, TiledProductRule) else "row_product",
+        form | given(**vars(segment)),
+        workgroups,
+        lambda shape: 2.0 * shape.rows(axis) * depth * segment.rows * segment.columns,
+    )
+    return replace(dispatch, weight_share=depth / len(op.stacks))

@@ -1,0 +1,59 @@
+"""A queue that gives each dispatch a pass of its own, between two timestamps."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from wgpu.backends.wgpu_native._api import lib
+
+from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.interface import Timing
+from doppler_engine.backends.wgpu.device import Device
+from doppler_engine.backends.wgpu.step_queue import Command, Copies, StepQueue
+
+_STAMP_BYTES = 8
+_SET_STAMPS = 4096  # WebGPU's most for a query set
+
+
+class TracedQueue(StepQueue):
+    def __init__(self, device: Device, ring: Sequence[Any], most_dispatches: int) -> None:
+        super().__init__(device, ring)
+        self._owner = device
+        sets = ceil_div(2 * most_dispatches, _SET_STAMPS)
+        self._stamps = device.create_resolvable(sets * _SET_STAMPS * _STAMP_BYTES)
+        self._sets = [self._device.create_query_set(type="timestamp", count=_SET_STAMPS) for _ in range(sets)]
+        # wgpu-py has no public way to the length of a tick.
+        self._tick_ns = float(lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal))
+        self._encoded: list[Command] = []
+        self._timings: deque[list[Timing]] = deque()
+
+    def _encode(self, encoder: Any, commands: Sequence[Command], **options: Any) -> None:
+        for command in commands:
+            number, index = divmod(2 * len(self._encoded), _SET_STAMPS)
+            stamps = {"beginning_of_pass_write_index": index, "end_of_pass_write_index": index + 1}
+            super()._encode(encoder, [command], timestamp_writes={"query_set": self._sets[number], **stamps})
+            self._encoded.append(command)
+
+    def submit(self, submissions: Sequence[Any], copies: Copies) -> None:
+        self._encoded = []
+        super().submit(submissions, copies)
+        count, encoder = 2 * len(self._encoded), self._device.create_command_encoder()
+        for query_set, first in zip(self._sets, range(0, count, _SET_STAMPS), strict=False):
+            encoder.resolve_query_set(query_set, 0, min(_SET_STAMPS, count - first), self._stamps, first * _STAMP_BYTES)
+        self._device.queue.submit([encoder.finish()])
+        ticks = np.frombuffer(self._device.queue.read_buffer(self._stamps, 0, count * _STAMP_BYTES), np.uint64)
+        # Only differences are small enough to be exact as floats.
+        origin = round(int(ticks[0]) * self._tick_ns)
+        times = (
+            (origin + ((ticks - ticks[0]).astype(np.int64) * self._tick_ns).astype(np.int64)).reshape(-1, 2).tolist()
+        )
+        self._timings.append(
+            [Timing(command.label, command.variant, *span) for command, span in zip(self._encoded, times, strict=True)]
+        )
+
+    def timings(self) -> list[Timing]:
+        return self._timings.popleft()
+
+    def close(self) -> None:
+        self._owner.destroy([self._stamps])

@@ -1,0 +1,132 @@
+"""What ops are made of: values, weights with their settings, and what a sequence remembers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.artifacts.tensor import Tensor
+
+# "tokens" has a row for each token of a step; "outputs" only for those from which a token is drawn.
+Axis = Literal["tokens", "outputs"]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A float32 matrix with `depth` rows for each token: one, or one for each of its chosen experts."""
+
+    name: str
+    width: int
+    axis: Axis
+    depth: int
+
+    def split(self, *widths: int) -> list["Columns"]:
+        return [Columns(self, sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+@dataclass(frozen=True)
+class Columns:
+    value: Value
+    start: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Projection:
+    """y = x @ weight.T + bias"""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+
+# Projections of one input, whose outputs lie side by side.
+Stack = tuple[Projection, ...]
+
+
+def stacked_bias(stacks: tuple[Stack, ...]) -> Floats | None:
+    """A row for each stack."""
+    if not any(part.bias for part in stacks[0]):
+        return None
+    parts = (part for stack in stacks for part in stack)
+    biases = [part.bias.whole() if part.bias else np.zeros(part.outputs, np.float32) for part in parts]
+    return np.concatenate(biases).reshape(len(stacks), -1)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """y = x / sqrt(mean(x * x) + eps) * (gain + gain_offset). With a bias it is LayerNorm, and centres x first."""
+
+    gain: Tensor
+    gain_offset: float
+    bias: Tensor | None
+    eps: float
+
+    def gains(self) -> Floats:
+        return self.gain.whole() + np.float32(self.gain_offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """RoPE: `table[position, i]` is the cosine and sine that turn a head's pair i. Later elements are not turned."""
+
+    table: Floats
+    is_interleaved: bool  # pair i is elements 2i and 2i + 1, and otherwise i and i + pairs
+
+    @property
+    def pairs(self) -> int:
+        return int(self.table.shape[1])
+
+    def pair_order(self, head_dim: int) -> Ints:
+        """A head's elements, ordered so that the two of each pair are neighbours."""
+        order = np.arange(head_dim)
+        if not self.is_interleaved:
+            order[: 2 * self.pairs] = order[: 2 * self.pairs].reshape(2, -1).T.ravel()
+        return order
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One layer's keys and values. With a window, a token sees itself and the `window` - 1 before it."""
+
+    name: str
+    heads: int
+    head_dim: int
+    window: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What one recurrent op carries from a sequence's token to its next. At position 0 it is all zeros."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plain:
+    """An activation without settings. GELU is its tanh approximation."""
+
+    name: Literal["silu", "gelu"]
+
+
+@dataclass(frozen=True)
+class ClampedSwiGlu:
+    """g * sigmoid(alpha * g) * (up + 1), with g = min(gate, limit) and up held within the limit."""
+
+    name: Literal["clamped_swiglu"]
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class Squash:
+    """z = x * scale; then cap * tanh(z / cap) if there is a cap."""
+
+    name: Literal["squash"]
+    scale: float
+    cap: float | None

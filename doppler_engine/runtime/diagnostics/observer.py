@@ -1,0 +1,68 @@
+"""Adds the config's diagnostics to a graph, and reads what each step brings back."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from doppler_engine.backends.interface import Observations, Timing
+from doppler_engine.backends.step import TokenClass
+from doppler_engine.config.views import Diagnostics
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.observing import with_observers
+from doppler_engine.runtime.diagnostics.expert_load import ExpertLoad
+from doppler_engine.runtime.diagnostics.guard import Guard
+from doppler_engine.runtime.diagnostics.probes import Catch, Reading, find_taps
+from doppler_engine.runtime.scheduler import ScheduledStep, Sequence
+
+
+class TracedStep(NamedTuple):
+    number: int
+    token_class: TokenClass
+    tokens: int
+    timings: list[Timing]
+
+
+class Observer:
+    def __init__(self, settings: Diagnostics, graph: Graph, positions: int) -> None:
+        self._taps = find_taps(settings.probes, graph, positions)
+        self._guard = Guard(graph) if settings.finiteness_guard else None
+        checks = self._guard.checks.values() if self._guard else ()
+        self.graph = with_observers(graph, [*checks, *(record for tap in self._taps for record in tap.records)])
+        self.expert_load = ExpertLoad(self.graph)
+        self.trace: deque[TracedStep] = deque(maxlen=settings.trace.max_steps if settings.trace else 0)
+        self.on_readings: Callable[[dict[str, Any], Iterable[Reading]], None] = lambda names, readings: None
+        self._catches: dict[Sequence, Catch] = {}
+        self._steps = 0
+
+    def see(self, scheduled: ScheduledStep, observations: Observations) -> dict[Sequence, str]:
+        """Returns what the guard found. Tokens that ran past their sequence's end leave no trace."""
+        step, ledger = scheduled.step, observations.ledger
+        if observations.timings:
+            self.trace.append(TracedStep(self._steps, step.token_class, len(step.positions), observations.timings))
+        self._steps += 1
+        if not ledger.size:
+            return {}
+        ended = [member.slot for member in scheduled.members if member.has_ended]
+        self.expert_load.add(ledger[~np.isin(step.sequences, ended)] if ended else ledger)
+        findings = {}
+        for member, (start, stop) in (
+            zip(scheduled.members, step.spans(), strict=True) if self._taps or self._guard else ()
+        ):
+            if member.has_ended:
+                continue
+            outputs = step.outputs[(step.outputs >= start) & (step.outputs < stop)] - start
+            own = self.graph, ledger[start:stop], step.positions[start:stop], outputs
+            if self._taps:
+                self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(*own)
+            if self._guard and (finding := self._guard.finding(*own, len(member.prompt))):
+                findings[member] = finding
+        return findings
+
+    def hand_over(self, sequence: Sequence, names: dict[str, Any]) -> None:
+        if catch := self._catches.pop(sequence, None):
+            self.on_readings(names, catch.readings())
+
+    def forget(self, sequence: Sequence) -> None:
+        self._catches.pop(sequence, None)

@@ -1,0 +1,20 @@
+// Notes in the ledger whether a token's row has a NaN or an infinity. A workgroup takes one token.
+{% set threads = 128 %}
+{% include "fragments/observed.wgsl" %}
+{% include "fragments/workgroup_sum.wgsl" %}
+
+@compute @workgroup_size({{ threads }})
+fn main(invocation: Invocation) {
+    let row = group_index(invocation);
+    if row >= row_count() {
+        return;
+    }
+    var found = 0.0;
+    for (var column = invocation.thread; column < {{ columns }}u; column += {{ threads }}u) {
+        found += f32(!is_finite(x[row * {{ x_stride }}u + column]));
+    }
+    found = workgroup_sum(invocation.thread, found);
+    if invocation.thread == 0u {
+        note(token_of(row), 0u, min(found, 1.0));
+    }
+}

@@ -1,0 +1,39 @@
+// A short causal convolution of each channel over time: between two gates, or followed by SiLU.
+{% include "fragments/scan.wgsl" %}
+{% set ages = tap_count - 1 %}
+
+const CHANNELS = {{ channels }}u;
+
+{{ binding() }} var<storage, read> x: array<f32>;
+// As [age][channel], oldest first, and then the biases.
+{{ binding() }} var<storage, read> taps: array<f32>;
+// The latest inputs, as [sequence][age][channel].
+{{ binding() }} var<storage, read_write> history: array<f32>;
+{{ binding() }} var<storage, read_write> out: array<f32>;
+
+@compute @workgroup_size({{ threads }})
+fn main(invocation: Invocation) {
+    let walk = find_walk(invocation);
+    if walk.channel >= CHANNELS {
+        return;
+    }
+    let own = walk.sequence * {{ ages }}u * CHANNELS + walk.channel;
+{% for age in range(ages) %}
+    var input_{{ age }} = select(0.0, history[own + {{ age }}u * CHANNELS], walk.has_state);
+{% endfor %}
+    for (var token = walk.first_token; token < walk.end_token; token++) {
+        let row = token * {{ x_stride }}u + walk.channel;
+        let input_{{ ages }} = x[row + {{ x_start }}u]{{ " * x[row + %du]" % gates[0] if gates }};
+        var sum = taps[{{ tap_count }}u * CHANNELS + walk.channel];
+{% for age in range(tap_count) %}
+        sum = fma(taps[{{ age }}u * CHANNELS + walk.channel], input_{{ age }}, sum);
+{% endfor %}
+        out[token * {{ out_stride }}u + walk.channel] = {{ "sum * x[row + %du]" % gates[1] if gates else "times_sigmoid(sum, sum)" }};
+{% for age in range(ages) %}
+        input_{{ age }} = input_{{ age + 1 }};
+{% endfor %}
+    }
+{% for age in range(ages) %}
+    history[own + {{ age }}u * CHANNELS] = input_{{ age }};
+{% endfor %}
+}

@@ -1,0 +1,10 @@
+// A token's row holds the ids of its CHOSEN experts, then their weights. Member token * CHOSEN + rank is one of them.
+{{ binding() }} var<storage, read> choices: array<f32>;
+
+fn expert_of(member: u32) -> u32 {
+    return u32(choices[member / CHOSEN * {{ choices_stride }}u + member % CHOSEN]);
+}
+
+fn weight_of(token: u32, rank: u32) -> f32 {
+    return choices[token * {{ choices_stride }}u + CHOSEN + rank];
+}

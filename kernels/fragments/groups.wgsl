@@ -1,0 +1,12 @@
+// A step's choices, sorted by expert and cut into tiles.
+struct Group {
+    expert: u32,
+    first_member: u32,
+    members: u32,
+}
+
+struct Groups {
+    tile_count: u32,
+    tiles: array<Group, {{ batch.tokens * chosen }}>,
+    members: array<u32, {{ batch.tokens * chosen }}>,
+}

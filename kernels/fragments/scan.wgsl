@@ -1,0 +1,26 @@
+// A thread walks through one sequence's tokens for one of CHANNELS, with its state in registers. So it reads the
+// stored state before it writes it, and where a chunk ends changes no bit.
+{% include "fragments/common.wgsl" %}
+{% include "fragments/curves.wgsl" %}
+
+struct Walk {
+    channel: u32,
+    sequence: u32,
+    first_token: u32,
+    end_token: u32,
+    // Otherwise the sequence begins here, and the stored state is that of another.
+    has_state: bool,
+}
+
+// A spare thread gets a channel past the last.
+fn find_walk(invocation: Invocation) -> Walk {
+    let groups = (CHANNELS + {{ threads - 1 }}u) / {{ threads }}u;
+    let index = group_index(invocation) / groups;
+    if index >= batch.span_count {
+        return Walk(CHANNELS, 0u, 0u, 0u, false);
+    }
+    let channel = group_index(invocation) % groups * {{ threads }}u + invocation.thread;
+    let span = batch.spans[index];
+    let first = batch.tokens[span.first_token];
+    return Walk(channel, first.sequence, span.first_token, span.first_token + span.tokens, first.position > 0u);
+}

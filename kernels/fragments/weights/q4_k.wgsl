@@ -1,0 +1,2 @@
+{% set code_bits = 4 %}
+{% include "fragments/weights/with_minimum.wgsl" %}

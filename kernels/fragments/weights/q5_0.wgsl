@@ -1,0 +1,2 @@
+{% set code_bits = 5 %}
+{% include "fragments/weights/symmetric.wgsl" %}

@@ -1,0 +1,2 @@
+{% set code_bits = 8 %}
+{% include "fragments/weights/symmetric.wgsl" %}

@@ -1,0 +1,24 @@
+// The norm of a head, times SiLU of its gate. A workgroup takes one head of a token.
+{% set threads = 32 %}
+{% include "fragments/common.wgsl" %}
+{% include "fragments/curves.wgsl" %}
+{% include "fragments/head_norm.wgsl" %}
+
+{{ binding() }} var<storage, read> gain: array<f32>;
+{{ binding() }} var<storage, read> gate: array<f32>;
+{{ binding() }} var<storage, read_write> out: array<f32>;
+
+@compute @workgroup_size({{ threads }})
+fn main(invocation: Invocation) {
+    let token = group_index(invocation) / {{ heads }}u;
+    let first_column = group_index(invocation) % {{ heads }}u * HEAD_DIM;
+    if token >= batch.token_count {
+        return;
+    }
+    let start = token * {{ x_stride }}u + first_column;
+    let scale = inverse_head_rms(invocation.thread, start);
+    for (var element = invocation.thread; element < HEAD_DIM; element += {{ threads }}u) {
+        let z = gate[token * {{ gate_stride }}u + {{ gate_start }}u + first_column + element];
+        out[start + element] = x[start + element] * scale * gain[element] * times_sigmoid(z, z);
+    }
+}

@@ -1,0 +1,24 @@
+// The weighted sum of what a token's experts gave, in the order of their rank. A workgroup takes one token.
+{% set threads = 128 %}
+{% include "fragments/common.wgsl" %}
+{% include "fragments/chunk.wgsl" %}
+{% include "fragments/input.wgsl" %}
+{% include "fragments/choices.wgsl" %}
+{% include "fragments/output.wgsl" %}
+
+const CHOSEN = {{ chosen }}u;
+
+@compute @workgroup_size({{ threads }})
+fn main(invocation: Invocation) {
+    let token = group_index(invocation);
+    if token >= batch.token_count {
+        return;
+    }
+    for (var chunk = invocation.thread; chunk < CHUNKS; chunk += {{ threads }}u) {
+        var sum = Chunk();
+{% for rank in range(chosen) %}
+        sum = add_scaled(sum, load_x(token * CHOSEN + {{ rank }}u, chunk), weight_of(token, {{ rank }}u));
+{% endfor %}
+        store(token, chunk, sum);
+    }
+}
