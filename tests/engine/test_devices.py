@@ -133,7 +133,9 @@ def test_a_load_that_fails_half_way_frees_everything(method, call, device, confi
 def test_a_long_step_is_cut_into_short_submissions(device, configure, monkeypatch):
     sizes, submit = [], StepQueue.submit
     monkeypatch.setattr(
-        StepQueue, "submit", lambda queue, submissions, copies: (sizes.append(len(submissions)), submit(queue, submissions, copies))
+        StepQueue,
+        "submit",
+        lambda queue, submissions, copies: (sizes.append(len(submissions)), submit(queue, submissions, copies)),
     )
     config = configure(*PORTABLE, "backend.encoding=public", "backend.max_submit_gflop=0.002", "sampling.max_tokens=2")
     tiny.generate(config, [tiny.token_prompt(64)])
