@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from doppler_engine.config.views import Config
     from doppler_engine.experiments.run import Run, run
     from doppler_engine.runtime.engine import Engine
-    from doppler_engine.runtime.results import Result, Score
+    from doppler_engine.runtime.results import Result, Score, StructuredResult
 
 __all__ = [
     "Config",
@@ -23,6 +23,7 @@ __all__ = [
     "Run",
     "RunError",
     "Score",
+    "StructuredResult",
     "__version__",
     "load_config",
     "run",
@@ -35,6 +36,7 @@ _HOMES = {
     "Result": "runtime.results",
     "Run": "experiments.run",
     "Score": "runtime.results",
+    "StructuredResult": "runtime.results",
     "load_config": "config.load",
     "run": "experiments.run",
 }

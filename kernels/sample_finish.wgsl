@@ -5,6 +5,7 @@
 {{ binding() }} var<storage, read> logits: array<f32>;
 {{ binding() }} var<storage, read_write> counts: array<u32>;
 {{ binding() }} var<storage, read_write> last_drawn: array<u32>;
+{{ binding() }} var<storage, read_write> histograms: array<u32>;
 
 @compute @workgroup_size(256)
 fn main(invocation: Invocation) {
@@ -12,6 +13,10 @@ fn main(invocation: Invocation) {
     let output = group_index(invocation);
     if output >= batch.output_count {
         return;
+    }
+    // The next step's filters count from zero.
+    for (var bin = thread; bin < OUTPUT_BINS; bin += THREADS) {
+        histograms[output * OUTPUT_BINS + bin] = 0u;
     }
     let sequence = source_token(output).sequence;
     let own = own_slice(output, thread);

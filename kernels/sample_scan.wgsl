@@ -1,12 +1,18 @@
-// Applies bias and penalties to a slice, and finds its best logits and sums of exponentials.
+// Applies the mask, bias and penalties to a slice, and finds its best logits and sums of exponentials.
 {% include "fragments/sampling.wgsl" %}
 
+// Where it is on, an output can draw only the tokens whose bits are set.
+struct Mask {
+    is_on: u32,
+    bits: array<u32, (VOCABULARY + 31u) / 32u>,
+}
+
+{{ binding() }} var<storage, read> masks: array<Mask>;
 {{ binding() }} var<storage, read> logits: array<f32>;
 {{ binding() }} var<storage, read> biases: array<f32>;
 // Twice the times that a sequence has generated a token, plus one if the token is in its prompt.
 {{ binding() }} var<storage, read> counts: array<u32>;
 {{ binding() }} var<storage, read_write> adjusted: array<f32>;
-{{ binding() }} var<storage, read_write> histograms: array<u32>;
 
 fn adjust(raw: f32, sampling: Sampler, index: u32) -> f32 {
     var logit = raw;
@@ -31,15 +37,14 @@ fn main(invocation: Invocation) {
     }
     let sequence = source_token(output).sequence;
     let sampling = samplers[sequence];
-    for (var bin = slice * THREADS + thread; bin < OUTPUT_BINS; bin += SLICES * THREADS) {
-        histograms[output * OUTPUT_BINS + bin] = 0u;
-    }
+    let is_masked = masks[output].is_on != 0u;
 
     var raw_best = NOBODY;
     var adjusted_best = NOBODY;
     for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
         let raw = logits[output * STRIDE + id];
-        let logit = adjust(raw, sampling, sequence * VOCABULARY + id);
+        let is_banned = is_masked && (masks[output].bits[id / 32u] & (1u << (id % 32u))) == 0u;
+        let logit = select(adjust(raw, sampling, sequence * VOCABULARY + id), LOWEST, is_banned);
         adjusted[output * STRIDE + id] = logit;
         raw_best = better(checked(raw, id), raw_best);
         adjusted_best = better(Candidate(logit, id), adjusted_best);

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from doppler_engine.arrays import Floats
-from doppler_engine.config.views import Sampling
+from doppler_engine.config.views import Sampling, decided
 
 # With these two bounds a score stays finite at any temperature.
 MAX_INVERSE_TEMPERATURE = 1e30
@@ -27,12 +27,12 @@ class Sampler:
 
     @property
     def is_random(self) -> bool:
-        return self.settings.temperature > 0
+        return decided(self.settings.temperature) > 0
 
     @property
     def inverse_temperature(self) -> float:
         """0 stands for greedy."""
-        return min(1 / self.settings.temperature, MAX_INVERSE_TEMPERATURE) if self.is_random else 0.0
+        return min(1 / decided(self.settings.temperature), MAX_INVERSE_TEMPERATURE) if self.is_random else 0.0
 
     def top_k(self, vocabulary: int) -> int | None:
         """None where the filter would remove nothing that could be drawn; likewise `top_p`."""

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.arrays import Floats, Ints, Words, ceil_div
 from doppler_engine.backends.sampler import Sampler
 
 # Prompt tokens and generated tokens run on different kernels, so a step holds one class.
@@ -68,6 +68,9 @@ class Step:
     outputs: Ints  # the tokens from whose logits a token is drawn or scored
     targets: Ints  # when scoring, the token that follows each output; otherwise empty
     new_samplers: dict[int, Sampler]  # by sequence, for those that draw their first token in this step
+    masks: dict[
+        int, Words
+    ]  # by row of `outputs`, for those that are constrained: a bit for each token that it may draw
 
     def cache_slots(self, page_size: int) -> Ints:
         """As [token, pool]."""

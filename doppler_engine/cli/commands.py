@@ -74,7 +74,7 @@ def _run(options: argparse.Namespace) -> bool:
 def _sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
     from doppler_engine.config.sweep_load import load_sweep
-    from doppler_engine.experiments.check import check_records
+    from doppler_engine.experiments.check import check_input
     from doppler_engine.experiments.sweep.record import SweepRecord
     from doppler_engine.experiments.sweep.sweep import create_sweep, run_sweep
 
@@ -84,7 +84,7 @@ def _sweep(options: argparse.Namespace) -> bool:
         sweep = SweepRecord.open(options.resume)
     else:
         plan = load_sweep(*_config_arguments(options))
-        check_records(*(config for _, config in plan.jobs))
+        check_input(*(config for _, config in plan.jobs))
         if options.dry_run:
             list_jobs(plan)
             return True
@@ -99,7 +99,7 @@ def _check(options: argparse.Namespace) -> bool:
     from doppler_engine.config.load import load_with_prompts
     from doppler_engine.config.save import config_yaml
     from doppler_engine.config.sweep_load import describes_sweep, load_sweep
-    from doppler_engine.experiments.check import check_device, check_records
+    from doppler_engine.experiments.check import check_device, check_input
 
     file, overrides, prompts = _config_arguments(options)
     if describes_sweep(file, overrides):
@@ -107,7 +107,7 @@ def _check(options: argparse.Namespace) -> bool:
     else:
         configs = [load_with_prompts(file, overrides, prompts)]
         check_device(configs[0])
-    check_records(*configs)
+    check_input(*configs)
     print("---\n".join(map(config_yaml, configs)), end="")
     return True
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from doppler_engine.experiments.run import Run, Watcher
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Outcome, StructuredResult
 
 _FIGURES = (
     ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
@@ -26,7 +26,7 @@ _BENCH_FIGURES = (
 class RunDisplay(Watcher):
     def __init__(self, task: str) -> None:
         self._task = task
-        self._shows_text = task == "generate"
+        self._shows_text = task in ("generate", "structured")
         self._total = self._finished = 0
         self._line_is_open = False
         self._progress: Progress | None = None
@@ -50,6 +50,8 @@ class RunDisplay(Watcher):
     def result(self, result: Outcome) -> None:
         if self._shows_text:
             self.text("\n")
+        if isinstance(result, StructuredResult) and not result.valid:
+            print(f"not valid: {result.error}", file=sys.stderr)
         self._line_is_open = False
         self._finished += 1
         if self._progress:
@@ -68,7 +70,8 @@ class RunDisplay(Watcher):
                 error = metrics[f"{name}_stderr"]
                 print(f"{name} {metrics[name]:.4f}" + ("" if error is None else f" +/- {error:.4f}"))
         tokens = metrics["generated_tokens" if self._shows_text else "prompt_tokens"]
-        print("; ".join([f"{tokens:,} tokens", *speeds]), file=sys.stderr)
+        validity = [f"{metrics['valid_rate']:.1%} valid"] if "valid_rate" in metrics else []
+        print("; ".join([*validity, f"{tokens:,} tokens", *speeds]), file=sys.stderr)
 
     def __enter__(self) -> Self:
         return self

@@ -17,7 +17,14 @@ from doppler_engine.experiments.sweep.record import SweepRecord
 from doppler_engine.experiments.sweep.summary import Row
 from doppler_engine.experiments.sweep.sweep import best_row
 
-_HEADLINE_METRICS = ("accuracy", "perplexity", "mean_logprob", "prefill_tokens_per_second", "decode_tokens_per_second")
+_HEADLINE_METRICS = (
+    "accuracy",
+    "valid_rate",
+    "perplexity",
+    "mean_logprob",
+    "prefill_tokens_per_second",
+    "decode_tokens_per_second",
+)
 _HEADLINES_SHOWN = 3
 
 

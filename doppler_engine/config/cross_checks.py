@@ -34,13 +34,16 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _pool_holds_a_sequence,
         _kernels_suit_backend,
         _rules_are_usable,
+        _auto_has_a_source,
+        _one_form_decides_the_end,
+        _reasoning_leaves_room,
         _bench_fits,
         _windows_fit,
         _shard_exists,
         _probes_are_usable,
     ):
         try:
-            faults.extend(check(_Fields(tree, known)))
+            faults.extend(check(_Fields(tree, known + faults)))
         except _UnusableError:
             continue
     return faults
@@ -76,6 +79,27 @@ def _rules_are_usable(fields: _Fields) -> Iterator[Fault]:
             for side in ("tokens", "rows") if name == "tiled_product" else ():
                 if rule[side] % rule[f"thread_{side}"]:
                     yield Fault(f"{key}.{side}", f"must be a multiple of thread_{side}={rule[f'thread_{side}']}")
+
+
+def _auto_has_a_source(fields: _Fields) -> Iterator[Fault]:
+    for key in ("sampling.max_tokens", "sampling.temperature"):
+        if fields[key] == "auto" and fields["task.name"] != "structured":
+            yield Fault(key, "can be auto only with task=structured; give a number")
+
+
+def _one_form_decides_the_end(fields: _Fields) -> Iterator[Fault]:
+    given = [key for key in ("task.schema", "task.regex", "task.choices") if fields[key] is not None]
+    if not given:
+        yield Fault("task.schema", "is null, as are task.regex and task.choices; give one of the three")
+    yield from (Fault(key, f"cannot go with {given[0]}; set one of them to null") for key in given[1:])
+    if fields["sampling.stop"]:
+        yield Fault("sampling.stop", "must be [] with task=structured: a stop text would end an output half-way")
+
+
+def _reasoning_leaves_room(fields: _Fields) -> Iterator[Fault]:
+    reasoning, total = fields["task.reasoning.max_tokens"], fields["sampling.max_tokens"]
+    if reasoning is not None and total != "auto" and reasoning >= total:
+        yield Fault("task.reasoning.max_tokens", f"leaves none of sampling.max_tokens={total} for the answer")
 
 
 def _bench_fits(fields: _Fields) -> Iterator[Fault]:

@@ -113,10 +113,11 @@ def _apply(tree: Tree, origins: dict[str, str], path: list[str], value: Any) -> 
             node[name] = {}
         node = node[name if isinstance(node, dict) else int(name)]
     index = last if isinstance(node, dict) else int(last)
+    # As in Hydra, a mapping is merged into the one that is there. But two schemas merged would be neither.
+    is_merged = value and isinstance(value, dict) and path != ["task", "schema"]
     if value == _DELETE:
         del node[index]
-    elif value and isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(last), dict):
-        # As in Hydra, a mapping is merged into the one that is there.
+    elif is_merged and isinstance(node, dict) and isinstance(node.get(last), dict):
         for name, child in value.items():
             _apply(tree, origins, [*path, name], child)
     else:

@@ -8,6 +8,7 @@ from doppler_engine.config.tree import Tree
 
 PATH_KEYS = (
     ("task", "prompts"),
+    ("task", "schema"),
     ("model", "source"),
     ("model", "tokenizer"),
     ("model", "chat_template"),

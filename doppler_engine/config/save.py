@@ -21,4 +21,6 @@ def config_sha256(config: Config) -> str:
     """Where a run is saved is no part of what it is."""
     tree = to_tree(config)
     del tree["output"]
+    if isinstance(schema := tree["task"].get("schema"), dict):
+        tree["task"]["schema"] = json.dumps(schema)  # an output has its properties in the schema's order
     return hashlib.sha256(json.dumps(tree, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

@@ -18,7 +18,7 @@ from doppler_engine.config.schema import load_schema
 from doppler_engine.config.sweep_space import Dimension, Point, Space, draft_key, swept_choices
 from doppler_engine.config.sweep_views import SweepSettings
 from doppler_engine.config.tree import Tree, to_view
-from doppler_engine.config.views import Config
+from doppler_engine.config.views import CompletionTask, Config
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
 
@@ -72,7 +72,8 @@ def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> 
 def _warn_of_equal_jobs(space: Space, configs: list[Config]) -> None:
     idle = [key for key in space.keys if key in ("seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")]
     if idle and all(
-        config.task.name == "generate" and config.sampling and not config.sampling.temperature for config in configs
+        isinstance(config.task, CompletionTask) and config.sampling and not config.sampling.temperature
+        for config in configs
     ):
         log.warning("at sampling.temperature=0, sweeping %s changes no sample", " and ".join(idle))
 

@@ -70,6 +70,8 @@ def to_tree(view: Any) -> Any:
 
 def to_view(kind: Any, node: Any) -> Any:
     """Build a value of the annotated type `kind` from a tree that its schema has accepted."""
+    if kind is object and isinstance(node, dict | list):  # JSON of any shape, frozen all the way down
+        kind = Mapping[str, object] if isinstance(node, dict) else tuple[object, ...]
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return to_view(next(choice for choice in arguments if _fits(choice, node)), node)
@@ -89,4 +91,6 @@ def _fits(kind: Any, node: Any) -> bool:
         return node in get_args(kind)
     if get_origin(kind) is tuple:
         return isinstance(node, list)
+    if get_origin(kind) is Mapping:
+        return isinstance(node, dict)
     return isinstance(node, int | float if kind in (int, float) else kind)

@@ -2,9 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 Auto = Literal["auto"]
+T = TypeVar("T")
+
+
+def decided(value: T | Auto) -> T:
+    """For code that runs once every `auto` has been replaced."""
+    assert value != "auto"
+    return value
 
 
 @dataclass(frozen=True)
@@ -14,14 +21,36 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class GenerateTask:
-    name: Literal["generate"]
+class CompletionTask:
+    name: str
     prompts: tuple[str, ...] | str
     chat: bool
     samples: int
     chat_date: str | None
     match: Literal["exact", "contains", "regex"] | None
     shard: Shard | None
+
+
+@dataclass(frozen=True)
+class GenerateTask(CompletionTask):
+    name: Literal["generate"]
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    end: str
+    max_tokens: int | None
+
+
+@dataclass(frozen=True)
+class StructuredTask(CompletionTask):
+    name: Literal["structured"]
+    schema: Mapping[str, object] | str | None
+    regex: str | None
+    choices: tuple[str, ...] | None
+    max_whitespace: int
+    max_output_chars: int | Auto
+    reasoning: Reasoning | None
 
 
 @dataclass(frozen=True)
@@ -138,8 +167,8 @@ class WgslKernels:
 
 @dataclass(frozen=True)
 class Sampling:
-    max_tokens: int
-    temperature: float
+    max_tokens: int | Auto
+    temperature: float | Auto
     top_k: int | None
     top_p: float | None
     min_p: float | None
@@ -220,7 +249,7 @@ Kernels = AutoKernels | NumpyKernels | WgslKernels
 class Config:
     schema_version: int
     seed: int
-    task: GenerateTask | ScoreTask | BenchTask
+    task: GenerateTask | StructuredTask | ScoreTask | BenchTask
     model: Model
     backend: Backend
     kernels: Kernels

@@ -11,7 +11,12 @@ def check_device(config: Config) -> None:
         resolve_device(config, Decisions(), ONLY_WORKER)
 
 
-def check_records(*configs: Config) -> None:
+def check_input(*configs: Config) -> None:
+    _check_records(*configs)
+    _check_forms(*configs)
+
+
+def _check_records(*configs: Config) -> None:
     """Each prompts file is read once for each way in which it is used."""
     tasks = [config.task for config in configs if config.task.name != "bench"]
     for task in {
@@ -20,3 +25,10 @@ def check_records(*configs: Config) -> None:
         from doppler_engine.tasks.source import RecordSource
 
         RecordSource(task)
+
+
+def _check_forms(*configs: Config) -> None:
+    for task in dict.fromkeys(config.task for config in configs if config.task.name == "structured"):
+        from doppler_engine.runtime.constraint import form_of
+
+        form_of(task)

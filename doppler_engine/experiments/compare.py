@@ -7,6 +7,7 @@ from itertools import zip_longest
 from pathlib import PurePath
 from typing import Any
 
+from doppler_engine.config.save import config_sha256
 from doppler_engine.config.tree import to_tree
 from doppler_engine.config.views import Config
 from doppler_engine.experiments.folder import result_line
@@ -37,7 +38,9 @@ def tree_changes(old: Any, new: Any, key: str = "") -> list[str]:
 
 
 def config_changes(old: Config, new: Config) -> list[str]:
-    return tree_changes(to_tree(old) | {"output": None}, to_tree(new) | {"output": None})
+    changes = tree_changes(to_tree(old) | {"output": None}, to_tree(new) | {"output": None})
+    is_reordered = not changes and config_sha256(old) != config_sha256(new)
+    return ["task.schema: its keys are in another order"] if is_reordered else changes
 
 
 def changed_file(path: object, old: str, new: str) -> str:

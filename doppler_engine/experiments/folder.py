@@ -15,7 +15,7 @@ from doppler_engine.config.save import config_sha256
 from doppler_engine.config.views import Config
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.experiments.files import read_stored, writing
-from doppler_engine.runtime.results import Outcome, Result, Score
+from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult
 
 CONFIG = "config.yaml"
 RESULTS = "results.jsonl"
@@ -56,7 +56,8 @@ def read_results(path: Path) -> Iterator[Outcome]:
             for number, line in enumerate(file, start=1):
                 try:
                     fields = json.loads(line)
-                    outcome = Result(**fields) if "finish_reason" in fields else Score(**fields)
+                    kind = StructuredResult if "output" in fields else Result if "finish_reason" in fields else Score
+                    outcome = kind(**fields)
                 except (ValueError, TypeError) as error:
                     raise InputError(f"{path}, line {number} is damaged") from error
                 yield outcome

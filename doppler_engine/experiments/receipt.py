@@ -75,7 +75,9 @@ def broken_off(receipt: Receipt, status: Literal["failed", "interrupted"], error
 
 @cache
 def _packages() -> dict[str, str]:
-    versions = {name: metadata.version(name) for name in ("jinja2", "numpy", "tokenizers", "wgpu")}
+    versions = {
+        name: metadata.version(name) for name in ("jinja2", "jsonschema", "llguidance", "numpy", "tokenizers", "wgpu")
+    }
     return {"python": platform.python_version(), "doppler-engine": __version__, **versions}
 
 

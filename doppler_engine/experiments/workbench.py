@@ -8,7 +8,7 @@ from typing import Any
 
 from doppler_engine.artifacts.checkpoint import SMALL_FILES
 from doppler_engine.artifacts.digests import Digests
-from doppler_engine.config.views import Config
+from doppler_engine.config.views import CompletionTask, Config
 from doppler_engine.experiments.compare import changed_file
 from doppler_engine.experiments.receipt import Receipt, open_receipt
 from doppler_engine.runtime.loaded_model import LoadedModel
@@ -66,6 +66,6 @@ class Workbench:
 
 def _make_task(setup: Setup) -> Task:
     settings = setup.config.task
-    if settings.name == "generate":
+    if isinstance(settings, CompletionTask):
         return Generate(setup, settings)
     return ScoreTexts(setup, settings) if settings.name == "score" else Bench(setup, settings)

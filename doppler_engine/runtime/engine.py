@@ -4,13 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Self
 
-from doppler_engine.config.views import Config
-from doppler_engine.errors import InputError, refuse
+from doppler_engine.config.views import CompletionTask, Config
+from doppler_engine.errors import InputError, RunError, refuse
+from doppler_engine.runtime.completions import completion_maker
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.prompts import Prompt, prepare_prompt
 from doppler_engine.runtime.records import PROMPT_RECORD, Record, located
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.results import Result, StructuredResult
 from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.setup import prepare
 
@@ -25,11 +26,12 @@ class Engine:
         with ExitStack() as resources:
             residence = resources.enter_context(closing(Residence()))
             setup = prepare(config, residence)
-            if setup.config.task.name != "generate":
-                raise refuse("task", f"an Engine needs task=generate; run task={setup.config.task.name} with run()")
+            if not isinstance(task := setup.config.task, CompletionTask):
+                raise refuse("task", f"an Engine needs task=generate or structured; run task={task.name} with run()")
             if config.diagnostics.probes or config.diagnostics.trace:
                 raise refuse("diagnostics", "probes and traces are saved in a run folder; use run()")
-            self._task = setup.config.task
+            self._task = task
+            self._completion = completion_maker(setup)
             self._model = resources.enter_context(closing(LoadedModel(setup, residence)))
             self._resources = resources.pop_all()
 
@@ -43,15 +45,20 @@ class Engine:
         if isinstance(prompts, str | Mapping):
             raise InputError("generate() takes a list of prompts; put a single one in brackets")
         prepared = [self._prepare(prompt, index) for index, prompt in enumerate(prompts)]
-        samples = (
-            Completion(self._model.setup, prompt, index) for prompt in prepared for index in range(self._task.samples)
-        )
+        samples = (self._completion(prompt, index) for prompt in prepared for index in range(self._task.samples))
         return [event for event in self._model.batcher.run(samples) if isinstance(event, Result)]
 
     def stream(self, prompt: str | Record) -> Iterator[str]:
-        """The text of the prompt's first sample, piece by piece. Dropping the iterator stops the generation."""
-        sample = Completion(self._model.setup, self._prepare(prompt, 0), 0)
-        return (event for event in self._model.batcher.run([sample]) if isinstance(event, str))
+        """The text of the prompt's first sample, piece by piece. Dropping the iterator stops the generation.
+
+        A structured output that turns out not to be valid ends in a RunError.
+        """
+        return self._pieces(self._completion(self._prepare(prompt, 0), 0))
+
+    def _pieces(self, sample: Completion) -> Iterator[str]:
+        yield from (event for event in self._model.batcher.run([sample]) if isinstance(event, str))
+        if isinstance(sample.result, StructuredResult) and not sample.result.valid:
+            raise RunError(f"the output is not valid: {sample.result.error}")
 
     def _prepare(self, prompt: str | Record, index: int) -> Prompt:
         with located(f"prompt {index}"):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
+FinishReason = Literal["stop", "length", "invalid"]
+
 
 class TopLogprob(TypedDict):
     token_id: int
@@ -22,10 +24,21 @@ class Result:
     logprobs: list[float]
     top_logprobs: list[list[TopLogprob]] | None
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     expected: list[str] | None
     correct: bool | None
     metadata: Any
+
+
+@dataclass(frozen=True)
+class StructuredResult(Result):
+    """One sample of task=structured. Its `text` is the answer, without the reasoning."""
+
+    output: Any
+    valid: bool
+    error: str | None
+    reasoning: str | None
+    reasoning_finish_reason: Literal["stop", "length"] | None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """What the batcher works on: a sequence, and what becomes of the tokens that it draws or scores."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from doppler_engine.backends.sampler import Sampler, noise_key
 from doppler_engine.backends.step import Draws
+from doppler_engine.config.views import decided
 from doppler_engine.runtime.prompts import Prompt
-from doppler_engine.runtime.results import Result, TopLogprob
+from doppler_engine.runtime.results import FinishReason, Result, TopLogprob
 from doppler_engine.runtime.scheduler import Sequence
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.text.stream import Detokenizer, StopFilter
@@ -60,7 +61,7 @@ class Completion(Sample[Result]):
         sampler = Sampler(sampling, tokens, noise_key(setup.config.seed, tokens, prompt.stream, index))
         room = setup.config.kv_cache.max_seq_len - len(tokens)
         super().__init__(
-            Sequence(tokens, sampler, min(sampling.max_tokens, room), []), {"id": prompt.id, "sample": index}
+            Sequence(tokens, sampler, min(decided(sampling.max_tokens), room), []), {"id": prompt.id, "sample": index}
         )
         self.prompt = prompt
         self._index = index
@@ -78,7 +79,7 @@ class Completion(Sample[Result]):
     def accept(self, draws: Draws, row: int) -> None:
         token = int(draws.token_ids[row])
         if token in self._stop_token_ids:
-            self._finish("stop")
+            self.result = self._result("stop")
             return
         self._token_ids.append(token)
         self._logprobs.append(float(draws.logprobs[row]))
@@ -86,20 +87,24 @@ class Completion(Sample[Result]):
             pairs = zip(draws.top_token_ids[row].tolist(), draws.top_logprobs[row].tolist(), strict=True)
             self._top_logprobs.append([TopLogprob(token_id=top, logprob=logprob) for top, logprob in pairs])
         self._token_texts.append(self._detokenizer.push(token))
-        self._release(self._stop_filter.push(self._token_texts[-1]))
-        if self._stop_filter.stopped:
-            self._finish("stop")
+        if reason := self._take(token, self._token_texts[-1]):
+            self.result = self._result(reason)
         elif len(self._token_ids) == self.sequence.max_draws:
-            self._finish("length")
+            self.result = self._result("length")
+
+    def _take(self, token: int, piece: str) -> FinishReason | None:
+        """Release what can be of a token's text, and say if that ends the sample."""
+        self._release(self._stop_filter.push(piece))
+        return "stop" if self._stop_filter.stopped else None
 
     def _release(self, piece: str) -> None:
         if piece:
             self.pieces.append(piece)
 
-    def _finish(self, reason: Literal["stop", "length"]) -> None:
+    def _result(self, reason: FinishReason) -> Result:
         self._release(self._stop_filter.flush())
         text, expected = "".join(self.pieces), self.prompt.expected
-        self.result = Result(
+        return Result(
             id=self.prompt.id,
             sample=self._index,
             prompt=self.prompt.text,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from doppler_engine.arrays import Words
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import LAST_DRAWN, Capacity, Step, TokenClass
 from doppler_engine.runtime.pages import prefix_keys
@@ -20,6 +21,7 @@ class Sequence:
     sampler: Sampler | None
     max_draws: int
     targets: list[int]
+    mask: Words | None = None  # the tokens that the next draw may give; its sample renews it after each one
     slot: int = -1
     page_keys: list[bytes] = field(default_factory=list)
     scheduled: int = 0  # positions that are cached or in a step
@@ -98,6 +100,9 @@ class Scheduler:
         active = [
             sequence for sequence in self.running if not sequence.has_ended and sequence.scheduled < sequence.positions
         ]
+        # A mask follows from the token before it. All wait for that, since a split batch would read the weights twice.
+        if any(sequence.mask is not None and sequence.steps_in_flight for sequence in active):
+            return None
         return self._step(
             "generated", [(sequence, self._advance(sequence, 1)) for sequence in active], [LAST_DRAWN] * len(active)
         )
@@ -136,6 +141,7 @@ class Scheduler:
             outputs=np.array(outputs, np.int64),
             targets=np.array(targets, np.int64),
             new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
+            masks={row: sequence.mask for row, sequence in enumerate(drawing) if sequence.mask is not None},
         )
         return ScheduledStep(step, [sequence for sequence, _ in shares], drawing)
 

@@ -7,7 +7,7 @@ from typing import Any
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.backends.step import Capacity
 from doppler_engine.config.load import revalidate
-from doppler_engine.config.views import Config, Sampling
+from doppler_engine.config.views import CompletionTask, Config, Sampling
 from doppler_engine.errors import ConfigError, Fault, InputError
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.decoder import build_decoder
@@ -17,6 +17,7 @@ from doppler_engine.models.weights import Layout, Weights
 from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_chat_template, load_tokenizer
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
+from doppler_engine.runtime.json_head import left_to_json_head
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.tokenizer import Tokenizer
@@ -91,6 +92,8 @@ def prepare(config: Config, residence: Residence) -> Setup:
             token for token in end_of_sequence_ids(checkpoint, settings, tokenizer) if 0 <= token < spec.vocabulary
         )
         decide("sampling", "stop_token_ids", ends, "the checkpoint's end-of-sequence tokens")
+    for setting in left_to_json_head(config, checkpoint):
+        decide(*setting)
     if config.kv_cache.max_seq_len > spec.context:
         decide(
             "kv_cache",
@@ -103,7 +106,7 @@ def prepare(config: Config, residence: Residence) -> Setup:
             decide("kv_cache", "prefix_cache", False, "probes need every token to be computed")
         elif spec.is_recurrent:
             decide("kv_cache", "prefix_cache", False, "pages do not hold a recurrent layer's state")
-    if config.task.name == "generate" and config.task.chat_date == "auto":
+    if isinstance(config.task, CompletionTask) and config.task.chat_date == "auto":
         decide("task", "chat_date", date.today().isoformat(), "today")
     revalidate(config)
     return Setup(config, decisions, checkpoint, layout, spec, tokenizer, load_chat_template(config.model, checkpoint))

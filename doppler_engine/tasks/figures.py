@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.runtime.results import Outcome, Result, Score
+from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult
 
 
 class _Mean:
@@ -51,6 +51,8 @@ def _of_samples(samples: list[Result]) -> Iterator[tuple[str, float]]:
     yield "stop_rate", fmean(sample.finish_reason == "stop" for sample in samples)
     if logprobs := [logprob for sample in samples for logprob in sample.logprobs]:
         yield "mean_logprob", fmean(logprobs)
+    if validity := [sample.valid for sample in samples if isinstance(sample, StructuredResult)]:
+        yield "valid_rate", fmean(validity)
     if samples[0].correct is not None:
         yield "accuracy", fmean(bool(sample.correct) for sample in samples)
 

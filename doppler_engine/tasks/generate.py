@@ -1,16 +1,17 @@
-"""task=generate"""
+"""task=generate, and task=structured, whose completions are constrained."""
 
 import logging
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 from doppler_engine.backends.sampler import noise_key
-from doppler_engine.config.views import GenerateTask
+from doppler_engine.config.views import GenerateTask, StructuredTask, decided
+from doppler_engine.runtime.completions import completion_maker
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.prompts import Prompt, prepare_prompt
 from doppler_engine.runtime.records import located
 from doppler_engine.runtime.results import Result
-from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.tasks.source import RecordSource
 from doppler_engine.tasks.task import Task
@@ -19,14 +20,17 @@ log = logging.getLogger(__name__)
 
 
 class Generate(Task):
-    def __init__(self, setup: Setup, settings: GenerateTask) -> None:
+    def __init__(self, setup: Setup, settings: GenerateTask | StructuredTask) -> None:
         self._setup = setup
         self._settings = settings
         self._source = RecordSource(settings)
+        self._completion = completion_maker(setup)
         self.input_files = self._source.files
+        if settings.name == "structured" and isinstance(settings.schema, str):
+            self.input_files += (Path(settings.schema),)
         noises = [noise_key(0, prompt.token_ids, prompt.stream, 0) for prompt in self._prompts()]
         self.sample_count = len(noises) * settings.samples
-        if (repeats := len(noises) - len(set(noises))) and setup.sampling.temperature > 0:
+        if (repeats := len(noises) - len(set(noises))) and decided(setup.sampling.temperature) > 0:
             log.warning(
                 "%d of the prompts repeat an earlier one and will get the same samples; "
                 "for different ones, use task.samples or give each record its own `stream`",
@@ -41,6 +45,4 @@ class Generate(Task):
 
     def run(self, model: LoadedModel, wanted: range) -> Iterator[str | Result]:
         samples = ((prompt, index) for prompt in self._prompts() for index in range(self._settings.samples))
-        return model.batcher.run(
-            Completion(self._setup, *sample) for sample in islice(samples, wanted.start, wanted.stop)
-        )
+        return model.batcher.run(self._completion(*sample) for sample in islice(samples, wanted.start, wanted.stop))

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from doppler_engine.config.views import GenerateTask, ScoreTask
+from doppler_engine.config.views import CompletionTask, ScoreTask
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.prompts import expected_of
 from doppler_engine.runtime.records import PROMPT_RECORD, SCORE_RECORD, Record, located
@@ -21,16 +21,16 @@ class Entry(NamedTuple):
 class RecordSource:
     """Making one checks the form of every record. A file is read again on each pass, and never held in memory."""
 
-    def __init__(self, task: GenerateTask | ScoreTask) -> None:
+    def __init__(self, task: CompletionTask | ScoreTask) -> None:
         self._prompts = task.prompts
-        self._kind = PROMPT_RECORD if task.name == "generate" else SCORE_RECORD
+        self._kind = PROMPT_RECORD if isinstance(task, CompletionTask) else SCORE_RECORD
         self.files = (Path(task.prompts),) if isinstance(task.prompts, str) else ()
         ids: set[str | int] = set()
         for origin, number, record in self._entries(0, None):
             if (name := record.get("id", number)) in ids:
                 raise InputError(f"{origin}: an earlier record has the id {name!r} too")
             ids.add(name)
-            if task.name == "generate":
+            if isinstance(task, CompletionTask):
                 with located(origin):
                     expected_of(task, record)
         if not ids:

@@ -22,6 +22,7 @@ class Tokenizer:
         except Exception as error:  # the package raises nothing more specific
             raise InputError(f"{origin} is not a usable tokenizer: {error}") from error
         self._tokenizer = loaded
+        self.definition = definition  # llguidance reads this text itself
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)

@@ -25,8 +25,8 @@ struct Sampler {
     frequency_penalty: f32,
 }
 
-// "Raw" is the model's own logit, and "adjusted" is after bias and penalties. A sum is of exponentials, relative
-// to the slice's best; the adjusted one is at the sampler's temperature.
+// "Raw" is the model's own logit, and "adjusted" is after the mask, bias and penalties. A sum is of exponentials,
+// relative to the slice's best; the adjusted one is at the sampler's temperature.
 struct Slice {
     raw_best: Candidate,
     adjusted_best: Candidate,

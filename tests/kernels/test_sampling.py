@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from doppler_engine.arrays import round_up
 from doppler_engine.backends.numpy.noise import gumbel, threefry
 from doppler_engine.backends.sampler import Sampler, noise_key
 from tests.kernels.cases import embedded
@@ -24,8 +25,11 @@ def sampler(seed=0, prompt=(), **settings):
     return Sampler(replace(STOCK.sampling, **settings), prompt, noise_key(seed, prompt, 0, 0))
 
 
-def draw(device, logits, samplers, steps=1, top_logprobs=0):
-    """Each sampler's draws from the same logits, as a list of steps for each batch."""
+def draw(device, logits, samplers, steps=1, top_logprobs=0, allowed=()):
+    """Each sampler's draws from the same logits, as a list of steps for each batch.
+
+    `allowed` has, for each of the first steps, the tokens that some of the rows are held to.
+    """
     graph, x = embedded(tensor(np.array([logits], np.float32)))
     graph.select_outputs("logits", x)
     sizes = capacity(sequences=BATCH, prompt_tokens=BATCH, positions=8, page_size=8, top_logprobs=top_logprobs)
@@ -43,10 +47,16 @@ def draw(device, logits, samplers, steps=1, top_logprobs=0):
                         list(batch),
                         [[[0]]] * len(batch),
                         {} if position else batch,
+                        masks(allowed[position], len(logits)) if position < len(allowed) else {},
                     )
                 )
                 drawn.append(plan.collect())
     return drawn
+
+
+def masks(allowed, vocabulary):
+    bits = {row: np.isin(np.arange(round_up(vocabulary, 32)), token_ids) for row, token_ids in allowed.items()}
+    return {row: np.packbits(row_bits, bitorder="little").view(np.uint32) for row, row_bits in bits.items()}
 
 
 def tokens(device, logits, samplers, steps=1):
@@ -119,8 +129,10 @@ def test_a_real_vocabulary_gives_the_same_draws_on_both_backends(adapter):
         {"temperature": 1.0, "top_k": 3, "logit_bias": {151_935: 50.0, 0: 50.0}, "frequency_penalty": 1.0},
     ]
     samplers = [sampler(seed, (1, 2), **mix) for seed, mix in enumerate(mixes)]
+    allowed = [{}, {}, {}, {0: [151_935], 2: range(0, 151_936, 7), 4: range(70_000, 70_100)}]
     for cpu, gpu in zip(
-        *(draw(device, logits, samplers, 3, 20) for device in (STOCK, on_gpu(KERNEL_SETS["portable"]))), strict=True
+        *(draw(device, logits, samplers, 4, 20, allowed) for device in (STOCK, on_gpu(KERNEL_SETS["portable"]))),
+        strict=True,
     ):
         assert gpu.token_ids.tolist() == cpu.token_ids.tolist()
         assert (
@@ -179,6 +191,22 @@ def test_bias_comes_before_penalties_and_leaves_logprobs_raw(device):
     )
     assert draws.token_ids.tolist() == [2, 1]
     np.testing.assert_allclose(draws.logprobs, logits[[2, 1]] - np.log(np.exp(logits).sum()), atol=1e-6)
+
+
+def test_a_mask_acts_before_bias_and_filters_on_its_own_row_and_step(device):
+    logits, kept = uniform(4, 40) * 2, [3, 31, 32, 39]
+    logits[17] = 1e4
+    mixes = [{}, {"temperature": 1000.0}, {"temperature": 1.0, "top_k": 2}, {"temperature": 1.0, "top_k": 30}]
+    mixes += [{"temperature": 2.0, "top_p": 0.6}, {"temperature": 1.0, "min_p": 0.5}]
+    samplers = [sampler(seed, logit_bias={17: 100.0}, **mixes[seed % len(mixes)]) for seed in range(BATCH)]
+    held, free = draw(device, logits, samplers, 2, 1, [dict.fromkeys(range(1, BATCH), kept)])
+    # The same draws as if the other tokens were hopeless in the first place.
+    expected = tokens(STOCK, np.where(np.isin(np.arange(40), kept), logits, -1e9), samplers)
+    assert held.token_ids.tolist() == [17, *expected[1:]]
+    assert set(expected) == set(kept)
+    np.testing.assert_allclose(held.logprobs, logits[held.token_ids] - 1e4, rtol=1e-6)
+    assert (held.top_token_ids == 17).all()
+    assert set(free.token_ids[:: len(mixes)].tolist()) == {17}
 
 
 def test_a_sequence_slot_keeps_nothing_from_its_last_sampler(device):

@@ -68,13 +68,13 @@ def dispatches_of(graph, sizes, kernels, token_class):
     )
 
 
-def step(token_class, token_ids, positions, sequences, page_tables, samplers):
+def step(token_class, token_ids, positions, sequences, page_tables, samplers, masks=()):
     """A step in which every token is an output."""
     arrays = (
         np.array(values, np.int64)
         for values in (token_ids, positions, sequences, page_tables, range(len(token_ids)), ())
     )
-    return Step(token_class, *arrays, samplers)
+    return Step(token_class, *arrays, samplers, dict(masks))
 
 
 def logits_of(config, graph, sizes, steps):

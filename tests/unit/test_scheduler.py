@@ -4,6 +4,7 @@ import random
 from collections import deque
 from itertools import product
 
+import numpy as np
 import pytest
 
 from doppler_engine.backends.sampler import Sampler
@@ -100,6 +101,21 @@ def test_a_prompt_longer_than_the_window_resumes_from_its_last_pages():
             scheduler.complete(scheduled)
         scheduler.end(each)
     assert scheduler.cached_tokens == 40
+
+
+def test_a_batch_waits_whole_for_a_constrained_token_while_prompts_run_ahead():
+    scheduler = Scheduler(capacity(sequences=2, prompt_tokens=2, pages=2), prefix_cache=False)
+    scheduler.add(free := sequence([1, 1], 3))
+    scheduler.add(held := sequence([2, 2], 3))
+    held.mask = np.array([5], np.uint32)
+    first, second = scheduler.next_step(), scheduler.next_step()
+    assert (first.step.masks, second.step.masks) == ({}, {0: held.mask})
+    scheduler.complete(first)
+    assert scheduler.next_step() is None
+    scheduler.complete(second)
+    held.mask = np.array([6], np.uint32)
+    third = scheduler.next_step()
+    assert (third.drawing, third.step.masks, scheduler.next_step()) == ([free, held], {1: held.mask}, None)
 
 
 def test_pages_stay_taken_until_the_steps_in_flight_have_ended():

@@ -11,6 +11,7 @@ from doppler_engine.bundled import SCHEMAS
 from doppler_engine.config import migrate
 from doppler_engine.config.schema import load_schema
 from doppler_engine.config.sweep_views import SweepSettings
+from doppler_engine.config.tree import get_at
 from tests.support import config_reference
 
 
@@ -31,7 +32,8 @@ def test_a_schema_is_valid_and_gives_no_default(name):
 
 def assert_same_fields(view, schema):
     if "$ref" in schema:
-        schema = load_schema(schema["$ref"])
+        name, *path = schema["$ref"].replace("#", "").split("/")
+        schema = get_at(load_schema(name), path)
     if "anyOf" in schema or (type(None) in get_args(view) and "properties" in schema):
         for choice in schema.get("anyOf", [schema]):
             if "properties" in choice:
@@ -66,6 +68,11 @@ def test_views_have_the_schemas_fields_all_required_and_described():
 @pytest.mark.parametrize(("view", "name"), [(de.Result, "result.json"), (de.Score, "score.json")])
 def test_a_result_has_the_fields_of_its_schema(view, name):
     assert [field.name for field in dataclasses.fields(view)] == load_schema(name)["required"]
+
+
+def test_a_structured_result_has_the_optional_fields_too():
+    fields = dataclasses.fields(de.StructuredResult)
+    assert [field.name for field in fields] == list(load_schema("result.json")["properties"])
 
 
 def test_there_is_a_migration_for_each_earlier_version():

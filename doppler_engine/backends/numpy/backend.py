@@ -114,7 +114,7 @@ class NumpyPlan(Plan):
                 token = int(step.targets[row])
             else:
                 sequence = int(step.sequences[source])
-                token = self._samplers[sequence].draw(logits, int(step.positions[source]) + 1)
+                token = self._samplers[sequence].draw(logits, int(step.positions[source]) + 1, step.masks.get(row))
                 self._last_drawn[sequence] = token
             logprobs = log_softmax(logits)
             draws.token_ids[row] = token

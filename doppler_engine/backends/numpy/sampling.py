@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from doppler_engine.arrays import Floats, Ints
+from doppler_engine.arrays import Floats, Ints, Words
 from doppler_engine.backends.numpy.noise import gumbel
 from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
 
@@ -15,7 +15,10 @@ class SequenceSampler:
         self._seen = np.zeros(vocabulary, bool)
         self._seen[list(sampler.prompt)] = True
 
-    def draw(self, logits: Floats, position: int) -> int:
+    def draw(self, logits: Floats, position: int, mask: Words | None) -> int:
+        if mask is not None:
+            allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+            logits = np.where(allowed, logits, np.float32(-np.inf))
         adjusted = self._adjusted(logits)
         token = self._gumbel_max(adjusted, position) if self._sampler.is_random else int(adjusted.argmax())
         self._counts[token] += 1

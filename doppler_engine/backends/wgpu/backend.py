@@ -158,9 +158,8 @@ class WgpuPlan(Plan):
     def submit(self, step: Step) -> None:
         layout, write = self._contexts[step.token_class].layout, self._device.handle.queue.write_buffer
         with gpu_errors("running a step"):
-            for sequence, sampler in step.new_samplers.items():
-                for spec, offset, data in self._readout.begin(sequence, sampler):
-                    write(self._buffers[spec], offset, data)
+            for spec, offset, data in self._readout.uploads(step):
+                write(self._buffers[spec], offset, data)
             words, counts = layout.encode(step)
             write(self._buffers[layout.buffer], 0, words)
             shape = StepShape._make((*counts, *self._readout.needs(step)))

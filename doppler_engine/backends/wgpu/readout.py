@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import Capacity, Draws, Step
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, padded, working_buffer
 from doppler_engine.backends.wgpu.shaders import specialise
@@ -29,8 +28,8 @@ class Readout(ABC):
     @abstractmethod
     def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]: ...
 
-    def begin(self, sequence: int, sampler: Sampler) -> Iterable[Upload]:
-        """The uploads that give `sequence` to a new sampler."""
+    def uploads(self, step: Step) -> Iterable[Upload]:
+        """What these kernels need on the device before the step runs."""
         return ()
 
     def needs(self, step: Step) -> list[bool]:

@@ -1,4 +1,4 @@
-"""The host's side of the sampling kernels: their buffers, and what a new sequence uploads."""
+"""The host's side of the sampling kernels: their buffers, and what a step uploads to them."""
 
 import struct
 from collections.abc import Callable, Iterator
@@ -27,10 +27,13 @@ class Sampling(Readout):
         super().__init__(vocabulary, capacity, capacity.sequences)
         self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))
         self._slices = ceil_div(vocabulary, self._slice_length)
+        self._mask_words = 1 + ceil_div(vocabulary, 32)
+        self._masked_rows = 0  # on the device, no row from this one on has a mask
         bytes_per_sequence = {
             "samplers": _SAMPLER.size,
             "biases": 4 * vocabulary,
             "counts": 4 * vocabulary,
+            "masks": 4 * self._mask_words,
             "adjusted": 4 * padded(vocabulary),
             "slices": _SLICE_BYTES * self._slices,
             "histograms": 4 * 2 * _ROUNDS * _THREADS,
@@ -72,7 +75,18 @@ class Sampling(Readout):
             stage("sample_finish", 1, lambda shape: True, top_logprobs=self._top_logprobs),
         ]
 
-    def begin(self, sequence: int, sampler: Sampler) -> Iterator[Upload]:
+    def uploads(self, step: Step) -> Iterator[Upload]:
+        for sequence, sampler in step.new_samplers.items():
+            yield from self._begin(sequence, sampler)
+        if step.masks or self._masked_rows:
+            masked_rows = max(step.masks, default=-1) + 1
+            table = np.zeros((max(masked_rows, self._masked_rows), self._mask_words), np.uint32)
+            for row, mask in step.masks.items():
+                table[row, 0], table[row, 1:] = True, mask
+            self._masked_rows = masked_rows
+            yield self._buffers["masks"], 0, table
+
+    def _begin(self, sequence: int, sampler: Sampler) -> Iterator[Upload]:
         settings, bias = sampler.settings, sampler.bias(self._vocabulary)
         top_k = sampler.top_k(self._vocabulary) or 0
         top_p = max(sampler.top_p, _SMALLEST_TOP_P) if sampler.top_p else 0.0

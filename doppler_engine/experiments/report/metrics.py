@@ -6,7 +6,15 @@ from dataclasses import dataclass
 from doppler_engine.config.schema import load_schema
 from doppler_engine.experiments.report.values import Row, is_number, number_text
 
-_LEADING = ("accuracy", "accuracy_per_byte", "perplexity", "mean_logprob", "tokens_per_sample", "stop_rate")
+_LEADING = (
+    "accuracy",
+    "accuracy_per_byte",
+    "valid_rate",
+    "perplexity",
+    "mean_logprob",
+    "tokens_per_sample",
+    "stop_rate",
+)
 _COST_ENDINGS = ("_per_second", "_seconds", "_bytes", "_tokens", "samples")
 _NOT_METRICS = ("job", "format_version")
 

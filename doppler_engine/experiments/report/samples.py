@@ -12,7 +12,7 @@ from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.spread import SEED, grouped
 from doppler_engine.experiments.report.tokens import Shaded, shaded
 from doppler_engine.experiments.report.values import Row, evenly, number_text, settings_text
-from doppler_engine.runtime.results import Outcome, Result, Score
+from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult
 
 MOST_CARDS = 12
 MOST_RECORDS = 50
@@ -136,4 +136,7 @@ def _card(outcome: Outcome, is_chosen: bool, title: str, settings: str = "") -> 
         return Card(title, settings, tokens.context, None, tokens, badges, summary)
     badges = [] if outcome.correct is None else [("correct", "good") if outcome.correct else ("wrong", "bad")]
     ending = "stopped" if outcome.finish_reason == "stop" else "hit the length limit"
+    if isinstance(outcome, StructuredResult):
+        badges.append(("valid", "good") if outcome.valid else ("not valid", "bad"))
+        ending = outcome.error or ending
     return Card(title, settings, outcome.prompt, outcome.expected, tokens, badges, f"{summary} · {ending}")

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from doppler_engine.artifacts.sources import is_hub_id, open_checkpoint
-from doppler_engine.config.views import Config, Output
+from doppler_engine.config.views import CompletionTask, Config, Output
 from doppler_engine.errors import InputError
 
 
@@ -17,7 +17,7 @@ class Freezer:
 
     def frozen(self, config: Config) -> Config:
         task, model = config.task, config.model
-        if task.name == "generate" and task.chat_date == "auto":
+        if isinstance(task, CompletionTask) and task.chat_date == "auto":
             task = replace(task, chat_date=self._date)
         if is_hub_id(model.source):
             model = replace(model, revision=self._commit(config))

@@ -1,0 +1,72 @@
+"""The forms that an output can be held to. Each gives a grammar, and checks finished text without that grammar."""
+
+import json
+import re
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+
+from doppler_engine.errors import InputError
+
+_SPACE = r"[ \t\n\r\f\v]"
+
+
+class InvalidOutputError(Exception):
+    """Finished text does not have its form."""
+
+
+class Form(ABC):
+    """Making one refuses whatever cannot be enforced. `lark` is the grammar, in llguidance's dialect."""
+
+    lark: str
+
+    @abstractmethod
+    def value_of(self, text: str) -> Any:
+        """What `text` stands for, or an InvalidOutputError."""
+
+
+class RegexForm(Form):
+    def __init__(self, pattern: str, max_whitespace: int) -> None:
+        try:
+            with warnings.catch_warnings(action="error"):  # Python warns of sets that llguidance reads otherwise
+                self._pattern = re.compile(pattern, re.ASCII)
+        except (re.error, OverflowError, ValueError, Warning) as error:
+            raise InputError(f"is not a regular expression in Python's syntax: {error}") from error
+        wanted = regex_to_lark(pattern, use_ascii="dws")
+        if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(pattern)):
+            raise InputError(f"cannot be enforced: {gist(problem)}")
+        self.lark = f"start: TEXT\nTEXT: /{wanted}/ & ~/(?s:.*){_long_space(max_whitespace)}(?s:.*)/"
+
+    def value_of(self, text: str) -> str:
+        if not self._pattern.fullmatch(text):
+            raise InvalidOutputError("does not match the regular expression")
+        return text
+
+
+class ChoiceForm(Form):
+    def __init__(self, choices: Sequence[str], max_whitespace: int) -> None:
+        for choice in choices:
+            if re.search(_long_space(max_whitespace), choice):
+                raise InputError(f"{choice!r} has more white space in a row than task.max_whitespace={max_whitespace}")
+        self._choices = frozenset(choices)
+        literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+        self.lark = "start: TEXT\nTEXT: " + literals.replace("\x7f", r"\u007f")  # unlike JSON, Lark has no bare DEL
+
+    def value_of(self, text: str) -> str:
+        if text not in self._choices:
+            raise InvalidOutputError("is none of the choices")
+        return text
+
+
+def gist(message: str) -> str:
+    """The one line of llguidance's message that names the cause. The others quote its own grammar."""
+    lines = message.splitlines()
+    cause = next((line for line in lines if line.startswith("error: ")), lines[0])
+    return re.sub(r"^error: |^at \d+\(\d+\): ", "", cause)
+
+
+def _long_space(max_whitespace: int) -> str:
+    return f"{_SPACE}{{{max_whitespace + 1}}}"

@@ -1,0 +1,92 @@
+"""Which tokens may come next if the text is to keep its form. A mask has a bit for each row of the model's head."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.errors import InputError, refuse
+from doppler_engine.text.forms import Form, InvalidOutputError, gist
+from doppler_engine.text.tokenizer import Tokenizer
+
+
+class Vocabulary:
+    """A model's tokens as bytes. Rows that only pad its head are in no mask."""
+
+    def __init__(self, tokenizer: Tokenizer, head_rows: int, stop_token_ids: tuple[int, ...]) -> None:
+        if not stop_token_ids:
+            raise refuse("sampling.stop_token_ids", "is empty, but a constrained output needs a token to end with")
+        try:
+            self.tokens = LLTokenizer(tokenizer.definition, eos_token=list(stop_token_ids))
+        except ValueError as error:
+            problem = "a grammar needs a byte-level or SentencePiece tokenizer that has the stop tokens"
+            raise refuse("model.tokenizer", f"{problem} ({gist(str(error))})") from error
+        special = set(filter(self.tokens.is_special_token, range(self.tokens.vocab_size)))
+        if ordinary := sorted(set(stop_token_ids) - special):
+            problem = f"token {ordinary[0]} is ordinary text, so it could end an output half-way; name special tokens"
+            raise refuse("sampling.stop_token_ids", problem)
+        self.special_texts = [tokenizer.decode([token]) for token in special]
+        self._words = ceil_div(head_rows, 32)
+        self._real = self.mask_of(range(min(head_rows, self.tokens.vocab_size)))
+        self.all_but_stops = self._real & ~self.mask_of(stop_token_ids)
+
+    def mask_of(self, token_ids: Iterable[int]) -> Words:
+        bits = np.zeros(32 * self._words, bool)
+        bits[list(token_ids)] = True
+        return np.packbits(bits, bitorder="little").view(np.uint32)
+
+    def fitted(self, bitmask: bytes) -> Words:
+        """From a mask over the tokenizer, which may be narrower or wider than the head."""
+        size = 4 * self._words
+        return np.frombuffer(bitmask[:size].ljust(size, b"\0"), np.uint32) & self._real
+
+
+# It takes some tenths of a second, and the jobs of a sweep nearly always have the same one.
+vocabulary_of = lru_cache(maxsize=1)(Vocabulary)
+
+
+class Grammar:
+    """A form, compiled for a vocabulary."""
+
+    def __init__(self, form: Form, vocabulary: Vocabulary) -> None:
+        self.form = form
+        self.vocabulary = vocabulary
+        # Where the text is fixed, llguidance allows only the tokenizer's own spelling of it, which a model knows best.
+        # That spelling could be a special token, which the grammar would then reject.
+        unescaped = form.lark.replace("\\", "")
+        spells_special = any(text in unescaped for text in vocabulary.special_texts if text)
+        source = ('%llguidance {"no_forcing": true}\n' if spells_special else "") + form.lark
+        # Verbose errors hold timings, and an error can become part of a result.
+        self.start = LLMatcher(vocabulary.tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        try:
+            Matcher(self).mask()
+        except InvalidOutputError as error:
+            raise InputError(f"cannot be enforced: {error}") from error
+
+
+class Matcher:
+    """One output's way through a grammar. It shares no state, so llguidance's limits fall alike in any batch."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._vocabulary = grammar.vocabulary
+        self._matcher = grammar.start.deep_copy()
+
+    def push(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the text is complete and nothing could be added to it."""
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def mask(self) -> Words:
+        """Stop tokens are in it only where the text is complete."""
+        mask = self._vocabulary.fitted(self._matcher.compute_bitmask())
+        # In a state of error llguidance raises nothing, and allows the stop tokens.
+        if (error := self._matcher.get_error()) and not error.startswith("NoExtension"):
+            raise InvalidOutputError(f"the grammar gave up: {gist(error)}")
+        if error or not mask.any():
+            raise InvalidOutputError("no token leads to a text that fits")
+        return mask

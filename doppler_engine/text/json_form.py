@@ -1,0 +1,59 @@
+"""JSON that a schema accepts."""
+
+import json
+from copy import deepcopy
+from typing import Any
+
+from jsonschema import FormatChecker
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from doppler_engine.errors import InputError
+from doppler_engine.text.forms import Form, InvalidOutputError
+from doppler_engine.text.json_schema import Schema, dialect_of, pointer, schema_faults, subschemas
+
+# jsonschema checks other formats only if further packages happen to be installed, and no result may depend on that.
+_CHECKED_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
+# llguidance's dates have a year 0, and a 29 February in every year.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+
+
+class JsonForm(Form):
+    def __init__(self, schema: Schema, max_whitespace: int) -> None:
+        try:
+            if faults := schema_faults(schema):
+                raise InputError("; ".join(faults))
+        except RecursionError as error:
+            raise InputError("is nested too deeply") from error
+        # An empty registry retrieves nothing.
+        self._validator = dialect_of(schema)(
+            schema, registry=Registry(), format_checker=FormatChecker(_CHECKED_FORMATS)
+        )
+        spacing = (
+            {"whitespace_pattern": rf"[ \t\n\r]{{1,{max_whitespace}}}"}
+            if max_whitespace
+            else {"whitespace_flexible": False}
+        )
+        enforced = _with_real_dates(schema) | {"x-guidance": spacing}
+        self.lark = f"start: %json {json.dumps(enforced, ensure_ascii=False)}"
+
+    def value_of(self, text: str) -> Any:
+        try:
+            value = json.loads(text)
+            json.dumps(value, allow_nan=False)  # 1e999 is good JSON, but parses as infinity
+            fault = best_match(self._validator.iter_errors(value))
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise InvalidOutputError(f"cannot be read as a JSON value: {error}") from error
+        if fault:
+            raise InvalidOutputError(f"fails the schema at {pointer(fault.absolute_path)}: {fault.message}")
+        return value
+
+
+def _with_real_dates(schema: Schema) -> Schema:
+    schema = deepcopy(schema)
+    for _, part in list(subschemas(schema)):
+        if part.get("format") in ("date", "date-time"):
+            part["allOf"] = [*part.get("allOf", ()), {"pattern": _REAL_DATE}]
+    return schema

@@ -1,0 +1,124 @@
+"""What in a user's JSON Schema is wrong or cannot be enforced, and where."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jsonschema
+from jsonschema.exceptions import best_match
+from llguidance import LLMatcher
+
+from doppler_engine.config.tree import KeyPath
+from doppler_engine.errors import InputError, did_you_mean
+from doppler_engine.text.forms import gist
+
+Schema = dict[str, Any]
+
+_DIALECTS = {
+    "json-schema.org/draft/2020-12/schema": jsonschema.Draft202012Validator,
+    "json-schema.org/draft/2019-09/schema": jsonschema.Draft201909Validator,
+    "json-schema.org/draft-07/schema": jsonschema.Draft7Validator,
+    "json-schema.org/draft-06/schema": jsonschema.Draft6Validator,
+}
+_DEFINITIONS = ("$defs", "definitions")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", *_DEFINITIONS)
+_HOLD_SCHEMAS = ("additionalProperties", "items", "prefixItems", "additionalItems", "allOf", "anyOf", "oneOf")
+_ENFORCED = {
+    *("$ref", "type", "const", "enum", "required", "minProperties", "maxProperties", "minItems", "maxItems"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *_HOLD_NAMED_SCHEMAS,
+    *_HOLD_SCHEMAS,
+}
+# These ask nothing of a value. Pydantic writes `discriminator` beside a `oneOf` that says the same.
+_ANNOTATIONS = {
+    *("$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"),
+    *("deprecated", "readOnly", "writeOnly", "discriminator", *_DEFINITIONS),
+}
+
+
+def dialect_of(schema: Schema) -> Any:
+    """The class that validates against `schema`. One that names no draft is read as the latest."""
+    if "$schema" not in schema:
+        return jsonschema.Draft202012Validator
+    if dialect := _DIALECTS.get(str(schema["$schema"]).partition("://")[2].removesuffix("#")):
+        return dialect
+    raise InputError(f"#/$schema: {schema['$schema']!r} is none of the drafts 6, 7, 2019-09 and 2020-12")
+
+
+def pointer(path: Iterable[str | int]) -> str:
+    return "#" + "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
+
+
+def subschemas(schema: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Schema]]:
+    """`schema` and all below it, but for those that are just true or false."""
+    if isinstance(schema, list):
+        for index, item in enumerate(schema):
+            yield from subschemas(item, (*path, index))
+    elif isinstance(schema, dict):
+        yield path, schema
+        for keyword, held in schema.items():
+            if keyword in _HOLD_SCHEMAS:
+                yield from subschemas(held, (*path, keyword))
+            elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(held, dict):
+                for name, item in held.items():
+                    yield from subschemas(item, (*path, keyword, name))
+
+
+def schema_faults(schema: Schema) -> list[str]:
+    """Each check relies on those before it."""
+    return _malformed(schema) or list(_unenforceable(schema)) or _uncompilable(schema)
+
+
+def _malformed(schema: Schema) -> list[str]:
+    dialect = dialect_of(schema)
+    checker = dialect(dialect.META_SCHEMA, format_checker=jsonschema.FormatChecker(["regex"]))
+    causes = (best_match([error]) for error in checker.iter_errors(schema))
+    return sorted({f"{pointer(cause.absolute_path)}: {cause.message}" for cause in causes})
+
+
+def _unenforceable(schema: Schema) -> Iterator[str]:
+    keywords = dialect_of(schema).VALIDATORS.keys()
+    for path, part in subschemas(schema):
+        for keyword in part:
+            if keyword in _ENFORCED and keyword in keywords:
+                problem = _unenforceable_use(keyword, part)
+            elif keyword in _ANNOTATIONS or (keyword.startswith("x-") and keyword != "x-guidance"):
+                problem = None
+            elif keyword in keywords:
+                problem = "cannot be enforced token by token"
+            else:
+                problem = f"is not a keyword that can be enforced{did_you_mean(keyword, _ENFORCED & keywords)}"
+            if problem:
+                yield f"{pointer((*path, keyword))}: {problem}"
+
+
+def _unenforceable_use(keyword: str, part: Schema) -> str | None:
+    value = part[keyword]
+    if keyword == "$ref" and not value.startswith("#"):
+        return f"{value} is outside the schema, and is never fetched; copy it into $defs"
+    if keyword == "multipleOf" and value % 1:
+        return "can be enforced only for a whole number, since decimal fractions are not exact as floats"
+    if keyword == "minProperties" and value > max(1, len(part.get("required", ()))):
+        has_free_names = part.get("additionalProperties") is not False or "patternProperties" in part
+        return "cannot be enforced where names are free, since one could be repeated" if has_free_names else None
+    return None
+
+
+def _uncompilable(schema: Schema) -> list[str]:
+    """llguidance does not say where. The place is the deepest part that, on its own, fails in the same way."""
+    if not (problem := _compiler_error(schema)):
+        return []
+    shared = {keyword: schema[keyword] for keyword in ("$schema", *_DEFINITIONS) if keyword in schema}
+    deepest = max((path for path, part in subschemas(schema) if _compiler_error(shared | part) == problem), key=len)
+    if "coerce_one_of" in problem:
+        problem = "oneOf cannot be enforced where a value could fit two branches; use anyOf"
+    return [f"{pointer(deepest)}: {problem}"]
+
+
+def _compiler_error(schema: Schema) -> str:
+    try:
+        message = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(json.dumps(schema, allow_nan=False)))
+    except ValueError as error:
+        return str(error)
+    return message and gist(message)
