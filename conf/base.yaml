@@ -6,6 +6,7 @@ defaults:
   - sampling: greedy
   - kv_cache: paged
   - scheduler: standard
+  - speculative: none
   - diagnostics: none
   - task: generate
   - launcher: null

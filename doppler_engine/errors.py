@@ -17,6 +17,10 @@ class RunError(DopplerError):
     """Valid input failed while it ran. The command exits with 1."""
 
 
+class MigrationError(RunError):
+    """A sequence's pages could not move to or from the host. Everything is as it was before."""
+
+
 class Fault(NamedTuple):
     key: str
     problem: str

@@ -1,13 +1,18 @@
 // A short causal convolution of each channel over time: between two gates, or followed by SiLU.
 {% include "fragments/scan.wgsl" %}
 {% set ages = tap_count - 1 %}
+{% macro save(slot) %}
+{% for age in range(ages) %}
+    history[({{ slot }} * {{ ages }}u + {{ age }}u) * CHANNELS + walk.channel] = input_{{ age }};
+{% endfor %}
+{% endmacro %}
 
 const CHANNELS = {{ channels }}u;
 
 {{ binding() }} var<storage, read> x: array<f32>;
 // As [age][channel], oldest first, and then the biases.
 {{ binding() }} var<storage, read> taps: array<f32>;
-// The latest inputs, as [sequence][age][channel].
+// The latest inputs, as [slot][age][channel].
 {{ binding() }} var<storage, read_write> history: array<f32>;
 {{ binding() }} var<storage, read_write> out: array<f32>;
 
@@ -17,11 +22,11 @@ fn main(invocation: Invocation) {
     if walk.channel >= CHANNELS {
         return;
     }
-    let own = walk.sequence * {{ ages }}u * CHANNELS + walk.channel;
+    let source = walk.span.source_state * {{ ages }}u * CHANNELS + walk.channel;
 {% for age in range(ages) %}
-    var input_{{ age }} = select(0.0, history[own + {{ age }}u * CHANNELS], walk.has_state);
+    var input_{{ age }} = select(0.0, history[source + {{ age }}u * CHANNELS], walk.has_state);
 {% endfor %}
-    for (var token = walk.first_token; token < walk.end_token; token++) {
+    for (var token = walk.span.first_token; token < walk.span.first_token + walk.span.tokens; token++) {
         let row = token * {{ x_stride }}u + walk.channel;
         let input_{{ ages }} = x[row + {{ x_start }}u]{{ " * x[row + %du]" % gates[0] if gates }};
         var sum = taps[{{ tap_count }}u * CHANNELS + walk.channel];
@@ -32,8 +37,9 @@ fn main(invocation: Invocation) {
 {% for age in range(ages) %}
         input_{{ age }} = input_{{ age + 1 }};
 {% endfor %}
+        if batch.tokens[token].state_copy != NOWHERE {
+{{ save("batch.tokens[token].state_copy") }}
+        }
     }
-{% for age in range(ages) %}
-    history[own + {{ age }}u * CHANNELS] = input_{{ age }};
-{% endfor %}
+{{ save("walk.span.final_state") }}
 }

@@ -46,7 +46,12 @@ fn main(invocation: Invocation) {
     // A thread scores one key. One whose key is not visible reads the nearest that is, and weighs nothing.
     let position = clamp(first_position + thread, first_visible(last), last);
     let is_visible = position == first_position + thread;
-    let start = key_start(batch.tokens[token].sequence, position, first_head);
+    let is_cold = {{ "last - position >= %du" % hot_window if hot_window else "false" }};
+    var start = key_start(batch.tokens[token].sequence, position, first_head, is_cold);
+{% if batch.has_siblings %}
+    // A drafted sibling's own key is not in the page table.
+    start = select(start, hot_start(batch.tokens[token].cache_slots[{{ pool }}], first_head), position == last);
+{% endif %}
     key_starts[thread] = start;
     let query = query_start(token, first_head);
     var dots: array<f32, {{ group_heads }}>;

@@ -2,6 +2,11 @@
 // lengths of the query and key for itself, so none waits for another.
 {% include "fragments/scan.wgsl" %}
 {% set quads = key_dim // 4 %}
+{% macro save(slot) %}
+{% for quad in range(quads) %}
+    memory[({{ slot }} * QUADS + {{ quad }}u) * CHANNELS + walk.channel] = kept_{{ quad }};
+{% endfor %}
+{% endmacro %}
 
 const CHANNELS = {{ heads * value_dim }}u;
 const QUADS = {{ quads }}u;
@@ -13,7 +18,7 @@ const KEY_QUADS = {{ key_heads }}u * QUADS;
 {{ binding() }} var<storage, read> controls: array<f32>;
 // Each head's rate of decay, and the bias of its step.
 {{ binding() }} var<storage, read> rates: array<vec2<f32>>;
-// As [sequence][quad of the key][channel].
+// As [slot][quad of the key][channel].
 {{ binding() }} var<storage, read_write> memory: array<vec4<f32>>;
 {{ binding() }} var<storage, read_write> out: array<f32>;
 
@@ -39,11 +44,11 @@ fn main(invocation: Invocation) {
         return;
     }
     let head = walk.channel / {{ value_dim }}u;
-    let own = walk.sequence * QUADS * CHANNELS + walk.channel;
+    let source = walk.span.source_state * QUADS * CHANNELS + walk.channel;
 {% for quad in range(quads) %}
-    var kept_{{ quad }} = select(vec4(0.0), memory[own + {{ quad }}u * CHANNELS], walk.has_state);
+    var kept_{{ quad }} = select(vec4(0.0), memory[source + {{ quad }}u * CHANNELS], walk.has_state);
 {% endfor %}
-    for (var token = walk.first_token; token < walk.end_token; token++) {
+    for (var token = walk.span.first_token; token < walk.span.first_token + walk.span.tokens; token++) {
         let row = token * {{ x_stride // 4 }}u;
         let query = row + head / {{ heads // key_heads }}u * QUADS;
         let key = query + KEY_QUADS;
@@ -70,8 +75,9 @@ fn main(invocation: Invocation) {
 {% endfor %}
         let query_scale = inverseSqrt((total(query_squares) + f32({{ eps }})) * {{ key_dim }}.0);
         out[token * {{ out_stride }}u + walk.channel] = total(answer) * query_scale;
+        if batch.tokens[token].state_copy != NOWHERE {
+{{ save("batch.tokens[token].state_copy") }}
+        }
     }
-{% for quad in range(quads) %}
-    memory[own + {{ quad }}u * CHANNELS] = kept_{{ quad }};
-{% endfor %}
+{{ save("walk.span.final_state") }}
 }

@@ -1,6 +1,7 @@
 // Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, and keeps a
 // running softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block of which a token
 // sees nothing changes none of its bits, as long as the values are finite, so its place in a tile does not matter.
+// With two tiers, it goes through the blocks of the cold one and then through those of the hot one.
 //
 // A thread has four tokens, one in each component of a vec4. It scores them against four keys of a block,
 // and sums a few quads of the values for them.
@@ -20,6 +21,31 @@ var<workgroup> key_starts: array<u32, {{ block_keys }}>;
 var<workgroup> lane_peaks: array<vec4<f32>, {{ teams * lanes }}>;
 var<workgroup> weights: array<vec4<f32>, {{ teams * (block_keys + 1) }}>;
 
+// The ages of the keys that a query reads from a tier: the least, and one past the greatest.
+fn ages(is_cold: bool) -> vec2<u32> {
+{% if hot_window %}
+    if !is_cold {
+        return vec2(0u, {{ hot_window }}u);
+    }
+{% endif %}
+    return vec2({{ hot_window or 0 }}u, {{ window or 2 ** 30 }}u);
+}
+
+fn sees(positions: vec4<u32>, key: u32, is_cold: bool) -> vec4<bool> {
+    // The age of a future key wraps round to a huge one.
+    return positions - key - ages(is_cold).x < vec4(ages(is_cold).y - ages(is_cold).x);
+}
+
+// The first key that any of these queries reads from a tier, and one past the last.
+fn keys_seen(first: u32, last: u32, is_cold: bool) -> vec2<u32> {
+    let ends = vec2(first, last) + 1u;
+    return ends - min(ends, ages(is_cold).yx);
+}
+
+fn block_count(keys: vec2<u32>) -> u32 {
+    return (keys.y + BLOCK_KEYS - 1u) / BLOCK_KEYS - keys.x / BLOCK_KEYS;
+}
+
 @compute @workgroup_size({{ teams * lanes }})
 fn main(invocation: Invocation) {
     let head = group_index(invocation) % HEADS;
@@ -37,8 +63,6 @@ fn main(invocation: Invocation) {
     let members = vec4(0u, 1u, 2u, 3u) + 4u * team;
     let present = min(members, vec4(tile.tokens - 1u));
     let positions = first_position + present;
-    let oldest = first_visible(first_position);
-    let own_oldest = vec4({% for part in "xyzw" %}first_visible(positions.{{ part }}), {% endfor %});
 {% for member in range(4) %}
     let query_{{ member }} = query_start(tile.first_token + present[{{ member }}], head);
 {% endfor %}
@@ -46,11 +70,16 @@ fn main(invocation: Invocation) {
     var peak = vec4(LOWEST);
     var weight_sum = vec4(0.0);
     var value_sums: array<vec4<f32>, {{ 4 * lane_quads }}>;
-    for (var block = oldest / BLOCK_KEYS * BLOCK_KEYS; block <= last_position; block += BLOCK_KEYS) {
+    let cold_blocks = {{ "block_count(keys_seen(first_position, last_position, true))" if hot_window else "0u" }};
+    let blocks = cold_blocks + block_count(keys_seen(first_position, last_position, false));
+    for (var index = 0u; index < blocks; index++) {
+        let is_cold = index < cold_blocks;
+        let seen = keys_seen(first_position, last_position, is_cold);
+        let block = (seen.x / BLOCK_KEYS + select(index - cold_blocks, index, is_cold)) * BLOCK_KEYS;
         // Keys that no token of the tile sees may be unwritten or freed, so the nearest other is read in their place.
 {% for key in range(4) %}
         let position_{{ key }} = block + {{ key }}u * LANES + lane;
-        let start_{{ key }} = key_start(sequence, clamp(position_{{ key }}, oldest, last_position), head);
+        let start_{{ key }} = key_start(sequence, clamp(position_{{ key }}, seen.x, seen.y - 1u), head, is_cold);
 {% endfor %}
         var scores = array<vec4<f32>, 4>();
         for (var quad = 0u; quad < QUADS; quad += {{ 1 if quads % 2 else 2 }}u) {
@@ -73,7 +102,7 @@ fn main(invocation: Invocation) {
         var lane_peak = vec4(LOWEST);
 {% for key in range(4) %}
         scores[{{ key }}] = vec4({% for part in "xyzw" %}capped(scores[{{ key }}].{{ part }}), {% endfor %});
-        let visible_{{ key }} = clamp(vec4(position_{{ key }}), own_oldest, positions) == vec4(position_{{ key }});
+        let visible_{{ key }} = sees(positions, position_{{ key }}, is_cold);
         lane_peak = select(lane_peak, max(lane_peak, scores[{{ key }}]), visible_{{ key }});
 {% endfor %}
         lane_peaks[invocation.thread] = lane_peak;

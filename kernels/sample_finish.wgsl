@@ -26,7 +26,9 @@ fn main(invocation: Invocation) {
     let drawn = min(workgroup_best(thread, own.drawn).id, VOCABULARY - 1u);
     if thread == 0u {
         last_drawn[sequence] = drawn;
+{% if counts_draws %}
         counts[sequence * VOCABULARY + drawn] += 2u;
+{% endif %}
         reports[output].is_finite = u32(best.id < VOCABULARY);
         reports[output].sum = sum;
         reports[output].tokens[0] = Candidate(logits[output * STRIDE + drawn] - best.value, drawn);

@@ -14,13 +14,27 @@ struct Mask {
 {{ binding() }} var<storage, read> counts: array<u32>;
 {{ binding() }} var<storage, read_write> adjusted: array<f32>;
 
-fn adjust(raw: f32, sampling: Sampler, index: u32) -> f32 {
+fn count_of(output: u32, id: u32, index: u32) -> u32 {
+    var count = counts[index];
+{% if batch.has_drafts %}
+    for (var row = output; batch.parents[row] != NOWHERE; row = batch.parents[row]) {
+        count += 2u * u32(source_token(row).id == id);
+    }
+{% endif %}
+    return count;
+}
+
+fn adjust(raw: f32, sampling: Sampler, output: u32, id: u32, index: u32) -> f32 {
     var logit = raw;
     if sampling.is_biased != 0u {
         logit += biases[index];
     }
-    if sampling.is_penalised != 0u && counts[index] != 0u {
-        let generated = f32(counts[index] / 2u);
+    if sampling.is_penalised == 0u {
+        return logit;
+    }
+    let count = count_of(output, id, index);
+    if count != 0u {
+        let generated = f32(count / 2u);
         logit = select(logit * sampling.repetition_penalty, logit / sampling.repetition_penalty, logit > 0.0);
         logit -= fma(generated, sampling.frequency_penalty, sign(generated) * sampling.presence_penalty);
     }
@@ -44,7 +58,7 @@ fn main(invocation: Invocation) {
     for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
         let raw = logits[output * STRIDE + id];
         let is_banned = is_masked && (masks[output].bits[id / 32u] & (1u << (id % 32u))) == 0u;
-        let logit = select(adjust(raw, sampling, sequence * VOCABULARY + id), LOWEST, is_banned);
+        let logit = select(adjust(raw, sampling, output, id, sequence * VOCABULARY + id), LOWEST, is_banned);
         adjusted[output * STRIDE + id] = logit;
         raw_best = better(checked(raw, id), raw_best);
         adjusted_best = better(Candidate(logit, id), adjusted_best);

@@ -1,5 +1,6 @@
 defaults:
   - override /sampling@_global_.sampling: null
+  - override /speculative@_global_.speculative: null
 
 name: score
 prompts:

@@ -71,5 +71,11 @@ class RandomCheckpoint(Checkpoint):
         return self._tensors.setdefault(name, _RandomTensor(name, shape, "bf16", pool))
 
 
+def random_matrix(rows: int, columns: int) -> Tensor:
+    """Of no model. A product with it keeps its input's magnitude."""
+    uniform = np.random.PCG64(0).random_raw(2 * _POOL) / 2.0**63 - 1
+    return _RandomTensor("random", (rows, columns), "bf16", _as_bf16(uniform * math.sqrt(3 / columns)))
+
+
 def _as_bf16(values: NDArray[np.float64]) -> NDArray[np.uint16]:
     return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)

@@ -2,11 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from doppler_engine.arrays import Floats
-from doppler_engine.backends.step import Capacity, Draws, Step
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.step import Draws, Step
 from doppler_engine.graph.graph import Graph
+
+# For each of a pool's arrays, a row for each page.
+SavedPages = list[NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,14 @@ class Plan(ABC):
     @abstractmethod
     def read_logits(self) -> Floats:
         """The logits of the last step, which must have been collected."""
+
+    @abstractmethod
+    def read_pages(self, pool: int, pages: Ints) -> SavedPages:
+        """A copy on the host. No step may be in flight."""
+
+    @abstractmethod
+    def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
+        """Put such a copy back, into any pages, ahead of the next step."""
 
     @abstractmethod
     def close(self) -> None: ...

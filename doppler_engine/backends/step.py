@@ -2,80 +2,72 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import Floats, Ints, Words, ceil_div
+from doppler_engine.arrays import Floats, Ints, Words
+from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.sampler import Sampler
 
-# Prompt tokens and generated tokens run on different kernels, so a step holds one class.
-TokenClass = Literal["prompt", "generated"]
-TOKEN_CLASSES: tuple[TokenClass, ...] = ("prompt", "generated")
+NOWHERE = -1
 # In place of a token id: the token that was last drawn for this sequence. The host may not have seen it yet.
 LAST_DRAWN = 0xFFFFFFFF
 
 
-def first_visible(position: int, window: int | None) -> int:
-    return max(0, position + 1 - window) if window else 0
+@dataclass(frozen=True)
+class StateSlots:
+    """Where recurrent ops read and write. A span that begins at position 0 starts from zeros."""
+
+    sources: Ints  # of each span
+    finals: Ints  # of each span, where the state after its last token goes
+    copies: Ints  # of each token, a further slot for the state after it, or NOWHERE
 
 
 @dataclass(frozen=True)
-class Capacity:
-    """The most that a plan is ever asked to hold."""
+class Drafting:
+    """In a plan for drafts, a draw counts towards no penalty until the host reports it as settled."""
 
-    sequences: int
-    prompt_tokens: int
-    positions: int
-    page_size: int
-    pages: int
-    windows: tuple[int | None, ...]  # layers with the same window share a pool of pages and a page table
-    cache_dtype: Literal["f16", "f32"]
-    top_logprobs: int
-    scoring: bool  # steps then give the log-probabilities of their `targets`, and draw nothing
-    traced: bool  # steps then time each of their kernels
-
-    @property
-    def token_classes(self) -> tuple[TokenClass, ...]:
-        return ("prompt",) if self.scoring else TOKEN_CLASSES
-
-    @property
-    def pages_per_sequence(self) -> int:
-        return ceil_div(self.positions, self.page_size)
-
-    def pages_held(self, window: int | None, positions: int) -> int:
-        """The most that a sequence of that length holds at one time. Pages go back as they leave a window."""
-        whole = ceil_div(positions, self.page_size)
-        return min(whole, ceil_div(window - 1 + self.prompt_tokens, self.page_size) + 1) if window else whole
-
-    def pool_pages(self, window: int | None) -> int:
-        return min(self.pages, self.sequences * self.pages_held(window, self.positions)) if window else self.pages
-
-    def tokens(self, token_class: TokenClass) -> int:
-        return self.prompt_tokens if token_class == "prompt" else self.sequences
+    parents: Ints  # of each output whose token is drafted, the output before it in its line; otherwise NOWHERE
+    spare_slots: Ints  # of each sibling, where its own key and value go, since its position is taken; else NOWHERE
+    settled: dict[int, list[int]]  # by sequence, the tokens drawn since its last step
 
 
 @dataclass(frozen=True)
 class Step:
-    """Flat arrays over one token axis. A sequence's tokens lie together, at consecutive positions."""
+    """Flat arrays over one token axis. A sequence's tokens lie together, at consecutive positions.
+
+    Only drafted siblings break that order. They come last, and no token but themselves sees them.
+    """
 
     token_class: TokenClass
     token_ids: Ints
     positions: Ints
-    sequences: Ints  # of each token, the sequence's place in `page_tables` and in each recurrent state
+    sequences: Ints  # of each token, the sequence's place in `page_tables`
     page_tables: Ints  # [sequence, pool, page]
     outputs: Ints  # the tokens from whose logits a token is drawn or scored
     targets: Ints  # when scoring, the token that follows each output; otherwise empty
     new_samplers: dict[int, Sampler]  # by sequence, for those that draw their first token in this step
-    masks: dict[
-        int, Words
-    ]  # by row of `outputs`, for those that are constrained: a bit for each token that it may draw
+    masks: dict[int, Words]  # by row of `outputs`, where constrained: a bit for each token that it may draw
+    states: StateSlots | None
+    drafting: Drafting | None
 
-    def cache_slots(self, page_size: int) -> Ints:
+    def cache_slots(self, capacity: Capacity) -> Ints:
         """As [token, pool]."""
-        page, place = np.divmod(self.positions, page_size)
-        return np.asarray(self.page_tables[self.sequences, :, page] * page_size + place[:, None])
+        page, place = np.divmod(self.positions, capacity.page_size)
+        slots = np.asarray(self.page_tables[self.sequences, :, page] * capacity.page_size + place[:, None])
+        if self.drafting and capacity.draft_siblings:
+            spare = self.drafting.spare_slots[:, None]
+            return np.where(spare == NOWHERE, slots, spare + capacity.paged_slots)
+        return slots
+
+    def drafted_line(self, output: int) -> list[int]:
+        """The drafted tokens that this output follows from."""
+        line = []
+        while self.drafting and self.drafting.parents[output] != NOWHERE:
+            line.append(int(self.token_ids[self.outputs[output]]))
+            output = int(self.drafting.parents[output])
+        return line
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and stop of each sequence's tokens."""

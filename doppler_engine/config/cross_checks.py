@@ -40,6 +40,9 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _bench_fits,
         _windows_fit,
         _shard_exists,
+        _gate_has_its_ratios,
+        _tree_has_siblings,
+        _ngrams_exist,
         _probes_are_usable,
     ):
         try:
@@ -140,3 +143,23 @@ def _probes_are_usable(fields: _Fields) -> Iterator[Fault]:
         length := fields["kv_cache.max_seq_len"]
     ):
         yield Fault("diagnostics.probes", f"position {last} is past kv_cache.max_seq_len={length}")
+
+
+def _gate_has_its_ratios(fields: _Fields) -> Iterator[Fault]:
+    gating = fields["kv_cache.tiering.gating"]
+    for name, wanted in (("min_alu_bw_ratio", "a number"), ("alu_bw_ratio", "a number, or `auto` to measure it")):
+        if gating["mode"] == "auto" and gating[name] is None:
+            yield Fault(f"kv_cache.tiering.gating.{name}", f"mode=auto needs {wanted}")
+
+
+def _tree_has_siblings(fields: _Fields) -> Iterator[Fault]:
+    if (is_tree := fields["speculative.tree_draft"]) != (fields["speculative.max_rejection_retries"] > 0):
+        problem = (
+            "must be at least 1 for a tree" if is_tree else "must be 0 for a chain; or set speculative.tree_draft=true"
+        )
+        yield Fault("speculative.max_rejection_retries", problem)
+
+
+def _ngrams_exist(fields: _Fields) -> Iterator[Fault]:
+    if fields["speculative.min_ngram"] > (longest := fields["speculative.max_ngram"]):
+        yield Fault("speculative.min_ngram", f"must be at most speculative.max_ngram={longest}")

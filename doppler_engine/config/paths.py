@@ -1,6 +1,7 @@
 """Relative paths: against the file that states them, or against the working directory on the command line."""
 
 import os
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ PATH_KEYS = (
     ("model", "source"),
     ("model", "tokenizer"),
     ("model", "chat_template"),
+    ("speculative.draft", "source"),
     ("output", "dir"),
 )
 _PATH_FIELDS = {field for _, field in PATH_KEYS}
@@ -40,11 +42,12 @@ def take_origins(node: Any, prefix: str = "") -> dict[str, str]:
 
 def make_absolute(tree: Tree, origins: dict[str, str], cwd: Path) -> None:
     for section, field in PATH_KEYS:
-        value = tree[section].get(field)
+        node = reduce(lambda parent, key: parent.get(key, {}), section.split("."), tree)
+        value = node.get(field)
         if not isinstance(value, str) or (field, value) == ("dir", "auto"):
             continue
         path = Path(origins.get(f"{section}.{field}", cwd)) / os.path.expanduser(value)  # noqa: PTH111
         may_be_hub_id = field == "source" and not value.startswith((".", "~", "/")) and not os.path.exists(path)  # noqa: PTH110
         if not may_be_hub_id:
             # Links stay as they are: the name of a file in the hub's cache is a link's name.
-            tree[section][field] = str(path.parent.resolve() / path.name if path.name != ".." else path.resolve())
+            node[field] = str(path.parent.resolve() / path.name if path.name != ".." else path.resolve())

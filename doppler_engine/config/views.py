@@ -199,6 +199,67 @@ class ContiguousCache:
 
 
 @dataclass(frozen=True)
+class ColdFormats:
+    keys: Literal["none", "int8", "int4"]
+    values: Literal["none", "int8", "int4"]
+
+
+@dataclass(frozen=True)
+class Gating:
+    mode: Literal["force_on", "force_off", "auto"]
+    min_alu_bw_ratio: float | None
+    alu_bw_ratio: float | Auto | None
+
+
+@dataclass(frozen=True)
+class Tiering:
+    hot_window: int
+    compression: ColdFormats
+    gating: Gating
+
+
+@dataclass(frozen=True)
+class TieredCache:
+    name: Literal["tiered"]
+    max_seq_len: int
+    dtype: Literal["f16", "f32"]
+    page_size: int
+    num_pages: int
+    prefix_cache: bool
+    tiering: Tiering
+
+
+@dataclass(frozen=True)
+class NoSpeculation:
+    name: Literal["none"]
+
+
+@dataclass(frozen=True)
+class NgramSpeculation:
+    name: Literal["ngram"]
+    num_draft_tokens: int
+    min_ngram: int
+    max_ngram: int
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    source: str
+    revision: str | None
+    ignore_settings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DraftSpeculation:
+    name: Literal["draft"]
+    num_draft_tokens: int
+    temperature: float
+    tree_draft: bool
+    max_rejection_retries: int
+    draft: DraftModel
+
+
+@dataclass(frozen=True)
 class Scheduler:
     max_batch: int
     prefill_chunk: int
@@ -254,7 +315,8 @@ class Config:
     backend: Backend
     kernels: Kernels
     sampling: Sampling | None  # None for a task that draws no tokens; its YAML then has no such section
-    kv_cache: PagedCache | ContiguousCache
+    kv_cache: PagedCache | ContiguousCache | TieredCache
     scheduler: Scheduler
+    speculative: NoSpeculation | NgramSpeculation | DraftSpeculation | None  # None as for `sampling`
     diagnostics: Diagnostics
     output: Output

@@ -31,7 +31,7 @@ _TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "special_tokens_m
 def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Path], digests: Digests) -> Receipt:
     """Made when a run starts, so that its digests are of the files as they were read."""
     setup, plan = model.setup, model.plan
-    own_files = sorted(setup.checkpoint.files_read)
+    own_files = sorted([*setup.checkpoint.files_read, *(setup.draft.checkpoint.files_read if setup.draft else ())])
     roles = {path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in own_files}
     roles |= {Path(path): "tokenizer" for path in (requested.model.tokenizer, requested.model.chat_template) if path}
     roles |= dict.fromkeys(input_files, "input")

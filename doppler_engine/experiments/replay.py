@@ -52,15 +52,15 @@ def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict
     changed = [f"{run.path / name} was edited after the run" for name in run.edited_files()]
     wanted = _wanted(run, options.sample)
     try:
-        with bench.ready(_config(run, options.overrides)) as ready:
-            changed += compare.file_changes(run.receipt, ready.receipt)
-            config = ready.model.setup.config
-            notes = compare.config_changes(run.config, config) + compare.surroundings_changes(
-                run.receipt, ready.receipt
-            )
-            tolerance = _tolerance(run, ready, options.tolerance)
-            stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
-            agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)
+        ready = bench.ready(_config(run, options.overrides))
+        changed += compare.file_changes(run.receipt, ready.receipt)
+        config = ready.model.setup.config
+        notes = compare.config_changes(run.config, config) + compare.surroundings_changes(
+            run.receipt, ready.receipt
+        )
+        tolerance = _tolerance(run, ready, options.tolerance)
+        stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
+        agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)
     except DopplerError as error:
         # A changed file may be the very reason why nothing loads.
         if not (changed := changed or bench.changed_files(run.receipt)):

@@ -17,6 +17,7 @@ from doppler_engine.experiments.files import write_json, write_text
 from doppler_engine.experiments.host_memory import PeakMemory
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
 from doppler_engine.experiments.workbench import Ready, Workbench
+from doppler_engine.runtime.meter import acceptance
 from doppler_engine.runtime.results import Outcome
 from doppler_engine.tasks.figures import figures
 
@@ -58,7 +59,8 @@ def run_watched(config: Config, watcher: Watcher) -> Run:
 
 def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]) -> Run:
     """`salvage` sees the new receipt before anything is written, and says how many partial results stay."""
-    with closing(PeakMemory()) as host_memory, bench.ready(replace(config, output=Output(str(path)))) as ready:
+    with closing(PeakMemory()) as host_memory:
+        ready = bench.ready(replace(config, output=Output(str(path))))
         kept = salvage(ready.receipt)
         with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
             diagnostics = DiagnosticsFiles(path, ready.model.observer, ready.model.plan.device.name)
@@ -99,12 +101,13 @@ def _close_with(path: Path, receipt: Receipt) -> None:
 
 
 def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[str, Any]:
-    model, memory = ready.model, ready.model.plan.memory
+    model, memory = ready.model, ready.model.memory
     return {
         "format_version": folder.METRICS_VERSION,
         "samples": ready.task.sample_count,
         **({} if model.setup.config.task.name == "bench" else figures(folder.read_results(path / folder.RESULTS))),
-        **ready.task.work_done(model),
+        **(work := ready.task.work_done(model)),
+        **acceptance(work),
         **model.observer.expert_load.figures(),
         "resumed_samples": kept,
         "load_seconds": model.load_seconds,

@@ -1,7 +1,6 @@
 """Where runs take place. Those that follow each other share loaded weights and file digests."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,13 +33,12 @@ class Workbench:
         self.residence = Residence()
         self.digests = Digests()
 
-    @contextmanager
-    def ready(self, config: Config) -> Iterator[Ready]:
+    def ready(self, config: Config) -> Ready:
         """Check everything, then load."""
         setup = prepare(config, self.residence)
         task = _make_task(setup)
-        with closing(LoadedModel(setup, self.residence)) as model:
-            yield Ready(task, model, open_receipt(config, model, task.input_files, self.digests))
+        model = LoadedModel(setup, self.residence)
+        return Ready(task, model, open_receipt(config, model, task.input_files, self.digests))
 
     def changed_files(self, receipt: Receipt) -> list[str]:
         """Those of a receipt's files that are gone or no longer have its digest, and any that its checkpoint gained."""

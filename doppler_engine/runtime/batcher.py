@@ -5,24 +5,29 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Plan
-from doppler_engine.backends.step import Capacity, Draws
-from doppler_engine.errors import RunError
+from doppler_engine.backends.step import Draws
+from doppler_engine.errors import MigrationError, RunError
 from doppler_engine.runtime.diagnostics.observer import Observer
 from doppler_engine.runtime.meter import Meter
 from doppler_engine.runtime.sample import R, Sample
-from doppler_engine.runtime.scheduler import ScheduledStep, Scheduler, Sequence
+from doppler_engine.runtime.scheduler import Scheduler
+from doppler_engine.runtime.sequence import Sequence
+from doppler_engine.runtime.speculation.verifier import Verifier
+from doppler_engine.runtime.steps import ScheduledStep
 
 # Finished samples wait for earlier ones. This many for each slot keep the batch full and memory flat.
 _WINDOW_PER_SLOT = 64
 
 
 class Batcher:
-    def __init__(self, plan: Plan, capacity: Capacity, prefix_cache: bool, observer: Observer) -> None:
+    def __init__(self, plan: Plan, scheduler: Scheduler, verifier: Verifier | None, observer: Observer) -> None:
         self._observer = observer
         self._plan = plan
-        self._capacity = capacity
-        self._scheduler = Scheduler(capacity, prefix_cache)
+        self._capacity = scheduler.capacity
+        self._scheduler = scheduler
+        self._verifier = verifier
         self._samples: dict[Sequence, Sample[Any]] = {}
         self._in_flight: deque[ScheduledStep] = deque()
         self._unusable: str | None = None
@@ -63,6 +68,16 @@ class Batcher:
                 self._end(sample)
                 self._observer.forget(sample.sequence)
 
+    def start_over(self) -> bool:
+        """Get ready for another run, with the prefix cache as it is. False if the last run left it unfit."""
+        if self._unusable or self._samples:
+            return False
+        while self._in_flight:
+            self._advance()
+        self.meter = Meter()
+        self._observer.reset()
+        return True
+
     def stop(self, reason: str) -> None:
         self._unusable = reason
 
@@ -76,45 +91,62 @@ class Batcher:
             raise RunError(self._unusable)
         # An error or Ctrl-C in here leaves the scheduler and the device out of step.
         self._unusable = "an earlier step failed or was interrupted; make a new Engine"
-        started, cached = time.perf_counter(), self._scheduler.cached_tokens
-        while len(self._in_flight) < self._plan.max_in_flight and (scheduled := self._scheduler.next_step()):
-            self._plan.submit(scheduled.step)
-            self._in_flight.append(scheduled)
-        self.meter.cached_prompt_tokens += self._scheduler.cached_tokens - cached
+        started = time.perf_counter()
+        try:
+            self._top_up()
+        except MigrationError:
+            self._unusable = None
+            raise
         oldest = self._in_flight.popleft()
-        draws = self._plan.collect()
-        findings = self._observer.see(oldest, self._plan.observations)
+        self._settle(oldest, self._plan.collect())
         self._scheduler.complete(oldest)
-        self._count(oldest)
-        for sequence, finding in findings.items():
-            self._fail(self._samples[sequence], finding)
-        self._hand_out(oldest, draws)
         self.meter.seconds[oldest.step.token_class] += time.perf_counter() - started
         if self.meter.first_tokens and self.meter.first_token_seconds is None:
             self.meter.first_token_seconds = sum(self.meter.seconds.values())
         self._unusable = None
 
-    def _hand_out(self, scheduled: ScheduledStep, draws: Draws) -> None:
-        for row, sequence in enumerate(scheduled.drawing):
-            # A step that ran ahead of a stop has no sample any more.
-            if sample := self._samples.get(sequence):
-                if not draws.finite[row]:
-                    self._fail(sample, "the logits are NaN or infinite (diagnostics.finiteness_guard=true says where)")
-                    continue
-                sample.accept(draws, row)
-                if sample.result:
-                    self._end(sample)
+    def _top_up(self) -> None:
+        scheduler, source = self._scheduler, self._verifier or self._scheduler
+        cached, parkings = scheduler.cached_tokens, scheduler.parkings
+        while len(self._in_flight) < self._plan.max_in_flight and (scheduled := source.next_step()):
+            self._plan.submit(scheduled.step)
+            self._in_flight.append(scheduled)
+        self.meter.cached_prompt_tokens += scheduler.cached_tokens - cached
+        self.meter.parkings += scheduler.parkings - parkings
 
-    def _fail(self, sample: Sample[Any], failure: str) -> None:
-        sample.failure = failure
-        self._end(sample)
+    def _settle(self, scheduled: ScheduledStep, draws: Draws) -> None:
+        """Tokens that ran ahead of their sequence's end, and drafts that were wrong, leave no trace."""
+        step, meter = scheduled.step, self.meter
+        samples = {sequence: self._samples[sequence] for sequence in scheduled.members if not sequence.has_ended}
 
-    def _count(self, scheduled: ScheduledStep) -> None:
-        meter, step = self.meter, scheduled.step
-        wanted = [sequence for sequence in scheduled.drawing if sequence.sampler and not sequence.has_ended]
+        def accept(row: int) -> None:
+            self._accept(samples[scheduled.drawing[row]], draws, row, step.token_class)
+
+        if self._verifier and step.drafting:
+            tokens = step.outputs[self._verifier.settle(accept, meter)]
+        else:
+            tokens = None
+            for row, sequence in enumerate(scheduled.drawing):
+                if not sequence.has_ended:
+                    accept(row)
         if step.token_class == "prompt":
             meter.prompt_tokens += len(step.token_ids)
-            meter.first_tokens += len(wanted)
         else:
-            meter.decode_tokens += len(wanted)
-            meter.count_decode_step(step.positions, self._capacity.windows)
+            meter.count_decode_step(step.positions, self._capacity)
+        for sequence, finding in self._observer.see(scheduled, self._plan.observations, samples.keys(), tokens).items():
+            self._fail(samples[sequence], finding)
+
+    def _accept(self, sample: Sample[Any], draws: Draws, row: int, token_class: TokenClass) -> None:
+        if not draws.finite[row]:
+            self._fail(sample, "the logits are NaN or infinite (diagnostics.finiteness_guard=true says where)")
+            return
+        if sample.sequence.sampler:
+            sample.sequence.drawn.append(int(draws.token_ids[row]))
+            self.meter.count_draw(token_class)
+        sample.accept(draws, row)
+        if sample.result:
+            self._end(sample)
+
+    def _fail(self, sample: Sample[Any], failure: str) -> None:
+        sample.result, sample.failure = None, failure
+        self._end(sample)

@@ -11,8 +11,8 @@ from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.tokenizer import Tokenizer
 from doppler_engine.textfile import read_text
 
-# The jobs of a sweep nearly always have the same one.
-_tokenizer = lru_cache(maxsize=1)(Tokenizer)
+# The jobs of a sweep nearly always have the same one, and that of a draft model.
+_tokenizer = lru_cache(maxsize=2)(Tokenizer)
 
 
 def load_tokenizer(model: Model, checkpoint: Checkpoint) -> Tokenizer:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from doppler_engine.arrays import Words
 from doppler_engine.runtime.constraint import Constraint
 from doppler_engine.runtime.prompts import Prompt
 from doppler_engine.runtime.reasoning import Reasoning
@@ -29,6 +30,13 @@ class ConstrainedCompletion(Completion):
         )
         self._error: str | None = None
         self.sequence.mask = (self._reasoning or self._matcher).mask()
+        self.sequence.foresee = self._foresee
+
+    def _foresee(self, tokens: list[int]) -> list[Words]:
+        if self._reasoning and not self._reasoning.is_over:
+            return [self._reasoning.mask()] * len(tokens)  # a guess, which fails only where the reasoning ends
+        assert self.sequence.mask is not None
+        return self._matcher.masks_along(tokens, self.sequence.mask)
 
     def _take(self, token: int, piece: str) -> FinishReason | None:
         if self._reasoning and not self._reasoning.is_over:

@@ -32,7 +32,7 @@ class Engine:
                 raise refuse("diagnostics", "probes and traces are saved in a run folder; use run()")
             self._task = task
             self._completion = completion_maker(setup)
-            self._model = resources.enter_context(closing(LoadedModel(setup, residence)))
+            self._model = LoadedModel(setup, residence)
             self._resources = resources.pop_all()
 
     @property

@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any
 
 from doppler_engine.arrays import Ints
+from doppler_engine.backends.capacity import TOKEN_CLASSES, Capacity, Tier, TokenClass
 from doppler_engine.backends.interface import Memory
-from doppler_engine.backends.step import TOKEN_CLASSES, Capacity, TokenClass
 from doppler_engine.graph.graph import Graph
 
 
@@ -20,30 +20,45 @@ class Meter:
     decode_tokens: int = 0
     decode_steps: int = 0
     decode_rows: int = 0
-    keys_read: Counter[int | None] = field(default_factory=Counter)  # in a layer with each window
+    keys_read: Counter[Tier] = field(default_factory=Counter)  # in one layer that has the tier
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    parkings: int = 0
     first_token_seconds: float | None = None
     seconds: dict[TokenClass, float] = field(default_factory=lambda: dict.fromkeys(TOKEN_CLASSES, 0.0))
 
-    def count_decode_step(self, positions: Ints, windows: tuple[int | None, ...]) -> None:
+    def count_draw(self, token_class: TokenClass) -> None:
+        if token_class == "prompt":
+            self.first_tokens += 1
+        else:
+            self.decode_tokens += 1
+
+    def count_decode_step(self, positions: Ints, capacity: Capacity) -> None:
         self.decode_steps += 1
         self.decode_rows += len(positions)
-        for window in windows:
-            self.keys_read[window] += int((np.minimum(positions, window - 1) if window else positions).sum()) + len(
-                positions
-            )
+        places = positions.tolist()
+        for tier in {tier for window in capacity.windows for tier in capacity.tiers(window)}:
+            self.keys_read[tier] += sum(len(tier.visible(place, place)) for place in places)
 
     def counts(self) -> dict[str, int]:
         return {
             "prompt_tokens": self.prompt_tokens,
             "cached_prompt_tokens": self.cached_prompt_tokens,
             "generated_tokens": self.first_tokens + self.decode_tokens,
+            "drafted_tokens": self.drafted_tokens,
+            "accepted_tokens": self.accepted_tokens,
+            "parkings": self.parkings,
         }
 
     def speeds(self, graph: Graph, memory: Memory, capacity: Capacity) -> dict[str, float | None]:
-        keys = sum(self.keys_read[cache.window] * cache.heads * cache.head_dim for cache in graph.caches)
+        cache_bytes = sum(
+            self.keys_read[tier] * tier.token_bytes(cache.heads, cache.head_dim)
+            for cache in graph.caches
+            for tier in capacity.tiers(cache.window)
+        )
         decode_bytes = (
             self.decode_steps * memory.weight_bytes_per_step
-            + 2 * keys * (2 if capacity.cache_dtype == "f16" else 4)
+            + cache_bytes
             + self.decode_rows * sum(4 * math.prod(state.shape) for state in graph.states)
         )
         return {
@@ -52,6 +67,11 @@ class Meter:
             "decode_gb_per_second": _rate(decode_bytes / 1e9, self.seconds["generated"]),
             "time_to_first_token_seconds": self.first_token_seconds,
         }
+
+
+def acceptance(counts: Mapping[str, Any]) -> dict[str, float]:
+    """For metrics.json, from its counts."""
+    return {"acceptance_rate": counts["accepted_tokens"] / counts["drafted_tokens"]} if counts["drafted_tokens"] else {}
 
 
 def _rate(amount: float, seconds: float) -> float | None:

@@ -1,33 +1,44 @@
-"""Which pages each running sequence holds. Layers with the same window share a pool and a page table."""
+"""Which pages each running sequence holds. There is a pool and a page table for each of the capacity's windows."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from doppler_engine.arrays import Ints, ceil_div
-from doppler_engine.backends.step import Capacity, first_visible
+from doppler_engine.backends.capacity import Capacity, first_visible
+from doppler_engine.backends.interface import SavedPages
 from doppler_engine.runtime.pages import PagePool
 
 
-class _Holdings:
-    """One pool. Without a window, a sequence takes all its pages at the start.
+class PageHolder(Protocol):
+    """The part of a plan that parking needs."""
 
-    With one, it takes and returns pages as it moves, so it is promised as many as it may ever hold at once.
-    """
+    def read_pages(self, pool: int, pages: Ints) -> SavedPages: ...
+
+    def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None: ...
+
+
+class _Holdings:
+    """One pool. With a window, a sequence is promised all that it may ever hold at once, so the pool cannot run out."""
 
     def __init__(self, capacity: Capacity, window: int | None, table: Ints) -> None:
         self.pool = PagePool(capacity.pool_pages(window))
         self.window = window
+        self.held: dict[int, range] = {}  # by slot, the part of its table
         self._capacity = capacity
         self._table = table
-        self._held: dict[int, range] = {}  # by slot, the part of its table
-        self._promised: dict[int, int] = {}
+        self._positions: dict[int, int] = {}
 
-    def _first_needed(self, position: int) -> int:
-        return first_visible(position, self.window) // self._capacity.page_size
+    def pages_of(self, slot: int) -> Ints:
+        return self._table[slot, self.held[slot].start : self.held[slot].stop]
+
+    def _needed_from(self, position: int, stop: int) -> range:
+        size = self._capacity.page_size
+        return range(first_visible(position, self.window) // size, ceil_div(stop, size))
 
     def _needed_after(self, pages: int) -> range:
-        return range(self._first_needed(pages * self._capacity.page_size), pages)
+        return self._needed_from(pages * self._capacity.page_size, pages * self._capacity.page_size)
 
     def resumable(self, keys: Sequence[bytes]) -> set[int]:
         """The numbers of pages that a prompt could skip, because all that its next token sees is cached."""
@@ -38,64 +49,97 @@ class _Holdings:
                 found.add(pages)
         return found
 
-    def has_room(self, positions: int, skipped: Sequence[bytes]) -> bool:
-        most = self._capacity.pages_held(self.window, positions)
-        if self.window:
-            return sum(self._promised.values()) + most <= self.pool.size
-        return most - len(skipped) <= self.pool.available - self.pool.count_idle(skipped)
-
-    def open(self, slot: int, positions: int, skipped: Sequence[bytes]) -> None:
-        self._held[slot] = shared = self._needed_after(len(skipped))
-        self._table[slot, shared.start : shared.stop] = [self.pool.share(skipped[index]) for index in shared]
-        self._promised[slot] = self._capacity.pages_held(self.window, positions)
-        if not self.window:
-            self.cover(slot, range(positions))
-
-    def cover(self, slot: int, span: range) -> None:
-        """Hold just what these positions see. Steps run in order, so those in flight may still read what goes back."""
-        old, new = (
-            self._held[slot],
-            range(self._first_needed(span.start), ceil_div(span.stop, self._capacity.page_size)),
+    @property
+    def spare(self) -> int:
+        """What is free once each sequence that is still growing has one more page."""
+        size = self._capacity.page_size
+        return self.pool.available - sum(
+            0 < held.stop * size < self._positions[slot] for slot, held in self.held.items()
         )
-        if new != old:
-            self.pool.release(self._table[slot, old.start : new.start].tolist())
-            self._table[slot, old.stop : new.stop] = [self.pool.take() for _ in range(old.stop, new.stop)]
-            self._held[slot] = new
+
+    def has_room(self, prompt: int, positions: int, skipped: Sequence[bytes]) -> bool:
+        capacity = self._capacity
+        if window := self.window:
+            promised = sum(capacity.pages_promised(window, each) for each in (*self._positions.values(), positions))
+            return promised + capacity.chunk_pages(window) <= self.pool.size
+        return ceil_div(prompt, capacity.page_size) - len(skipped) <= self.spare - self.pool.count_idle(skipped)
+
+    def open(self, slot: int, prompt: int, positions: int, skipped: Sequence[bytes]) -> None:
+        self.held[slot], self._positions[slot] = self._needed_after(len(skipped)), positions
+        self.pages_of(slot)[:] = [self.pool.share(skipped[index]) for index in self.held[slot]]
+        if not self.window:
+            self.grow(slot, prompt)
+
+    def lacking(self, slot: int, stop: int) -> int:
+        return max(0, ceil_div(stop, self._capacity.page_size) - self.held[slot].stop)
+
+    def grow(self, slot: int, stop: int) -> None:
+        if count := self.lacking(slot, stop):
+            held = self.held[slot]
+            self._table[slot, held.stop : held.stop + count] = [self.pool.take() for _ in range(count)]
+            self.held[slot] = range(held.start, held.stop + count)
+
+    def slide(self, slot: int, position: int) -> None:
+        held, first = self.held[slot], self._needed_from(position, position).start
+        if first > held.start:
+            self.pool.release(self._table[slot, held.start : first].tolist())
+            self.held[slot] = range(first, held.stop)
 
     def publish(self, slot: int, index: int, key: bytes) -> None:
         self.pool.publish(int(self._table[slot, index]), key)
 
+    def empty(self, slot: int) -> None:
+        self.pool.release(self.pages_of(slot).tolist())
+        self.held[slot] = range(0)
+
     def close(self, slot: int) -> None:
-        held = self._held.pop(slot)
-        del self._promised[slot]
-        self.pool.release(self._table[slot, held.start : held.stop].tolist())
+        self.empty(slot)
+        del self.held[slot], self._positions[slot]
 
 
 class Paging:
-    def __init__(self, capacity: Capacity) -> None:
+    """Only the pool without a window can run out, so that is what parking frees. The rest stays with the slot."""
+
+    def __init__(self, capacity: Capacity, holders: Sequence[PageHolder]) -> None:
         self._page_size = capacity.page_size
-        self.tables = np.zeros((capacity.sequences, len(capacity.windows), capacity.pages_per_sequence), np.int64)
-        self._pools = [
-            _Holdings(capacity, window, self.tables[:, pool]) for pool, window in enumerate(capacity.windows)
-        ]
+        self._holders = holders
+        self.tables = np.zeros((capacity.sequences, len(capacity.pools), capacity.pages_per_sequence), np.int64)
+        self._pools = [_Holdings(capacity, window, self.tables[:, pool]) for pool, window in enumerate(capacity.pools)]
         self._sliding = [pool for pool in self._pools if pool.window]
+        self._growing = next((pool for pool in self._pools if not pool.window), None)
+        self.parked: dict[int, tuple[int, list[SavedPages]]] = {}  # by slot: how many pages, and each holder's copy
 
     @property
     def pages_in_use(self) -> list[int]:
         return [holdings.pool.size - holdings.pool.available for holdings in self._pools]
 
-    def open(self, slot: int, positions: int, keys: Sequence[bytes]) -> int | None:
-        """Make room for all its positions, and say how many the prefix cache has. None if there is no room."""
-        skipped = keys[: max(set.intersection(*(pool.resumable(keys) for pool in self._pools)))]
-        if not all(pool.has_room(positions, skipped) for pool in self._pools):
-            return None
-        for pool in self._pools:
-            pool.open(slot, positions, skipped)
-        return len(skipped) * self._page_size
+    def resumable(self, keys: Sequence[bytes]) -> set[int]:
+        return set.intersection(*(pool.resumable(keys) for pool in self._pools))
 
-    def cover(self, slot: int, span: range) -> None:
+    def shared_start(self, keys: Sequence[bytes]) -> int:
+        """How many pages an earlier prompt had in common with this one, as far as any pool remembers."""
+        return max(max(pool.resumable(keys)) for pool in self._pools)
+
+    def open(self, slot: int, prompt: int, positions: int, skipped: Sequence[bytes]) -> bool:
+        """Share the `skipped` pages and make room for the rest of the prompt, if there is room."""
+        if self.parked or not all(pool.has_room(prompt, positions, skipped) for pool in self._pools):
+            return False
+        for pool in self._pools:
+            pool.open(slot, prompt, positions, skipped)
+        return True
+
+    def grow(self, slot: int, stop: int) -> bool:
+        """Hold pages up to that position, if there are any."""
+        if self._growing and self._growing.lacking(slot, stop) > self._growing.pool.available:
+            return False
+        for pool in self._pools:
+            pool.grow(slot, stop)
+        return True
+
+    def slide(self, slot: int, position: int) -> None:
+        """Return what that position no longer sees. Steps run in order, so those in flight may still read it."""
         for pool in self._sliding:
-            pool.cover(slot, span)
+            pool.slide(slot, position)
 
     def publish(self, slot: int, span: range, keys: Sequence[bytes]) -> None:
         """Offer the prompt pages that this span completes to later sequences."""
@@ -103,6 +147,30 @@ class Paging:
             for pool in self._pools:
                 pool.publish(slot, index, keys[index])
 
+    def park(self, slot: int) -> None:
+        """Nothing changes until every copy is on the host."""
+        assert self._growing
+        pool, pages = self._pools.index(self._growing), self._growing.pages_of(slot)
+        self.parked[slot] = len(pages), [holder.read_pages(pool, pages) for holder in self._holders]
+        self._growing.empty(slot)
+
+    def unpark(self, slot: int, stop: int) -> bool:
+        """Bring it back if it can then run up to `stop`. After a failure it is still parked, and holds no pages."""
+        assert self._growing
+        growing, (count, copies) = self._growing, self.parked[slot]
+        if max(count, growing.lacking(slot, stop)) > growing.spare:
+            return False
+        growing.grow(slot, count * self._page_size)
+        try:
+            for holder, saved in zip(self._holders, copies, strict=True):
+                holder.write_pages(self._pools.index(growing), growing.pages_of(slot), saved)
+        except BaseException:
+            growing.empty(slot)
+            raise
+        del self.parked[slot]
+        return True
+
     def close(self, slot: int) -> None:
+        self.parked.pop(slot, None)
         for pool in self._pools:
             pool.close(slot)

@@ -1,7 +1,8 @@
-"""The checkpoint and weights that stay loaded from one run to the next."""
+"""The checkpoint, weights and machine that stay loaded from one run to the next."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.digests import FileStamp, stamp
@@ -9,6 +10,15 @@ from doppler_engine.artifacts.sources import checkpoint_key, open_checkpoint
 from doppler_engine.backends.interface import Backend
 from doppler_engine.config.views import Config
 from doppler_engine.runtime.devices import ONLY_WORKER, open_backend
+
+
+class Reusable(Protocol):
+    def start_over(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+M = TypeVar("M", bound=Reusable)
 
 
 class Residence:
@@ -19,6 +29,8 @@ class Residence:
         self._checkpoint: tuple[Hashable, Checkpoint] | None = None
         self._backend: tuple[Hashable, Backend] | None = None
         self._stamps: dict[Path, FileStamp] = {}
+        self._machine: tuple[object, Any] | None = None
+        self._draft: Residence | None = None
 
     def checkpoint(self, config: Config) -> Checkpoint:
         key = checkpoint_key(config)
@@ -42,11 +54,36 @@ class Residence:
         self._backend = key, open_backend(config)
         return self._backend[1], False
 
+    def machine(self, key: object, build: Callable[[], M]) -> M:
+        """The last run's, if it has the same key and is fit for another."""
+        if not self._machine or self._machine[0] != key or not self._machine[1].start_over():
+            self._close_machine()
+            self._machine = key, build()
+        machine: M = self._machine[1]
+        return machine
+
+    def for_draft(self) -> "Residence":
+        self._draft = self._draft or Residence()
+        return self._draft
+
+    def close_draft(self) -> None:
+        if self._draft:
+            self._close_machine()
+            self._draft.close()
+            self._draft = None
+
     def close(self) -> None:
         self._checkpoint, self._stamps = None, {}
+        self.close_draft()
         self._close_backend()
 
+    def _close_machine(self) -> None:
+        held, self._machine = self._machine, None
+        if held:
+            held[1].close()
+
     def _close_backend(self) -> None:
+        self._close_machine()
         held, self._backend = self._backend, None
         if held:
             held[1].close()

@@ -8,7 +8,7 @@ from doppler_engine.backends.step import Draws
 from doppler_engine.config.views import decided
 from doppler_engine.runtime.prompts import Prompt
 from doppler_engine.runtime.results import FinishReason, Result, TopLogprob
-from doppler_engine.runtime.scheduler import Sequence
+from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.text.stream import Detokenizer, StopFilter
 

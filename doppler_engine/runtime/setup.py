@@ -5,10 +5,10 @@ from datetime import date
 from typing import Any
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.backends.step import Capacity
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.views import CompletionTask, Config, Sampling
-from doppler_engine.errors import ConfigError, Fault, InputError
+from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
@@ -17,6 +17,8 @@ from doppler_engine.models.weights import Layout, Weights
 from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_chat_template, load_tokenizer
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
+from doppler_engine.runtime.draft_setup import DraftSetup, prepare_draft
+from doppler_engine.runtime.gating import compression_of, decide_gating, gate_verdict
 from doppler_engine.runtime.json_head import left_to_json_head
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.text.chat import ChatTemplate
@@ -32,6 +34,7 @@ class Setup:
     spec: ModelSpec
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
+    draft: DraftSetup | None
 
     @property
     def sampling(self) -> Sampling:
@@ -43,20 +46,38 @@ class Setup:
             raise InputError(f"token {max(token_ids)} is outside the model's vocabulary of {self.spec.vocabulary}")
 
     @property
+    def _specs(self) -> list[ModelSpec]:
+        return [self.spec, *([self.draft.spec] if self.draft else [])]
+
+    @property
+    def has_state(self) -> bool:
+        return any(spec.is_recurrent for spec in self._specs)
+
+    @property
+    def has_prefix_cache(self) -> bool:
+        return self.config.kv_cache.name != "contiguous" and self.config.kv_cache.prefix_cache
+
+    @property
     def capacity(self) -> Capacity:
-        cache, scheduler = self.config.kv_cache, self.config.scheduler
+        cache, scheduler, speculative = self.config.kv_cache, self.config.scheduler, self.config.speculative
         # A contiguous cache is one page for each sequence.
         page_size, pages = (
-            (cache.page_size, cache.num_pages) if cache.name == "paged" else (cache.max_seq_len, scheduler.max_batch)
+            (cache.max_seq_len, scheduler.max_batch)
+            if cache.name == "contiguous"
+            else (cache.page_size, cache.num_pages)
         )
         return Capacity(
             sequences=scheduler.max_batch,
             prompt_tokens=scheduler.prefill_chunk,
+            draft_tokens=speculative.num_draft_tokens if speculative and speculative.name != "none" else 0,
+            draft_siblings=speculative.max_rejection_retries if speculative and speculative.name == "draft" else 0,
             positions=cache.max_seq_len,
             page_size=page_size,
             pages=pages,
-            windows=self.spec.windows,
+            snapshots=scheduler.max_batch + 1 if self.has_state and self.has_prefix_cache else 0,
+            windows=tuple(dict.fromkeys(window for spec in self._specs for window in spec.windows)),
             cache_dtype=cache.dtype,
+            compression=compression_of(self.config),
             top_logprobs=self.config.sampling.top_logprobs if self.config.sampling else 1,
             scoring=self.config.sampling is None,
             traced=self.config.diagnostics.trace is not None,
@@ -81,12 +102,10 @@ def prepare(config: Config, residence: Residence) -> Setup:
 
     def decide(section: str, name: str, value: Any, reason: str) -> None:
         nonlocal config
-        changed = replace(getattr(config, section), **{name: decisions.note(f"{section}.{name}", value, reason)})
-        config = replace(config, **{section: changed})
+        config = _with_value(config, f"{section}.{name}", decisions.note(f"{section}.{name}", value, reason))
 
     if config.model.revision != checkpoint.commit:
-        reason = "the commit that it names in the cache or on the hub" if checkpoint.commit else "not a hub model"
-        decide("model", "revision", checkpoint.commit, reason)
+        decide("model", "revision", checkpoint.commit, _revision_reason(checkpoint))
     if config.sampling and config.sampling.stop_token_ids == "auto":
         ends = tuple(
             token for token in end_of_sequence_ids(checkpoint, settings, tokenizer) if 0 <= token < spec.vocabulary
@@ -101,15 +120,37 @@ def prepare(config: Config, residence: Residence) -> Setup:
             spec.context,
             f"the model's context is shorter than {config.kv_cache.max_seq_len}",
         )
-    if config.kv_cache.name == "paged" and config.kv_cache.prefix_cache:
-        if config.diagnostics.probes:
-            decide("kv_cache", "prefix_cache", False, "probes need every token to be computed")
-        elif spec.is_recurrent:
-            decide("kv_cache", "prefix_cache", False, "pages do not hold a recurrent layer's state")
+    if config.kv_cache.name != "contiguous" and config.kv_cache.prefix_cache and config.diagnostics.probes:
+        decide("kv_cache", "prefix_cache", False, "probes need every token to be computed")
+    if config.kv_cache.name == "tiered":
+        for name, value, reason in decide_gating(config, gating := config.kv_cache.tiering.gating):
+            decide("kv_cache.tiering.gating", name, value, reason)
+        if gating.mode == "auto":
+            decisions.note("kv_cache.tiering.compression", *gate_verdict(config))
+    draft = None
+    if (speculative := config.speculative) and speculative.name == "draft":
+        draft = prepare_draft(config, speculative, tokenizer, residence.for_draft())
+        if speculative.tree_draft and (spec.is_recurrent or draft.spec.is_recurrent):
+            raise refuse("speculative.tree_draft", "a model with recurrent layers can only check a chain; use false")
+        if speculative.draft.revision != draft.checkpoint.commit:
+            decide("speculative.draft", "revision", draft.checkpoint.commit, _revision_reason(draft.checkpoint))
+    else:
+        residence.close_draft()
     if isinstance(config.task, CompletionTask) and config.task.chat_date == "auto":
         decide("task", "chat_date", date.today().isoformat(), "today")
     revalidate(config)
-    return Setup(config, decisions, checkpoint, layout, spec, tokenizer, load_chat_template(config.model, checkpoint))
+    return Setup(
+        config, decisions, checkpoint, layout, spec, tokenizer, load_chat_template(config.model, checkpoint), draft
+    )
+
+
+def _with_value(view: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return replace(view, **{name: _with_value(getattr(view, name), rest, value) if rest else value})
+
+
+def _revision_reason(checkpoint: Checkpoint) -> str:
+    return "the commit that it names in the cache or on the hub" if checkpoint.commit else "not a hub model"
 
 
 def _refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:

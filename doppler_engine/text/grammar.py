@@ -1,6 +1,8 @@
 """Which tokens may come next if the text is to keep its form. A mask has a bit for each row of the model's head."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 
 import numpy as np
@@ -75,6 +77,20 @@ class Matcher:
 
     def push(self, token: int) -> None:
         self._matcher.consume_token(token)
+
+    def masks_along(self, tokens: list[int], mask: Words) -> list[Words]:
+        """Those that would follow each token, for as long as the tokens are allowed and the text goes on."""
+        fork, masks = copy(self), [mask]
+        fork._matcher = self._matcher.deep_copy()
+        with suppress(InvalidOutputError):
+            for token in tokens:
+                if not masks[-1][token // 32] >> token % 32 & 1:
+                    break
+                fork.push(token)
+                if fork.is_finished:
+                    break
+                masks.append(fork.mask())
+        return masks[1:]
 
     @property
     def is_finished(self) -> bool:

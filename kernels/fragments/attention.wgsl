@@ -20,18 +20,39 @@ fn capped(product: f32) -> f32 {
     return {{ "soft_cap(product * f32(%r), f32(%r))" % (scale, cap) if cap else "product" }};
 }
 
-// Where the key that query head `head` sees at `position` starts.
-fn key_start(sequence: u32, position: u32, head: u32) -> u32 {
-    let table = sequence * {{ batch.pools }}u + {{ pool }}u;
-    let page = batch.page_tables[table * {{ pages_per_sequence }}u + position / PAGE_SIZE];
-    let slot = page * PAGE_SIZE + position % PAGE_SIZE;
+fn slot_of(sequence: u32, pool: u32, position: u32) -> u32 {
+    let table = sequence * {{ batch.pools }}u + pool;
+    return batch.page_tables[table * {{ pages_per_sequence }}u + position / PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE;
+}
+
+fn hot_start(slot: u32, head: u32) -> u32 {
     return (slot * 2u * KV_HEADS + head / (HEADS / KV_HEADS)) * QUADS;
 }
+{% if hot_window %}
 
-fn load_key(start: u32, quad: u32) -> vec4<f32> {
-    return from_cached(cache[start + quad]);
-}
+{% include "fragments/cache/read_cold.wgsl" %}
 
-fn load_value(start: u32, quad: u32) -> vec4<f32> {
-    return from_cached(cache[start + KV_HEADS * QUADS + quad]);
+// Marks a start as one in the cold tier.
+const COLD = 0x80000000u;
+{% endif %}
+
+// Where the key that query head `head` sees at `position` starts.
+fn key_start(sequence: u32, position: u32, head: u32, is_cold: bool) -> u32 {
+{% if hot_window %}
+    if is_cold {
+        return COLD | cold_start(slot_of(sequence, {{ cold_pool }}u, position), head / (HEADS / KV_HEADS));
+    }
+{% endif %}
+    return hot_start(slot_of(sequence, {{ pool }}u, position), head);
 }
+{% for half in ("key", "value") %}
+
+fn load_{{ half }}(start: u32, quad: u32) -> vec4<f32> {
+{% if hot_window %}
+    if start >= COLD {
+        return load_cold_{{ half }}(start - COLD, quad);
+    }
+{% endif %}
+    return from_cached(cache[start + {{ loop.index0 }}u * KV_HEADS * QUADS + quad]);
+}
+{% endfor %}

@@ -23,18 +23,27 @@ fn add_dot(sum: f32, a: vec4<f32>, b: vec4<f32>) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
-// backends/wgpu/step_layout.py writes these.
+// backends/wgpu/step_layout.py writes these, from the Step of backends/step.py.
+const NOWHERE = 0xffffffffu;
+
 struct Token {
     id: u32,
     position: u32,
     sequence: u32,
+    state_copy: u32,
     cache_slots: array<u32, {{ batch.pools }}>,
 }
 
-// Neighbouring tokens of one sequence.
+struct QueryTile {
+    first_token: u32,
+    tokens: u32,
+}
+
 struct Span {
     first_token: u32,
     tokens: u32,
+    source_state: u32,
+    final_state: u32,
 }
 
 struct Batch {
@@ -44,10 +53,11 @@ struct Batch {
     key_split_count: u32,
     span_count: u32,
     tokens: array<Token, {{ batch.tokens }}>,
-    query_tiles: array<Span, {{ batch.query_tiles }}>,
+    query_tiles: array<QueryTile, {{ batch.query_tiles }}>,
     spans: array<Span, {{ batch.spans }}>,
     outputs: array<u32, {{ batch.outputs }}>,
     targets: array<u32, {{ batch.outputs }}>,
+    parents: array<u32, {{ batch.outputs }}>,
     page_tables: array<u32>,
 }
 

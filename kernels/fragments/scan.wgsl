@@ -5,9 +5,7 @@
 
 struct Walk {
     channel: u32,
-    sequence: u32,
-    first_token: u32,
-    end_token: u32,
+    span: Span,
     // Otherwise the sequence begins here, and the stored state is that of another.
     has_state: bool,
 }
@@ -17,10 +15,8 @@ fn find_walk(invocation: Invocation) -> Walk {
     let groups = (CHANNELS + {{ threads - 1 }}u) / {{ threads }}u;
     let index = group_index(invocation) / groups;
     if index >= batch.span_count {
-        return Walk(CHANNELS, 0u, 0u, 0u, false);
+        return Walk(CHANNELS, Span(), false);
     }
     let channel = group_index(invocation) % groups * {{ threads }}u + invocation.thread;
-    let span = batch.spans[index];
-    let first = batch.tokens[span.first_token];
-    return Walk(channel, first.sequence, span.first_token, span.first_token + span.tokens, first.position > 0u);
+    return Walk(channel, batch.spans[index], batch.tokens[batch.spans[index].first_token].position > 0u);
 }

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import Sampler
-from doppler_engine.backends.step import Capacity, Step
+from doppler_engine.backends.step import Step
 from doppler_engine.backends.wgpu.lowering.context import Context
 from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.sampling import Sampling
@@ -37,11 +38,15 @@ def capacity(**changes):
     sizes = Capacity(
         sequences=1,
         prompt_tokens=1,
+        draft_tokens=0,
+        draft_siblings=0,
         positions=4,
         page_size=4,
         pages=1,
+        snapshots=0,
         windows=(None,),
         cache_dtype="f32",
+        compression=None,
         top_logprobs=0,
         scoring=False,
         traced=False,

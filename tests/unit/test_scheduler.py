@@ -7,8 +7,9 @@ from itertools import product
 import numpy as np
 import pytest
 
+from doppler_engine.backends.capacity import first_visible
 from doppler_engine.backends.sampler import Sampler
-from doppler_engine.backends.step import LAST_DRAWN, first_visible
+from doppler_engine.backends.step import LAST_DRAWN
 from doppler_engine.runtime.scheduler import Scheduler, Sequence
 from tests.support.plans import STOCK, capacity
 

@@ -5,82 +5,118 @@ from itertools import product
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, round_up
-from doppler_engine.backends.numpy.cache import KEYS, VALUES, PagedStore
+from doppler_engine.backends.capacity import Tier
+from doppler_engine.backends.numpy.cache import Store
 from doppler_engine.backends.numpy.rowwise import soft_cap
 from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.backends.step import Step, first_visible
+from doppler_engine.backends.step import Step
 from doppler_engine.graph.ops import Attend
 
+_KEYS, _VALUES = 0, 1
 _WORTH_A_THREAD = 50_000  # cached numbers; with fewer, two threads mostly wait for the GIL
+
+
+class TokenSlots:
+    """The slots that each generated token of a step reads. Layers with the same tiers share them."""
+
+    def __init__(self, step: Step, own_slots: Ints) -> None:
+        self._step = step
+        self._own_slots = own_slots
+        self._found: dict[Tier, list[Ints]] = {}
+
+    def of(self, store: Store) -> list[Ints]:
+        if store.tier not in self._found:
+            tokens = zip(self._step.sequences.tolist(), self._step.positions.tolist(), strict=True)
+            found = [store.slots(self._step.page_tables[row], store.tier.visible(at, at)) for row, at in tokens]
+            for slots, own in (
+                zip(found, self._own_slots[:, store.pool], strict=True) if not store.tier.youngest else ()
+            ):
+                slots[-1] = own  # a drafted sibling's is not in the page table
+            self._found[store.tier] = found
+        return self._found[store.tier]
 
 
 class Attention:
     """It takes queries that are scaled already, and works on them as [token, key head, group, dim]."""
 
-    def __init__(self, op: Attend, store: PagedStore, workers: Workers) -> None:
-        self._cache = op.cache
+    def __init__(self, op: Attend, stores: list[Store], workers: Workers) -> None:
+        self._head_shape = op.cache.heads, op.cache.head_dim
         self._cap = op.cap
         self._sinks = op.sinks.whole().reshape(op.cache.heads, -1, 1) if op.sinks else None
-        self._store = store
+        self._stores = stores
         self._workers = workers
 
-    def of_generated(self, queries: Floats, step: Step) -> Floats:
-        grouped = queries.reshape(len(queries), self._cache.heads, -1, self._cache.head_dim)
+    def of_generated(self, queries: Floats, slots: TokenSlots) -> Floats:
+        grouped = queries.reshape(len(queries), self._head_shape[0], -1, self._head_shape[1])
         out = np.empty_like(grouped)
-        for token, (sequence, position) in enumerate(
-            zip(step.sequences.tolist(), step.positions.tolist(), strict=True)
-        ):
-            visible = range(first_visible(position, self._cache.window), position + 1)
-            out[token] = self._of_token(grouped[token], step.page_tables[sequence, self._store.pool], visible)
+        for token, own in enumerate(zip(*map(slots.of, self._stores), strict=True)):
+            out[token] = self._of_token(grouped[token], own)
         return out.reshape(queries.shape)
 
-    def _of_token(self, queries: Floats, page_table: Ints, visible: range) -> Floats:
-        halves = {}
+    def _of_token(self, queries: Floats, slots: tuple[Ints, ...]) -> Floats:
+        wide = np.empty((2, sum(map(len, slots)), *self._head_shape), np.float32)
+        weights = []
 
         # Reading the cache is most of the work, so one thread reads the values while another scores the keys.
         def work(half: int) -> None:
-            stored = self._store.read(half, page_table, visible, visible)
-            halves[half] = _softmax(self._scores(queries, stored), self._sinks) if half == KEYS else stored
+            start = 0
+            for store, own in zip(self._stores, slots, strict=True):
+                store.halves[half].read(own, wide[half, start : start + len(own)])
+                start += len(own)
+            if half == _KEYS:
+                weights.append(_softmax(self._scores(queries, wide[_KEYS].swapaxes(0, 1)), self._sinks))
 
-        if len(visible) * self._cache.heads * self._cache.head_dim >= _WORTH_A_THREAD:
-            self._workers.each((KEYS, VALUES), work)
+        if wide[_KEYS].size >= _WORTH_A_THREAD:
+            self._workers.each((_KEYS, _VALUES), work)
         else:
-            work(KEYS)
-            work(VALUES)
-        return halves[KEYS] @ halves[VALUES]
+            work(_KEYS)
+            work(_VALUES)
+        return np.asarray(weights[0] @ wide[_VALUES].swapaxes(0, 1))
 
     def of_prompt(self, queries: Floats, step: Step, tile: int) -> Floats:
         """Queries go in tiles at fixed positions, each against all keys that any place in the tile can see."""
-        grouped = queries.reshape(len(queries), self._cache.heads, -1, self._cache.head_dim)
+        grouped = queries.reshape(len(queries), self._head_shape[0], -1, self._head_shape[1])
         out = np.empty_like(grouped)
         for start, stop in step.spans():
-            page_table = step.page_tables[step.sequences[start], self._store.pool]
-            out[start:stop] = self._of_span(grouped[start:stop], int(step.positions[start]), page_table, tile)
+            page_tables = step.page_tables[step.sequences[start]]
+            out[start:stop] = self._of_span(grouped[start:stop], int(step.positions[start]), page_tables, tile)
         return out.reshape(queries.shape)
 
-    def _of_span(self, queries: Floats, first: int, page_table: Ints, tile: int) -> Floats:
+    def _read_span(self, store: Store, page_tables: Ints, wanted: range, reach: range) -> Floats:
+        """As [half, head, position in `reach`, dim]. Unwanted positions may be unwritten or freed, and are zero."""
+        wide = np.zeros((2, len(reach), *self._head_shape), np.float32)
+        slots, start = store.slots(page_tables, wanted), wanted.start - reach.start
+        for half, out in zip(store.halves, wide, strict=True):
+            half.read(slots, out[start : start + len(slots)])
+        return wide.swapaxes(1, 2)
+
+    def _of_span(self, queries: Floats, first: int, page_tables: Ints, tile: int) -> Floats:
         count, heads, group, head_dim = queries.shape
-        window, skipped = self._cache.window, first % tile
-        wanted = range(first_visible(first, window), first + count)
-        reach = range(first_visible(first - skipped, window), round_up(wanted.stop, tile))
-        keys, values = (self._store.read(half, page_table, wanted, reach) for half in (KEYS, VALUES))
+        skipped, origin = first % tile, first - first % tile
         padded = np.zeros((heads, round_up(skipped + count, tile), group, head_dim), np.float32)
         padded[:, skipped : skipped + count] = queries.transpose(1, 0, 2, 3)
         tiles = padded.reshape(heads, -1, tile * group, head_dim)
         places = np.repeat(np.arange(tile), group)[:, None]
-        future = np.arange(tile) > places
+        tiers = []
+        for store in self._stores:
+            wanted, reach = (
+                store.tier.visible(first, first + count - 1),
+                store.tier.visible(origin, origin + padded.shape[1] - 1),
+            )
+            tiers.append((store.tier, reach.start, self._read_span(store, page_tables, wanted, reach)))
 
         def work(job: tuple[int, int]) -> None:
             index, head = job
-            start = first - skipped + index * tile
-            oldest = first_visible(start, window)
-            seen = slice(oldest - reach.start, start + tile - reach.start)
-            scores = self._scores(tiles[head, index], keys[head, seen])
-            np.copyto(scores[:, -tile:], -np.inf, where=future)
-            if window:
-                np.copyto(scores[:, :tile], -np.inf, where=oldest + np.arange(tile) <= start + places - window)
+            start, scores, values = origin + index * tile, [], []
+            for tier, oldest, stored in tiers:
+                if seen := tier.visible(start, start + tile - 1):
+                    both = stored[:, head, seen.start - oldest : seen.stop - oldest]
+                    scores.append(
+                        _masked(self._scores(tiles[head, index], both[_KEYS]), tier, start + places, seen, tile)
+                    )
+                    values.append(both[_VALUES])
             sinks = None if self._sinks is None else np.tile(self._sinks[head], (tile, 1))
-            tiles[head, index] = _softmax(scores, sinks) @ values[head, seen]
+            tiles[head, index] = _softmax(_joined(scores, 1), sinks) @ _joined(values, 0)
 
         self._workers.each(list(product(reversed(range(tiles.shape[1])), range(heads))), work)
         return padded[:, skipped : skipped + count].transpose(1, 0, 2, 3)
@@ -88,6 +124,19 @@ class Attention:
     def _scores(self, queries: Floats, keys: Floats) -> Floats:
         scores = queries @ keys.swapaxes(-1, -2)
         return soft_cap(scores, self._cap) if self._cap else scores
+
+
+def _joined(parts: list[Floats], axis: int) -> Floats:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+def _masked(scores: Floats, tier: Tier, positions: Ints, seen: range, tile: int) -> Floats:
+    """Only a tile's worth of keys at either end can be too young or too old for one of its queries."""
+    keys = np.arange(seen.start, seen.stop)
+    np.copyto(scores[:, -tile:], -np.inf, where=keys[-tile:] > positions - tier.youngest)
+    if tier.window:
+        np.copyto(scores[:, :tile], -np.inf, where=keys[:tile] <= positions - tier.window)
+    return scores
 
 
 def _softmax(scores: Floats, sinks: Floats | None) -> Floats:

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from doppler_engine.arrays import Floats
-from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, Timing
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, SavedPages, Timing
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
 from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
 from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.backends.step import LAST_DRAWN, Capacity, Draws, Step
+from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
 from doppler_engine.config.views import NumpyKernels
 from doppler_engine.errors import RunError
 from doppler_engine.graph.graph import Graph
@@ -64,7 +65,7 @@ class NumpyPlan(Plan):
     def submit(self, step: Step) -> None:
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._last_drawn[step.sequences], step.token_ids)
         tile = self._backend.matrices.kernels.tile_tokens
-        frame = Frame(step, token_ids, self._capacity.page_size, tile, self._buffers, self._graph.ledger_width)
+        frame = Frame(step, token_ids, self._capacity, tile, self._buffers, self._graph.ledger_width)
         timings = []
         with self._backend.workers.single_threaded_blas(), np.errstate(all="ignore"):
             for op, compute in self._program.steps:
@@ -90,6 +91,21 @@ class NumpyPlan(Plan):
     def read_logits(self) -> Floats:
         return self._logits
 
+    def _arrays_of(self, pool: int) -> SavedPages:
+        slots, size = self._capacity.paged_slots[pool], self._capacity.page_size
+        arrays = (array for store in self._program.stores() if store.pool == pool for array in store.arrays)
+        return [array[:slots].reshape(slots // size, -1) for array in arrays]
+
+    def read_pages(self, pool: int, pages: Ints) -> SavedPages:
+        try:
+            return [array[pages] for array in self._arrays_of(pool)]
+        except MemoryError as error:
+            raise RunError("not enough memory for a copy of a sequence's pages") from error
+
+    def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
+        for array, rows in zip(self._arrays_of(pool), saved, strict=True):
+            array[pages] = rows
+
     def close(self) -> None:
         self._program.close()
         self._samplers.clear()
@@ -99,6 +115,8 @@ class NumpyPlan(Plan):
         self._samplers |= {
             sequence: SequenceSampler(sampler, vocabulary) for sequence, sampler in step.new_samplers.items()
         }
+        for sequence, tokens in step.drafting.settled.items() if step.drafting else ():
+            self._samplers[sequence].count(tokens)
         top = self._capacity.top_logprobs
         draws = Draws(
             token_ids=np.zeros(count, np.int64),
@@ -114,7 +132,10 @@ class NumpyPlan(Plan):
                 token = int(step.targets[row])
             else:
                 sequence = int(step.sequences[source])
-                token = self._samplers[sequence].draw(logits, int(step.positions[source]) + 1, step.masks.get(row))
+                sampler, position = self._samplers[sequence], int(step.positions[source]) + 1
+                token = sampler.draw(logits, position, step.masks.get(row), step.drafted_line(row))
+                if not self._capacity.draft_tokens:
+                    sampler.count([token])
                 self._last_drawn[sequence] = token
             logprobs = log_softmax(logits)
             draws.token_ids[row] = token

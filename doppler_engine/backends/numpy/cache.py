@@ -1,51 +1,91 @@
-"""One layer's pages of keys and values."""
+"""One tier of one layer's keys and values, as arrays with a row for each slot."""
+
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from doppler_engine.arrays import Floats, Ints, ceil_div
-from doppler_engine.backends.step import Capacity
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import CACHE_BITS, CacheFormat, Capacity, Tier
 from doppler_engine.graph.parts import Cache
 
-KEYS, VALUES = 0, 1
 _F16_OVERFLOW = 65520
 
 
-class PagedStore:
-    def __init__(self, cache: Cache, capacity: Capacity) -> None:
-        self.pool = capacity.windows.index(cache.window)
-        dtype = np.float16 if capacity.cache_dtype == "f16" else np.float32
-        pages = capacity.pool_pages(cache.window)
-        self.pages = np.zeros((2, pages, capacity.page_size, cache.heads, cache.head_dim), dtype)
-        self._slots = self.pages.reshape(2, -1, cache.heads, cache.head_dim).transpose(1, 0, 2, 3)
-        self._is_finite_f16 = dtype == np.float16
+class _Floats:
+    def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
+        self._is_finite_f16 = format == "f16"
+        self._values = np.zeros(shape, np.float16 if format == "f16" else np.float32)
+        self.arrays: list[NDArray[Any]] = [self._values]
 
-    def write(self, slots: Ints, keys_and_values: Floats) -> None:
+    def write(self, slots: Ints, values: Floats) -> None:
         """What overflows f16 is stored as NaN, which ends the run when it reaches the logits."""
-        if self.pages.dtype == np.float16 and not np.abs(keys_and_values).max() < _F16_OVERFLOW:
-            keys_and_values = np.where(np.abs(keys_and_values) < _F16_OVERFLOW, keys_and_values, np.float32("nan"))
+        if self._values.dtype == np.float16 and not np.abs(values).max() < _F16_OVERFLOW:
+            values = np.where(np.abs(values) < _F16_OVERFLOW, values, np.float32("nan"))
             self._is_finite_f16 = False
-        self._slots[slots] = keys_and_values
+        self._values[slots] = values
 
-    def read(self, half: int, page_table: Ints, wanted: range, padded: range) -> Floats:
-        """A sequence's keys or values at the positions `padded`, as [head, position, dim]. Unwanted ones are zero."""
-        _, _, page_size, *token_shape = self.pages.shape
-        pages = page_table[wanted.start // page_size : ceil_div(wanted.stop, page_size)]
-        whole_pages = self.pages[half, pages[0]] if len(pages) == 1 else self.pages[half].take(pages, 0)
-        stored = whole_pages.reshape(-1, *token_shape)[wanted.start % page_size :][: len(wanted)]
-        wide = np.empty((len(padded), *token_shape), np.float32)
-        start, stop = wanted.start - padded.start, wanted.stop - padded.start
-        if padded != wanted:
-            wide[:start] = wide[stop:] = 0
-        if self._is_finite_f16:
-            _widen_finite_f16(stored.view(np.int16), wide[start:stop])
+    def read(self, slots: Ints, out: Floats) -> None:
+        stored = self._values.take(slots, 0)
+        if not self._is_finite_f16:
+            out[...] = stored
+            return
+        # Exact, and several times as fast as NumPy's cast: move the fields into place, then correct the exponent.
+        words = out.view(np.int32)
+        np.left_shift(stored.view(np.int16), 13, out=words, dtype=np.int32)
+        words &= ~0x70000000
+        out *= np.float32(2.0**112)
+
+
+class _Codes:
+    """Signed integers, with a scale for each token and head that takes its largest magnitude to the largest code."""
+
+    def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
+        self._bits = CACHE_BITS[format]
+        self._codes = np.zeros((*shape[:2], shape[2] * self._bits // 8), np.int8)
+        self._scales = np.zeros((*shape[:2], 1), np.float32)
+        self.arrays: list[NDArray[Any]] = [self._codes, self._scales]
+
+    def write(self, slots: Ints, values: Floats) -> None:
+        scales = np.abs(values).max(axis=-1, keepdims=True) / (2 ** (self._bits - 1) - 1)
+        codes = np.rint(values / np.where(scales > 0, scales, 1)).astype(np.int8)
+        self._codes[slots] = codes if self._bits == 8 else (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
+        self._scales[slots] = scales
+
+    def read(self, slots: Ints, out: Floats) -> None:
+        codes = self._codes.take(slots, 0)
+        if self._bits == 8:
+            out[...] = codes
         else:
-            wide[start:stop] = stored
-        return wide.transpose(1, 0, 2)
+            out[..., ::2], out[..., 1::2] = codes << 4 >> 4, codes >> 4
+        out *= self._scales.take(slots, 0)
 
 
-def _widen_finite_f16(bits: np.ndarray[tuple[int, ...], np.dtype[np.int16]], out: Floats) -> None:
-    """Exact, and several times as fast as NumPy's cast: move the fields into place, then correct the exponent."""
-    words = out.view(np.int32)
-    np.left_shift(bits, 13, out=words, dtype=np.int32)
-    words &= ~0x70000000
-    out *= np.float32(2.0**112)
+Half = _Floats | _Codes
+
+
+class Store:
+    def __init__(self, cache: Cache, tier: Tier, capacity: Capacity) -> None:
+        self.tier = tier
+        self.pool = capacity.pools.index(tier.window)
+        self._page_size = capacity.page_size
+        shape = capacity.cache_slots(tier.window), cache.heads, cache.head_dim
+        self.halves: list[Half] = [
+            (_Codes if format.startswith("int") else _Floats)(format, shape) for format in (tier.keys, tier.values)
+        ]
+        self.arrays = [array for half in self.halves for array in half.arrays]
+
+    def slots(self, page_tables: Ints, positions: range) -> Ints:
+        """From one sequence's tables."""
+        page, place = np.divmod(np.arange(positions.start, positions.stop), self._page_size)
+        return np.asarray(page_tables[self.pool, page] * self._page_size + place)
+
+
+def write_tiers(stores: list[Store], slots: Ints, keys_and_values: tuple[Floats, Floats]) -> None:
+    """`slots` is [token, pool]. A cold tier is made from the hot one, as that has rounded them."""
+    *cold, hot = stores
+    for index, values in enumerate(keys_and_values):
+        hot.halves[index].write(slots[:, hot.pool], values)
+        for store in cold:
+            hot.halves[index].read(slots[:, hot.pool], rounded := np.empty(values.shape, np.float32))
+            store.halves[index].write(slots[:, store.pool], rounded)

@@ -6,14 +6,15 @@ from functools import partial
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.numpy import rowwise
-from doppler_engine.backends.numpy.attention import Attention
-from doppler_engine.backends.numpy.cache import PagedStore
+from doppler_engine.backends.numpy.attention import Attention, TokenSlots
+from doppler_engine.backends.numpy.cache import Store, write_tiers
 from doppler_engine.backends.numpy.products import Matrices, Matrix, Tiling, times_experts
 from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
 from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.backends.step import Capacity, Step
+from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.parts import Columns, Rotation, Value, stacked_bias
@@ -23,11 +24,12 @@ class Frame:
     """One step's inputs and the values computed so far."""
 
     def __init__(
-        self, step: Step, token_ids: Ints, page_size: int, tile: int, buffers: dict[Value, int], ledger_width: int
+        self, step: Step, token_ids: Ints, capacity: Capacity, tile: int, buffers: dict[Value, int], ledger_width: int
     ) -> None:
         self.step = step
         self.token_ids = token_ids
-        self.cache_slots = step.cache_slots(page_size)
+        self.cache_slots = step.cache_slots(capacity)
+        self.token_slots = TokenSlots(step, self.cache_slots)
         self.tiling = Tiling(step.positions, tile) if step.token_class == "prompt" else None
         self.ledger = np.zeros((len(token_ids), ledger_width), np.float32)
         self._buffers = buffers
@@ -65,13 +67,18 @@ class Program:
         self._matrices = matrices
         self._workers = workers
         self._ledger = graph.ledger
-        self._stores = {cache: PagedStore(cache, capacity) for cache in graph.caches}
-        self._states = {state: np.zeros((capacity.sequences, *state.shape), np.float32) for state in graph.states}
+        self._stores = {
+            cache: [Store(cache, tier, capacity) for tier in capacity.tiers(cache.window)] for cache in graph.caches
+        }
+        self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self._share_read: dict[Matrix, float] = {}
         self.steps = [(op, self._compile(op)) for op in graph.ops]
 
+    def stores(self) -> list[Store]:
+        return [store for tiers in self._stores.values() for store in tiers]
+
     def memory(self) -> Memory:
-        stored = [*(store.pages for store in self._stores.values()), *self._states.values()]
+        stored = [*(array for store in self.stores() for array in store.arrays), *self._states.values()]
         return Memory(
             weight_bytes=sum(matrix.rows.nbytes for matrix in self._share_read),
             cache_bytes=sum(array.nbytes for array in stored),
@@ -149,15 +156,18 @@ class Program:
     def _rotate_and_store(
         self, op: ops.RotateAndStore, norms: list[Callable[[Floats], Floats]], frame: Frame
     ) -> Floats:
-        x, cache, store = frame[op.x], op.cache, self._stores[op.cache]
+        x, cache = frame[op.x], op.cache
         heads = x[:, : op.out.width + cache.heads * cache.head_dim].reshape(len(x), -1, cache.head_dim).copy()
-        for normalize, part in zip(
-            norms, (heads[:, : -2 * cache.heads], heads[:, -2 * cache.heads : -cache.heads]), strict=False
-        ):
+        queries, keys, values = (
+            heads[:, : -2 * cache.heads],
+            heads[:, -2 * cache.heads : -cache.heads],
+            heads[:, -cache.heads :],
+        )
+        for normalize, part in zip(norms, (queries, keys), strict=False):
             part[...] = normalize(part)
         if op.rotation:
             frame.rotate(heads[:, : -cache.heads], op.rotation)
-        store.write(frame.cache_slots[:, store.pool], heads[:, -2 * cache.heads :].reshape(len(x), 2, cache.heads, -1))
+        write_tiers(self._stores[cache], frame.cache_slots, (keys, values))
         return heads[:, : -cache.heads].reshape(len(x), -1)
 
     def _attend(self, op: ops.Attend, attention: Attention, frame: Frame) -> Floats:
@@ -165,7 +175,7 @@ class Program:
         if frame.tiling:
             out = attention.of_prompt(queries, frame.step, frame.tiling.size)
         else:
-            out = attention.of_generated(queries, frame.step)
+            out = attention.of_generated(queries, frame.token_slots)
         return rowwise.times_sigmoid(out, frame[op.gate]) if op.gate else out
 
     def _convolve(self, op: ops.Convolve, taps: Floats, bias: Floats | None, frame: Frame) -> Floats:

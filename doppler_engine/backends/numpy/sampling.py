@@ -15,22 +15,28 @@ class SequenceSampler:
         self._seen = np.zeros(vocabulary, bool)
         self._seen[list(sampler.prompt)] = True
 
-    def draw(self, logits: Floats, position: int, mask: Words | None) -> int:
+    def draw(self, logits: Floats, position: int, mask: Words | None, drafted: list[int]) -> int:
         if mask is not None:
             allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
             logits = np.where(allowed, logits, np.float32(-np.inf))
-        adjusted = self._adjusted(logits)
-        token = self._gumbel_max(adjusted, position) if self._sampler.is_random else int(adjusted.argmax())
-        self._counts[token] += 1
-        self._seen[token] = True
-        return token
+        adjusted = self._adjusted(logits, drafted)
+        return self._gumbel_max(adjusted, position) if self._sampler.is_random else int(adjusted.argmax())
 
-    def _adjusted(self, logits: Floats) -> Floats:
+    def count(self, tokens: list[int]) -> None:
+        for token in tokens:
+            self._counts[token] += 1
+            self._seen[token] = True
+
+    def _adjusted(self, logits: Floats, drafted: list[int]) -> Floats:
         logits = logits.copy() if self._bias is None else logits + self._bias
         if self._sampler.is_penalised:
             settings = self._sampler.settings
             seen = np.flatnonzero(self._seen)
+            if drafted:
+                seen = np.union1d(seen, drafted)
             values, counts = logits[seen], self._counts[seen]
+            for token in drafted:
+                counts += seen == token
             values = np.where(values > 0, values / settings.repetition_penalty, values * settings.repetition_penalty)
             logits[seen] = values - (counts * settings.frequency_penalty + np.sign(counts) * settings.presence_penalty)
         return logits

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from doppler_engine.arrays import Floats, ceil_div
-from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan
-from doppler_engine.backends.step import Capacity, Draws, Step, TokenClass
+from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, SavedPages
+from doppler_engine.backends.step import Draws, Step
+from doppler_engine.backends.wgpu import migration
 from doppler_engine.backends.wgpu.adapters import Adapter
 from doppler_engine.backends.wgpu.device import TIMESTAMPS, gpu_errors, open_device
-from doppler_engine.backends.wgpu.lowering.context import Context, ledger_buffer
+from doppler_engine.backends.wgpu.lowering.context import Context, ledger_buffer, tier_buffer
 from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.readout import Scoring
@@ -22,6 +24,8 @@ from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.graph.graph import Graph
 
 _REMEMBERED_SHAPES = 256
+# An idle device gets this many dispatches early, and works on them while the rest are encoded.
+_HEAD_STARTS = (24, 96)
 
 
 class WgpuBackend(Backend):
@@ -63,6 +67,15 @@ class WgpuPlan(Plan):
         }
         self._programs = {name: lower(context, self._readout) for name, context in self._contexts.items()}
         self._logits = graph.logits
+        self._paged = [
+            (
+                capacity.pools.index(tier.window),
+                tier_buffer(cache, tier, capacity),
+                capacity.page_size * tier.token_bytes(cache.heads, cache.head_dim),
+            )
+            for cache in graph.caches
+            for tier in capacity.tiers(cache.window)
+        ]
         self._ledger, self._ledger_width = ledger_buffer(graph, capacity), graph.ledger_width
         dispatches = [dispatch for program in self._programs.values() for dispatch in program]
         specs = list(dict.fromkeys(spec for dispatch in dispatches for spec in dispatch.buffers.values()))
@@ -75,7 +88,7 @@ class WgpuPlan(Plan):
         self._buffers: dict[BufferSpec, Any] = {}
         self._owned: list[Any] = []
         self._bound: dict[TokenClass, list[tuple[Dispatch, Any, Any]]] = {}
-        self._submissions: dict[tuple[TokenClass, StepShape], list[Any]] = {}
+        self._submissions: dict[tuple[TokenClass, StepShape, bool], list[Any]] = {}
         self._in_flight: deque[Step] = deque()
         self._queue = StepQueue(self._device, ())
         self._last: tuple[TokenClass, int] = ("prompt", 0)
@@ -171,21 +184,23 @@ class WgpuPlan(Plan):
         self._last = step.token_class, len(step.outputs)
 
     def _submissions_for(self, token_class: TokenClass, shape: StepShape) -> list[Any]:
-        if (token_class, shape) not in self._submissions:
+        is_idle = not self._in_flight
+        if (key := (token_class, shape, is_idle)) not in self._submissions:
             if len(self._submissions) == _REMEMBERED_SHAPES:
                 self._submissions.clear()
             batches: list[list[Command]] = [[]]
             flops, budget = 0.0, self._backend.settings.max_submit_gflop * 1e9
             for dispatch, pipeline, bind_group in self._bound[token_class]:
                 if workgroups := dispatch.workgroups(shape):
-                    if batches[-1] and flops + dispatch.flops(shape) > budget:
+                    is_head_start = is_idle and sum(map(len, batches)) in _HEAD_STARTS
+                    if batches[-1] and (is_head_start or flops + dispatch.flops(shape) > budget):
                         batches.append([])
                         flops = 0.0
                     flops += dispatch.flops(shape)
                     grid = fold_grid(workgroups, self._backend.max_workgroups)
                     batches[-1].append(Command(pipeline, bind_group, grid, dispatch.label, dispatch.shader.variant))
-            self._submissions[token_class, shape] = [self._queue.prepare(batch) for batch in batches]
-        return self._submissions[token_class, shape]
+            self._submissions[key] = [self._queue.prepare(batch) for batch in batches]
+        return self._submissions[key]
 
     def collect(self) -> Draws:
         with gpu_errors("reading a step's result"):
@@ -199,6 +214,18 @@ class WgpuPlan(Plan):
         data = self._device.handle.queue.read_buffer(self._buffers[self._contexts[token_class].buffer(self._logits)])
         stride = padded(self._vocabulary)
         return np.frombuffer(data, np.float32, outputs * stride).reshape(outputs, stride)[:, : self._vocabulary]
+
+    def _buffers_of(self, pool: int) -> list[tuple[Any, int]]:
+        return [(self._buffers[spec], page_bytes) for own, spec, page_bytes in self._paged if own == pool]
+
+    def read_pages(self, pool: int, pages: Ints) -> SavedPages:
+        with gpu_errors("moving a sequence's pages to the host"):
+            return [migration.read_pages(self._device, *paged, pages) for paged in self._buffers_of(pool)]
+
+    def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
+        with gpu_errors("moving a sequence's pages back"):
+            for (buffer, page_bytes), rows in zip(self._buffers_of(pool), saved, strict=True):
+                migration.write_pages(self._device, buffer, page_bytes, pages, rows)
 
     def close(self) -> None:
         self._device.wait()

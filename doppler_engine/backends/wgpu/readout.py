@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.backends.step import Capacity, Draws, Step
+from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, padded, working_buffer
 from doppler_engine.backends.wgpu.shaders import specialise
 from doppler_engine.backends.wgpu.step_layout import StepLayout
@@ -16,13 +17,14 @@ Upload = tuple[BufferSpec, int, NDArray[Any]]
 
 
 class Readout(ABC):
-    def __init__(self, vocabulary: int, capacity: Capacity, outputs: int) -> None:
+    def __init__(self, vocabulary: int, capacity: Capacity) -> None:
         self._vocabulary = vocabulary
+        self._outputs = max(map(capacity.outputs, capacity.token_classes))
         self._top_logprobs = capacity.top_logprobs
         # This follows kernels/fragments/report.wgsl.
         token = [("gap", "<f4"), ("id", "<u4")]
         self._report = np.dtype([("is_finite", "<u4"), ("sum", "<f4"), ("tokens", token, (1 + capacity.top_logprobs,))])
-        self.reports = working_buffer("reports", outputs * self._report.itemsize, "lower scheduler.max_batch")
+        self.reports = working_buffer("reports", self._outputs * self._report.itemsize, "lower scheduler.max_batch")
         self.last_drawn = working_buffer("last drawn tokens", 4 * capacity.sequences, "lower scheduler.max_batch")
 
     @abstractmethod
@@ -45,9 +47,6 @@ class Readout(ABC):
 
 
 class Scoring(Readout):
-    def __init__(self, vocabulary: int, capacity: Capacity) -> None:
-        super().__init__(vocabulary, capacity, capacity.prompt_tokens)
-
     def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
         sizes = {"vocabulary": self._vocabulary, "stride": padded(self._vocabulary), "top_logprobs": self._top_logprobs}
         buffers = {"batch": layout.buffer, "logits": logits, "reports": self.reports}

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from doppler_engine.arrays import ceil_div
+from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
-from doppler_engine.backends.step import Capacity, Step
+from doppler_engine.backends.step import Step
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.wgpu.readout import Readout, Upload
 from doppler_engine.backends.wgpu.shaders import specialise
@@ -24,23 +25,24 @@ _SMALLEST_TOP_P = 1e-30  # a smaller one would reach the device as 0, which mean
 
 class Sampling(Readout):
     def __init__(self, vocabulary: int, capacity: Capacity, slice_length: int) -> None:
-        super().__init__(vocabulary, capacity, capacity.sequences)
+        super().__init__(vocabulary, capacity)
         self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))
         self._slices = ceil_div(vocabulary, self._slice_length)
         self._mask_words = 1 + ceil_div(vocabulary, 32)
         self._masked_rows = 0  # on the device, no row from this one on has a mask
-        bytes_per_sequence = {
-            "samplers": _SAMPLER.size,
-            "biases": 4 * vocabulary,
-            "counts": 4 * vocabulary,
+        self._counts_draws = not capacity.draft_tokens
+        self._counts: dict[int, Words] = {}  # by penalised sequence, where the host does the counting
+        by_sequence = {"samplers": _SAMPLER.size, "biases": 4 * vocabulary, "counts": 4 * vocabulary}
+        by_output = {
             "masks": 4 * self._mask_words,
             "adjusted": 4 * padded(vocabulary),
             "slices": _SLICE_BYTES * self._slices,
             "histograms": 4 * 2 * _ROUNDS * _THREADS,
         }
         self._buffers = {
-            name: working_buffer(f"sampling {name}", size * capacity.sequences, "lower scheduler.max_batch")
-            for name, size in bytes_per_sequence.items()
+            name: working_buffer(f"sampling {name}", size * rows, "lower scheduler.max_batch")
+            for sizes, rows in ((by_sequence, capacity.sequences), (by_output, self._outputs))
+            for name, size in sizes.items()
         }
         self._buffers |= {"last_drawn": self.last_drawn, "reports": self.reports}
         self._needs = np.zeros((capacity.sequences, 3), bool)
@@ -72,12 +74,19 @@ class Sampling(Readout):
                 for number in range(_ROUNDS)
             ),
             stage("sample_draw", self._slices, lambda shape: shape.is_random),
-            stage("sample_finish", 1, lambda shape: True, top_logprobs=self._top_logprobs),
+            stage(
+                "sample_finish", 1, lambda shape: True, top_logprobs=self._top_logprobs, counts_draws=self._counts_draws
+            ),
         ]
 
     def uploads(self, step: Step) -> Iterator[Upload]:
         for sequence, sampler in step.new_samplers.items():
             yield from self._begin(sequence, sampler)
+        for sequence, tokens in step.drafting.settled.items() if step.drafting else ():
+            for token in tokens if sequence in self._counts else ():
+                self._counts[sequence][token] += 2
+                offset = 4 * (sequence * self._vocabulary + token)
+                yield self._buffers["counts"], offset, self._counts[sequence][token : token + 1]
         if step.masks or self._masked_rows:
             masked_rows = max(step.masks, default=-1) + 1
             table = np.zeros((max(masked_rows, self._masked_rows), self._mask_words), np.uint32)
@@ -106,8 +115,9 @@ class Sampling(Readout):
         yield self._buffers["samplers"], sequence * _SAMPLER.size, np.frombuffer(packed, np.uint32)
         if bias is not None:
             yield self._buffers["biases"], sequence * bias.nbytes, bias
+        self._counts.pop(sequence, None)
         if sampler.is_penalised:
-            counts = np.zeros(self._vocabulary, np.uint32)
+            self._counts[sequence] = counts = np.zeros(self._vocabulary, np.uint32)
             counts[list(sampler.prompt)] = 1
             yield self._buffers["counts"], sequence * counts.nbytes, counts
 

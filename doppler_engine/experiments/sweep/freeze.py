@@ -4,8 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from doppler_engine.artifacts.sources import is_hub_id, open_checkpoint
-from doppler_engine.config.views import CompletionTask, Config, Output
+from doppler_engine.config.views import CompletionTask, Config, Model, Output
 from doppler_engine.errors import InputError
+from doppler_engine.runtime.draft_setup import draft_model
 
 
 class Freezer:
@@ -19,14 +20,17 @@ class Freezer:
         task, model = config.task, config.model
         if isinstance(task, CompletionTask) and task.chat_date == "auto":
             task = replace(task, chat_date=self._date)
-        if is_hub_id(model.source):
-            model = replace(model, revision=self._commit(config))
-        return replace(config, task=task, model=model, output=Output("auto"))
+        speculative = config.speculative
+        if speculative and speculative.name == "draft":
+            draft = replace(speculative.draft, revision=self._commit(draft_model(config, speculative), config.seed))
+            speculative = replace(speculative, draft=draft)
+        model = replace(model, revision=self._commit(model, config.seed))
+        return replace(config, task=task, model=model, speculative=speculative, output=Output("auto"))
 
-    def _commit(self, config: Config) -> str | None:
-        key = config.model.source, config.model.revision
-        if key not in self._commits:
-            self._commits[key] = config.model.revision
+    def _commit(self, model: Model, seed: int) -> str | None:
+        key = model.source, model.revision
+        if is_hub_id(model.source) and key not in self._commits:
+            self._commits[key] = model.revision
             with suppress(InputError):  # the job fails with this error, and the others go on
-                self._commits[key] = open_checkpoint(config.model, config.seed).commit
-        return self._commits[key]
+                self._commits[key] = open_checkpoint(model, seed).commit
+        return self._commits.get(key, model.revision)

@@ -12,9 +12,21 @@ from doppler_engine.experiments import compare, folder
 from doppler_engine.experiments.files import write_json, write_text, writing
 from doppler_engine.experiments.receipt import completed
 from doppler_engine.runtime.diagnostics.expert_load import load_figures
+from doppler_engine.runtime.gating import compression_of
+from doppler_engine.runtime.meter import acceptance
 from doppler_engine.tasks.figures import figures
 
-_TOTALS = ("samples", "prompt_tokens", "cached_prompt_tokens", "generated_tokens", "resumed_samples", "load_seconds")
+_TOTALS = (
+    "samples",
+    "prompt_tokens",
+    "cached_prompt_tokens",
+    "generated_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
+    "parkings",
+    "resumed_samples",
+    "load_seconds",
+)
 _PEAKS = ("weight_bytes", "cache_bytes", "peak_device_bytes", "peak_host_bytes")
 _SPEEDS = (
     "prefill_tokens_per_second",
@@ -36,6 +48,8 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
         changes = compare.file_changes(first.receipt, shard.receipt) + compare.surroundings_changes(
             first.receipt, shard.receipt
         )
+        if compression_of(shard.config) != compression_of(first.config):
+            changes.append("their measured kv_cache.tiering.gating.alu_bw_ratio decided differently")
         # Nodes of one cluster often differ in their operating system's build, which changes no result.
         if changes := [change for change in changes if not change.startswith("device.platform")]:
             raise RunError(
@@ -62,7 +76,8 @@ def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:
     return {
         "format_version": folder.METRICS_VERSION,
         **figures(folder.read_results(results)),
-        **{name: sum(part[name] for part in parts) for name in _TOTALS},
+        **(totals := {name: sum(part[name] for part in parts) for name in _TOTALS}),
+        **acceptance(totals),
         **{name: sum(measured[name]) / len(measured[name]) if measured[name] else None for name in _SPEEDS},
         **{name: max(measured[name], default=None) for name in _PEAKS},
         **load_figures(_expert_counts(parts)),

@@ -1,20 +1,22 @@
 """Adds the config's diagnostics to a graph, and reads what each step brings back."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from doppler_engine.arrays import Ints
+from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Observations, Timing
-from doppler_engine.backends.step import TokenClass
 from doppler_engine.config.views import Diagnostics
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.observing import with_observers
 from doppler_engine.runtime.diagnostics.expert_load import ExpertLoad
 from doppler_engine.runtime.diagnostics.guard import Guard
 from doppler_engine.runtime.diagnostics.probes import Catch, Reading, find_taps
-from doppler_engine.runtime.scheduler import ScheduledStep, Sequence
+from doppler_engine.runtime.sequence import Sequence
+from doppler_engine.runtime.steps import ScheduledStep
 
 
 class TracedStep(NamedTuple):
@@ -36,24 +38,29 @@ class Observer:
         self._catches: dict[Sequence, Catch] = {}
         self._steps = 0
 
-    def see(self, scheduled: ScheduledStep, observations: Observations) -> dict[Sequence, str]:
-        """Returns what the guard found. Tokens that ran past their sequence's end leave no trace."""
+    def reset(self) -> None:
+        self.expert_load.reset()
+        self.trace.clear()
+        self._steps = 0
+
+    def see(
+        self, scheduled: ScheduledStep, observations: Observations, members: Collection[Sequence], tokens: Ints | None
+    ) -> dict[Sequence, str]:
+        """Looks only at those members and, if given, only at those tokens. Returns what the guard found."""
         step, ledger = scheduled.step, observations.ledger
         if observations.timings:
             self.trace.append(TracedStep(self._steps, step.token_class, len(step.positions), observations.timings))
         self._steps += 1
         if not ledger.size:
             return {}
-        ended = [member.slot for member in scheduled.members if member.has_ended]
-        self.expert_load.add(ledger[~np.isin(step.sequences, ended)] if ended else ledger)
+        if tokens is None:
+            ended = [member.slot for member in scheduled.members if member not in members]
+            tokens = np.flatnonzero(~np.isin(step.sequences, ended)) if ended else np.arange(len(ledger))
+        self.expert_load.add(ledger[tokens] if len(tokens) < len(ledger) else ledger)
         findings = {}
-        for member, (start, stop) in (
-            zip(scheduled.members, step.spans(), strict=True) if self._taps or self._guard else ()
-        ):
-            if member.has_ended:
-                continue
-            outputs = step.outputs[(step.outputs >= start) & (step.outputs < stop)] - start
-            own = self.graph, ledger[start:stop], step.positions[start:stop], outputs
+        for member in members if self._taps or self._guard else ():
+            rows = tokens[step.sequences[tokens] == member.slot]
+            own = self.graph, ledger[rows], step.positions[rows], np.flatnonzero(np.isin(rows, step.outputs))
             if self._taps:
                 self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(*own)
             if self._guard and (finding := self._guard.finding(*own, len(member.prompt))):

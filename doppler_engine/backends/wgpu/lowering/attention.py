@@ -8,6 +8,8 @@ from doppler_engine.backends.wgpu.packing import vector_buffer
 from doppler_engine.backends.wgpu.program import StepShape, working_buffer
 from doppler_engine.graph import ops
 
+_COMPRESS_THREADS = 32
+
 
 def rotation_operands(context: Context, op: ops.RotateAndStore) -> Operands:
     """For the `rotate_and_store` epilogue, which leaves queries and keys in pair order."""
@@ -40,6 +42,14 @@ def attend(context: Context, op: ops.Attend) -> Dispatches:
         operands |= constants(op, "sinks", op.sinks.whole())
     if op.gate:
         operands |= context.values(gate=op.gate)
+    if operands.parameters["hot_window"]:
+        operands |= given(threads=_COMPRESS_THREADS)
+        yield context.dispatch(
+            f"{op.cache.name} cold",
+            "compress",
+            operands,
+            lambda shape: ceil_div(shape.tokens * op.cache.heads, _COMPRESS_THREADS),
+        )
     most_splits = ceil_div(capacity.positions, split_keys)
     if window:
         most_splits = min(most_splits, ceil_div(window, split_keys) + 1)
@@ -58,7 +68,7 @@ def attend(context: Context, op: ops.Attend) -> Dispatches:
         return
 
     group = max(count for count in range(1, kernels.decode_attention.heads + 1) if heads // op.cache.heads % count == 0)
-    size = capacity.sequences * heads * most_splits * (op.cache.head_dim + 4) * 4
+    size = capacity.tokens("generated") * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
     operands |= given(splits=partial_sums, split_keys=split_keys, max_splits=most_splits, group_heads=group)
     yield context.dispatch(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.step import Capacity, TokenClass
+from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, TokenClass, head_words
 from doppler_engine.backends.wgpu.packing import vector_buffer
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.wgpu.shaders import specialise
@@ -63,7 +63,7 @@ class Context:
         # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
         self.ops = fuse(graph, self.row_axes)
         self._buffer_numbers = assign_buffers(self.ops, graph.logits)
-        self.layout = StepLayout(token_class, capacity, kernels, has_state=bool(graph.states))
+        self.layout = StepLayout(token_class, capacity, kernels)
         # For a value whose columns a kernel leaves in another order: the one that stands at each place.
         self.column_orders: dict[Value, Ints] = {}
 
@@ -106,21 +106,25 @@ class Context:
 
     def cache(self, cache: Cache, heads: int) -> Operands:
         need_quads(cache.head_dim)
-        capacity = self.capacity
-        slots = capacity.pool_pages(cache.window) * capacity.page_size
-        size = slots * 2 * cache.heads * cache.head_dim * (2 if capacity.cache_dtype == "f16" else 4)
-        advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
-        return given(
-            cache=BufferSpec(cache, "cache", size, "one layer's KV cache", advice, None),
-            cache_dtype=capacity.cache_dtype,
-            pool=capacity.windows.index(cache.window),
-            heads=heads,
-            kv_heads=cache.heads,
-            head_dim=cache.head_dim,
+        *cold, hot = self.capacity.tiers(cache.window)
+        operands = given(
+            cache=tier_buffer(cache, hot, self.capacity),
+            cache_dtype=hot.keys,
+            pool=self.capacity.pools.index(hot.window),
         )
+        operands |= given(heads=heads, kv_heads=cache.heads, head_dim=cache.head_dim, hot_window=None)
+        for tier in cold:
+            operands |= given(
+                cold=tier_buffer(cache, tier, self.capacity), cold_pool=self.capacity.pools.index(tier.window)
+            )
+            halves = tuple(
+                (CACHE_BITS[format], head_words(format, cache.head_dim)) for format in (tier.keys, tier.values)
+            )
+            operands |= given(hot_window=hot.window, cold_halves=halves)
+        return operands
 
     def state(self, state: State) -> BufferSpec:
-        size = self.capacity.sequences * max(4, math.prod(state.shape)) * 4
+        size = self.capacity.states * max(4, math.prod(state.shape)) * 4
         return BufferSpec(state, "cache", size, "one layer's recurrent state", "lower scheduler.max_batch", None)
 
     def ledger(self, op: ops.Op, *details: int) -> Operands:
@@ -128,6 +132,12 @@ class Context:
         words = np.array([self.graph.ledger[op.out].start, *details], np.uint32)
         place = vector_buffer((op, self.token_class), f"{op.out.name} place", "working", words, "")
         return given(ledger=ledger_buffer(self.graph, self.capacity), place=place, ledger_width=self.graph.ledger_width)
+
+
+def tier_buffer(cache: Cache, tier: Tier, capacity: Capacity) -> BufferSpec:
+    size = capacity.cache_slots(tier.window) * tier.token_bytes(cache.heads, cache.head_dim)
+    advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
+    return BufferSpec((cache, tier), "cache", size, "one layer's KV cache", advice, None)
 
 
 def ledger_buffer(graph: Graph, capacity: Capacity) -> BufferSpec:

@@ -1,0 +1,1 @@
+"""Drafting tokens, and checking them so that the output stays that of the plain run."""

@@ -1,0 +1,74 @@
+"""From each sequence's share of a step to the flat arrays that a backend takes."""
+
+from collections.abc import Iterable
+from collections.abc import Sequence as Items
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from doppler_engine.arrays import Ints
+from doppler_engine.backends.capacity import TokenClass
+from doppler_engine.backends.step import NOWHERE, StateSlots, Step
+from doppler_engine.runtime.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Share:
+    sequence: Sequence
+    positions: Items[int]
+    token_ids: Items[int]
+    outputs: int  # its last tokens
+    source_state: int
+    final_state: int
+    state_copies: dict[int, int]  # by index among its tokens
+
+
+@dataclass(frozen=True)
+class ScheduledStep:
+    step: Step
+    members: list[Sequence]
+    drawing: list[Sequence]  # in the order of the step's outputs
+
+
+def flat(parts: Iterable[Iterable[int]]) -> Ints:
+    return np.fromiter(chain.from_iterable(parts), np.int64)
+
+
+def build_step(token_class: TokenClass, shares: list[Share], page_tables: Ints, has_state: bool) -> ScheduledStep:
+    slots: list[int] = []
+    outputs: list[int] = []
+    targets: list[int] = []
+    drawing: list[Sequence] = []
+    for share in shares:
+        sequence = share.sequence
+        slots += [sequence.slot] * len(share.positions)
+        if share.outputs:
+            outputs += range(len(slots) - share.outputs, len(slots))
+            drawing += [sequence] * share.outputs
+            targets += sequence.targets[: share.positions[-1] + 1 - sequence.first_output][-share.outputs :]
+    starting = drawing if token_class == "prompt" else ()
+    step = Step(
+        token_class=token_class,
+        token_ids=flat(share.token_ids for share in shares),
+        positions=flat(share.positions for share in shares),
+        sequences=np.array(slots, np.int64),
+        page_tables=page_tables[: max(slots) + 1],
+        outputs=np.array(outputs, np.int64),
+        targets=np.array(targets, np.int64),
+        new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
+        masks={row: sequence.mask for row, sequence in enumerate(drawing) if sequence.mask is not None},
+        states=_state_slots(shares) if has_state else None,
+        drafting=None,
+    )
+    return ScheduledStep(step, [share.sequence for share in shares], drawing)
+
+
+def _state_slots(shares: list[Share]) -> StateSlots:
+    return StateSlots(
+        sources=np.array([share.source_state for share in shares]),
+        finals=np.array([share.final_state for share in shares]),
+        copies=flat(
+            [share.state_copies.get(index, NOWHERE) for index in range(len(share.positions))] for share in shares
+        ),
+    )
