@@ -1,6 +1,6 @@
 # The stock config. A group can switch those listed before it: `backend` switches `kernels`.
 defaults:
-  - model: smollm2-135m-instruct
+  - model: stock
   - kernels: auto
   - backend: auto
   - sampling: greedy

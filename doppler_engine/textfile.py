@@ -43,6 +43,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: its JSON is nested too deeply, or has a number that is too long") from error
     if not isinstance(value, dict):
         raise InputError(f"{path}: expected a JSON object")
     return value

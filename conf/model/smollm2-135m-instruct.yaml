@@ -1,5 +1,3 @@
+defaults: [stock]
 source: HuggingFaceTB/SmolLM2-135M-Instruct
-revision: auto
-tokenizer: null
-chat_template: null
-ignore_settings: []
+revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac

@@ -1,11 +1,25 @@
-"""SHA-256 of files."""
+"""Digests of files, streamed, and remembered for as long as a file stays as it is."""
 
 import hashlib
+import json
+import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
+from doppler_engine.artifacts.manifest import Algorithm
+from doppler_engine.artifacts.rdrr.blake import variant_blake3
+from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
+from doppler_engine.textfile import read_json_object
 
 FileStamp = tuple[int, ...]
+
+_NOTE_VERSION = 1
+# A smaller file is hashed about as fast as a note is read.
+_NOTED_BYTES = 1 << 22
+# File times are coarse. A file that changed less than this long ago could change again and keep its stamp.
+_SETTLED_SECONDS = 2
 
 
 def stamp(path: Path) -> FileStamp:
@@ -18,21 +32,54 @@ def stamp(path: Path) -> FileStamp:
 
 
 def file_sha256(path: Path) -> str:
+    return _file_digest(path, "sha256")
+
+
+def _file_digest(path: Path, algorithm: Algorithm) -> str:
     try:
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return variant_blake3(file) if algorithm == "blake3" else hashlib.file_digest(file, algorithm).hexdigest()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
 class Digests:
-    """Hashes each file once for as long as it stays as it is: a sweep's jobs read the same gigabytes."""
+    """Hashes a file once, and leaves a note in the user's cache for later processes. `afresh` reads no such note."""
 
-    def __init__(self) -> None:
-        self._known: dict[Path, tuple[FileStamp, str]] = {}
+    def __init__(self, *, afresh: bool) -> None:
+        self._afresh = afresh
+        self._known: dict[tuple[Path, Algorithm], tuple[FileStamp, str]] = {}
 
-    def of(self, path: Path) -> str:
-        now = stamp(path)
-        if path not in self._known or self._known[path][0] != now:
-            self._known[path] = now, file_sha256(path)
-        return self._known[path][1]
+    def of(self, path: Path, algorithm: Algorithm = "sha256") -> str:
+        key, now = (path, algorithm), stamp(path)
+        if key not in self._known or self._known[key][0] != now:
+            self._known[key] = now, self._recall_or_hash(path, algorithm, now)
+        return self._known[key][1]
+
+    def _recall_or_hash(self, path: Path, algorithm: Algorithm, now: FileStamp) -> str:
+        if not now or (status := path.stat()).st_size < _NOTED_BYTES:
+            return _file_digest(path, algorithm)
+        note = _note_path(path, algorithm)
+        if not self._afresh and (digest := _recall(note, now)):
+            return digest
+        is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
+        digest = _file_digest(path, algorithm)
+        if is_settled and stamp(path) == now:
+            with suppress(OSError):  # without a cache, the next process only has to hash again
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.write_text(json.dumps({"format_version": _NOTE_VERSION, "stamp": now, "digest": digest}))
+        return digest
+
+
+def _note_path(path: Path, algorithm: Algorithm) -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
+    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    return Path(cache, "doppler-engine", "digests", f"{name}.{algorithm}.json")
+
+
+def _recall(note: Path, now: FileStamp) -> str | None:
+    try:
+        content = read_json_object(note)
+    except InputError:
+        return None
+    return None if find_faults(content, "digest_note.json") or tuple(content["stamp"]) != now else content["digest"]

@@ -1,50 +1,57 @@
-"""safetensors files: checked by the library, then read through short-lived memory maps."""
+"""Checkpoints in Transformers' own layout. The library checks each file, and we read its header for the offsets."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from doppler_engine.artifacts.formats import STORAGE, Format, stored_shape
-from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.manifest import Entry, Manifest, Span, add_tensors, inside_name
+from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint
 from doppler_engine.errors import InputError
 
-_FORMATS: dict[str, Format] = {"F32": "f32", "F16": "f16", "BF16": "bf16", "U8": "u8", "BOOL": "u8"}
+_SINGLE = "model.safetensors"
+_DTYPES = {"F32": "F32", "F16": "F16", "BF16": "BF16", "U8": "U8", "BOOL": "U8"}
 
 
-@dataclass(frozen=True, eq=False)
-class FileTensor(Tensor):
-    path: Path
-    offset: int
+class SafetensorsCheckpoint(StoredCheckpoint):
+    def _describe(self) -> Manifest:
+        self.folder.fetch(names := self._weight_files())
+        if names == [_SINGLE] and not self.folder.has(_SINGLE):
+            raise InputError(
+                f"{self.source} lacks the file {_SINGLE}; only safetensors weights are read, never pickles"
+            )
+        tensors: dict[str, Entry] = {}
+        for name in names:
+            path = self.folder.file(name)
+            add_tensors(tensors, _read_header(path, name), path)
+        return Manifest("safetensors", tuple(map(self.listing, names)), self.auxiliary_files(), tensors)
 
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        # A map of its own leaves the process's memory when the caller drops the piece.
-        shape = (stop - start, *stored_shape(self.format, self.shape)[1:])
-        return np.asarray(np.memmap(self.path, STORAGE[self.format], "r", self.offset + start * self.row_bytes, shape))
+    def _weight_files(self) -> list[str]:
+        if self.stored:
+            return [file.name for file in self.stored.manifest.weights]
+        if self.folder.has(_SINGLE) or not (index := self.json(INDEX)):
+            return [_SINGLE]
+        shards, origin = index.get("weight_map"), self.folder.path / INDEX
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise InputError(f"{origin} has no weight_map from tensors to files")
+        return [inside_name(name, origin) for name in sorted(set(shards.values()))]
 
 
-def read_safetensors(path: Path) -> dict[str, Tensor]:
+def _read_header(path: Path, file_name: str) -> dict[str, Entry]:
     try:
-        with path.open("rb") as file:
-            prefix = file.read(8)
-            if prefix == b"version ":
-                raise InputError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-            with safe_open(path, framework="numpy"):
-                header_bytes = int.from_bytes(prefix, "little")
+        with safe_open(path, framework="numpy"), path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(header_bytes))
     except SafetensorError as error:
         raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     header.pop("__metadata__", None)
-    tensors: dict[str, Tensor] = {}
+    tensors = {}
     for name, entry in header.items():
-        if entry["dtype"] not in _FORMATS:
-            raise InputError(f"{path}: {name} is stored as {entry['dtype']}; supported: {', '.join(_FORMATS)}")
-        offset = 8 + header_bytes + entry["data_offsets"][0]
-        tensors[name] = FileTensor(name, tuple(entry["shape"]), _FORMATS[entry["dtype"]], path, offset)
+        if entry["dtype"] not in _DTYPES:
+            raise InputError(f"{path}: {name} is stored as {entry['dtype']}; supported: {', '.join(_DTYPES)}")
+        start, stop = entry["data_offsets"]
+        span = Span(file_name, 8 + header_bytes + start, stop - start)
+        tensors[name] = Entry(_DTYPES[entry["dtype"]], tuple(entry["shape"]), "row", (span,))
     return tensors

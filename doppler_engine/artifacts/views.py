@@ -56,3 +56,8 @@ def runs(tensor: Tensor, first: int, length: int, period: int) -> Tensor:
     """Of every `period` rows, the `length` that begin at `first`."""
     shape = (tensor.shape[0] // period * length, *tensor.shape[1:])
     return _Runs(tensor.name, shape, tensor.format, tensor, first, length, period)
+
+
+def untransposed(matrix: Tensor) -> Tensor | None:
+    """The matrix that this one is the transpose of, with its blocks if it has any."""
+    return matrix.whole_tensor if isinstance(matrix, _Transposed) else None

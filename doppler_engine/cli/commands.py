@@ -42,6 +42,9 @@ def execute(name: str, options: argparse.Namespace) -> bool:
             "replay": _replay,
             "diff": _diff,
             "report": _report,
+            "convert": _convert,
+            "manifest": _manifest,
+            "verify": _verify,
             "devices": _devices,
         }
         return commands[name](options)
@@ -117,7 +120,7 @@ def _replay(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.workbench import Workbench
 
     holds = True
-    with closing(Workbench()) as bench:
+    with closing(Workbench(hash_afresh=True)) as bench:
         for label, verdict in replay_folder(
             bench, options.folder, ReplayOptions(options.overrides, options.sample, options.tolerance)
         ):
@@ -141,6 +144,35 @@ def _report(options: argparse.Namespace) -> bool:
 
     print(write_report(options.folder))
     return True
+
+
+def _convert(options: argparse.Namespace) -> bool:
+    from doppler_engine.cli.artifact_display import byte_progress
+    from doppler_engine.conversion.convert import convert
+    from doppler_engine.conversion.request import requested_model
+
+    model = requested_model("convert", options.source, options.overrides)
+    with byte_progress("converting") as progress:
+        size = convert(model, options.destination, options.shard_bytes, progress)
+    print(f"{options.destination}: {size / 1e6:,.1f} MB of weights")
+    return True
+
+
+def _manifest(options: argparse.Namespace) -> bool:
+    from doppler_engine.conversion.materialize import materialize
+    from doppler_engine.conversion.request import requested_model
+
+    print(materialize(requested_model("manifest", options.source, options.overrides)))
+    return True
+
+
+def _verify(options: argparse.Namespace) -> bool:
+    from doppler_engine.cli.artifact_display import print_verdict
+    from doppler_engine.conversion.request import requested_model
+    from doppler_engine.conversion.verify import verify
+
+    print_verdict(verdict := verify(requested_model("verify", options.source, options.overrides)))
+    return not verdict.faults
 
 
 def _devices(options: argparse.Namespace) -> bool:

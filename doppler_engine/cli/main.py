@@ -18,6 +18,7 @@ examples:
   doppler run task=bench model.source=random:1b  speed, with nothing to download
   doppler sweep sampling.temperature=0.5,1.0 seed=0,1,2
   doppler replay runs/NAME                       is it still the same, bit for bit?
+  doppler convert ./model ./small model.quantize=q4_k
   doppler check > experiment.yaml                a complete config to edit
 
 exit status: 0 success, 1 a run, job or comparison failed, 2 bad config or input"""
@@ -77,6 +78,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     diff.add_argument("second", type=Path, metavar="RUN_B")
     report = command("report", "write report.html for a run or a sweep", "DIR")
     report.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")
+    convert = command("convert", "write a checkpoint as an RDRR artifact", "SOURCE DEST [model.KEY=value ...]")
+    manifest = command("manifest", "record the digests of safetensors or GGUF files, beside them", "SOURCE")
+    verify = command("verify", "hash an artifact's files and check them", "ARTIFACT [model.revision=REVISION]")
+    for each, name in ((convert, "SOURCE"), (manifest, "SOURCE"), (verify, "ARTIFACT")):
+        each.add_argument("source", metavar=name, help="as for model.source, or a name from the catalog")
+    convert.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    convert.add_argument("--shard-bytes", type=int, metavar="N", help="in place of that in conf/convert.yaml")
+    for each in (convert, manifest, verify):
+        each.add_argument("overrides", nargs="*", default=[], metavar="model.KEY=value", help="as for a run")
     commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
     return parser, commands.choices
 

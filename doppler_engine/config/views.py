@@ -75,6 +75,8 @@ class BenchTask:
 class Model:
     source: str
     revision: str | None
+    quantize: Literal["q8_0", "q4_k"] | None
+    verify: bool
     tokenizer: str | None
     chat_template: str | None
     ignore_settings: tuple[str, ...]

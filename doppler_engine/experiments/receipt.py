@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from doppler_engine.artifacts.digests import Digests, file_sha256
+from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
 from doppler_engine.config.save import config_sha256
 from doppler_engine.config.views import Config
 from doppler_engine.experiments.folder import (
@@ -20,12 +21,13 @@ from doppler_engine.experiments.folder import (
     RESULTS,
     RESULTS_VERSION,
 )
+from doppler_engine.runtime.checkpoint_text import given_files
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.version import __version__
 
 Receipt = dict[str, Any]
 
-_TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}
+_TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
 
 
 def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Path], digests: Digests) -> Receipt:
@@ -33,7 +35,7 @@ def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Pa
     setup, plan = model.setup, model.plan
     own_files = sorted(setup.checkpoint.files_read)
     roles = {path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in own_files}
-    roles |= {Path(path): "tokenizer" for path in (requested.model.tokenizer, requested.model.chat_template) if path}
+    roles |= dict.fromkeys(given_files(requested.model).values(), "tokenizer")
     roles |= dict.fromkeys(input_files, "input")
     with ThreadPoolExecutor() as pool:
         sums = list(pool.map(digests.of, roles))

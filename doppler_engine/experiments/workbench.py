@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.artifacts.checkpoint import SMALL_FILES
-from doppler_engine.artifacts.digests import Digests
+from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
 from doppler_engine.config.views import CompletionTask, Config
 from doppler_engine.experiments.compare import changed_file
 from doppler_engine.experiments.receipt import Receipt, open_receipt
@@ -30,9 +29,9 @@ class Ready:
 
 
 class Workbench:
-    def __init__(self) -> None:
-        self.residence = Residence()
-        self.digests = Digests()
+    def __init__(self, *, hash_afresh: bool = False) -> None:
+        self.residence = Residence(hash_afresh=hash_afresh)
+        self.digests = self.residence.digests
 
     @contextmanager
     def ready(self, config: Config) -> Iterator[Ready]:

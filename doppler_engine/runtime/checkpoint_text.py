@@ -8,6 +8,7 @@ from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.config.views import Model
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.text.chat import ChatTemplate
+from doppler_engine.text.older_tokenizers import SentencePieceTokenizer, vocabulary_tokenizer
 from doppler_engine.text.tokenizer import Tokenizer
 from doppler_engine.textfile import read_text
 
@@ -15,13 +16,33 @@ from doppler_engine.textfile import read_text
 _tokenizer = lru_cache(maxsize=1)(Tokenizer)
 
 
+def given_files(model: Model) -> dict[str, Path]:
+    """The files that stand in for the checkpoint's own, by the names that those would have."""
+    files = {"chat_template.jinja": Path(model.chat_template)} if model.chat_template else {}
+    if not model.tokenizer:
+        return files
+    if (path := Path(model.tokenizer)).name.endswith("vocab.json"):
+        merges = path.with_name(path.name.removesuffix("vocab.json") + "merges.txt")
+        return files | {"vocab.json": path, "merges.txt": merges}
+    return files | {"tokenizer.model" if ".model" in path.suffixes else "tokenizer.json": path}
+
+
 def load_tokenizer(model: Model, checkpoint: Checkpoint) -> Tokenizer:
-    if model.tokenizer:
-        return _tokenizer(read_text(Path(model.tokenizer)), model.tokenizer)
-    definition = checkpoint.text("tokenizer.json")
-    if definition is None:
-        raise refuse("model.tokenizer", f"{checkpoint.source} has no tokenizer.json; give the path of one")
-    return _tokenizer(definition, f"the tokenizer.json of {checkpoint.source}")
+    given = given_files(model)
+    if path := given.get("tokenizer.json"):
+        return _tokenizer(read_text(path), str(path))
+    if not model.tokenizer and (definition := checkpoint.text("tokenizer.json")) is not None:
+        return _tokenizer(definition, f"the tokenizer.json of {checkpoint.source}")
+    find = given.get if model.tokenizer else checkpoint.file
+    # The older forms leave their special tokens to other files.
+    added = {str(token): {"content": text} for text, token in checkpoint.json("added_tokens.json").items()}
+    settings = {"added_tokens_decoder": added} | checkpoint.json("tokenizer_config.json") | _special_tokens(checkpoint)
+    if path := find("tokenizer.model"):
+        return SentencePieceTokenizer(path, settings)
+    if (vocabulary := find("vocab.json")) and (merges := find("merges.txt")):
+        return vocabulary_tokenizer(vocabulary, merges, settings, checkpoint.json("config.json").get("model_type"))
+    forms = "tokenizer.json, tokenizer.model, or vocab.json with merges.txt"
+    raise refuse("model.tokenizer", f"{checkpoint.source} has no {forms}; give the path of one")
 
 
 def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | None:
@@ -35,7 +56,17 @@ def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | N
             (entry.get("template") for entry in source if isinstance(entry, dict) and entry.get("name") == "default"),
             None,
         )
-    return ChatTemplate(source, _special_tokens(checkpoint)) if isinstance(source, str) else None
+    if not isinstance(source, str):
+        return None
+    return ChatTemplate(source, _special_tokens(checkpoint) or _implied_tokens(model, checkpoint))
+
+
+def _implied_tokens(model: Model, checkpoint: Checkpoint) -> dict[str, str]:
+    """For a checkpoint that names no special tokens, as in RDRR. A template would print them as nothing."""
+    tokenizer = load_tokenizer(model, checkpoint)
+    ends = end_of_sequence_ids(checkpoint, checkpoint.json("config.json"), tokenizer)
+    ids = {"bos_token": tokenizer.start_tokens(), "eos_token": [token for token in ends if token >= 0][:1]}
+    return {name: tokenizer.decode(tokens) for name, tokens in ids.items() if tokens}
 
 
 def end_of_sequence_ids(checkpoint: Checkpoint, settings: dict[str, Any], tokenizer: Tokenizer) -> tuple[int, ...]:

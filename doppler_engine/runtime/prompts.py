@@ -54,7 +54,9 @@ def _rendered(setup: Setup, task: CompletionTask, record: Record) -> tuple[str, 
         return record["prompt"], setup.tokenizer.encode(record["prompt"], add_special_tokens=True)
     if setup.chat_template is None:
         cure = "give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false"
-        raise InputError(f"{setup.checkpoint.source} has no chat template; {cure}, or name one in model.chat_template")
+        name = setup.checkpoint.template_name
+        lack = f"only names its chat template ({name}) and does not hold it" if name else "has no chat template"
+        raise InputError(f"{setup.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
     messages: list[Message] = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
     text = setup.chat_template.render(messages, task.chat_date)
     # The template writes the start token itself, if the model has one.

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.artifacts.digests import FileStamp, stamp
+from doppler_engine.artifacts.digests import Digests, FileStamp, stamp
 from doppler_engine.artifacts.sources import checkpoint_key, open_checkpoint
 from doppler_engine.backends.interface import Backend
 from doppler_engine.config.views import Config
@@ -14,7 +14,8 @@ from doppler_engine.runtime.devices import ONLY_WORKER, open_backend
 class Residence:
     """It holds one model at a time, so memory stays flat however many runs pass through."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, hash_afresh: bool = False) -> None:
+        self.digests = Digests(afresh=hash_afresh)
         self.worker = ONLY_WORKER
         self._checkpoint: tuple[Hashable, Checkpoint] | None = None
         self._backend: tuple[Hashable, Backend] | None = None
@@ -28,7 +29,7 @@ class Residence:
             or any(stamp(path) != old for path, old in self._stamps.items())
         ):
             self.close()
-            self._checkpoint = key, open_checkpoint(config.model, config.seed)
+            self._checkpoint = key, open_checkpoint(config.model, config.seed, self.digests)
         self._checkpoint[1].forget_reads()
         return self._checkpoint[1]
 

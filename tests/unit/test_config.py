@@ -150,7 +150,7 @@ def test_any_file_name_will_do(name, tmp_path):
 def test_groups_beside_the_file_win_and_paths_follow_the_file_that_states_them(from_text, tmp_path):
     home = tmp_path.resolve() / "my configs"
     write(home / "sampling" / "creative.yaml", "defaults: [greedy]\ntemperature: 1.25")
-    write(home / "model" / "mine.yml", "defaults: [smollm2-135m-instruct]\nsource: ../weights\ntokenizer: t.json")
+    write(home / "model" / "mine.yml", "defaults: [stock]\nsource: ../weights\ntokenizer: t.json")
     text = "defaults: [base, sampling: creative, model: mine]\ntask: {prompts: p.txt}\noutput: {dir: 'out/${seed}'}"
     config = from_text(text, "model.chat_template=chat.jinja")
     assert config.sampling.temperature == 1.25

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from doppler_engine.artifacts.sources import is_hub_id, open_checkpoint
+from doppler_engine.artifacts.sources import is_hub_id, locate
 from doppler_engine.config.views import CompletionTask, Config, Output
 from doppler_engine.errors import InputError
 
@@ -28,5 +28,5 @@ class Freezer:
         if key not in self._commits:
             self._commits[key] = config.model.revision
             with suppress(InputError):  # the job fails with this error, and the others go on
-                self._commits[key] = open_checkpoint(config.model, config.seed).commit
+                self._commits[key] = locate(config.model)[0].commit
         return self._commits[key]

@@ -1,0 +1,4 @@
+extends: base
+name: qwen2
+constants: {model_type: qwen2}
+stop_tokens: [<|endoftext|>]

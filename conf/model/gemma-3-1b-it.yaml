@@ -1,0 +1,3 @@
+defaults: [stock]
+source: google/gemma-3-1b-it
+revision: auto

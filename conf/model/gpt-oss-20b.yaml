@@ -1,0 +1,3 @@
+defaults: [stock]
+source: openai/gpt-oss-20b
+revision: auto

@@ -1,0 +1,3 @@
+defaults: [stock]
+source: Qwen/Qwen2.5-0.5B-Instruct
+revision: auto

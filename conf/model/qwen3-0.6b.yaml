@@ -1,0 +1,3 @@
+defaults: [stock]
+source: Qwen/Qwen3-0.6B
+revision: auto

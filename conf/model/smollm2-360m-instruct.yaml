@@ -1,0 +1,3 @@
+defaults: [stock]
+source: HuggingFaceTB/SmolLM2-360M-Instruct
+revision: a10cc1512eabd3dde888204e902eca88bddb4951

@@ -1,0 +1,1 @@
+"""GGUF, presented as a checkpoint in Transformers' layout."""

@@ -1,0 +1,138 @@
+"""A GGUF file's header. The gguf package's own reader takes seconds over a vocabulary, and trusts every count."""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.arrays import round_up
+from doppler_engine.artifacts.manifest import Entry, Span
+from doppler_engine.errors import InputError
+
+_MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_USUAL_ALIGNMENT = 32
+_MAX_AXES = 4
+# Ten times the longest list of merges. A wrong count in a file of many gigabytes would otherwise be believed.
+_MAX_COUNT = 5_000_000
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: dict[str, Entry]
+
+
+class _DamageError(Exception):
+    pass
+
+
+def read_header(path: Path, file_name: str) -> Header:
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_MAGIC)) != _MAGIC:
+                raise InputError(f"{path} is not a GGUF file: it does not begin with {_MAGIC.decode()}")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _parse(_Reader(data), path, file_name)
+    except _DamageError as error:
+        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self.size = len(data)
+        self.position = len(_MAGIC)
+
+    def take(self, size: int) -> bytes:
+        start, self.position = self.position, self.position + size
+        if self.position > self.size:
+            raise _DamageError(f"its header goes on past its {self.size:,} bytes")
+        return self._data[start : self.position]
+
+    def scalar(self, code: str) -> Any:
+        [value] = struct.unpack(f"<{code}", self.take(struct.calcsize(code)))
+        # The shortest decimal with these bits is what config.json said: 1e-5, not 9.99999974e-6.
+        return float(str(np.float32(value))) if code == "f" else value
+
+    def count(self, what: str, least_bytes: int) -> int:
+        count: int = self.scalar("Q")
+        if count > _MAX_COUNT or count * least_bytes > self.size - self.position:
+            raise _DamageError(f"its header claims {count:,} {what}")
+        return count
+
+    def string(self) -> str:
+        [length] = _LENGTH.unpack(self.take(_LENGTH.size))
+        if length > 16 * _MAX_COUNT:
+            raise _DamageError(f"its header claims a text of {length:,} bytes")
+        try:
+            return self.take(length).decode()
+        except UnicodeDecodeError as error:
+            raise _DamageError(f"the text before byte {self.position:,} is not UTF-8") from error
+
+    def value(self, key: str) -> Any:
+        kind = self.scalar("I")
+        if is_list := kind == _ARRAY:
+            kind = self.scalar("I")
+        if kind != _STRING and kind not in _SCALARS:
+            raise _DamageError(f"{key} has the unknown type {kind}")
+        if not is_list:
+            return self.string() if kind == _STRING else self.scalar(_SCALARS[kind])
+        size = _LENGTH.size if kind == _STRING else struct.calcsize(_SCALARS[kind])
+        count = self.count(f"values in {key}", size)
+        if kind == _STRING:
+            return [self.string() for _ in range(count)]
+        return list(struct.unpack(f"<{count}{_SCALARS[kind]}", self.take(count * size)))
+
+
+def _parse(reader: _Reader, path: Path, file_name: str) -> Header:
+    if (version := reader.scalar("I")) not in _VERSIONS:
+        found = "big-endian" if version >> 24 in _VERSIONS else f"of version {version}"
+        raise InputError(f"{path} is GGUF {found}; supported: little-endian, versions 2 and 3")
+    tensor_count, key_count = reader.count("tensors", 24), reader.count("metadata keys", 13)
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        if (key := reader.string()) in metadata:
+            raise _DamageError(f"it has the key {key!r} twice")
+        metadata[key] = reader.value(key)
+    described = [_tensor(reader, path) for _ in range(tensor_count)]
+    alignment = metadata.get("general.alignment", _USUAL_ALIGNMENT)
+    if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+        raise _DamageError("general.alignment is no power of two")
+    tensors: dict[str, Entry] = {}
+    start = end = round_up(reader.position, alignment)
+    for offset, size, name, dtype, shape in sorted(described):
+        if name in tensors:
+            raise _DamageError(f"it has the tensor {name!r} twice")
+        # Tensors lie end to end, so a wrong shape or type shows in the offset of the next.
+        if start + offset != round_up(end, alignment):
+            raise _DamageError(f"the offset of {name} contradicts the shapes before it")
+        if (end := start + offset + size) > reader.size:
+            raise _DamageError(f"{name} ends at byte {end:,} of {reader.size:,}")
+        tensors[name] = Entry(dtype, shape, "row", (Span(file_name, start + offset, size),))
+    return Header(metadata, tensors)
+
+
+def _tensor(reader: _Reader, path: Path) -> tuple[int, int, str, str, tuple[int, ...]]:
+    import gguf  # slow to import, and other formats do not need it
+
+    name, axes = reader.string(), reader.scalar("I")
+    if not 1 <= axes <= _MAX_AXES:
+        raise _DamageError(f"{name!r} has {axes:,} axes")
+    shape = tuple(reader.scalar("Q") for _ in range(axes))[::-1]
+    number, offset = reader.scalar("I"), reader.scalar("Q")
+    if number not in gguf.GGML_QUANT_SIZES:
+        raise InputError(f"{path}: {name} has the type {number}, which the gguf package does not know")
+    dtype, (values, size) = gguf.GGMLQuantizationType(number).name, gguf.GGML_QUANT_SIZES[number]
+    if shape[-1] % values or 0 in shape:
+        raise _DamageError(f"{name} has the shape {list(shape)}, which {dtype} cannot fill")
+    return offset, math.prod(shape) // values * size, name, dtype, shape

@@ -1,0 +1,136 @@
+"""From GGUF's metadata to the config.json of the same model. What the file leaves out is as llama.cpp takes it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from doppler_engine.artifacts.gguf.architecture import Architecture
+from doppler_engine.artifacts.gguf.metadata import Metadata
+from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.errors import InputError
+
+Settings = dict[str, Any]
+Tensors = Mapping[str, Tensor]
+
+ROPE_DIVISORS = "rope_freqs.weight"
+_EMBEDDING = "token_embd.weight"
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_YARN = {
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "attention_factor": "yarn_attn_factor",
+    "truncate": "yarn_truncate",
+}
+# Private to this module's rules: constants that say how to read the file, and are no part of config.json.
+_PERIOD, _WIDE_LAYERS, _LOCAL_THETA = "_window_period", "_layers_if_scaled_by_width", "_local_rope_theta"
+
+
+def transformers_settings(architecture: Architecture, metadata: Metadata, tensors: Tensors) -> Settings:
+    own = metadata.below(str(architecture.name))
+    if _EMBEDDING not in tensors:
+        raise InputError(f"{own.origin} lacks the tensor {_EMBEDDING}")
+    if own.count("block_count") > len(tensors):
+        raise own.fault("block_count", f"less than its {len(tensors)} tensors")
+    settings = architecture.constants | {
+        "vocab_size": tensors[_EMBEDDING].shape[0],
+        "tie_word_embeddings": "output.weight" not in tensors,
+    }
+    for key in architecture.settings.values():
+        if key and own.raw(key) is None:
+            raise own.fault(key, "given")
+    keys = architecture.settings | architecture.optional_settings
+    settings |= {ours: value for ours, key in keys.items() if key and (value := own.raw(key)) is not None}
+    settings |= {ours: name in tensors for ours, name in architecture.tensor_flags.items() if name}
+    for rule in architecture.rules:
+        _RULES[rule](settings, own, tensors)
+    for key in architecture.harmless:
+        own.raw(key)
+    if own.optional("attention.causal", bool) is False:
+        raise own.fault("attention.causal", "true")
+    # A family refuses the keys that it does not know, unless model.ignore_settings vouches for them.
+    unknown = {key: metadata.raw(key) for key in sorted(own.unread) if metadata.raw(key) != 0}
+    return {key: value for key, value in settings.items() if not key.startswith("_")} | unknown
+
+
+def _head_width(own: Metadata) -> int:
+    if own.raw("attention.key_length") is None:
+        return own.count("embedding_length") // own.count("attention.head_count")
+    return own.count("attention.key_length")
+
+
+def _rope(settings: Settings, own: Metadata, tensors: Tensors) -> None:
+    width = _head_width(own)
+    if own.raw("attention.value_length") not in (None, width):
+        raise own.fault("attention.value_length", f"that of the keys, {width}")
+    rope = dict(settings["rope_parameters"])
+    if (theta := own.optional("rope.freq_base", float)) is not None:
+        rope["rope_theta"] = theta
+    if own.raw("rope.dimension_count") not in (None, width):
+        rope["partial_rotary_factor"] = own.count("rope.dimension_count") / max(width, 1)
+    kind, factor = own.optional("rope.scaling.type", str), own.optional("rope.scaling.factor", float)
+    if kind not in (None, "none", "linear", "yarn"):
+        raise own.fault("rope.scaling.type", "none, linear or yarn")
+    scaling: Settings = {"rope_type": kind or "linear", "factor": factor} if factor and kind != "none" else {}
+    yarn = {ours: value for ours, key in _YARN.items() if (value := own.raw(f"rope.scaling.{key}")) is not None}
+    if ROPE_DIVISORS in tensors:
+        if scaling or tensors[ROPE_DIVISORS].shape != (width // 2,):
+            raise InputError(f"{own.origin}: {ROPE_DIVISORS} needs {width // 2} values, and no other RoPE scaling")
+        scaling = {"rope_type": "divisors", "divisors": tensors[ROPE_DIVISORS].whole().tolist()}
+    if kind != "yarn":
+        rope.pop("truncate", None)
+    settings["rope_parameters"] = {"rope_type": "default"} | rope | scaling | (yarn if kind == "yarn" else {})
+
+
+def _local_rope(settings: Settings, own: Metadata, tensors: Tensors) -> None:
+    local = {"rope_type": "default", "rope_theta": own.optional("rope.freq_base_swa", float) or settings[_LOCAL_THETA]}
+    settings["rope_parameters"] = {_FULL: settings["rope_parameters"], _SLIDING: local}
+
+
+def _windows(settings: Settings, own: Metadata, tensors: Tensors) -> None:
+    key, layers = "attention.sliding_window_pattern", own.count("block_count")
+    if not settings.get("sliding_window"):
+        slides = [False] * layers
+    elif isinstance(own.raw(key), list):
+        slides = own.items(key, bool, layers)
+    else:
+        period = settings[_PERIOD] if own.raw(key) is None else own.count(key)
+        slides = [(layer + 1) % period != 0 for layer in range(layers)]
+    settings["layer_types"] = [_SLIDING if each else _FULL for each in slides]
+
+
+def _query_scalar(settings: Settings, own: Metadata, tensors: Tensors) -> None:
+    """GGUF does not store it. Only Gemma's largest models, known by their depth, depart from the head's width."""
+    is_largest = own.count("block_count") == settings[_WIDE_LAYERS]
+    width = own.count("embedding_length") // own.count("attention.head_count") if is_largest else _head_width(own)
+    settings["query_pre_attn_scalar"] = width
+
+
+def _convolution_layers(settings: Settings, own: Metadata, tensors: Tensors) -> None:
+    heads = own.items(key := "attention.head_count_kv", int, own.count("block_count"))
+    if len(set(heads) - {0}) != 1:
+        raise own.fault(key, "the same in every layer with attention")
+    settings["num_key_value_heads"] = max(heads)
+    settings["layer_types"] = [_FULL if count else "conv" for count in heads]
+
+
+def _delta_layers(settings: Settings, own: Metadata, tensors: Tensors) -> None:
+    # The last blocks may belong to a head that predicts further tokens, which Transformers leaves out too.
+    blocks = own.count("block_count")
+    layers = settings["num_hidden_layers"] = blocks - max(0, own.optional("nextn_predict_layers", int) or 0)
+    interval = own.count("full_attention_interval")
+    recurrent = [(layer + 1) % interval != 0 for layer in range(blocks)]
+    if own.raw("attention.recurrent_layers") is not None:
+        recurrent = own.items("attention.recurrent_layers", bool, blocks)
+    settings["layer_types"] = ["linear_attention" if each else _FULL for each in recurrent[:layers]]
+    settings["linear_value_head_dim"] = own.count("ssm.inner_size") // own.count("ssm.time_step_rank")
+    settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
+
+
+_RULES: dict[str, Callable[[Settings, Metadata, Tensors], None]] = {
+    "rope": _rope,
+    "local_rope": _local_rope,
+    "windows": _windows,
+    "query_scalar": _query_scalar,
+    "convolution_layers": _convolution_layers,
+    "delta_layers": _delta_layers,
+}

@@ -1,0 +1,140 @@
+"""GGUF's tensors under Transformers' names, with whatever llama.cpp's converter did to them undone."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.arrays import Ints
+from doppler_engine.artifacts.formats import BLOCKS
+from doppler_engine.artifacts.gguf.architecture import Architecture
+from doppler_engine.artifacts.gguf.metadata import Metadata
+from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS
+from doppler_engine.artifacts.rearranged import columns_in_order, computed, joined, rows_in_order
+from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.views import entry, transposed
+from doppler_engine.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def transformers_tensors(
+    architecture: Architecture, own: Metadata, layers: int, stored: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """A tensor that the architecture does not name keeps its own name, and the model refuses it as unused."""
+    tensors: dict[str, Tensor] = {}
+    used, widened = {ROPE_DIVISORS}, set()
+    for sources, name, steps in _recipes(architecture, layers):
+        if not all(source in stored for source in sources):
+            continue
+        used.update(sources)
+        parts = [stored[source] for source in sources]
+        tensor = parts[0]
+        if len(parts) > 1:
+            _require(len(tensor.shape) > 1 and all(part.shape == tensor.shape for part in parts), tensor, own)
+            tensor, steps = joined(parts, alternating=steps[0] == "alternating"), steps[1:]
+        for step in steps:
+            tensor = _STEPS[step](tensor, own)
+        if parts[0].format in BLOCKS and tensor.format not in BLOCKS:
+            widened.add(re.sub(r"^blk\.\d+\.", "", sources[0]))
+        if "{expert}" in name:
+            _require(len(tensor.shape) == 3, tensor, own)
+            tensors |= {name.format(expert=index): entry(tensor, index) for index in range(tensor.shape[0])}
+        else:
+            tensors[name] = tensor
+    if widened:
+        log.info("%s: %s must be rearranged, and so decoded to f32 at load", own.origin, ", ".join(sorted(widened)))
+    extra_blocks = tuple(f"blk.{block}." for block in range(layers, own.count("block_count")))
+    return tensors | {
+        name: tensor for name, tensor in stored.items() if name not in used and not name.startswith(extra_blocks)
+    }
+
+
+def _recipes(architecture: Architecture, layers: int) -> Iterator[tuple[list[str], str, list[str]]]:
+    tables: list[tuple[str, str, dict[str, Any]]] = [("", "", architecture.tensors)]
+    tables += [
+        (f"blk.{layer}.", f"{architecture.layer_prefix}.{layer}.", architecture.layer_tensors)
+        for layer in range(layers)
+    ]
+    for their_prefix, our_prefix, table in tables:
+        for sources, recipe in table.items():
+            if recipe is None:
+                continue
+            name, *steps = [recipe] if isinstance(recipe, str) else recipe
+            for suffix in ("", ".weight", ".bias"):
+                names = [their_prefix + source.partition("#")[0] + suffix for source in sources.split(" + ")]
+                yield names, our_prefix + name + suffix, steps
+
+
+def _require(holds: bool, tensor: Tensor, own: Metadata) -> None:
+    if not holds:
+        raise InputError(f"{own.origin}: the shape {list(tensor.shape)} of {tensor.name} contradicts the metadata")
+
+
+def _unpaired(tensor: Tensor, own: Metadata, heads: int) -> Tensor:
+    """GGUF has the two rows that RoPE turns together side by side. Transformers has them half a head apart."""
+    _require(tensor.shape[0] % (2 * heads) == 0, tensor, own)
+    return rows_in_order(tensor, np.arange(tensor.shape[0]).reshape(heads, -1, 2).transpose(0, 2, 1).ravel())
+
+
+def _key_heads(own: Metadata) -> int:
+    return own.count(
+        "attention.head_count" if own.raw("attention.head_count_kv") is None else "attention.head_count_kv"
+    )
+
+
+def _transposed(tensor: Tensor, own: Metadata) -> Tensor:
+    return transposed(tensor) if len(tensor.shape) == 2 else tensor
+
+
+def _value_head_order(tensor: Tensor, own: Metadata, length: int) -> Ints:
+    """GGUF deals the value heads out to the key heads in turn. Transformers keeps those of a key head together."""
+    keys, values = own.count("ssm.group_count"), own.count("ssm.time_step_rank")
+    _require(values % keys == 0 and length > 0 and length % values == 0, tensor, own)
+    return np.arange(values).reshape(-1, keys).T.ravel()
+
+
+def _value_rows(tensor: Tensor, own: Metadata, first: int) -> Tensor:
+    heads = _value_head_order(tensor, own, tensor.shape[0] - first)
+    rows = np.arange(tensor.shape[0])
+    rows[first:] = rows[first:].reshape(len(heads), -1)[heads].ravel()
+    return rows_in_order(tensor, rows)
+
+
+def _value_columns(tensor: Tensor, own: Metadata) -> Tensor:
+    _require(len(tensor.shape) == 2, tensor, own)
+    heads = _value_head_order(tensor, own, tensor.shape[1])
+    return tensor if np.array_equal(heads, np.sort(heads)) else columns_in_order(tensor, heads)
+
+
+def _part(tensor: Tensor, own: Metadata, tail_key: str, is_tail: bool) -> Tensor:
+    """One of two matrices that were fused, the second of which has as many rows as `tail_key` says."""
+    rows, cut = np.arange(tensor.shape[0]), tensor.shape[0] - own.count(tail_key)
+    _require(cut > 0, tensor, own)
+    return rows_in_order(tensor, rows[cut:] if is_tail else rows[:cut])
+
+
+def _logarithm(values: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return np.log(-values.astype(np.float64)).astype(np.float32)
+
+
+_STEPS: dict[str, Callable[[Tensor, Metadata], Tensor]] = {
+    "query_pairs": lambda tensor, own: _unpaired(tensor, own, own.count("attention.head_count")),
+    "key_pairs": lambda tensor, own: _unpaired(tensor, own, _key_heads(own)),
+    "minus_one": lambda tensor, own: computed(tensor, lambda values: values - 1, tensor.shape),
+    "log_of_negative": lambda tensor, own: computed(tensor, _logarithm, tensor.shape),
+    "depthwise": lambda tensor, own: computed(tensor, np.asarray, (tensor.shape[0], 1, *tensor.shape[1:])),
+    "transposed": _transposed,
+    "value_rows": lambda tensor, own: _value_rows(tensor, own, 0),
+    "value_rows_after_keys": lambda tensor, own: _value_rows(
+        tensor, own, 2 * own.count("ssm.group_count") * own.count("ssm.state_size")
+    ),
+    "value_columns": _value_columns,
+    "before_gate": lambda tensor, own: _part(tensor, own, "ssm.inner_size", is_tail=False),
+    "gate": lambda tensor, own: _part(tensor, own, "ssm.inner_size", is_tail=True),
+    "before_alpha": lambda tensor, own: _part(tensor, own, "ssm.time_step_rank", is_tail=False),
+    "alpha": lambda tensor, own: _part(tensor, own, "ssm.time_step_rank", is_tail=True),
+}

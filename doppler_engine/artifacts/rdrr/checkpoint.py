@@ -1,0 +1,71 @@
+"""An RDRR artifact. Ours keep the source's config.json; for others, the manifest's own description stands in."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.artifacts.digests import Digests
+from doppler_engine.artifacts.folder import Folder
+from doppler_engine.artifacts.manifest import ListedFile, Manifest
+from doppler_engine.artifacts.rdrr.document import MANIFEST, Document, tokenizer_files
+from doppler_engine.artifacts.rdrr.inference import transformers_settings
+from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
+from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.views import runs, transposed
+
+_EMBEDDING = "model.embed_tokens.weight"
+_TEXT_PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?)?(?=layers\.|embed_tokens\.|norm\.)")
+
+
+class RdrrCheckpoint(StoredCheckpoint):
+    stored: Document
+
+    def __init__(self, folder: Folder, stored: Document, digests: Digests | None) -> None:
+        super().__init__(folder, stored, digests)
+        self.template_name = ((stored.content.get("inference") or {}).get("chatTemplate") or {}).get("type")
+
+    def _describe(self) -> Manifest:
+        self.folder.fetch([file.name for file in self.stored.manifest.weights])
+        return self.stored.manifest
+
+    def auxiliary_files(self) -> tuple[ListedFile, ...]:
+        return self.stored.manifest.auxiliary
+
+    def file(self, name: str) -> Path | None:
+        return super().file(tokenizer_files(self.stored.content).get(name, name))
+
+    def json(self, name: str) -> dict[str, Any]:
+        content = self.stored.content
+        if self.file(name):
+            return super().json(name)
+        if name == "config.json":
+            names = {_usual_name(tensor) for tensor in self.stored.manifest.tensors}
+            return transformers_settings(content, names, self.folder.path / MANIFEST)
+        tokenizer = content.get("tokenizer") or {}
+        if name == "generation_config.json" and "eosTokens" in tokenizer:
+            return {"eos_token_id": tokenizer["eosTokens"]}
+        flags = {"add_bos_token": "addBosToken", "add_eos_token": "addEosToken"}
+        if name == "tokenizer_config.json":
+            return {ours: tokenizer[key] for ours, key in flags.items() if tokenizer.get(key) is not None}
+        return {}
+
+    def _arranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self.file("config.json"):
+            return super()._arranged(tensors)
+        arranged = {}
+        hidden = self.json("config.json")["hidden_size"]
+        for stored_name, tensor in tensors.items():
+            name, is_matrix = _usual_name(stored_name), len(tensor.shape) == 2
+            if name.endswith(".mlp.gate_up_proj.weight") and is_matrix and tensor.shape[0] > 1:
+                half = tensor.shape[0] // 2
+                for first, part in ((0, "gate"), (half, "up")):
+                    arranged[name.replace("gate_up", part)] = runs(tensor, first, half, tensor.shape[0])
+            else:
+                # The shape decides, since the converter sets embeddingTranspose by a guess that is often wrong.
+                is_turned = name == _EMBEDDING and is_matrix and tensor.shape[0] == hidden != tensor.shape[1]
+                arranged[name] = transposed(tensor) if is_turned else tensor
+        return arranged
+
+
+def _usual_name(name: str) -> str:
+    return _TEXT_PREFIX.sub("model.", name).replace("language_model.lm_head.", "lm_head.")

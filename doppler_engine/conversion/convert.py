@@ -1,0 +1,105 @@
+"""`doppler convert`: any checkpoint as an RDRR artifact, written a few rows at a time."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.digests import Digests
+from doppler_engine.artifacts.formats import BLOCKS
+from doppler_engine.artifacts.manifest import Entry, Manifest
+from doppler_engine.artifacts.quantize import QuantizedCheckpoint
+from doppler_engine.artifacts.rdrr.document import MANIFEST
+from doppler_engine.artifacts.rdrr.writing import document_text, spans_of, write_file, write_shards
+from doppler_engine.artifacts.sources import locate, open_stored
+from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, SETTINGS_FILES, TOKENIZER_FILES
+from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.views import untransposed
+from doppler_engine.bundled import CONF
+from doppler_engine.config.views import Model
+from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.conversion.description import describe_model, needed_tensors
+from doppler_engine.errors import InputError
+from doppler_engine.experiments.files import writing
+from doppler_engine.runtime.checkpoint_text import given_files, load_tokenizer
+
+Progress = Callable[[int, int], None]
+
+_MAX_SHARDS = 100_000
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+
+
+def convert(model: Model, destination: Path, shard_bytes: int | None, progress: Progress) -> int:
+    """Returns the size of the weights. `shard_bytes` None takes it from conf/convert.yaml."""
+    destination = destination.resolve()
+    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+        raise InputError(f"{destination} exists and is not an empty folder; nothing is ever overwritten")
+    if shard_bytes is None:
+        shard_bytes = int(read_yaml(CONF / "convert.yaml")["shard_bytes"])
+    source = open_stored(*locate(model), Digests(afresh=False) if model.verify else None)
+    load_tokenizer(model, source)
+    small_files = _small_files(model, source)
+    encoded = QuantizedCheckpoint(source, model.quantize) if model.quantize else source
+    tensors = {name: encoded.tensor(name, source.tensors[name].shape) for name in needed_tensors(model, source)}
+    described = describe_model(model, source, small_files)
+    # A transposed matrix keeps its blocks by being stored column by column.
+    written = {
+        name: inner if (inner := untransposed(tensor)) and inner.format in BLOCKS else tensor
+        for name, tensor in tensors.items()
+    }
+    sizes = {name: tensor.shape[0] * tensor.row_bytes for name, tensor in written.items()}
+    if (total := sum(sizes.values())) > shard_bytes * _MAX_SHARDS:
+        raise InputError(
+            f"{total:,} bytes do not fit in {_MAX_SHARDS:,} shards of {shard_bytes:,}; raise --shard-bytes"
+        )
+    entries, start = {}, 0
+    for name, tensor in written.items():
+        spans, start = spans_of(start, sizes[name], shard_bytes), start + sizes[name]
+        entries[name] = Entry(
+            tensor.format.upper(), tensors[name].shape, "row" if tensor is tensors[name] else "col", spans
+        )
+
+    draft = destination.with_name(f".{destination.name}.{secrets.token_hex(4)}.partial")
+    with writing(destination):
+        try:
+            draft.mkdir(parents=True)
+            shards = write_shards(draft, _pieces(written, total, progress), shard_bytes)
+            auxiliary = tuple(write_file(draft, name, [data]) for name, data in sorted(small_files.items()))
+            write_file(
+                draft, MANIFEST, [document_text(Manifest("rdrr", shards, auxiliary, entries), described).encode()]
+            )
+            if os.name == "nt" and destination.exists():  # Windows renames nothing onto a folder
+                destination.rmdir()
+            draft.rename(destination)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return total
+
+
+def _pieces(tensors: Mapping[str, Tensor], total: int, progress: Progress) -> Iterator[memoryview]:
+    done = 0
+    for tensor in tensors.values():
+        for rows in tensor.pieces():
+            yield (piece := np.ascontiguousarray(tensor.stored(*rows)).reshape(-1).view(np.uint8).data)
+            progress(done := done + len(piece), total)
+
+
+def _small_files(model: Model, source: Checkpoint) -> dict[str, bytes]:
+    """Those that the source has are copied. Those that it only stands for, as GGUF does, are written out."""
+    files, given = {}, given_files(model)
+    for name in (*SETTINGS_FILES, *TOKENIZER_FILES, *OLDER_TOKENIZER_FILES):
+        if model.tokenizer and name in _VOCABULARIES and name not in given:
+            continue
+        if path := given.get(name) or source.file(name):
+            try:
+                files[name] = path.read_bytes()
+            except OSError as error:
+                raise InputError(f"cannot read {path}: {error.strerror}") from error
+        elif text := source.text(name) or ((content := source.json(name)) and json.dumps(content, indent=2)):
+            files[name] = text.encode()
+    return files
