@@ -1,0 +1,163 @@
+"""GGUF files from llama.cpp's own converter and quantiser, against the checkpoints that they were made of."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import doppler_engine as de
+from doppler_engine.artifacts.formats import widen
+from doppler_engine.artifacts.gguf.header import read_header
+from doppler_engine.artifacts.gguf.metadata import Metadata
+from doppler_engine.artifacts.gguf.vocabulary import Vocabulary
+from doppler_engine.artifacts.quantize import encode
+from doppler_engine.artifacts.roles import role_of
+from doppler_engine.text.tokenizer import Tokenizer
+from tests.oracle import record
+from tests.support import llama_cpp, tiny
+from tests.support.artifacts import AWKWARD_TEXTS, PASSAGE, checkpoint_of, logprobs, sample, sentencepiece_model
+
+pytestmark = pytest.mark.llama_cpp
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "max_position_embeddings": 256}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_GEMMA = _GROUPED | {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 32,
+}
+FAMILIES = {
+    "llama": _GROUPED | {"attention_bias": True, "rope_scaling": dict(tiny.VARIANTS["llama3"]["rope_scaling"])},
+    "mistral": _GROUPED | {"head_dim": 32, "sliding_window": None},
+    "mixtral": _GROUPED | _EXPERTS,
+    "qwen2": _GROUPED | {"rope_scaling": _YARN, "tie_word_embeddings": True},
+    "qwen3": _GROUPED | {"head_dim": 32},
+    "qwen3_moe": _GROUPED
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "n_ctx": 256},
+    "granitemoe": _GROUPED
+    | _EXPERTS
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0},
+    "gpt_oss": _GROUPED | _EXPERTS | {"head_dim": 32, "sliding_window": 8, "rope_scaling": _YARN | {"truncate": False}},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "qwen3_5_text": _GROUPED | _DELTA | {"num_hidden_layers": 4, "head_dim": 32, "mtp_num_hidden_layers": 1},
+}
+# The converter takes a byte-level tokenizer only if it knows it, and for the others it takes any tokenizer.model.
+_BYTE_LEVEL = ("gpt2", "gpt_oss", "lfm2", "qwen3_moe", "qwen3_5_text")
+
+
+def write_family(folder, family):
+    import torch
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokens = {"vocab_size": 49152 if family in _BYTE_LEVEL else 400, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **FAMILIES[family], **tokens, pad_token_id=None)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.15
+    model.save_pretrained(folder)
+    if family in _BYTE_LEVEL:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(hf_hub_download(SMOLLM2, name), folder / name)
+    else:
+        (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    return folder
+
+
+def transformers_logprobs(model, token_ids):
+    import torch
+
+    with torch.no_grad():
+        logits = model(torch.tensor([token_ids])).logits[0]
+    return logits.log_softmax(-1)[range(len(token_ids) - 1), token_ids[1:]].numpy()
+
+
+def assert_close(found, expected, tolerance):
+    print("largest difference:", np.abs(found - expected).max())
+    np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, doppler):
+    folder, tokens = write_family(tmp_path / "model", family), tiny.token_prompt(100)["token_ids"]
+    path = llama_cpp.convert(folder, tmp_path / "f32.gguf", "f32")
+    assert_close(logprobs(path, tokens), transformers_logprobs(record.load_model(folder), tokens), 1e-4)
+    assert sample(path).prompt_token_ids == sample(folder).prompt_token_ids
+
+    exact, quantized = checkpoint_of(path), checkpoint_of(q8_0 := llama_cpp.quantize(path, "Q8_0"))
+    for name, tensor in exact.tensors.items():
+        assert np.linalg.norm(quantized.tensors[name].whole() - tensor.whole()) <= 0.01 * np.linalg.norm(tensor.whole())
+    if family != "gpt2":
+        kept = [tensor.format for name, tensor in quantized.tensors.items() if role_of(name) in ("matmul", "expert")]
+        assert set(kept) == {"q8_0"}
+    assert doppler("convert", q8_0, "rdrr")[0] == 0
+    assert logprobs("rdrr", tokens) == logprobs(q8_0, tokens)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"])
+def test_real_vocabularies_give_the_ids_that_llama_cpp_recorded_from_transformers(name):
+    path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(Vocabulary(Metadata(read_header(path, "").metadata, path, "")).definition(), name)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert len(texts) > 40
+    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
+
+
+@pytest.fixture(scope="module")
+def smollm2(tmp_path_factory):
+    (original := checkpoint_of(SMOLLM2)).tensor_names()
+    path = llama_cpp.convert(original.folder.path, tmp_path_factory.mktemp("smollm2") / "bf16.gguf", "bf16")
+    return functools.cache(lambda kind: llama_cpp.quantize(path, kind))
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+def test_smollm2_tokenises_as_the_original_and_scores_as_transformers_does(kind, smollm2):
+    path, original = smollm2(kind), record.load_tokenizer(SMOLLM2)
+    setup = tiny.setup_of(tiny.config(path))
+    for text in AWKWARD_TEXTS:
+        assert setup.tokenizer.encode(text, add_special_tokens=True) == original.encode(text)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    [answer] = tiny.generate(tiny.config(llama_cpp.split(path, 100)), [{"messages": question}])
+    assert answer.prompt_token_ids == original.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+    assert "Paris" in answer.text
+    assert setup.sampling.stop_token_ids == (original.eos_token_id,)
+    tokens = original.encode(PASSAGE)[:256]
+    # Transformers reads and decodes the file itself.
+    model = record.load_model(path.parent, gguf_file=path.name)
+    assert_close(logprobs(path, tokens), transformers_logprobs(model, tokens), 2e-3)
+
+
+def test_our_q4_k_error_is_within_5_percent_of_llama_cpps(smollm2):
+    original, ratios = checkpoint_of(SMOLLM2).tensors, []
+    for name, theirs in checkpoint_of(smollm2("Q4_K_M")).tensors.items():
+        if theirs.format == "q4_k":
+            values = original[name].whole()
+            errors = widen(encode(values, "q4_k"), "q4_k") - values, theirs.whole() - values
+            ratios.append(np.linalg.norm(errors[0]) / np.linalg.norm(errors[1]))
+    print(len(ratios), "matrices, ratios from", min(ratios), "to", max(ratios))
+    assert max(ratios) < 1.05
+
+
+def test_the_older_files_of_a_real_tokenizer_give_the_ids_of_its_tokenizer_json():
+    from huggingface_hub import hf_hub_download
+
+    *_, vocabulary = (hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json"))
+    own, older = (
+        tiny.setup_of(de.load_config(None, ["backend=numpy", "model=gpt2", f"model.tokenizer={path}"])).tokenizer
+        for path in ("null", vocabulary)
+    )
+    for text in AWKWARD_TEXTS:
+        assert older.encode(text, add_special_tokens=True) == own.encode(text, add_special_tokens=True)
