@@ -135,7 +135,9 @@ def _encoded_rows(tensor: _Encoded, start: int, stop: int) -> NDArray[np.uint8]:
     values = tensor.original.widened(start, stop)
     if not -_LARGEST < values.min() <= values.max() < _LARGEST:
         raise InputError(f"{tensor.name} has values that are not finite, or too large for {tensor.format}")
-    return encode(values, tensor.format)
+    encoded = encode(values, tensor.format)
+    encoded.flags.writeable = False
+    return encoded
 
 
 def encode(values: Floats, format: Format) -> NDArray[np.uint8]:

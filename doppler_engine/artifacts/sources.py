@@ -95,7 +95,8 @@ def _on_hub(model: Model) -> tuple[Folder, str | None]:
         raise refuse("model.source", f"{model.source} does not exist; a file on the hub is owner/name/FILE{_GGUF}")
     file = inner.pop() if inner and inner[-1].endswith(_GGUF) else None
     revision = "main" if model.revision == "auto" else model.revision
-    return HubFolder(model.source, repository, "/".join(inner), revision, [MANIFEST] if file else SMALL_FILES), file
+    first = [MANIFEST, *(() if file else SMALL_FILES)]
+    return HubFolder(model.source, repository, "/".join(inner), revision, first), file
 
 
 def _refuse_revision(model: Model) -> None:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
 SETTINGS_FILES = ("config.json", "generation_config.json")
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-SMALL_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES, INDEX, MANIFEST)
+SMALL_FILES = (*SETTINGS_FILES, *TOKENIZER_FILES, INDEX)
 # Read only where there is no tokenizer.json.
 OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
@@ -54,7 +54,7 @@ class StoredCheckpoint(Checkpoint):
         return self._describe()
 
     def auxiliary_files(self) -> tuple[ListedFile, ...]:
-        names = [name for name in SMALL_FILES if name != MANIFEST]
+        names = list(SMALL_FILES)
         if not self.folder.has("tokenizer.json"):
             self.folder.fetch(OLDER_TOKENIZER_FILES)
             names += OLDER_TOKENIZER_FILES
@@ -73,7 +73,7 @@ class StoredCheckpoint(Checkpoint):
     def forget_reads(self) -> None:
         # Which of these a run reads depends on its `auto` values. They all count, so that its saved config agrees.
         self.files_read.clear()
-        self._note_read(*(file.name for file in self._auxiliary), *[MANIFEST] * bool(self.stored))
+        self._note_read(*(file.name for file in self._auxiliary))
 
     def file(self, name: str) -> Path | None:
         return self.folder.path / name if any(file.name == name for file in self._auxiliary) else None
@@ -85,9 +85,13 @@ class StoredCheckpoint(Checkpoint):
         return read_json_object(path) if (path := self.file(name)) else {}
 
     def tensor_names(self) -> set[str]:
-        # They count as read even if an earlier run opened them.
-        self._note_read(*(file.name for file in self.manifest.weights))
-        return set(self.tensors)
+        names, weights = set(self.tensors), self.manifest.weights
+        self._note_read(*(file.name for file in weights))  # even if an earlier run opened them
+        if not any(file.digest for file in weights):
+            log.info("%s states no digests to verify it by; `doppler manifest` records them", self.source)
+        elif not self._digests:
+            log.warning("%s is not verified, since model.verify is false", self.source)
+        return names
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self.tensors:
@@ -106,12 +110,8 @@ class StoredCheckpoint(Checkpoint):
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        stored, weights = self.stored_tensors(), self.manifest.weights
-        self._admit(weights)
-        if not any(file.digest for file in weights):
-            log.info("%s states no digests to verify it by; `doppler manifest` records them", self.source)
-        elif not self._digests:
-            log.warning("%s is not verified, since model.verify is false", self.source)
+        stored = self.stored_tensors()
+        self._admit(self.manifest.weights)
         entries = self.manifest.tensors
         decoded = {entries[name].dtype for name, tensor in stored.items() if tensor.format == "f32"} - {"F32"}
         if decoded:

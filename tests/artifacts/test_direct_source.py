@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.artifacts import digests
+from doppler_engine.artifacts import digests, hub
 from doppler_engine.bundled import CONF
 from tests.support import gguf_files, tiny
 from tests.support.artifacts import edit_json, flip_bit, sample
@@ -92,6 +92,24 @@ def test_links_into_the_hubs_cache_are_followed_and_state_a_digest(folder, tmp_p
     flip_bit(snapshot / SHARD)
     with pytest.raises(de.InputError, match=f"{SHARD} is damaged"):
         sample(snapshot)
+
+
+def test_a_manifest_made_after_a_run_does_not_spoil_its_replay(checkpoints, tmp_path, doppler):
+    run = de.run(tiny.config(source := shutil.copytree(checkpoints("plain"), tmp_path / "model")))
+    assert doppler("manifest", source)[0] == doppler("replay", run.dir)[0] == 0
+
+
+def test_a_gated_repository_is_named_with_the_cure(monkeypatch):
+    class GatedError(hub.GatedRepoError):
+        def __init__(self):
+            pass
+
+    def snapshot_download(*arguments, **options):
+        raise GatedError
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    with pytest.raises(de.InputError, match="owner/name is gated: accept its terms"):
+        sample("owner/name/m.gguf")
 
 
 def test_pickles_are_never_read(checkpoints, tmp_path):

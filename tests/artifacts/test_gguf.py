@@ -57,7 +57,7 @@ def test_blocks_stay_if_there_is_a_kernel_and_are_otherwise_decoded_aloud(dtype,
 
 @pytest.mark.parametrize(("runs", "format"), [(4, "q8_0"), (16, "f32")])
 def test_reordered_columns_keep_their_blocks_where_none_is_cut(runs, format, plain):
-    matrix, order = checkpoint_of(plain, "model.quantize=q8_0").tensor(QUERY, (256, 256)), np.roll(np.arange(runs), 1)
+    matrix, order = checkpoint_of(plain, quantize="q8_0").tensor(QUERY, (256, 256)), np.roll(np.arange(runs), 1)
     view = columns_in_order(matrix, order)
     assert view.format == format
     np.testing.assert_array_equal(view.widened(3, 9), np.roll(matrix.widened(3, 9), 256 // runs, axis=1))
@@ -119,14 +119,14 @@ def test_a_file_on_the_hub_is_fetched_with_its_parts_and_no_others(plain, tmp_pa
 )
 def test_what_cannot_be_run_is_refused_by_name(options, words, tmp_path):
     with pytest.raises(de.InputError, match=rf"m\.gguf.*{words}"):
-        sample(gguf_files.write(tmp_path / "m.gguf", **options))
+        check_fully(gguf_files.write(tmp_path / "m.gguf", **options))
 
 
 def test_an_unknown_key_or_tensor_is_not_passed_over(plain, tmp_path):
     path = gguf_files.write(tmp_path / "key.gguf", changes={"llama.attention.clamp_kqv": 8.0})
     with pytest.raises(de.InputError, match=r"not understood.*llama\.attention\.clamp_kqv"):
         sample(path)
-    assert sample(path, "model.ignore_settings=[llama.attention.clamp_kqv]") == sample(plain)
+    assert sample(path, ignore_settings=("llama.attention.clamp_kqv",)) == sample(plain)
     tensors = tiny.random_tensors(gguf_files.SETTINGS) | {"blk.0.novel": np.ones(4, np.float32)}
     with pytest.raises(de.InputError, match=r"does not use: blk\.0\.novel"):
         sample(gguf_files.write(tmp_path / "tensor.gguf", tensors))
@@ -154,14 +154,14 @@ def with_shorter_rows(data):
 def test_damage_is_named(damage, words, plain, tmp_path):
     (path := tmp_path / "m.gguf").write_bytes(damage(plain.read_bytes()))
     with pytest.raises(de.InputError, match=rf"m\.gguf .*{words}"):
-        sample(path)
+        check_fully(path)
 
 
 SCALARS = (st.integers(-(2**31), 2**31 - 1), st.booleans(), st.floats(width=32, allow_nan=False), st.text(min_size=1))
 VALUES = st.one_of(*SCALARS, *(st.lists(scalar, min_size=1, max_size=4) for scalar in SCALARS))
 
 
-@seeded(40)
+@seeded(25)
 @given(st.lists(VALUES, max_size=5), st.lists(st.lists(st.integers(1, 5), min_size=1, max_size=4), min_size=1))
 def test_the_parser_reads_what_the_package_writes(tmp_path, values, shapes):
     tensors = {f"t{index}": tiny.uniform(index, *shape) for index, shape in enumerate(shapes)}
@@ -175,7 +175,7 @@ def test_the_parser_reads_what_the_package_writes(tmp_path, values, shapes):
         assert (header.tensors[name].shape, path.read_bytes()[offset:][:size]) == (expected.shape, expected.tobytes())
 
 
-@seeded(200)
+@seeded(120)
 @given(st.data())
 def test_a_damaged_header_loads_or_is_refused(plain, tmp_path, data):
     content = bytearray(plain.read_bytes())

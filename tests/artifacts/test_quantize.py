@@ -59,7 +59,7 @@ def test_a_run_is_that_of_the_decoded_matrices_with_all_else_as_stored(format, c
                 tensors[name] = round_trip(values, format if "layers" in name else "q8_0")
 
     decoded = tiny.write_checkpoint(tmp_path / "model", edit=encode_matrices, **tiny.VARIANTS["biased_f32"])
-    assert sample(checkpoints("biased_f32"), f"model.quantize={format}") == sample(decoded)
+    assert sample(checkpoints("biased_f32"), quantize=format) == sample(decoded)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_a_run_is_that_of_the_decoded_matrices_with_all_else_as_stored(format, c
 )
 def test_routers_biases_and_convolutions_are_kept_however_large(name, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model", edit=lambda tensors: tensors.update({name: gaussian(64, 256)}))
-    checkpoint = checkpoint_of(folder, "model.quantize=q4_k")
+    checkpoint = checkpoint_of(folder, quantize="q4_k")
     assert (checkpoint.tensor(name, (64, 256)).format, checkpoint.tensor(UP, (101, 72)).format) == ("bf16", "q4_k")
 
 
@@ -85,7 +85,7 @@ def test_encoding_again_is_announced_and_never_enlarges(checkpoints, doppler, ca
     caplog.set_level(logging.INFO)
     for first, second, words in (("q8_0", "q4_k", "adds to their error"), ("q4_k", "q8_0", "in q4_k stay so")):
         doppler("convert", checkpoints("plain"), first, f"model.quantize={first}")
-        assert checkpoint_of(first, f"model.quantize={second}").tensor(UP, (101, 72)).format == "q4_k"
+        assert checkpoint_of(first, quantize=second).tensor(UP, (101, 72)).format == "q4_k"
         assert words in caplog.text
 
 
@@ -100,7 +100,7 @@ def test_random_weights_are_drawn_from_a_few_encoded_rows(format, monkeypatch):
     monkeypatch.setattr(
         quantize, "encode", lambda values, format: encoded.append(len(values)) or encode(values, format)
     )
-    tensor = checkpoint_of("random:8b", f"model.quantize={format}").tensor(UP, (14336, 4096))
+    tensor = checkpoint_of("random:8b", quantize=format).tensor(UP, (14336, 4096))
     stored = tensor.stored(0, 1000)
     assert (stored.shape, sum(encoded)) == (stored_shape(format, (1000, 4096)), 16)
     assert len({row.tobytes() for row in stored}) == 1000

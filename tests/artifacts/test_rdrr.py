@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import doppler_engine as de
+from doppler_engine.artifacts import hub
 from doppler_engine.artifacts.q4_k import encode_q4_k
 from doppler_engine.artifacts.rdrr import blake
 from doppler_engine.cli.main import main
@@ -67,7 +68,7 @@ def test_a_quantised_conversion_is_repeatable_and_runs_as_quantising_on_load_doe
     for source, destination in ((checkpoints("plain"), "first"), ("copy", "second")):
         assert doppler("convert", source, destination, f"model.quantize={format}", "--shard-bytes", 9999)[0] == 0
     assert contents("first") == contents("second")
-    assert sample("first") == sample("copy", f"model.quantize={format}") != sample("copy")
+    assert sample("first") == sample("copy", quantize=format) != sample("copy")
 
 
 def test_gguf_is_converted_with_its_tokenizer_and_template(tmp_path, doppler):
@@ -127,6 +128,7 @@ def rewrite(change):
         (SHARD, flip_bit, True),
         ("config.json", rewrite(lambda data: data.replace(b"500.0", b"5000.0")), True),
         ("manifest.json", rewrite(lambda data: data.replace(b'"BF16"', b'"F16"')), True),
+        ("chat_template.jinja", Path.touch, True),
         (SHARD, rewrite(lambda data: data[:-1]), False),
         (SHARD, rewrite(lambda data: LFS_POINTER), False),
         (SHARD, Path.unlink, False),
@@ -139,8 +141,20 @@ def test_a_run_refuses_a_changed_file(name, damage, runs_unverified, artifact, c
     with pytest.raises(de.InputError, match=name):
         sample(artifact)
     with nullcontext() if runs_unverified else pytest.raises(de.InputError, match=name):
-        sample(artifact, "model.verify=false")
+        sample(artifact, verify=False)
     assert ("is not verified" in caplog.text) == runs_unverified
+
+
+def test_an_artifact_in_a_folder_of_a_hub_repository(converted, tmp_path, monkeypatch):
+    (below := tmp_path / "commit" / "models" / "tiny").mkdir(parents=True)
+
+    def fetch(repository, revision, names):
+        for path in (path for path in converted.iterdir() if f"models/tiny/{path.name}" in names):
+            shutil.copy(path, below)
+        return tmp_path / "commit"
+
+    monkeypatch.setattr(hub, "fetch", fetch)
+    assert sample("owner/name/models/tiny") == sample(converted)
 
 
 def test_a_link_out_of_the_folder_is_refused(artifact, tmp_path):
@@ -165,7 +179,7 @@ def test_a_template_that_is_only_named_must_be_given(foreign, checkpoints):
         sample(foreign, "task.chat=true")
     Path("t.jinja").write_text(tiny.CHAT_TEMPLATE)
     expected = sample(checkpoints("plain"), "task.chat=true")
-    assert sample(foreign, "task.chat=true", "model.chat_template=t.jinja") == expected
+    assert sample(foreign, "task.chat=true", chat_template="t.jinja") == expected
 
 
 def test_older_and_newer_spellings(foreign, checkpoints):

@@ -9,7 +9,6 @@ from tests.oracle import record
 from tests.support import tiny
 from tests.support.artifacts import checkpoint_of, flip_bit, folder_from, logprobs, sample
 
-pytestmark = pytest.mark.rdrr_samples
 TOKENS = tiny.token_prompt(42)["token_ids"]
 
 

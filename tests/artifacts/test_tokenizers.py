@@ -7,14 +7,22 @@ import pytest
 import sentencepiece
 
 import doppler_engine as de
+from doppler_engine.runtime.checkpoint_text import load_tokenizer
 from doppler_engine.text.stream import Detokenizer
 from doppler_engine.text.tokenizer import Tokenizer
 from tests.support import gguf_files, tiny
-from tests.support.artifacts import AWKWARD_TEXTS, LFS_POINTER, sample, sentencepiece_model
+from tests.support.artifacts import (
+    AWKWARD_TEXTS,
+    LFS_POINTER,
+    check_fully,
+    checkpoint_of,
+    model_of,
+    sentencepiece_model,
+)
 
 
-def tokenizer_of(source, *overrides):
-    return tiny.setup_of(tiny.config(source, *overrides)).tokenizer
+def tokenizer_of(source, **changes):
+    return load_tokenizer(model_of(source, **changes), checkpoint_of(source))
 
 
 @pytest.fixture
@@ -36,7 +44,7 @@ def test_sentencepiece_from_the_checkpoint_a_file_or_a_conversion(options, folde
     (path := folder / "tokenizer.model").write_bytes(model := sentencepiece_model(**options))
     reference = sentencepiece.SentencePieceProcessor(model_proto=model)
     assert doppler("convert", folder, "out")[0] == 0
-    given = tokenizer_of(checkpoints("plain"), f"model.tokenizer={path}")
+    given = tokenizer_of(checkpoints("plain"), tokenizer=str(path))
     for tokenizer in (tokenizer_of(folder), tokenizer_of("out"), given):
         for text in AWKWARD_TEXTS:
             ids = reference.encode(text)
@@ -123,4 +131,4 @@ def test_vocab_and_merges_give_the_ids_of_the_tokenizer_json_and_go_into_the_rec
 def test_a_bad_file_is_named(name, content, words, folder, definition):
     (folder / name).write_bytes(content)
     with pytest.raises(de.InputError, match=words):
-        sample(folder)
+        check_fully(folder)

@@ -1,8 +1,10 @@
 """What the tests of artifacts share."""
 
+import functools
 import io
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,6 @@ import doppler_engine as de
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.sources import open_checkpoint
 from doppler_engine.bundled import CONF
-from doppler_engine.config.views import Model
 from doppler_engine.conversion.description import needed_tensors
 from doppler_engine.runtime.checkpoint_text import load_chat_template, load_tokenizer
 from tests.support import tiny
@@ -44,21 +45,38 @@ def folder_from(variable):
     return Path(os.environ[variable])
 
 
-def checkpoint_of(source, *overrides):
-    return open_checkpoint(tiny.config(source, *overrides).model, 0, Digests(afresh=True))
+@functools.cache
+def _stock_model():
+    return de.load_config().model
+
+
+def model_of(source, **changes):
+    """Composing a config takes longer than most of these tests."""
+    name = str(Path(source).absolute() if Path(source).exists() else source)
+    return replace(_stock_model(), source=name, **changes)
+
+
+def checkpoint_of(source, **changes):
+    return open_checkpoint(model_of(source, **changes), 0, Digests(afresh=True))
 
 
 def check_fully(source):
-    """All that a run checks of a checkpoint before it reads weights, without the cost of composing a config."""
-    model = Model(str(source), None, None, False, None, None, ())
-    checkpoint = open_checkpoint(model, 0, Digests(afresh=True))
+    """All that a run checks of a checkpoint before it reads weights, but for its digests."""
+    model, checkpoint = model_of(source), checkpoint_of(source, verify=False)
     load_tokenizer(model, checkpoint)
     load_chat_template(model, checkpoint)
     return needed_tensors(model, checkpoint)
 
 
-def sample(source, *overrides):
-    return tiny.generate(tiny.config(source, *overrides), ["Hello, <|turn|> 12"])[0]
+@functools.cache
+def _config(*overrides):
+    return tiny.config("/", "sampling.max_tokens=4", *overrides)
+
+
+def sample(source, *overrides, **changes):
+    """`changes` are to the `model` section."""
+    config = replace(_config(*overrides), model=model_of(source, **changes))
+    return tiny.generate(config, ["Hello, <|turn|> 12"])[0]
 
 
 def logprobs(source, token_ids, *overrides):

@@ -29,7 +29,12 @@ class RdrrCheckpoint(StoredCheckpoint):
         return self.stored.manifest
 
     def auxiliary_files(self) -> tuple[ListedFile, ...]:
-        return self.stored.manifest.auxiliary
+        return super().auxiliary_files() if self.stored.is_sealed else self.stored.manifest.auxiliary
+
+    def forget_reads(self) -> None:
+        # Unlike that of a direct source, this manifest has a say in the results.
+        super().forget_reads()
+        self._note_read(MANIFEST)
 
     def file(self, name: str) -> Path | None:
         return super().file(tokenizer_files(self.stored.content).get(name, name))
