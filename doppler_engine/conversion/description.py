@@ -15,7 +15,7 @@ from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
 from doppler_engine.models.spec import AttentionSpec, ModelSpec
 from doppler_engine.models.weights import Weights
-from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_tokenizer
+from doppler_engine.runtime.checkpoint_text import chat_template_text, end_of_sequence_ids, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +58,8 @@ def describe_model(model: Model, checkpoint: StoredCheckpoint, files: Collection
         **_blocks(spec, settings),
     }
     if described["inference"] and _reads_back(described, spec, checkpoint):
-        named = next((name for mark, name in _TEMPLATE_MARKS.items() if tokenizer.token_id(mark) is not None), None)
-        name = checkpoint.template_name or named
+        template = chat_template_text(model, checkpoint) or ""
+        name = next((name for mark, name in _TEMPLATE_MARKS.items() if mark in template), checkpoint.template_name)
         described["inference"]["chatTemplate"] = {"type": name, "enabled": name is not None}
     else:
         log.info("the manifest's own fields cannot describe this model, so only doppler-engine can run the artifact")

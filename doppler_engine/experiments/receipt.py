@@ -77,9 +77,8 @@ def broken_off(receipt: Receipt, status: Literal["failed", "interrupted"], error
 
 @cache
 def _packages() -> dict[str, str]:
-    versions = {
-        name: metadata.version(name) for name in ("jinja2", "jsonschema", "llguidance", "numpy", "tokenizers", "wgpu")
-    }
+    names = ("gguf", "jinja2", "jsonschema", "llguidance", "numpy", "sentencepiece", "tokenizers", "wgpu")
+    versions = {name: metadata.version(name) for name in names}
     return {"python": platform.python_version(), "doppler-engine": __version__, **versions}
 
 

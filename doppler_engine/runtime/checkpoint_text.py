@@ -45,7 +45,7 @@ def load_tokenizer(model: Model, checkpoint: Checkpoint) -> Tokenizer:
     raise refuse("model.tokenizer", f"{checkpoint.source} has no {forms}; give the path of one")
 
 
-def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | None:
+def chat_template_text(model: Model, checkpoint: Checkpoint) -> str | None:
     source: Any = (
         read_text(Path(model.chat_template)) if model.chat_template else checkpoint.text("chat_template.jinja")
     )
@@ -56,7 +56,11 @@ def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | N
             (entry.get("template") for entry in source if isinstance(entry, dict) and entry.get("name") == "default"),
             None,
         )
-    if not isinstance(source, str):
+    return source if isinstance(source, str) else None
+
+
+def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | None:
+    if (source := chat_template_text(model, checkpoint)) is None:
         return None
     return ChatTemplate(source, _special_tokens(checkpoint) or _implied_tokens(model, checkpoint))
 

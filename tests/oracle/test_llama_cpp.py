@@ -36,6 +36,7 @@ _DELTA = {
 }
 FAMILIES = {
     "llama": _GROUPED | {"attention_bias": True, "rope_scaling": dict(tiny.VARIANTS["llama3"]["rope_scaling"])},
+    "ernie4_5": _GROUPED | {"head_dim": 32},
     "mistral": _GROUPED | {"head_dim": 32, "sliding_window": None},
     "mixtral": _GROUPED | _EXPERTS,
     "qwen2": _GROUPED | {"rope_scaling": _YARN, "tie_word_embeddings": True},
