@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import doppler_engine as de
 from doppler_engine.artifacts import quantize
 from doppler_engine.artifacts.formats import stored_shape
 from tests.support import tiny
@@ -79,6 +80,15 @@ def test_routers_biases_and_convolutions_are_kept_however_large(name, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model", edit=lambda tensors: tensors.update({name: gaussian(64, 256)}))
     checkpoint = checkpoint_of(folder, quantize="q4_k")
     assert (checkpoint.tensor(name, (64, 256)).format, checkpoint.tensor(UP, (101, 72)).format) == ("bf16", "q4_k")
+
+
+def test_transposed_matrices_are_encoded_along_their_inputs_or_refused(checkpoints):
+    name, shape = "transformer.h.0.mlp.c_fc.weight", (36, 144)
+    values = checkpoint_of(checkpoints("gpt2")).tensor(name, shape).whole()
+    encoded = checkpoint_of(checkpoints("gpt2"), quantize="q4_k").tensor(name, shape)
+    np.testing.assert_array_equal(encoded.whole(), round_trip(values.T, "q4_k").T)
+    with pytest.raises(de.ConfigError, match=r"model\.quantize: .*experts.* stack of transposed"):
+        sample(checkpoints("gpt_oss"), quantize="q8_0")
 
 
 def test_encoding_again_is_announced_and_never_enlarges(checkpoints, doppler, caplog):

@@ -19,8 +19,18 @@ from doppler_engine.artifacts.q4_k import encode_q4_k
 from doppler_engine.artifacts.rdrr import blake
 from doppler_engine.cli.main import main
 from doppler_engine.config.tree import get_at, leaves, set_at
+from doppler_engine.conversion.convert import convert
 from tests.support import gguf_files, tiny
-from tests.support.artifacts import LFS_POINTER, check_fully, checkpoint_of, edit_json, flip_bit, sample, seeded
+from tests.support.artifacts import (
+    LFS_POINTER,
+    check_fully,
+    checkpoint_of,
+    edit_json,
+    flip_bit,
+    model_of,
+    sample,
+    seeded,
+)
 
 UP = "model.layers.0.mlp.up_proj.weight"
 SHARD = "shard_00001.bin"
@@ -163,14 +173,20 @@ def test_a_link_out_of_the_folder_is_refused(artifact, tmp_path):
         sample(artifact)
 
 
-@pytest.mark.parametrize("variant", ["plain", "biased_f32", "linear", "tied_f16_sharded"])
-def test_the_manifest_alone_describes_the_model(variant, checkpoints, doppler):
-    assert doppler("convert", checkpoints(variant), "out")[0] == 0
-    # The format has no field for biases in the FFN.
-    assert (json.loads(Path("out/manifest.json").read_text())["inference"] is None) == (variant == "biased_f32")
-    if variant != "biased_f32":
-        edit_json(Path("out/manifest.json"), lambda content: content.update(metadata={}))
-        assert sample("out") == sample(checkpoints(variant))
+# The manifest's own fields can describe these. They have none for biases in the FFN, Llama 3's RoPE and the rest.
+DESCRIBED = ("linear", "tied_f16_sharded", "mistral", "mixtral", "qwen2", "qwen3", "gemma2", "gemma3_multimodal")
+OTHERS = ("biased_f32", "llama3", "gpt2", "granitemoe", "qwen3_moe", "gpt_oss_mxfp4", "lfm2", "qwen3_5_multimodal")
+
+
+@pytest.mark.parametrize("name", DESCRIBED + OTHERS)
+def test_each_family_is_converted_and_described_exactly_or_not_at_all(name, checkpoints):
+    convert(model_of(checkpoints(name), quantize="q4_k"), Path("out"), None, lambda done, total: None)
+    expected, content = sample(checkpoints(name), quantize="q4_k"), json.loads(Path("out/manifest.json").read_text())
+    assert "Q4_K_M" in {tensor["dtype"] for tensor in content["tensors"].values()}
+    assert (content["inference"] is not None) == (name in DESCRIBED)
+    if name in DESCRIBED:
+        tiny.write_json(Path("out/manifest.json"), content | {"metadata": {}})
+    assert sample("out") == expected
 
 
 def test_a_template_that_is_only_named_must_be_given(foreign, checkpoints):

@@ -69,6 +69,14 @@ def test_sentencepiece_keeps_special_tokens_whole_and_a_continuations_space(fold
     assert Detokenizer(tokenizer, reference.encode("of")).push(*reference.encode("the")) == " the"
 
 
+def test_a_grammar_works_on_the_tokenizers_that_we_build(folder, tmp_path):
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    for source, stops in ((folder, "[2]"), (gguf_files.write(tmp_path / "m.gguf"), "auto")):
+        settings = ["task=structured", "task.choices=['the é','of it']", f"sampling.stop_token_ids={stops}"]
+        config = tiny.config(source, *settings)
+        assert de.run(config).results[0].output in ("the é", "of it")
+
+
 @pytest.mark.parametrize("prefix", [True, False])
 def test_a_sentencepiece_vocabulary_in_gguf(prefix, tmp_path):
     model = sentencepiece_model(add_dummy_prefix=prefix, allow_whitespace_only_pieces=True)

@@ -104,6 +104,11 @@ def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, 
     if family != "gpt2":
         kept = [tensor.format for name, tensor in quantized.tensors.items() if role_of(name) in ("matmul", "expert")]
         assert set(kept) == {"q8_0"}
+    if family == "gpt_oss":
+        for name, tensor in checkpoint_of(llama_cpp.quantize(path, "MXFP4_MOE")).tensors.items():
+            assert (tensor.format == "mxfp4") == name.endswith("_blocks")
+            values = exact.tensors[name].whole()
+            assert np.linalg.norm(tensor.whole() - values) <= 0.15 * np.linalg.norm(values)
     assert doppler("convert", q8_0, "rdrr")[0] == 0
     assert logprobs("rdrr", tokens) == logprobs(q8_0, tokens)
 
