@@ -6,6 +6,9 @@ from typing import Any
 
 from doppler_engine.artifacts.tensor import Tensor
 
+# Two of the values of `layer_types` in config.json.
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 
 class Checkpoint(ABC):
     """Small files are at hand once it is open. Weights are fetched only when a tensor is asked for."""

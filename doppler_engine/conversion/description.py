@@ -6,6 +6,7 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from doppler_engine.artifacts.checkpoint import FULL, SLIDING
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Json
 from doppler_engine.artifacts.rdrr.inference import transformers_settings
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
@@ -19,7 +20,6 @@ from doppler_engine.runtime.checkpoint_text import chat_template_text, end_of_se
 
 log = logging.getLogger(__name__)
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _TEMPLATE_MARKS = {
     "<start_of_turn>": "gemma",
     "<|start_header_id|>": "llama3",
@@ -99,7 +99,7 @@ def _blocks(spec: ModelSpec, settings: Json) -> Json:
 
 def _inference(spec: ModelSpec, attending: list[AttentionSpec]) -> Json:
     attention, window = attending[0], max(mixer.window or 0 for mixer in attending) or None
-    types = [_SLIDING if mixer.window else _FULL for mixer in attending]
+    types = [SLIDING if mixer.window else FULL for mixer in attending]
     is_mixed = len(set(types)) > 1
     return {
         "schema": None,

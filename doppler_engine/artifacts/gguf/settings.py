@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from doppler_engine.artifacts.checkpoint import FULL, SLIDING
 from doppler_engine.artifacts.gguf.architecture import Architecture
 from doppler_engine.artifacts.gguf.metadata import Metadata
 from doppler_engine.artifacts.tensor import Tensor
@@ -13,7 +14,6 @@ Tensors = Mapping[str, Tensor]
 
 ROPE_DIVISORS = "rope_freqs.weight"
 _EMBEDDING = "token_embd.weight"
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 _YARN = {
     "original_max_position_embeddings": "original_context_length",
     "beta_fast": "yarn_beta_fast",
@@ -83,7 +83,7 @@ def _rope(settings: Settings, own: Metadata, tensors: Tensors) -> None:
 
 def _local_rope(settings: Settings, own: Metadata, tensors: Tensors) -> None:
     local = {"rope_type": "default", "rope_theta": own.optional("rope.freq_base_swa", float) or settings[_LOCAL_THETA]}
-    settings["rope_parameters"] = {_FULL: settings["rope_parameters"], _SLIDING: local}
+    settings["rope_parameters"] = {FULL: settings["rope_parameters"], SLIDING: local}
 
 
 def _windows(settings: Settings, own: Metadata, tensors: Tensors) -> None:
@@ -95,7 +95,7 @@ def _windows(settings: Settings, own: Metadata, tensors: Tensors) -> None:
     else:
         period = settings[_PERIOD] if own.raw(key) is None else own.count(key)
         slides = [(layer + 1) % period != 0 for layer in range(layers)]
-    settings["layer_types"] = [_SLIDING if each else _FULL for each in slides]
+    settings["layer_types"] = [SLIDING if each else FULL for each in slides]
 
 
 def _query_scalar(settings: Settings, own: Metadata, tensors: Tensors) -> None:
@@ -110,7 +110,7 @@ def _convolution_layers(settings: Settings, own: Metadata, tensors: Tensors) -> 
     if len(set(heads) - {0}) != 1:
         raise own.fault(key, "the same in every layer with attention")
     settings["num_key_value_heads"] = max(heads)
-    settings["layer_types"] = [_FULL if count else "conv" for count in heads]
+    settings["layer_types"] = [FULL if count else "conv" for count in heads]
 
 
 def _delta_layers(settings: Settings, own: Metadata, tensors: Tensors) -> None:
@@ -121,7 +121,7 @@ def _delta_layers(settings: Settings, own: Metadata, tensors: Tensors) -> None:
     recurrent = [(layer + 1) % interval != 0 for layer in range(blocks)]
     if own.raw("attention.recurrent_layers") is not None:
         recurrent = own.items("attention.recurrent_layers", bool, blocks)
-    settings["layer_types"] = ["linear_attention" if each else _FULL for each in recurrent[:layers]]
+    settings["layer_types"] = ["linear_attention" if each else FULL for each in recurrent[:layers]]
     settings["linear_value_head_dim"] = own.count("ssm.inner_size") // own.count("ssm.time_step_rank")
     settings["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from doppler_engine.artifacts.checkpoint import FULL, SLIDING
 from doppler_engine.artifacts.rdrr.document import Json
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
@@ -17,7 +18,6 @@ _SIZES = {
     "head_dim": "headDim",
     "max_position_embeddings": "maxSeqLen",
 }
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def transformers_settings(content: Json, tensor_names: Collection[str], path: Path) -> Json:
@@ -45,9 +45,9 @@ def _settings(content: Json, tensor_names: Collection[str]) -> Json:
         "eos_token_id": content.get("eos_token_id"),
     }
     layers = _layer_types(block["layerPattern"], attention["slidingWindow"], int(sizes["numLayers"]))
-    ropes = {_FULL: _rope(block["rope"], ""), _SLIDING: _rope(block["rope"], "Local")}
+    ropes = {FULL: _rope(block["rope"], ""), SLIDING: _rope(block["rope"], "Local")}
     if block["layerPattern"]["type"] == "uniform":
-        ropes[_SLIDING] = ropes[_FULL]
+        ropes[SLIDING] = ropes[FULL]
     windows = {"sliding_window": attention["slidingWindow"], "layer_types": layers}
     if block["normalization"]["preFeedforwardNorm"]:
         return settings | windows | _gemma(content, ropes, layers)
@@ -78,7 +78,7 @@ def _llama_like(content: Json, ropes: Json, windows: Json, tensor_names: Collect
     _require(caps == (None, None), "softcapping without sandwich norms")
     _require(attention["queryPreAttnScalar"] == content["architecture"]["headDim"], "queryPreAttnScalar != headDim")
     settings: Json = {"hidden_act": "silu", "rope_parameters": _only_rope(ropes, layers)}
-    has_bias, slides = attention["attentionBias"], _SLIDING in layers
+    has_bias, slides = attention["attentionBias"], SLIDING in layers
     qwen_windows = windows | {"use_sliding_window": True} if slides else {}
     if not experts and attention["queryKeyNorm"]:
         return settings | qwen_windows | {"model_type": "qwen3", "attention_bias": has_bias}
@@ -117,18 +117,16 @@ def _layer_types(pattern: Json, window: int | None, count: int) -> list[str]:
     if kind == "custom":
         types: list[str] = pattern["layerTypes"] or []
     elif kind == "uniform":
-        types = [_SLIDING if window else _FULL] * count
+        types = [SLIDING if window else FULL] * count
     elif kind == "alternating" and pattern["globalPattern"]:
-        types = [_FULL if layer % 2 == (pattern["globalPattern"] == "odd") else _SLIDING for layer in range(count)]
+        types = [FULL if layer % 2 == (pattern["globalPattern"] == "odd") else SLIDING for layer in range(count)]
     elif kind == "every_n" and pattern["period"]:
-        types = [
-            _SLIDING if (layer - (pattern["offset"] or 0)) % pattern["period"] else _FULL for layer in range(count)
-        ]
+        types = [SLIDING if (layer - (pattern["offset"] or 0)) % pattern["period"] else FULL for layer in range(count)]
     else:
         types = []
     if len(types) != count:
         raise InputError(f"inference.layerPattern does not give the types of {count} layers")
-    return types if window else [_FULL] * count
+    return types if window else [FULL] * count
 
 
 def _rope(stated: Json, local: str) -> Json:
