@@ -6,4 +6,5 @@ max_rejection_retries: 0
 draft:
   source: HuggingFaceTB/SmolLM2-135M-Instruct
   revision: auto
+  quantize: null
   ignore_settings: []

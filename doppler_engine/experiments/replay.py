@@ -55,9 +55,7 @@ def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict
         ready = bench.ready(_config(run, options.overrides))
         changed += compare.file_changes(run.receipt, ready.receipt)
         config = ready.model.setup.config
-        notes = compare.config_changes(run.config, config) + compare.surroundings_changes(
-            run.receipt, ready.receipt
-        )
+        notes = compare.config_changes(run.config, config) + compare.surroundings_changes(run.receipt, ready.receipt)
         tolerance = _tolerance(run, ready, options.tolerance)
         stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
         agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)

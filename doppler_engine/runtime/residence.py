@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.artifacts.digests import FileStamp, stamp
+from doppler_engine.artifacts.digests import Digests, FileStamp, stamp
 from doppler_engine.artifacts.sources import checkpoint_key, open_checkpoint
 from doppler_engine.backends.interface import Backend
 from doppler_engine.config.views import Config
@@ -24,7 +24,8 @@ M = TypeVar("M", bound=Reusable)
 class Residence:
     """It holds one model at a time, so memory stays flat however many runs pass through."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, hash_afresh: bool = False) -> None:
+        self.digests = Digests(afresh=hash_afresh)
         self.worker = ONLY_WORKER
         self._checkpoint: tuple[Hashable, Checkpoint] | None = None
         self._backend: tuple[Hashable, Backend] | None = None
@@ -40,7 +41,7 @@ class Residence:
             or any(stamp(path) != old for path, old in self._stamps.items())
         ):
             self.close()
-            self._checkpoint = key, open_checkpoint(config.model, config.seed)
+            self._checkpoint = key, open_checkpoint(config.model, config.seed, self.digests)
         self._checkpoint[1].forget_reads()
         return self._checkpoint[1]
 
@@ -63,7 +64,9 @@ class Residence:
         return machine
 
     def for_draft(self) -> "Residence":
-        self._draft = self._draft or Residence()
+        if not self._draft:
+            self._draft = Residence()
+            self._draft.digests = self.digests
         return self._draft
 
     def close_draft(self) -> None:

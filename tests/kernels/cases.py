@@ -1,6 +1,6 @@
 """The kinds of kernel case. Each builds a small graph with the steps to run on it, at sizes that fit no tile."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -51,11 +51,18 @@ def single_tokens(graph, token_class, tokens):
     return graph.graph(), capacity(sequences=tokens, prompt_tokens=tokens), steps
 
 
-def sequences(graph, token_class, lengths, chunk, page_size):
+def sequences(graph, token_class, lengths, chunk, page_size, **settings):
     """They are prefilled in chunks, side by side, on shuffled pages. Then each gets two more tokens."""
     positions, count = max(lengths) + 2, len(lengths)
-    pages = count * -(-positions // page_size)
-    tables = np.random.default_rng(0).permutation(pages).reshape(count, 1, -1)
+    pages, rows = count * -(-positions // page_size), max(chunk, count)
+    sizes = capacity(
+        sequences=rows, prompt_tokens=rows, positions=positions, page_size=page_size, pages=pages, **settings
+    )
+    # No page is ever reused here, so each pool must have them all.
+    assert all(sizes.pool_pages(window) >= pages for window in sizes.pools)
+    tables = np.stack(
+        [np.random.default_rng(pool).permutation(pages).reshape(count, -1) for pool in range(len(sizes.pools))], axis=1
+    )
     prompt = [(sequence, position) for sequence, length in enumerate(lengths) for position in range(length)]
     batches = [("prompt", prompt[start : start + chunk]) for start in range(0, len(prompt), chunk)]
     batches += [(token_class, [(sequence, length + n) for sequence, length in enumerate(lengths)]) for n in range(2)]
@@ -64,8 +71,6 @@ def sequences(graph, token_class, lengths, chunk, page_size):
         owners, places = np.array(batch).T
         token_ids = (places * places + 7 * owners) % 97
         steps.append(step(kind, token_ids, places, owners, tables, dict.fromkeys(range(count), GREEDY)))
-    rows = max(chunk, count)
-    sizes = capacity(sequences=rows, prompt_tokens=rows, positions=positions, page_size=page_size, pages=pages)
     return graph.graph(), sizes, steps
 
 
@@ -152,6 +157,7 @@ class AttentionCase:
     head_norms: bool = False
     sinks: bool = False
     gate: bool = False
+    compression: object = None
 
     @property
     def tolerance(self):
@@ -172,8 +178,8 @@ class AttentionCase:
         gate = parts.split(*widths)[3] if self.gate else None
         scale, out = self.sharpness * self.head_dim**-0.5, graph.value("attended", widths[0])
         graph.select_outputs("out", graph.emit(ops.Attend(out, rotated, cache, scale, self.cap, sinks, gate)))
-        built, sizes, steps = sequences(graph, token_class, self.lengths, self.chunk, self.page_size)
-        return built, replace(sizes, cache_dtype=self.cache_dtype, windows=(self.window,)), steps
+        settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,), "compression": self.compression}
+        return sequences(graph, token_class, self.lengths, self.chunk, self.page_size, **settings)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import Sampler
-from doppler_engine.backends.step import Step
+from doppler_engine.backends.step import NOWHERE, StateSlots, Step
 from doppler_engine.backends.wgpu.lowering.context import Context
 from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.sampling import Sampling
@@ -79,7 +80,10 @@ def step(token_class, token_ids, positions, sequences, page_tables, samplers, ma
         np.array(values, np.int64)
         for values in (token_ids, positions, sequences, page_tables, range(len(token_ids)), ())
     )
-    return Step(token_class, *arrays, samplers, dict(masks))
+    owners = np.array([owner for owner, _ in groupby(sequences)])
+    return Step(
+        token_class, *arrays, samplers, dict(masks), StateSlots(owners, owners, np.full(len(token_ids), NOWHERE)), None
+    )
 
 
 def logits_of(config, graph, sizes, steps):
