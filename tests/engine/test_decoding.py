@@ -18,7 +18,7 @@ _START = tiny.token_prompt(37)["token_ids"]
 PROMPTS = [
     tiny.token_prompt(2),
     *({"token_ids": _START + tiny.token_prompt(length)["token_ids"]} for length in (1, 9, 20)),
-    {"token_ids": [5, 6, 7] * 9},
+    *({"token_ids": [5, 6, 7] * repeats} for repeats in (7, 8, 9)),
 ]
 # The bias makes the text repetitive enough for drafts from n-grams to be right at times.
 COMMON = [
@@ -36,7 +36,7 @@ COMMON = [
 TEMPERATURES = ("sampling.temperature=0", "sampling.temperature=0.8")
 NGRAM = ["speculative=ngram", "speculative.min_ngram=1"]
 TREE = ["speculative.tree_draft=true", "speculative.max_rejection_retries=2"]
-SCARCE = ["kv_cache.page_size=4", "kv_cache.num_pages=22"]
+SCARCE = ["kv_cache.page_size=2", "kv_cache.num_pages=40"]
 COLD = ["kv_cache=tiered", "kv_cache.tiering.hot_window=6"]
 
 
@@ -134,7 +134,7 @@ def test_a_tree_over_a_compressed_cache_with_parking_on_the_gpu(adapter, checkpo
 
 def test_each_setting_of_a_draft_has_an_effect(checkpoints, drafts):
     def counts(*changes):
-        metrics = outcomes(checkpoints("qwen3"), *drafts["qwen3"], *changes)[1][1]
+        metrics = outcomes(checkpoints("qwen3"), *drafts["qwen3"], "sampling.logit_bias={5:0,6:0,7:0}", *changes)[1][1]
         return metrics["accepted_tokens"], metrics["drafted_tokens"]
 
     (accepted, drafted), short = counts(), counts("speculative.num_draft_tokens=1")

@@ -28,3 +28,11 @@ def test_the_scoring_examples_show_what_they_say_on_the_stock_model(doppler):
     assert short > middle > long
     assert doppler("run", "experiment=multiple_choice", "backend=numpy", "output.dir=choice")[0] == 0
     assert json.loads(Path("choice/metrics.json").read_text())["accuracy"] > 0.6
+
+
+@pytest.mark.hub
+def test_an_int8_cache_costs_the_stock_model_under_one_percent(doppler):
+    assert doppler("sweep", "experiment=cache_compression", "backend=numpy", "output.dir=cache")[0] == 0
+    plain, int8, _, int4 = column("cache", "perplexity")
+    assert 0 < abs(int8 / plain - 1) < 0.01
+    assert int4 > int8

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from doppler_engine.artifacts.formats import BLOCKS, stored_shape
+from doppler_engine.backends.capacity import Compression
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import Cache, Norm, Plain, Projection, State
@@ -157,7 +158,6 @@ class AttentionCase:
     head_norms: bool = False
     sinks: bool = False
     gate: bool = False
-    compression: object = None
 
     @property
     def tolerance(self):
@@ -178,8 +178,39 @@ class AttentionCase:
         gate = parts.split(*widths)[3] if self.gate else None
         scale, out = self.sharpness * self.head_dim**-0.5, graph.value("attended", widths[0])
         graph.select_outputs("out", graph.emit(ops.Attend(out, rotated, cache, scale, self.cap, sinks, gate)))
-        settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,), "compression": self.compression}
+        settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,)}
         return sequences(graph, token_class, self.lengths, self.chunk, self.page_size, **settings)
+
+
+@dataclass(frozen=True)
+class TieredCase:
+    """No key or value lies near the border between two codes, where the last bit of a division would decide."""
+
+    compression: Compression
+    head_dim: int
+    window: int | None = None
+    cache_dtype: str = "f32"
+    tolerance = 1e-5
+
+    def _heads(self, seed, format):
+        largest = 7 if format == "int4" else 127
+        codes = np.rint(uniform(seed, 97, 2, self.head_dim) * (largest - 1)) + 0.4 * uniform(
+            seed + 1, 97, 2, self.head_dim
+        )
+        codes[..., 1] = largest
+        return (codes / largest * (uniform(seed + 2, 97, 2, 1) * 3)).reshape(97, -1)
+
+    def build(self, token_class):
+        _, keys, values = self.compression
+        parts = np.hstack([uniform(0, 97, 4 * self.head_dim), self._heads(1, keys), self._heads(4, values)])
+        graph, x = embedded(tensor(parts))
+        x = graph.linear("same", x, Projection(tensor(np.eye(x.width)), None))
+        cache, rotated = Cache("cache", 2, self.head_dim, self.window), graph.value("rotated", 6 * self.head_dim)
+        graph.emit(ops.RotateAndStore(rotated, x, None, None, cache))
+        out = graph.value("attended", 4 * self.head_dim)
+        graph.select_outputs("out", graph.emit(ops.Attend(out, rotated, cache, 0.5, None, None, None)))
+        settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,), "compression": self.compression}
+        return sequences(graph, token_class, (2, 150), 45, 7, **settings)
 
 
 @dataclass(frozen=True)

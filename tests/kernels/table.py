@@ -6,7 +6,7 @@ from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.config import views
 from doppler_engine.graph.parts import ClampedSwiGlu, Plain, Squash
-from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase
+from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase, TieredCase
 from tests.support.plans import KERNEL_SETS
 
 
@@ -75,11 +75,9 @@ BLOCK_CASES = {
     "window_of_one": replace(_SMALL, window=1, cap=2.0),
     "long_window": replace(_SMALL, window=70, cap=2.0, sharpness=100.0, turned=0.25),
     "head_norms": replace(_SMALL, head_dim=72, lengths=(9,), turned=0.5, head_norms=True, gate=True, cache_dtype="f16"),
-    "int8_keys_int4_values": replace(_SMALL, head_dim=12, compression=Compression(9, "int8", "int4")),
-    "int4_keys_in_a_window": replace(_SMALL, window=70, compression=Compression(1, "int4", "f32"), sinks=True),
-    "f16_keys_int8_values": replace(
-        _SMALL, lengths=(70,), cache_dtype="f16", compression=Compression(40, "f16", "int8")
-    ),
+    "int8_keys_int4_values": TieredCase(Compression(9, "int8", "int4"), head_dim=12),
+    "int4_keys_in_a_window": TieredCase(Compression(1, "int4", "f32"), head_dim=16, window=70),
+    "f16_keys_int8_values": TieredCase(Compression(40, "f16", "int8"), head_dim=8, cache_dtype="f16"),
     "convolution": ConvolutionCase(channels=70, taps=3),
     "convolution_of_one_tap": ConvolutionCase(channels=1, taps=1),
     "delta_net": DeltaCase(key_heads=2, key_dim=4, heads=6, value_dim=7, lengths=(1, 2, 600), chunk=256),

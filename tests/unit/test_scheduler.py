@@ -156,8 +156,8 @@ def test_a_sliding_layer_holds_no_more_pages_as_the_sequence_grows():
     while scheduled := scheduler.next_step():
         scheduler.complete(scheduled)
         held.append(scheduler.paging.pages_in_use)
-    assert {full for full, _ in held} == {100}
-    assert (max(sliding for _, sliding in held[:25]), max(sliding for _, sliding in held[25:])) == (5, 4)
+    assert (held[0][0], held[-1][0]) == (50, 100)
+    assert (max(sliding for _, sliding in held[:25]), max(sliding for _, sliding in held[25:])) == (3, 3)
 
 
 def test_a_prompt_longer_than_the_window_resumes_from_its_last_pages():

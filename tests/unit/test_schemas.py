@@ -34,12 +34,13 @@ def assert_same_fields(view, schema):
     if "$ref" in schema:
         name, *path = schema["$ref"].replace("#", "").split("/")
         schema = get_at(load_schema(name), path)
-    if "anyOf" in schema or (type(None) in get_args(view) and "properties" in schema):
+    if "anyOf" in schema or (type(None) in get_args(view) and "properties" in schema and "allOf" not in schema):
         for choice in schema.get("anyOf", [schema]):
             if "properties" in choice:
                 assert_same_fields(get_args(view)[0], choice)
     elif "allOf" in schema:
-        views = {get_args(get_type_hints(choice)["name"])[0]: choice for choice in get_args(view)}
+        choices = (choice for choice in get_args(view) if choice is not type(None))
+        views = {get_args(get_type_hints(choice)["name"])[0]: choice for choice in choices}
         schemas = {choice["if"]["properties"]["name"]["const"]: choice["then"] for choice in schema["allOf"]}
         assert views.keys() == schemas.keys() == set(schema["properties"]["name"]["enum"])
         for name, choice in views.items():

@@ -1,0 +1,42 @@
+"""What a step costs that checks drafted tokens, beside a plain step. Every step here gets a full draft.
+
+python -m tests.benchmarks.verification model.source=random:8b
+"""
+
+import sys
+from contextlib import closing
+from unittest import mock
+
+import doppler_engine as de
+from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.runtime.speculation.drafter import Draft
+from doppler_engine.runtime.speculation.ngram import NgramDrafter
+
+WAYS = {
+    "plain": [],
+    "plain, one step in flight": ["scheduler.run_ahead=1"],
+    "3 drafted tokens": ["speculative=ngram", "speculative.num_draft_tokens=3"],
+}
+
+
+def propose(drafter, wanted):
+    return {sequence: Draft([0] * count, []) for sequence, count in wanted.items()}
+
+
+def step_seconds(bench, overrides):
+    ready = bench.ready(de.load_config(None, ["task=bench", "scheduler.max_batch=1", *overrides]))
+    list(ready.task.run(ready.model, range(0)))
+    work = ready.task.work_done(ready.model)
+    assert not work["accepted_tokens"], "a step must yield one token"
+    return 1 / work["decode_tokens_per_second"]
+
+
+def main(overrides):
+    with closing(Workbench()) as bench, mock.patch.object(NgramDrafter, "propose", propose):
+        times = {name: step_seconds(bench, [*overrides, *changes]) for name, changes in WAYS.items()}
+    for name, seconds in times.items():
+        print(f"{name:<30}{1000 * seconds:>8.2f} ms{seconds / times['plain']:>8.2f} plain steps")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
