@@ -20,7 +20,7 @@ from doppler_engine.artifacts.q4_k import encode_q4_k
 from doppler_engine.artifacts.random_checkpoint import RandomCheckpoint
 from doppler_engine.artifacts.roles import Role, is_transposed, role_of
 from doppler_engine.artifacts.tensor import Tensor, row_ranges
-from doppler_engine.artifacts.views import entry, transposed, untransposed
+from doppler_engine.artifacts.views import entry, transposed
 from doppler_engine.errors import InputError, refuse
 
 log = logging.getLogger(__name__)
@@ -73,8 +73,7 @@ class QuantizedCheckpoint(Checkpoint):
         if len(tensor.shape) > 2:
             raise refuse("model.quantize", f"{name} is a stack of transposed matrices, which cannot be encoded")
         # Blocks must run along the inputs, as they would in any other model.
-        self._say("matrices that are stored transposed get the encoded values, but are held in f32")
-        return transposed(self._encoded(untransposed(tensor) or transposed(tensor), role))
+        return transposed(self._encoded(transposed(tensor), role))
 
     def _encoded(self, tensor: Tensor, role: Role) -> Tensor:
         # An error in these two goes straight into the logits.

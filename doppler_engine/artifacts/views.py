@@ -48,6 +48,8 @@ def entry(tensor: Tensor, index: int) -> Tensor:
 
 
 def transposed(matrix: Tensor) -> Tensor:
+    if original := untransposed(matrix):
+        return original
     # Blocks run along rows, so they cannot stay.
     return _Transposed(matrix.name, matrix.shape[::-1], "f32" if matrix.format in BLOCKS else matrix.format, matrix)
 

@@ -14,7 +14,7 @@ from doppler_engine.artifacts.gguf.metadata import Metadata
 from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS
 from doppler_engine.artifacts.rearranged import columns_in_order, computed, joined, rows_in_order
 from doppler_engine.artifacts.tensor import Tensor
-from doppler_engine.artifacts.views import entry, transposed
+from doppler_engine.artifacts.views import entry, transposed, untransposed
 from doppler_engine.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def transformers_tensors(
             tensor, steps = joined(parts, alternating=steps[0] == "alternating"), steps[1:]
         for step in steps:
             tensor = _STEPS[step](tensor, own)
-        if parts[0].format in BLOCKS and tensor.format not in BLOCKS:
+        if parts[0].format in BLOCKS and (untransposed(tensor) or tensor).format not in BLOCKS:
             widened.add(re.sub(r"^blk\.\d+\.", "", sources[0]))
         if "{expert}" in name:
             _require(len(tensor.shape) == 3, tensor, own)
