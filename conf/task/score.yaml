@@ -7,4 +7,5 @@ prompts:
   - The capital of France is Paris, which lies on the river Seine.
 window: 1024
 stride: 512
+reference: null
 shard: null

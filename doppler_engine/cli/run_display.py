@@ -15,6 +15,13 @@ _FIGURES = (
     ("decode_tokens_per_second", "decode {:,.1f} tokens/s", 1),
     ("time_to_first_token_seconds", "first token {:,.1f} ms", 1e3),
 )
+_QUALITIES = {
+    "perplexity": ".4f",
+    "accuracy": ".4f",
+    "accuracy_per_byte": ".4f",
+    "kl_divergence": ".3e",
+    "top1_agreement": ".4f",
+}
 _BENCH_FIGURES = (
     *_FIGURES,
     ("decode_gb_per_second", "decode reads {:,.1f} GB/s", 1),
@@ -65,10 +72,10 @@ class RunDisplay(Watcher):
             return
         if self._shows_text:
             print(file=sys.stderr)
-        for name in ("perplexity", "accuracy", "accuracy_per_byte"):
+        for name, form in _QUALITIES.items():
             if name in metrics:
                 error = metrics[f"{name}_stderr"]
-                print(f"{name} {metrics[name]:.4f}" + ("" if error is None else f" +/- {error:.4f}"))
+                print(f"{name} {metrics[name]:{form}}" + ("" if error is None else f" +/- {error:{form}}"))
         tokens = metrics["generated_tokens" if self._shows_text else "prompt_tokens"]
         validity = [f"{metrics['valid_rate']:.1%} valid"] if "valid_rate" in metrics else []
         print("; ".join([*validity, f"{tokens:,} tokens", *speeds]), file=sys.stderr)

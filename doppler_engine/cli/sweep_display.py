@@ -20,6 +20,8 @@ from doppler_engine.experiments.sweep.sweep import best_row
 _HEADLINE_METRICS = (
     "accuracy",
     "valid_rate",
+    "kl_divergence",
+    "top1_agreement",
     "perplexity",
     "mean_logprob",
     "prefill_tokens_per_second",

@@ -10,6 +10,7 @@ from doppler_engine.config.tree import Tree
 PATH_KEYS = (
     ("task", "prompts"),
     ("task", "schema"),
+    ("task", "reference"),
     ("model", "source"),
     ("model", "tokenizer"),
     ("model", "chat_template"),

@@ -59,6 +59,7 @@ class ScoreTask:
     prompts: tuple[str, ...] | str
     window: int
     stride: int
+    reference: str | None
     shard: Shard | None
 
 
@@ -323,3 +324,7 @@ class Config:
     speculative: NoSpeculation | NgramSpeculation | DraftSpeculation | None  # None as for `sampling`
     diagnostics: Diagnostics
     output: Output
+
+    @property
+    def reference(self) -> str | None:
+        return self.task.reference if self.task.name == "score" else None

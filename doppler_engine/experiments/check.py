@@ -14,6 +14,7 @@ def check_device(config: Config) -> None:
 def check_input(*configs: Config) -> None:
     _check_records(*configs)
     _check_forms(*configs)
+    _check_references(*configs)
 
 
 def _check_records(*configs: Config) -> None:
@@ -32,3 +33,10 @@ def _check_forms(*configs: Config) -> None:
         from doppler_engine.runtime.constraint import form_of
 
         form_of(task)
+
+
+def _check_references(*configs: Config) -> None:
+    for task in dict.fromkeys(config.task for config in configs if config.task.name == "score" and config.reference):
+        from doppler_engine.experiments.reference import reference_run
+
+        reference_run(task)

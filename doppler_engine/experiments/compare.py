@@ -16,7 +16,7 @@ from doppler_engine.runtime.results import Outcome
 
 _ABSENT = object()
 # These follow from the log-probabilities, so they may move with them.
-_INEXACT_FIELDS = ("logprobs", "logprob", "top_logprobs", "is_greedy")
+_INEXACT_FIELDS = ("logprobs", "logprob", "top_logprobs", "is_greedy", "kl_divergences", "top1_agreements")
 
 
 def shown(value: Any) -> str:

@@ -23,6 +23,7 @@ from doppler_engine.experiments.folder import (
 )
 from doppler_engine.runtime.checkpoint_text import given_files
 from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.setup import Setup
 from doppler_engine.version import __version__
 
 Receipt = dict[str, Any]
@@ -30,15 +31,22 @@ Receipt = dict[str, Any]
 _TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
 
 
-def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Path], digests: Digests) -> Receipt:
-    """Made when a run starts, so that its digests are of the files as they were read."""
-    setup, plan = model.setup, model.plan
+def files_read(requested: Config, setup: Setup, input_files: Iterable[Path], digests: Digests) -> list[dict[str, Any]]:
     own_files = sorted([*setup.checkpoint.files_read, *(setup.draft.checkpoint.files_read if setup.draft else ())])
     roles = {path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in own_files}
     roles |= dict.fromkeys(given_files(requested.model).values(), "tokenizer")
     roles |= dict.fromkeys(input_files, "input")
     with ThreadPoolExecutor() as pool:
         sums = list(pool.map(digests.of, roles))
+    return [
+        {"role": role, "path": str(path), "bytes": path.stat().st_size, "sha256": digest}
+        for (path, role), digest in zip(roles.items(), sums, strict=True)
+    ]
+
+
+def open_receipt(requested: Config, model: LoadedModel, files: list[dict[str, Any]]) -> Receipt:
+    """Made when a run starts, so that its digests are of the files as they were read."""
+    setup, plan = model.setup, model.plan
     return {
         "format_version": RECEIPT_VERSION,
         "formats": {
@@ -55,10 +63,7 @@ def open_receipt(requested: Config, model: LoadedModel, input_files: Iterable[Pa
         "requested_sha256": config_sha256(requested),
         "results_sha256": None,
         "metrics_sha256": None,
-        "files": [
-            {"role": role, "path": str(path), "bytes": path.stat().st_size, "sha256": digest}
-            for (path, role), digest in zip(roles.items(), sums, strict=True)
-        ],
+        "files": files,
         "kernels": dict(sorted(plan.kernel_digests.items())),
         "packages": _packages(),
         "device": {"name": plan.device.name, "driver": plan.device.driver, "platform": platform.platform()},

@@ -8,7 +8,8 @@ from typing import Any
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
 from doppler_engine.config.views import CompletionTask, Config
 from doppler_engine.experiments.compare import changed_file
-from doppler_engine.experiments.receipt import Receipt, open_receipt
+from doppler_engine.experiments.receipt import Receipt, files_read, open_receipt
+from doppler_engine.experiments.reference import Reference
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.setup import Setup, prepare
@@ -30,14 +31,27 @@ class Ready:
 class Workbench:
     def __init__(self, *, hash_afresh: bool = False) -> None:
         self.residence = Residence(hash_afresh=hash_afresh)
-        self.digests = self.residence.digests
+        self._reference_residence = Residence()
+        self.digests = self._reference_residence.digests = self.residence.digests
 
     def ready(self, config: Config) -> Ready:
         """Check everything, then load."""
         setup = prepare(config, self.residence)
         task = _make_task(setup)
+        reference = self._reference(setup)
         model = LoadedModel(setup, self.residence)
-        return Ready(task, model, open_receipt(config, model, task.input_files, self.digests))
+        files = files_read(config, setup, task.input_files, self.digests)
+        if reference and isinstance(task, ScoreTexts):
+            task.reference = reference.load()
+            own = {file["path"] for file in files}
+            files += [file for file in reference.files if file["path"] not in own]
+        return Ready(task, model, open_receipt(config, model, files))
+
+    def _reference(self, setup: Setup) -> Reference | None:
+        if (task := setup.config.task).name == "score" and task.reference:
+            return Reference(setup, task, self._reference_residence)
+        self._reference_residence.close()
+        return None
 
     def changed_files(self, receipt: Receipt) -> list[str]:
         """Those of a receipt's files that are gone or no longer have its digest, and any that its checkpoint gained."""
@@ -59,6 +73,7 @@ class Workbench:
 
     def close(self) -> None:
         self.residence.close()
+        self._reference_residence.close()
 
 
 def _make_task(setup: Setup) -> Task:

@@ -23,7 +23,11 @@ class LoadedModel:
             models.append((residence.for_draft().backend(config, setup.draft.checkpoint)[0], draft_graph))
         settings = setup.capacity, setup.spec, config.kv_cache, config.scheduler, config.diagnostics, config.speculative
         # A benchmark must not find its prompts cached.
-        key = object() if config.task.name == "bench" else (*settings, *(backend for backend, _ in models))
+        key = (
+            object()
+            if config.task.name == "bench"
+            else (*settings, bool(config.reference), *(backend for backend, _ in models))
+        )
         machine = residence.machine(key, lambda: Machine(setup, models))
         self.load_seconds = time.perf_counter() - started
         self.plan, self.batcher, self.observer = machine.plans[0], machine.batcher, machine.observer

@@ -20,7 +20,7 @@ class Machine:
         """`models` is the target, and then the draft model if there is one."""
         config, capacity = setup.config, setup.capacity
         (backend, graph), *drafts = models
-        self.observer = Observer(config.diagnostics, graph, capacity.positions)
+        self.observer = Observer(config.diagnostics, graph, capacity.positions, bool(config.reference))
         with ExitStack() as resources:
             self.plans = [
                 resources.enter_context(

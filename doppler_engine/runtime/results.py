@@ -53,6 +53,8 @@ class Score:
     logprobs: list[float | None]
     logprob: float
     is_greedy: bool
+    kl_divergences: list[float | None] | None
+    top1_agreements: list[bool | None] | None
     is_answer: bool | None
     metadata: Any
 

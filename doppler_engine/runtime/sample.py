@@ -50,6 +50,7 @@ class Window(Sample[WindowScore]):
 
     def accept(self, draws: Draws, row: int) -> None:
         self._logprobs.append(float(draws.logprobs[row]))
+        self.pieces.append("")  # the batcher pauses at a piece, so the token's logits can be taken before more come
         self._is_greedy &= bool(draws.top_token_ids[row, 0] == draws.token_ids[row])
         if len(self._logprobs) == len(self.sequence.targets):
             self.result = WindowScore(self._logprobs, self._is_greedy)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -60,7 +60,13 @@ def _of_samples(samples: list[Result]) -> Iterator[tuple[str, float]]:
 def _of_scores(choices: list[Score]) -> Iterator[tuple[str, float]]:
     for choice in choices:
         if choice.is_answer is not False:
-            yield from (("mean_logprob", logprob) for logprob in choice.logprobs if logprob is not None)
+            per_token: dict[str, Sequence[float | None] | None] = {
+                "mean_logprob": choice.logprobs,
+                "kl_divergence": choice.kl_divergences,
+                "top1_agreement": choice.top1_agreements,
+            }
+            for name, values in per_token.items():
+                yield from ((name, value) for value in values or () if value is not None)
     if choices[0].is_answer is not None:
         yield "accuracy", bool(max(choices, key=lambda choice: choice.logprob).is_answer)
         yield (

@@ -1,7 +1,7 @@
 """task=score"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, tee
 from typing import Any
@@ -13,6 +13,7 @@ from doppler_engine.runtime.records import Record, located
 from doppler_engine.runtime.results import Score
 from doppler_engine.runtime.sample import Window, WindowScore
 from doppler_engine.runtime.setup import Setup
+from doppler_engine.tasks.divergence import Divergence, compared
 from doppler_engine.tasks.source import RecordSource
 from doppler_engine.tasks.task import Task
 from doppler_engine.text.stream import Detokenizer
@@ -32,22 +33,34 @@ class _Item:
 
 
 class ScoreTexts(Task):
+    reference: LoadedModel  # with task.reference, set once that is loaded
+
     def __init__(self, setup: Setup, settings: ScoreTask) -> None:
         self._setup = setup
         self._settings = settings
         self._start_tokens = setup.tokenizer.start_tokens()
         self._source = RecordSource(settings)
         self.input_files = self._source.files
-        self.sample_count = sum(1 for _ in self._items())
+        self.sample_count = sum(1 for _ in self.items())
 
     def run(self, model: LoadedModel, wanted: range) -> Iterator[Score]:
-        items, ahead = tee(islice(self._items(), wanted.start, wanted.stop))
-        events = model.batcher.run(window for item in ahead for window in self._windows(item))
-        scores = (event for event in events if isinstance(event, WindowScore))
+        items, ahead = tee(islice(self.items(), wanted.start, wanted.stop))
+        scores = self._window_scores(model, ahead)
         for item in items:
             yield self._score(item, list(islice(scores, len(self._window_ends(item)))))
 
-    def _items(self) -> Iterator[_Item]:
+    def _window_scores(
+        self, model: LoadedModel, items: Iterable[_Item]
+    ) -> Iterator[tuple[WindowScore, list[Divergence]]]:
+        def windows(of: Iterable[_Item]) -> Iterator[Window]:
+            return (window for item in of for window in self._windows(item))
+
+        if not self._settings.reference:
+            return ((event, []) for event in model.batcher.run(windows(items)) if isinstance(event, WindowScore))
+        own, theirs = map(windows, tee(items))
+        return compared(model, own, self.reference, theirs)
+
+    def items(self) -> Iterator[_Item]:
         for origin, number, record in self._source:
             with located(origin):
                 items = list(self._items_of(record, number))
@@ -107,8 +120,10 @@ class ScoreTexts(Task):
             )
             scored = end
 
-    def _score(self, item: _Item, windows: list[WindowScore]) -> Score:
-        logprobs = [logprob for window in windows for logprob in window.logprobs]
+    def _score(self, item: _Item, windows: list[tuple[WindowScore, list[Divergence]]]) -> Score:
+        logprobs = [logprob for window, _ in windows for logprob in window.logprobs]
+        divergences = [divergence for _, found in windows for divergence in found]
+        unscored = [None] * item.first_scored
         detokenizer = Detokenizer(self._setup.tokenizer, ())
         return Score(
             id=item.id,
@@ -116,9 +131,11 @@ class ScoreTexts(Task):
             text=item.text,
             token_ids=item.token_ids,
             token_texts=[detokenizer.push(token) for token in item.token_ids],
-            logprobs=[*[None] * item.first_scored, *logprobs],
+            logprobs=[*unscored, *logprobs],
             logprob=math.fsum(logprobs),
-            is_greedy=all(window.is_greedy for window in windows),
+            is_greedy=all(window.is_greedy for window, _ in windows),
+            kl_divergences=[*unscored, *(each.kl for each in divergences)] if divergences else None,
+            top1_agreements=[*unscored, *(each.top1_agrees for each in divergences)] if divergences else None,
             is_answer=item.is_answer,
             metadata=item.metadata,
         )

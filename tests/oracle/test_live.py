@@ -24,6 +24,28 @@ def test_the_recorded_values_are_what_transformers_gives(tmp_path):
             np.testing.assert_allclose(sample["logprobs"], kept["logprobs"], rtol=0, atol=2e-5)
 
 
+def test_kl_divergence_and_top1_agreement(backend, checkpoints):
+    import torch
+
+    prompt = tiny.token_prompt(150)
+    settings = [backend, tiny.write_records([prompt])]
+    de.run(tiny.score_config(checkpoints("yarn"), *settings, "output.dir=reference"))
+    run, rechunked = (
+        de.run(tiny.score_config(checkpoints("plain"), *settings, "task.reference=reference", *changes))
+        for changes in ([], ["scheduler.prefill_chunk=37", "scheduler.run_ahead=1"])
+    )
+    assert run.results == rechunked.results
+    with torch.no_grad():
+        theirs, own = (
+            record.load_model(checkpoints(name))(torch.tensor([prompt["token_ids"][:-1]])).logits[0].double()
+            for name in ("yarn", "plain")
+        )
+    expected = torch.distributions.kl_divergence(*(torch.distributions.Categorical(logits=x) for x in (theirs, own)))
+    print("largest difference:", np.abs(run.results[0].kl_divergences[1:] - expected.numpy()).max(), expected.mean())
+    np.testing.assert_allclose(run.results[0].kl_divergences[1:], expected, rtol=0, atol=2e-5)
+    assert run.results[0].top1_agreements[1:] == (theirs.argmax(-1) == own.argmax(-1)).tolist()
+
+
 def test_a_model_with_real_head_and_row_widths(kernel_set, tmp_path):
     shape = {
         "hidden_size": 1024,

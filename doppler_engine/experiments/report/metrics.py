@@ -10,6 +10,8 @@ _LEADING = (
     "accuracy",
     "accuracy_per_byte",
     "valid_rate",
+    "kl_divergence",
+    "top1_agreement",
     "perplexity",
     "mean_logprob",
     "tokens_per_sample",

@@ -14,6 +14,7 @@ from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.observing import with_observers
 from doppler_engine.runtime.diagnostics.expert_load import ExpertLoad
 from doppler_engine.runtime.diagnostics.guard import Guard
+from doppler_engine.runtime.diagnostics.logits import LogitRows
 from doppler_engine.runtime.diagnostics.probes import Catch, Reading, find_taps
 from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.steps import ScheduledStep
@@ -27,10 +28,12 @@ class TracedStep(NamedTuple):
 
 
 class Observer:
-    def __init__(self, settings: Diagnostics, graph: Graph, positions: int) -> None:
+    def __init__(self, settings: Diagnostics, graph: Graph, positions: int, keeps_logits: bool) -> None:
         self._taps = find_taps(settings.probes, graph, positions)
         self._guard = Guard(graph) if settings.finiteness_guard else None
         checks = self._guard.checks.values() if self._guard else ()
+        self.logits = LogitRows(graph) if keeps_logits else None
+        graph = with_observers(graph, [self.logits.record] if self.logits else [])
         self.graph = with_observers(graph, [*checks, *(record for tap in self._taps for record in tap.records)])
         self.expert_load = ExpertLoad(self.graph)
         self.trace: deque[TracedStep] = deque(maxlen=settings.trace.max_steps if settings.trace else 0)
@@ -41,6 +44,8 @@ class Observer:
     def reset(self) -> None:
         self.expert_load.reset()
         self.trace.clear()
+        if self.logits:
+            self.logits.clear()
         self._steps = 0
 
     def see(
@@ -53,6 +58,8 @@ class Observer:
         self._steps += 1
         if not ledger.size:
             return {}
+        if self.logits:
+            self.logits.add(self.graph, scheduled, ledger)
         if tokens is None:
             ended = [member.slot for member in scheduled.members if member not in members]
             tokens = np.flatnonzero(~np.isin(step.sequences, ended)) if ended else np.arange(len(ledger))

@@ -61,18 +61,18 @@ def find_taps(probes: Sequence[Probe], graph: Graph, positions: int) -> list[Tap
             elif attention:
                 taps += [_scores_tap(probe, stage, graph, attentions[stages[stage].value]) for stage in found]
             else:
-                taps += [Tap(probe, stage, (_record(graph, stage, probe.dims),), None) for stage in found]
+                taps += [Tap(probe, stage, (record_of(graph, stage, probe.dims),), None) for stage in found]
     if faults:
         raise ConfigError(faults)
     return taps
 
 
 def _scores_tap(probe: Probe, stage: Stage, graph: Graph, attention: ops.Attend) -> Tap:
-    records = tuple(_record(graph, Stage(name, stage.layer), None) for name in ("q_rope", "k_rope"))
+    records = tuple(record_of(graph, Stage(name, stage.layer), None) for name in ("q_rope", "k_rope"))
     return Tap(probe, stage, records, attention)
 
 
-def _record(graph: Graph, stage: Stage, dims: Sequence[int] | None) -> ops.Record:
+def record_of(graph: Graph, stage: Stage, dims: Sequence[int] | None) -> ops.Record:
     part = graph.stages[stage]
     row, column = np.divmod(dims or np.arange(part.width * part.value.depth), part.width)
     elements = tuple((row * part.value.width + part.start + column).tolist())
