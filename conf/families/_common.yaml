@@ -19,6 +19,7 @@ harmless:
   - initializer_range
   - label2id
   - max_length
+  - model_name
   - model_type
   - tokenizer_class
   - transformers.js_config

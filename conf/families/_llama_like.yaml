@@ -20,6 +20,8 @@ only:
   hidden_act: [silu, swish]
   partial_rotary_factor: [1.0]
 
+harmless: [pretraining_tp]
+
 let:
   head_width: =head_dim or hidden_size // num_attention_heads
 

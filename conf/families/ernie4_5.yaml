@@ -9,6 +9,9 @@ settings:
   tie_word_embeddings: {kind: flag, absent: true}
   use_bias: {kind: flag, absent: false}
 
+# The first release came with code of its own, which Transformers has since taken in.
+harmless: [auto_map]
+
 architecture:
   attention: {qkv_bias: =use_bias, out_bias: =use_bias, rope: {is_interleaved: true}}
   dense: {bias: =use_bias}

@@ -4,7 +4,7 @@ settings:
   attention_bias: {kind: flag, absent: false}
   mlp_bias: {kind: flag, absent: false}
 
-harmless: [is_llama_config, max_sequence_length, pretraining_tp]
+harmless: [is_llama_config, max_sequence_length]
 
 architecture:
   attention: {qkv_bias: =attention_bias, out_bias: =attention_bias}

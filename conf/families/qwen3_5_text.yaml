@@ -17,6 +17,7 @@ settings:
 only:
   partial_rotary_factor: null
   attn_output_gate: [true]
+  output_gate_type: [swish, silu]  # of the delta net
   mlp_only_layers: [[]]
 
 # Text needs neither the vision tower nor the layers for multi-token prediction.

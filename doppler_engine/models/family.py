@@ -43,11 +43,11 @@ def read_architecture(settings: Settings, ignored: Collection[str]) -> tuple[Mod
 
 
 def _layer(family: Settings, scope: dict[str, Any], context: int, ignored: Collection[str]) -> dict[str, Any]:
-    for name, formula in family["let"].items():
-        scope[name] = evaluate(formula, scope)
     blocks = family["architecture"]
-    kinds = evaluate(blocks["layer"], scope)
     try:
+        for name, formula in family["let"].items():
+            scope[name] = evaluate(formula, scope)
+        kinds = evaluate(blocks["layer"], scope)
         layer = {part: {"name": kind, **evaluate(blocks[kind], scope)} for part, kind in kinds.items()}
     except ZeroDivisionError as error:
         raise InputError("config.json: there are more attention heads than the hidden size has elements") from error

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from doppler_engine.errors import InputError
 from doppler_engine.graph.parts import Rotation
 
+_LARGEST = 1e30  # a context times this is still finite
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -42,8 +44,8 @@ class _Parameters:
     def number(self, key: str, absent: float | None = None) -> float:
         """`absent` is the value that Transformers takes; without one, the parameter is required."""
         value = self.unread.pop(key, absent)
-        if type(value) not in (int, float) or not math.isfinite(value) or value < 0 or (value == 0 and absent != 0):
-            raise InputError(f"config.json: RoPE's {key} must be a positive number, not {value!r}")
+        if type(value) not in (int, float) or not 0 <= value <= _LARGEST or (value == 0 and absent != 0):
+            raise InputError(f"config.json: RoPE's {key} must be a positive number up to {_LARGEST:g}, not {value!r}")
         return float(value)
 
 

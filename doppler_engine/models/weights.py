@@ -62,7 +62,8 @@ class Weights:
         return narrowed
 
     def _find(self, role: str) -> Place | None:
-        places = self._layout.places[role]
+        if not (places := self._layout.places.get(role)):
+            raise InputError(f"the family's file has no place for the tensor role {role}")
         return next((place for place in places if self._name(place, place.weight) in self._stored), None)
 
     def _name(self, place: Place, suffix: str) -> str:

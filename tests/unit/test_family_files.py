@@ -1,0 +1,78 @@
+"""From config.json to a spec: the spellings of published checkpoints, refusals, and slips in a family's file."""
+
+import shutil
+
+import pytest
+
+import doppler_engine as de
+from doppler_engine.bundled import CONF
+from doppler_engine.models import family_file
+from doppler_engine.models.family import read_architecture, text_settings
+from tests.support import tiny
+from tests.support.families import FAMILIES
+
+
+def spec_of(name, **changes):
+    return read_architecture(text_settings(FAMILIES[name] | changes), ())[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("ernie4_5", {"auto_map": {"AutoConfig": "configuration.Config"}}),
+        ("qwen3_5", {"output_gate_type": "swish", "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}),
+        ("mixtral", {"pretraining_tp": 1}),
+        ("lfm2", {"model_name": "owner/name", "block_use_xavier_init": True, "use_pos_enc": True}),
+    ],
+)
+def test_published_keys_that_change_nothing(name, changes):
+    assert spec_of(name, **changes) == spec_of(name)
+
+
+def test_gemma3_scaling_keeps_the_base_that_rope_parameters_gives():
+    by_layer = {"full_attention": {"rope_type": "default", "rope_theta": 700.0}}
+    assert spec_of("gemma3", rope_parameters=by_layer) == spec_of("gemma3", rope_theta=700.0) != spec_of("gemma3")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("gemma3", {"rope_parameters": {"rope_type": "linear", "factor": 8.0}}, "rope_parameters.rope_type"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping=50.0 is not supported"),
+        ("gemma3", {"use_bidirectional_attention": True}, "not understood.*use_bidirectional_attention"),
+        ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention' is not supported"),
+        ("lfm2", {"layer_types": ["conv"]}, "1 entries for 3 layers"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid' is not supported"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "3 value heads cannot share 2"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8' is not supported"),
+        ("mixtral", {"num_experts_per_tok": 4}, "cannot choose 4 of 3"),
+        ("gpt2", {"n_embd": 1}, "more attention heads than"),
+        ("mistral", {"hidden_size": 1e308}, "hidden_size"),
+        ("mistral", {"rope_theta": 10**400}, "rope_theta"),
+        ("mistral", {"rope_scaling": {"rope_type": "linear", "factor": 1e308}}, "factor must be"),
+    ],
+)
+def test_a_setting_that_we_cannot_follow_is_named(name, changes, words):
+    with pytest.raises(de.InputError, match=words):
+        spec_of(name, **changes)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("architecture: {attention: {head_norm: true}}", "attention.head_norm is not in .*did you mean head_norms"),
+        ("tensor: {}", "llama.yaml: tensor is not in .*did you mean tensors"),
+        ("architecture: {dense: {bias: =use_bias}}", "'use_bias' is undefined"),
+        ("architecture: {dense: {width: =1 +}}", r"formula =1 \+ cannot be evaluated"),
+        ("architecture: {layer: {ffn: experts}}", "no value for count, chosen, width"),
+        ("architecture: {attention: {sinks: true}}", "no place for the tensor role sinks"),
+    ],
+)
+def test_a_slip_in_a_familys_file_is_named(line, words, configure, tmp_path, monkeypatch, request):
+    folder = shutil.copytree(CONF / "families", tmp_path / "families")
+    (folder / "llama.yaml").write_text(f"extends: _llama_like\n{line}\n")
+    monkeypatch.setattr(family_file, "_FOLDER", folder)
+    family_file.read_family.cache_clear()
+    request.addfinalizer(family_file.read_family.cache_clear)
+    with pytest.raises(de.InputError, match=words):
+        tiny.setup_of(configure()).graph()
