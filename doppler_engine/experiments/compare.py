@@ -14,6 +14,8 @@ from doppler_engine.experiments.folder import result_line
 from doppler_engine.experiments.receipt import Receipt
 from doppler_engine.runtime.results import Outcome
 
+OTHER_PROBE_VALUES = "the probes saw other values"
+
 _ABSENT = object()
 # These follow from the log-probabilities, so they may move with them.
 _INEXACT_FIELDS = ("logprobs", "logprob", "top_logprobs", "is_greedy", "kl_divergences", "top1_agreements")

@@ -1,7 +1,10 @@
 """What probes and the kernel trace leave in a run folder."""
 
+import hashlib
 import json
+import logging
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,45 +13,92 @@ import numpy as np
 from safetensors.numpy import save
 
 from doppler_engine.experiments.files import write_bytes, write_text, writing
-from doppler_engine.experiments.folder import DIAGNOSTICS_VERSION
+from doppler_engine.experiments.folder import (
+    DIAGNOSTICS_VERSION,
+    PARTIAL_PROBE_RECORDS,
+    PROBE_RECORDS,
+    TRACE,
+    joint_sha256,
+    probe_tensor_file,
+)
 from doppler_engine.runtime.diagnostics.observer import Observer, TracedStep
 from doppler_engine.runtime.diagnostics.probes import Reading
 
-PROBE_RECORDS = "probes.jsonl"
-PARTIAL_PROBE_RECORDS = "probes.partial.jsonl"
-PROBE_TENSORS = "probes"
-TRACE = "trace.json"
+log = logging.getLogger(__name__)
 
 
-class DiagnosticsFiles:
-    """A run that fails keeps what was seen so far, which is often the point."""
+class _ProbeSink(ABC):
+    """Turns each sample's readings into bytes."""
 
-    def __init__(self, folder: Path, observer: Observer, device: str) -> None:
-        self._folder = folder
-        self._observer = observer
-        self._device = device
-        self._sequences = 0
+    def __init__(self, observer: Observer) -> None:
+        self._caught: dict[str, int] = {}
         observer.on_readings = self._add
 
     def _add(self, names: dict[str, Any], readings: Iterable[Reading]) -> None:
         tensors: dict[str, Any] = {}
-        partial = self._folder / PARTIAL_PROBE_RECORDS
         for reading in readings:
-            if reading.tap.probe.save == "records":
-                with writing(partial), partial.open("a", encoding="utf-8", newline="\n") as file:
-                    file.writelines(_lines(names, reading))
+            probe = reading.tap.probe
+            self._caught[probe.id] = self._caught.get(probe.id, 0) + len(reading.positions)
+            if probe.save == "records":
+                self._add_records(line.encode() for line in _lines(names, reading))
             else:
-                name = f"{reading.tap.probe.id}.{reading.tap.stage.layer}".removesuffix(".None")
+                name = probe.id if reading.tap.stage.layer is None else f"{probe.id}.{reading.tap.stage.layer}"
                 tensors |= {name: np.ascontiguousarray(reading.values), f"{name}.positions": reading.positions}
         if tensors:
             # One key, since the library writes several in a random order.
-            metadata = {"doppler": json.dumps({"format_version": DIAGNOSTICS_VERSION, **names})}
-            with writing(folder := self._folder / PROBE_TENSORS):
-                folder.mkdir(exist_ok=True)
-            write_bytes(folder / f"{self._sequences:06}.safetensors", save(tensors, metadata))
-        self._sequences += 1
+            self._add_tensors(save(tensors, {"doppler": json.dumps({"format_version": DIAGNOSTICS_VERSION, **names})}))
+
+    @abstractmethod
+    def _add_records(self, lines: Iterable[bytes]) -> None: ...
+
+    @abstractmethod
+    def _add_tensors(self, content: bytes) -> None: ...
+
+
+class ProbeDigest(_ProbeSink):
+    """The receipt's `probes_sha256`, with nothing written."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__(observer)
+        self._records = hashlib.sha256()
+        self._has_records = False
+        self._tensor_digests: list[str] = []
+
+    def _add_records(self, lines: Iterable[bytes]) -> None:
+        self._has_records = True
+        for line in lines:
+            self._records.update(line)
+
+    def _add_tensors(self, content: bytes) -> None:
+        self._tensor_digests.append(hashlib.sha256(content).hexdigest())
+
+    def sha256(self) -> str | None:
+        return joint_sha256([self._records.hexdigest()] * self._has_records + self._tensor_digests)
+
+
+class DiagnosticsFiles(_ProbeSink):
+    """A run that fails keeps what was seen so far, which is often the point."""
+
+    def __init__(self, folder: Path, observer: Observer, device: str) -> None:
+        super().__init__(observer)
+        self._folder = folder
+        self._observer = observer
+        self._device = device
+        self._tensor_files = 0
+
+    def _add_records(self, lines: Iterable[bytes]) -> None:
+        with writing(partial := self._folder / PARTIAL_PROBE_RECORDS), partial.open("ab") as file:
+            file.writelines(lines)
+
+    def _add_tensors(self, content: bytes) -> None:
+        with writing(path := probe_tensor_file(self._folder, self._tensor_files)):
+            path.parent.mkdir(exist_ok=True)
+        write_bytes(path, content)
+        self._tensor_files += 1
 
     def publish(self) -> None:
+        for name in (name for name, positions in self._caught.items() if not positions):
+            log.warning("the probe %s caught nothing: no sample computed its stage at those positions", name)
         if (partial := self._folder / PARTIAL_PROBE_RECORDS).is_file():
             with writing(partial):
                 partial.rename(self._folder / PROBE_RECORDS)

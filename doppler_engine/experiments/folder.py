@@ -1,11 +1,13 @@
 """A run folder: its files' names, writing one, and reading one."""
 
+import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,10 @@ PARTIAL_RESULTS = "results.partial.jsonl"
 METRICS = "metrics.json"
 RECEIPT = "receipt.json"
 PARTIAL_RECEIPT = "receipt.partial.json"
+PROBE_RECORDS = "probes.jsonl"
+PARTIAL_PROBE_RECORDS = "probes.partial.jsonl"
+PROBE_TENSORS = "probes"
+TRACE = "trace.json"
 
 RECEIPT_VERSION = 1
 RESULTS_VERSION = 1
@@ -44,6 +50,24 @@ def output_path(config: Config, parent: str) -> Path:
     except OSError as error:
         raise refuse("output.dir", f"cannot use {path}: {error.strerror}") from error
     return path
+
+
+def probe_tensor_file(folder: Path, number: int) -> Path:
+    return folder / PROBE_TENSORS / f"{number:06}.safetensors"
+
+
+def probe_tensor_files(folder: Path) -> list[Path]:
+    """In the order of their samples."""
+    return list(takewhile(Path.is_file, (probe_tensor_file(folder, number) for number in count())))
+
+
+def probes_sha256(folder: Path) -> str | None:
+    files = [folder / PROBE_RECORDS, *probe_tensor_files(folder)]
+    return joint_sha256(file_sha256(path) for path in files if path.is_file())
+
+
+def joint_sha256(digests: Iterable[str]) -> str | None:
+    return hashlib.sha256(joined.encode()).hexdigest() if (joined := "".join(digests)) else None
 
 
 def result_line(outcome: Outcome) -> bytes:
@@ -121,5 +145,6 @@ class StoredRun:
             CONFIG: (config_sha256(self.config), self.receipt["config_sha256"]),
             RESULTS: (file_sha256(self.path / RESULTS), self.receipt["results_sha256"]),
             METRICS: (file_sha256(self.path / METRICS), self.receipt["metrics_sha256"]),
+            f"{PROBE_TENSORS}*": (probes_sha256(self.path), self.receipt["probes_sha256"]),
         }
         return [name for name, (now, then) in digests.items() if now != then]

@@ -20,6 +20,7 @@ from doppler_engine.experiments.folder import (
     RECEIPT_VERSION,
     RESULTS,
     RESULTS_VERSION,
+    probes_sha256,
 )
 from doppler_engine.runtime.checkpoint_text import given_files
 from doppler_engine.runtime.loaded_model import LoadedModel
@@ -63,6 +64,7 @@ def open_receipt(requested: Config, model: LoadedModel, files: list[dict[str, An
         "requested_sha256": config_sha256(requested),
         "results_sha256": None,
         "metrics_sha256": None,
+        "probes_sha256": None,
         "files": files,
         "kernels": dict(sorted(plan.kernel_digests.items())),
         "packages": _packages(),
@@ -73,7 +75,7 @@ def open_receipt(requested: Config, model: LoadedModel, files: list[dict[str, An
 
 def completed(receipt: Receipt, folder: Path) -> Receipt:
     digests = {"results_sha256": file_sha256(folder / RESULTS), "metrics_sha256": file_sha256(folder / METRICS)}
-    return receipt | {"status": "complete", "finished": _now(), **digests}
+    return receipt | {"status": "complete", "finished": _now(), **digests, "probes_sha256": probes_sha256(folder)}
 
 
 def broken_off(receipt: Receipt, status: Literal["failed", "interrupted"], error: str) -> Receipt:

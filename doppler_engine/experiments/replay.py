@@ -11,6 +11,7 @@ from doppler_engine.config.views import Config
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments import compare
+from doppler_engine.experiments.diagnostics_files import ProbeDigest
 from doppler_engine.experiments.folder import CONFIG, StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
 from doppler_engine.experiments.workbench import Ready, Workbench
@@ -58,7 +59,14 @@ def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict
         notes = compare.config_changes(run.config, config) + compare.surroundings_changes(run.receipt, ready.receipt)
         tolerance = _tolerance(run, ready, options.tolerance)
         stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
+        # The probes have one digest, which says nothing of one sample or of another device.
+        is_alike = tolerance is None and not wanted and config.diagnostics.probes == run.config.diagnostics.probes
+        probes = ProbeDigest(ready.model.observer) if is_alike else None
         agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)
+        if probes and probes.sha256() != run.receipt["probes_sha256"]:
+            changed.append(compare.OTHER_PROBE_VALUES)
+        elif not probes and run.config.diagnostics.probes:
+            notes.append("what the probes saved was not compared")
     except DopplerError as error:
         # A changed file may be the very reason why nothing loads.
         if not (changed := changed or bench.changed_files(run.receipt)):

@@ -1,6 +1,8 @@
 """Probes, the kernel trace, the finiteness guard and the load on experts."""
 
 import json
+import re
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -8,8 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import doppler_engine as de
+from doppler_engine.config.save import config_yaml
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.views import StageName
+from doppler_engine.runtime.diagnostics import probes as probes_module
 from tests.support import tiny
 from tests.support.families import WINDOW, seeded_tensor, write_family
 from tests.support.probes import probe, probes, stages_of
@@ -112,12 +116,60 @@ def test_scoring_probes_every_token_of_each_window(checkpoints):
         ([probe("logits", layers=[0])], "outside the layers, so use null"),
         ([probe("k_rope", dims=[24])], "k_rope has only 24 dims"),
         ([probe("logits", positions=[256])], "position 256 is past"),
+        ([probe("logits", id="__metadata__")], "does not begin with _"),
         ([probe("logits"), probe("logits")], "an earlier probe has the id logits"),
     ],
 )
 def test_a_probe_that_could_never_fire_is_refused(wanted, message, checkpoints):
     with pytest.raises(de.ConfigError, match=message):
         run(checkpoints("lfm2"), probes(*wanted))
+
+
+def test_positions_and_keys_that_a_sample_never_reaches(checkpoints, caplog):
+    late = probe("embed_out", positions=[10])
+    scores = probe("attn_scores", layers=[0], positions=[2], dims=[400, 0])
+    finished = run(checkpoints("mistral"), probes(late, scores, probe("logits", positions=[0], save="records")))
+    long, short = (load_file(path) for path in sorted((finished.dir / "probes").iterdir()))
+    assert (long["embed_out"].shape, short["embed_out"].shape) == ((1, 48), (0, 48))
+    assert np.isneginf(short["attn_scores.0"]).tolist() == [[True, False]]
+    assert records(finished) == []
+    assert re.findall(r"the probe (\w+) caught nothing", caplog.text) == ["logits"]
+
+
+def test_probes_are_joined_from_shards_and_checked_like_results(checkpoints, doppler, monkeypatch):
+    def saved(folder):
+        return {path.name: path.read_bytes() for path in (folder / "probes.jsonl", *folder.glob("probes/*"))}
+
+    watched = probes(probe("attn_scores", positions=[-1]), probe("layer_out", dims=[0], save="records"))
+    whole = run(checkpoints("mixtral"), watched).dir
+    Path("run.yaml").write_text(config_yaml(de.load_config(whole / "config.yaml")))
+    assert doppler("sweep", "run.yaml", "seed=0", "sweep.shards=3", "output.dir=sweep")[0] == 0
+    job = Path("sweep/0")
+    assert saved(job) == saved(whole)
+    assert doppler("replay", job, "scheduler.max_batch=2", "scheduler.prefill_chunk=5")[0] == 0
+    assert "was not compared" in doppler("replay", job, "--sample", "1")[1]
+
+    (job / "probes" / "000001.safetensors").unlink()
+    assert "probes* was edited" in doppler("diff", whole, job)[1]
+    assert doppler("sweep", "--resume", "sweep")[0] == 0
+    assert saved(job) == saved(whole)
+
+    scores = probes_module._scores
+    monkeypatch.setattr(probes_module, "_scores", lambda *arguments: scores(*arguments) + 1)
+    for command in (["replay", whole], ["diff", whole, run(checkpoints("mixtral"), watched).dir]):
+        status, printed, _ = doppler(*command)
+        assert (status, "the probes saw other values" in printed) == (1, True)
+
+
+def test_the_report_shows_each_layers_experts(checkpoints, doppler):
+    finished = run(checkpoints("mixtral"))
+    page = Path(doppler("report", finished.dir)[1].strip()).read_text()
+    shown = re.findall(r'data-number="(.*?)"', page.partition("Load on experts")[2].partition("</table>")[0])
+    assert list(map(float, shown)) == [
+        value
+        for layer, counts, loss in map(dict.values, finished.metrics["experts"])
+        for value in (layer, loss, min(counts), max(counts), np.argmax(counts))
+    ]
 
 
 def test_an_engine_has_nowhere_to_save_a_trace(configure):

@@ -59,15 +59,23 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
     with writing(draft):
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-        with (draft / folder.RESULTS).open("wb") as merged:
-            for shard in shards:
-                with (shard.path / folder.RESULTS).open("rb") as part:
-                    shutil.copyfileobj(part, merged)
+        _join_files([shard.path for shard in shards], draft)
         write_text(draft / folder.CONFIG, config_yaml(config))
         write_json(draft / folder.METRICS, _metrics([shard.metrics for shard in shards], draft / folder.RESULTS))
         digests = {"config_sha256": config_sha256(config), "requested_sha256": config_sha256(requested)}
         write_json(draft / folder.RECEIPT, completed(first.receipt | digests, draft))
         draft.rename(target)
+
+
+def _join_files(shards: list[Path], draft: Path) -> None:
+    """A trace stays with its shard, whose clock is its own."""
+    for name in (folder.RESULTS, folder.PROBE_RECORDS):
+        for path in (shard / name for shard in shards if (shard / name).is_file()):
+            with path.open("rb") as part, (draft / name).open("ab") as joined:
+                shutil.copyfileobj(part, joined)
+    for number, path in enumerate(path for shard in shards for path in folder.probe_tensor_files(shard)):
+        (draft / folder.PROBE_TENSORS).mkdir(exist_ok=True)
+        shutil.copyfile(path, folder.probe_tensor_file(draft, number))
 
 
 def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:

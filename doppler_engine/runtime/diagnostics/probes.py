@@ -105,17 +105,19 @@ class Catch:
                     self._seen[record].append((positions[rows], ledger[rows, graph.ledger[record.out]]))
 
     def readings(self) -> Iterator[Reading]:
+        """One for each tap, even if it caught nothing, so that every sample's file has the same tensors."""
         for tap in self._taps:
-            if not self._seen[tap.records[0]]:
-                continue
-            positions = np.concatenate([places for places, _ in self._seen[tap.records[0]]])
+            if not self._seen[first := tap.records[0]]:
+                self._seen[first].append((np.empty(0, np.int64), np.empty((0, first.out.width), np.float32)))
+            positions = np.concatenate([places for places, _ in self._seen[first]])
             values, *others = (np.concatenate([rows for _, rows in self._seen[record]]) for record in tap.records)
             dims: Sequence[int] = tap.probe.dims or range(values.shape[1])
             if tap.attention:
                 positions = positions[self._is_wanted(tap, positions)]
                 scores = _scores(tap.attention, values, others[0], positions)
-                dims = [dim for dim in tap.probe.dims or range(scores.shape[1]) if dim < scores.shape[1]]
-                values = scores[:, dims]
+                dims = tap.probe.dims or range(scores.shape[1])
+                # A key past the sequence's end is not visible either.
+                values = np.pad(scores, ((0, 0), (0, 1)), constant_values=-np.inf)[:, np.minimum(dims, scores.shape[1])]
             yield Reading(tap, positions, dims, values)
 
 
