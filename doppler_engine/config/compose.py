@@ -1,7 +1,8 @@
 """Hydra's composition of `defaults:` lists, over the bundled groups and those beside the user's file."""
 
 import re
-from functools import cache
+from copy import deepcopy
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,18 @@ def unknown_choice(group: str, choice: str, known: list[str]) -> Fault:
 
 def compose(file: Path, chosen: dict[str, str], primary: str = _PRIMARY) -> Tree:
     """The tree of `file`, or of the config named `primary`, with the `chosen` groups. Nothing is interpolated."""
+    if file == BASE:
+        return deepcopy(_compose_stock(tuple(chosen.items()), primary))
+    return _compose(file, chosen, primary)
+
+
+@lru_cache(maxsize=64)
+def _compose_stock(chosen: tuple[tuple[str, str], ...], primary: str) -> Tree:
+    """Hydra takes a tenth of a second, and the bundled files do not change."""
+    return _compose(BASE, dict(chosen), primary)
+
+
+def _compose(file: Path, chosen: dict[str, str], primary: str) -> Tree:
     Plugins.instance().register(_Source)
     # A loader of our own leaves Hydra's global state alone, so this works inside another Hydra application.
     search = ConfigSearchPathImpl()

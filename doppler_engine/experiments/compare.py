@@ -65,7 +65,7 @@ def file_changes(old: Receipt, new: Receipt) -> list[str]:
     for key, file in (before | after).items():
         if key in before and key in after:
             lines.append(changed_file(file["path"], before[key]["sha256"], file["sha256"]))
-        else:
+        elif file["role"] != "draft":  # a draft model may come or go, since no result depends on it
             lines.append(f"{file['path']} is read only by the {'first' if key in before else 'second'} run")
     return lines
 

@@ -33,8 +33,10 @@ _TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
 
 
 def files_read(requested: Config, setup: Setup, input_files: Iterable[Path], digests: Digests) -> list[dict[str, Any]]:
-    own_files = sorted([*setup.checkpoint.files_read, *(setup.draft.checkpoint.files_read if setup.draft else ())])
-    roles = {path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in own_files}
+    roles = dict.fromkeys(sorted(setup.draft.checkpoint.files_read) if setup.draft else (), "draft")
+    roles |= {
+        path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in sorted(setup.checkpoint.files_read)
+    }
     roles |= dict.fromkeys(given_files(requested.model).values(), "tokenizer")
     roles |= dict.fromkeys(input_files, "input")
     with ThreadPoolExecutor() as pool:

@@ -13,6 +13,9 @@ from doppler_engine.graph.parts import Rotation
 
 _LARGEST = 1e30  # a context times this is still finite
 
+# Far above any real model. The frequencies are found before a tensor could contradict a damaged setting.
+_WIDEST_HEAD = 4096
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -61,6 +64,8 @@ def read_rope(
     """`parameters` is config.json's object or None. It may restate `theta` and the `fraction` of a head that turns."""
     if not isinstance(parameters, dict | None):
         raise InputError(f"config.json: RoPE's settings must be an object, not {parameters!r}")
+    if head_dim > _WIDEST_HEAD:
+        raise InputError(f"config.json implies heads of {head_dim:,} elements; the most is {_WIDEST_HEAD:,}")
     given = _Parameters(parameters or {})
     old_spelling = given.unread.pop("type", "default")
     kind = str(given.unread.pop("rope_type", old_spelling))

@@ -60,7 +60,8 @@ class Batcher:
                 elif head.failure:
                     self.stop("NaN or infinity may have reached the prefix cache; make a new Engine")
                     self._observer.hand_over(head.sequence, head.names)
-                    raise RunError(f"{head}: {head.failure}; try kv_cache.dtype=f32, and check the weights")
+                    overflow = ", or try kv_cache.dtype=f32" if self._capacity.cache_dtype == "f16" else ""
+                    raise RunError(f"{head}: {head.failure}; check the weights{overflow}")
                 else:
                     self._advance()
         finally:

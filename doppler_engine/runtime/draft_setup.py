@@ -41,8 +41,8 @@ def prepare_draft(config: Config, settings: DraftSpeculation, tokenizer: Tokeniz
         raise ConfigError(
             Fault(key.replace("model.", "speculative.draft."), text) for key, text in error.faults
         ) from error
-    for token in range(spec.vocabulary) if own_tokenizer.definition != tokenizer.definition else ():
-        own, theirs = own_tokenizer.decode([token]), tokenizer.decode([token])
+    tokens = range(spec.vocabulary if own_tokenizer.definition != tokenizer.definition else 0)
+    for token, own, theirs in zip(tokens, own_tokenizer.texts(tokens), tokenizer.texts(tokens), strict=True):
         # An id that only one of them has is padding, or a further special token.
         if own and theirs and own != theirs:
             problem = f"its tokenizer differs from the model's: token {token} is {own!r}, not {theirs!r}"

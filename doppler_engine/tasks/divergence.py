@@ -12,7 +12,6 @@ from doppler_engine.errors import InputError
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.sample import Window, WindowScore
 from doppler_engine.runtime.setup import Setup
-from doppler_engine.text.tokenizer import Tokenizer
 
 
 class Divergence(NamedTuple):
@@ -24,7 +23,7 @@ def refuse_other_vocabulary(own: Setup, reference: Setup) -> None:
     """Ids are compared by their text, since one vocabulary can be stored in many forms."""
     shared, widest = sorted((own.spec.vocabulary, reference.spec.vocabulary))
     tokens = range(shared if own.tokenizer.definition == reference.tokenizer.definition else 0, widest)
-    texts = _texts(own.tokenizer, tokens), _texts(reference.tokenizer, tokens)
+    texts = own.tokenizer.texts(tokens), reference.tokenizer.texts(tokens)
     for token, ours, theirs in zip(tokens, *texts, strict=True):
         if ours != theirs:
             raise InputError(f"its tokenizer differs: token {token} is {theirs!r} there and {ours!r} here")
@@ -33,13 +32,6 @@ def refuse_other_vocabulary(own: Setup, reference: Setup) -> None:
                 f"its head has {reference.spec.vocabulary} rows and this model's has {own.spec.vocabulary}, "
                 f"and token {token} ({ours!r}) is not padding"
             )
-
-
-def _texts(tokenizer: Tokenizer, tokens: range) -> Iterator[str]:
-    """Each after another token, because some tokenizers drop the space that begins a text."""
-    lead = tokenizer.encode("a", add_special_tokens=False)
-    skipped = len(tokenizer.decode(lead))
-    return (tokenizer.decode([*lead, token])[skipped:] for token in tokens)
 
 
 def compared(

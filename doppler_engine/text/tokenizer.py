@@ -1,6 +1,6 @@
 """A tokenizer.json, on either line of the `tokenizers` package."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tokenizers
@@ -35,6 +35,12 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are spelt out. Ids past the vocabulary, which pad some models' heads, have no text."""
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
+
+    def texts(self, token_ids: Iterable[int]) -> Iterator[str]:
+        """Each one's own. It is decoded after another token, as some tokenizers drop the space that begins a text."""
+        lead = self.encode("a", add_special_tokens=False)
+        skipped = len(self.decode(lead))
+        return (self.decode([*lead, token])[skipped:] for token in token_ids)
 
     def token_id(self, token: str) -> int | None:
         found = self._tokenizer.token_to_id(token)

@@ -52,12 +52,12 @@ struct Batch {
     query_tile_count: u32,
     key_split_count: u32,
     span_count: u32,
-    tokens: array<Token, {{ batch.tokens }}>,
-    query_tiles: array<QueryTile, {{ batch.query_tiles }}>,
-    spans: array<Span, {{ batch.spans }}>,
-    outputs: array<u32, {{ batch.outputs }}>,
-    targets: array<u32, {{ batch.outputs }}>,
-    parents: array<u32, {{ batch.outputs }}>,
+    tokens: array<Token, {{ batch.rows }}>,
+    query_tiles: array<QueryTile, {{ batch.rows }}>,
+    spans: array<Span, {{ batch.rows }}>,
+    outputs: array<u32, {{ batch.rows }}>,
+    targets: array<u32, {{ batch.rows }}>,
+    parents: array<u32, {{ batch.rows }}>,
     page_tables: array<u32>,
 }
 

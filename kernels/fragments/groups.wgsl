@@ -7,6 +7,6 @@ struct Group {
 
 struct Groups {
     tile_count: u32,
-    tiles: array<Group, {{ batch.tokens * chosen }}>,
-    members: array<u32, {{ batch.tokens * chosen }}>,
+    tiles: array<Group, {{ batch.rows * chosen }}>,
+    members: array<u32, {{ batch.rows * chosen }}>,
 }

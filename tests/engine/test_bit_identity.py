@@ -6,6 +6,7 @@ import pytest
 
 import doppler_engine as de
 from tests.support import tiny
+from tests.support.marks import thorough
 
 SAMPLED = [
     "sampling.temperature=0.9",
@@ -28,6 +29,7 @@ def as_bytes(results):
     return [json.dumps(vars(result) | {"id": None}) for result in results]
 
 
+@pytest.mark.parametrize("kernel_set", ["numpy", "subgroup", thorough("portable")], indirect=True)
 def test_alone_in_a_batch_reversed_and_with_a_warm_prefix_cache(kernel_set, configure):
     config = configure(*kernel_set, *SAMPLED)
     with de.Engine(config) as engine:
@@ -49,6 +51,7 @@ def test_alone_in_a_batch_reversed_and_with_a_warm_prefix_cache(kernel_set, conf
     ],
     ids=["small_chunks_and_pages", "one_chunk_contiguous", "scarce_pages"],
 )
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_chunks_pages_and_batch_limits(layout, backend, configure):
     expected = tiny.generate(configure(backend, *SAMPLED), PROMPTS)
     assert as_bytes(tiny.generate(configure(backend, *SAMPLED, *layout), PROMPTS)) == as_bytes(expected)

@@ -49,6 +49,13 @@ def test_what_we_cannot_compute_is_refused_by_name(changes, words, tmp_path):
         sample(tiny.write_checkpoint(tmp_path / "model", **changes))
 
 
+def test_an_absurd_head_width_is_refused_before_anything_is_computed_from_it(tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "model")
+    tiny.write_json(folder / "config.json", tiny.SETTINGS | {"hidden_size": 600_000_000})
+    with pytest.raises(de.InputError, match="heads of 100,000,000 elements"):
+        setup_of(tiny.config(folder))
+
+
 def test_harmless_settings_and_derived_tensors_change_nothing(checkpoints, tmp_path):
     frequencies = {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(6)}
     folder = tiny.write_checkpoint(

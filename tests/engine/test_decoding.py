@@ -12,6 +12,7 @@ from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.workbench import Workbench
 from tests.support import tiny
 from tests.support.families import write_family
+from tests.support.marks import thorough
 
 FAMILY_KINDS = {"dense": "qwen3", "sliding": "gemma3", "recurrent": "qwen3_5"}
 _START = tiny.token_prompt(37)["token_ids"]
@@ -75,11 +76,9 @@ def ways(draft, kind):
 
 
 @pytest.mark.parametrize("kind", FAMILY_KINDS)
-@pytest.mark.parametrize("device", ["numpy", pytest.param("wgpu", marks=pytest.mark.thorough)])
-def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, device, checkpoints, drafts, request):
-    if device == "wgpu":
-        request.getfixturevalue("adapter")
-    name, backend = FAMILY_KINDS[kind], f"backend={device}"
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
+def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoints, drafts):
+    name = FAMILY_KINDS[kind]
     plain, _ = outcomes(checkpoints(name), backend, "kv_cache.prefix_cache=false")
     assert {json.loads(line)["finish_reason"] for results in plain for line in results.splitlines()} == {
         "stop",
@@ -103,13 +102,9 @@ def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, device, checkpoints
 @pytest.mark.parametrize(
     ("kind", "keys", "values"), [("dense", "int8", "int4"), ("sliding", "int4", "int8"), ("recurrent", "none", "int4")]
 )
-@pytest.mark.parametrize("device", ["numpy", pytest.param("wgpu", marks=pytest.mark.thorough)])
-def test_compressed_results_depend_on_nothing_but_the_compression(
-    kind, keys, values, device, checkpoints, drafts, request
-):
-    if device == "wgpu":
-        request.getfixturevalue("adapter")
-    name, backend = FAMILY_KINDS[kind], f"backend={device}"
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
+def test_compressed_results_depend_on_nothing_but_the_compression(kind, keys, values, backend, checkpoints, drafts):
+    name = FAMILY_KINDS[kind]
     tiered = [backend, *COLD, f"kv_cache.tiering.compression={{keys:{keys},values:{values}}}"]
     alone = [
         "kv_cache.prefix_cache=false",
@@ -205,7 +200,7 @@ def test_a_draft_that_cannot_work_is_refused(changes, message, checkpoints, draf
 def test_a_replay_names_a_changed_file_of_the_draft_model(checkpoints, doppler, tmp_path):
     draft = shutil.copytree(checkpoints("plain"), tmp_path / "draft")
     run = de.run(tiny.config(checkpoints("qwen3"), "speculative=draft", "speculative.draft.source=./draft"))
-    assert doppler("replay", run.dir)[0] == 0
+    assert doppler("replay", run.dir)[0] == doppler("replay", run.dir, "speculative=none")[0] == 0
     tiny.write_checkpoint(draft, edit=lambda tensors: tensors["model.norm.weight"].fill(1))
     status, out, _ = doppler("replay", run.dir)
     assert (status, str(draft / "model.safetensors") in out) == (1, True)

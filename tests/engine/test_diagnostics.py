@@ -16,6 +16,7 @@ from doppler_engine.config.views import StageName
 from doppler_engine.runtime.diagnostics import probes as probes_module
 from tests.support import tiny
 from tests.support.families import WINDOW, seeded_tensor, write_family
+from tests.support.marks import thorough
 from tests.support.probes import probe, probes, stages_of
 
 PROMPTS = [tiny.token_prompt(WINDOW + 5), tiny.token_prompt(3)]
@@ -37,7 +38,7 @@ def test_some_family_has_each_stage(checkpoints):
     )
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gpt_oss", thorough("qwen3_5")])
 def test_every_stage_agrees_across_backends_and_no_bit_of_the_result_changes(name, adapter, checkpoints):
     folder, caught = checkpoints(name), []
     everything = [

@@ -30,8 +30,7 @@ def long_context(tmp_path_factory):
     return tiny.write_checkpoint(tmp_path_factory.mktemp("model"), **shape)
 
 
-@pytest.mark.parametrize("device", ["numpy", pytest.param("wgpu", marks=pytest.mark.thorough)])
-def test_at_8192_tokens_the_cache_is_really_smaller(device, long_context):
+def test_at_8192_tokens_the_cache_is_really_smaller(backend, long_context):
     def cache_bytes(*changes):
         sizes = [
             "kv_cache.max_seq_len=8192",
@@ -40,7 +39,7 @@ def test_at_8192_tokens_the_cache_is_really_smaller(device, long_context):
             "scheduler.prefill_chunk=16",
         ]
         with closing(Residence()) as residence:
-            setup = prepare(tiny.config(long_context, f"backend={device}", *sizes, *changes), residence)
+            setup = prepare(tiny.config(long_context, backend, *sizes, *changes), residence)
             return LoadedModel(setup, residence).memory.cache_bytes
 
     plain = cache_bytes()

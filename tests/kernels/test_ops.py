@@ -12,10 +12,18 @@ from doppler_engine.bundled import KERNELS
 from doppler_engine.config import views
 from tests.kernels.cases import embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
+from tests.support.marks import thorough
 from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, dispatches_of, logits_of, on_gpu, step
 
+# Between them, these have every kernel.
+QUICK = re.compile(
+    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|many_experts|crowded_experts|head_norms|delta_net|convolution|int8_keys.*)"
+)
 
-@pytest.mark.parametrize("entry", TABLE, ids=lambda entry: entry.name)
+
+@pytest.mark.parametrize(
+    "entry", [thorough(entry, when=not QUICK.fullmatch(entry.name), id=entry.name) for entry in TABLE]
+)
 def test_kernel_matches_numpy(entry, require_kernels):
     for feature in entry.kernels.requires:
         require_kernels(feature)
@@ -45,6 +53,7 @@ def test_a_plan_prints_its_kernels(adapter):
         assert re.search(r"generated tokens:.*attended: merge_attention\.[0-9a-f]{8}", str(plan), re.DOTALL)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "case", [PRODUCTS["store"], replace(EXPERTS, format="q4_k")], ids=["dense", "quantised_experts"]
 )
@@ -73,7 +82,7 @@ def test_an_embedding_above_the_binding_limit_is_split_and_decoded_exactly(forma
     graph, x = embedded(table := matrix(0, 100, 300, format, 1.0))
     graph.select_outputs("out", x)
     steps = [step("generated", [row], [0], [0], [[[0]]], {0: GREEDY}) for row in range(100)]
-    config = on_gpu(KERNEL_SETS["portable"], max_binding_bytes=max(8200, 60 * table.row_bytes * 3 // 4))
+    config = on_gpu(KERNEL_SETS["portable"], max_binding_bytes=max(8200, 45 * table.row_bytes))
     np.testing.assert_array_equal(logits_of(config, graph.graph(), capacity(), steps), table.whole())
 
 

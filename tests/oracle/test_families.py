@@ -9,6 +9,7 @@ from doppler_engine.models.family_file import model_types
 from tests.oracle.record_families import NEW_TOKENS, PROMPT_LENGTHS
 from tests.support import tiny
 from tests.support.families import DISTINCT, FAMILIES, WRAPPED, recorded, write_family
+from tests.support.marks import thorough
 
 PROMPTS = [tiny.token_prompt(length) for length in PROMPT_LENGTHS]
 EXACTLY = [f"sampling.max_tokens={NEW_TOKENS}", "sampling.stop_token_ids=[]", "kv_cache.dtype=f32"]
@@ -24,9 +25,16 @@ def test_every_family_has_a_tiny_checkpoint():
     assert {"llama", *(text_settings(settings)["model_type"] for settings in FAMILIES.values())} == set(model_types())
 
 
-@pytest.mark.parametrize("name", DISTINCT)
-def test_logprobs_and_their_bits_in_any_batch_order_chunk_and_page(name, backend, checkpoints):
-    """Both in one test, which then compiles the kernels once."""
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        thorough(name, backend, when=backend == "wgpu" and name not in ("gemma2", "gpt2", "gpt_oss", "qwen3_5"))
+        for name in DISTINCT
+        for backend in ("numpy", "wgpu")
+    ],
+    indirect=["backend"],
+)
+def test_logprobs_and_their_bits_in_any_batch_order_and_chunk(name, backend, checkpoints):
     config = tiny.config(checkpoints(name), backend, *EXACTLY, "scheduler.max_batch=4", "scheduler.prefill_chunk=32")
     with de.Engine(config) as engine:
         assert_matches(batch := engine.generate(PROMPTS), name)

@@ -77,9 +77,9 @@ def sample_together(config, requests):
             rule = () if schema is None else (constraint_of(setup, replace(task, schema=schema)),)
             kind = Completion if schema is None else ConstrainedCompletion
             groups.append([kind(setup, prompt, index, *rule) for index in range(task.samples)])
-        with closing(LoadedModel(setup, residence)) as model:
-            # Interleaved, so that every step mixes the schemas.
-            list(model.batcher.run(sample for round_ in zip(*groups, strict=True) for sample in round_))
+        # Interleaved, so that every step mixes the schemas.
+        samples = (sample for round_ in zip(*groups, strict=True) for sample in round_)
+        list(LoadedModel(setup, residence).batcher.run(samples))
     return [[sample.result for sample in group] for group in groups]
 
 

@@ -10,12 +10,13 @@ from doppler_engine.backends.step import NOWHERE, Step
 from doppler_engine.backends.wgpu.program import working_buffer
 from doppler_engine.config.views import WgslKernels
 
+_LEAST_ROWS = 128
+
 
 class BatchBounds(NamedTuple):
-    tokens: int
-    outputs: int
-    query_tiles: int
-    spans: int
+    """Every shader depends on these, so they are coarse: both classes of token, and most configs, share shaders."""
+
+    rows: int  # of each of the struct's lists
     pools: int
     has_drafts: bool
     has_siblings: bool
@@ -26,22 +27,15 @@ class StepLayout:
         self._capacity = capacity
         self._split_keys = kernels.decode_attention.keys
         self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None
-        tokens, outputs, pools = capacity.tokens(token_class), capacity.outputs(token_class), len(capacity.pools)
-        sequences = min(tokens, capacity.sequences)
-        tiles = tokens // self._tile + sequences if self._tile else 1
-        has_drafts = token_class == "generated" and capacity.draft_tokens > 0
-        self.bounds = BatchBounds(
-            tokens, outputs, tiles, sequences, pools, has_drafts, has_drafts and capacity.draft_siblings > 0
+        most_tokens, pools = max(_LEAST_ROWS, *map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
+        rows = 1 << (most_tokens - 1).bit_length()
+        self.bounds = BatchBounds(rows, pools, capacity.draft_tokens > 0, capacity.draft_siblings > 0)
+        sizes = [5, (4 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
+        self._words = np.zeros(sum(sizes) + capacity.sequences * pools * capacity.pages_per_sequence, np.uint32)
+        self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
+            self._words, np.cumsum(sizes)
         )
-        table_words = capacity.sequences * pools * capacity.pages_per_sequence
-        sizes = [5, (4 + pools) * tokens, 2 * tiles, 4 * sequences, outputs, outputs, outputs, table_words]
-        self._words = np.zeros(sum(sizes), np.uint32)
-        self._counts, *fields, self._outputs, self._targets, self._parents, self._tables = np.split(
-            self._words, np.cumsum(sizes[:-1])
-        )
-        self._tokens, self._tiles, self._spans = (
-            words.reshape(rows, -1) for words, rows in zip(fields, (tokens, tiles, sequences), strict=True)
-        )
+        self._tokens, self._tiles, self._spans = (words.reshape(rows, -1) for words in lists)
         self.buffer = working_buffer(f"{token_class} step", self._words.nbytes, "raise kv_cache.page_size")
 
     def encode(self, step: Step) -> tuple[Words, tuple[int, ...]]:

@@ -80,7 +80,7 @@ class Context:
         return Dispatch(label, shader, {name: buffers[name] for name in shader.bindings}, workgroups, flops)
 
     def most_tokens(self, axis: Axis) -> int:
-        return self.layout.bounds.tokens if axis == "tokens" else self.layout.bounds.outputs
+        return (self.capacity.tokens if axis == "tokens" else self.capacity.outputs)(self.token_class)
 
     def buffer(self, value: Value) -> BufferSpec:
         setting = "max_batch" if value.axis in self.row_axes else "prefill_chunk"

@@ -29,7 +29,7 @@ def group_tokens(
     context: Context, op: ops.Product, choices: Value, tile_tokens: int, counts: frozenset[int]
 ) -> tuple[Dispatch, Operands]:
     """The dispatch that sorts a step's choices into tiles of one expert each, and what a product reads them with."""
-    members = context.most_tokens("tokens") * op.out.depth
+    members = context.layout.bounds.rows * op.out.depth
     size = 4 + 12 * members + 4 * members  # follows kernels/fragments/groups.wgsl
     groups = given(
         groups=working_buffer(f"{context.token_class} expert groups", size, "lower scheduler.prefill_chunk"),

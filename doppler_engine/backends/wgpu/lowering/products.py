@@ -37,7 +37,7 @@ def product(context: Context, op: ops.Product, fused: Fused) -> Dispatches:
     rules = context.kernels.row_product if x.axis in context.row_axes else context.kernels.tiled_product
     most, share = context.most_tokens(x.axis), (op.out.depth, len(op.stacks))
     for rule, counts in counts_by_rule(rules, matrix.columns, matrix.rows, most, *share).items():
-        form = operands | _form(context, matrix, rule) | given(most_tokens=max(counts))
+        form = operands | _form(context, matrix, rule) | given(is_one_tile=max(counts) <= rule.tokens)
         if not op.choices:
             form |= given(tiling="dense")
         elif rule.tokens == 1:
