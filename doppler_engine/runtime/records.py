@@ -24,11 +24,20 @@ class RecordKind:
         fields = {self.shapes[0][0]: record} if isinstance(record, str) else record
         if not isinstance(fields, Mapping):
             raise InputError(f"expected a text or a record, not {type(record).__name__}")
-        if faults := find_faults(dict(fields), self.schema):
+        if find_faults(_abridged(fields), self.schema):
+            faults = find_faults(dict(fields), self.schema)
             raise InputError("; ".join(f"{key} {problem}" for key, problem in faults))
         if fields.keys() & {key for shape in self.shapes for key in shape} not in map(set, self.shapes):
             raise InputError(f"a record needs exactly one of: {'; '.join(' + '.join(shape) for shape in self.shapes)}")
         return fields
+
+
+def _abridged(fields: Record) -> dict[str, Any]:
+    """With the same faults or none. Checking each of many token ids takes longer than a GPU needs to prefill them."""
+    ids = fields.get("token_ids")
+    if type(ids) is list and len(ids) > 2 and all(type(token) is int for token in ids):
+        return {**fields, "token_ids": [min(ids), max(ids)]}
+    return dict(fields)
 
 
 PROMPT_RECORD = RecordKind(

@@ -66,3 +66,9 @@ def test_a_continuation_never_loses_its_leading_space(tmp_path):
     path.write_text("context, continuation\nBees make, honey")
     with pytest.raises(de.InputError, match="leading space"):
         list(read_records(path, SCORE_RECORD))
+
+
+@pytest.mark.parametrize("odd", [-1, 2**31, 1.5, True, "7"])
+def test_one_bad_id_among_many_is_found_and_placed(odd):
+    with pytest.raises(de.InputError, match=r"^token_ids\.2 must be an integer"):
+        PROMPT_RECORD.checked({"token_ids": [5, 6, odd, 7]})
