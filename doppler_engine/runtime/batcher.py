@@ -30,6 +30,7 @@ class Batcher:
         self._verifier = verifier
         self._samples: dict[Sequence, Sample[Any]] = {}
         self._in_flight: deque[ScheduledStep] = deque()
+        self._dropped: list[Sample[Any]] = []
         self._unusable: str | None = None
         self.meter = Meter()
 
@@ -65,9 +66,10 @@ class Batcher:
                 else:
                     self._advance()
         finally:
-            for sample in window:
-                self._end(sample)
-                self._observer.forget(sample.sequence)
+            self._dropped += window
+            # The garbage collector may close a dropped stream at any moment, even while a step is being built.
+            if not self._unusable:
+                self._end_dropped()
 
     def start_over(self) -> bool:
         """Get ready for another run, with the prefix cache as it is. False if the last run left it unfit."""
@@ -85,6 +87,11 @@ class Batcher:
     def _end(self, sample: Sample[Any]) -> None:
         self._scheduler.end(sample.sequence)
         self._samples.pop(sample.sequence, None)
+
+    def _end_dropped(self) -> None:
+        while self._dropped:
+            self._end(sample := self._dropped.pop())
+            self._observer.forget(sample.sequence)
 
     def _advance(self) -> None:
         """Top up the steps in flight, then take the oldest one's tokens."""
@@ -104,6 +111,7 @@ class Batcher:
         self.meter.seconds[oldest.step.token_class] += time.perf_counter() - started
         if self.meter.first_tokens and self.meter.first_token_seconds is None:
             self.meter.first_token_seconds = sum(self.meter.seconds.values())
+        self._end_dropped()
         self._unusable = None
 
     def _top_up(self) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
+from doppler_engine.runtime.speculation.ngram import NgramDrafter
 from tests.support import tiny
 
 # The tiny model then speaks in printable ASCII.
@@ -117,6 +118,15 @@ def test_streams_can_be_interleaved_and_abandoned(backend, configure):
         assert len(engine.generate([tiny.token_prompt(255)])) == 1
     with pytest.raises(de.RunError, match="closed"):
         engine.generate(["one"])
+
+
+def test_a_stream_may_be_collected_while_a_step_is_being_built(configure, monkeypatch):
+    with de.Engine(configure(PRINTABLE, "speculative=ngram")) as engine:
+        expected = engine.generate(["two"])
+        next(stream := engine.stream("one"))
+        propose = NgramDrafter.propose
+        monkeypatch.setattr(NgramDrafter, "propose", lambda *arguments: stream.close() or propose(*arguments))
+        assert engine.generate(["two"]) == expected
 
 
 def scaled(name, factor):
