@@ -26,7 +26,7 @@ from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.conversion.description import describe_model, needed_tensors
 from doppler_engine.errors import InputError
 from doppler_engine.experiments.files import writing
-from doppler_engine.runtime.checkpoint_text import given_files, load_tokenizer
+from doppler_engine.runtime.checkpoint_text import given_files, load_chat_template, load_tokenizer
 
 Progress = Callable[[int, int], None]
 
@@ -36,13 +36,15 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
 
 def convert(model: Model, destination: Path, shard_bytes: int | None, progress: Progress) -> int:
     """Returns the size of the weights. `shard_bytes` None takes it from conf/convert.yaml."""
-    destination = destination.resolve()
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+    destination = Path(os.path.realpath(destination))  # resolve() raises on a loop of links
+    if os.path.lexists(destination) and not (destination.is_dir() and not any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder; nothing is ever overwritten")
     if shard_bytes is None:
         shard_bytes = int(read_yaml(CONF / "convert.yaml")["shard_bytes"])
     source = open_stored(*locate(model), Digests(afresh=False) if model.verify else None)
     load_tokenizer(model, source)
+    if model.chat_template and (template := load_chat_template(model, source)):
+        template.refuse_bad_syntax(model.chat_template)
     small_files = _small_files(model, source)
     encoded = QuantizedCheckpoint(source, model.quantize) if model.quantize else source
     tensors = {name: encoded.tensor(name, source.tensors[name].shape) for name in needed_tensors(model, source)}

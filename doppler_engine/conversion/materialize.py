@@ -5,7 +5,7 @@ from pathlib import Path
 
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.integrity import examine
-from doppler_engine.artifacts.rdrr.document import MANIFEST
+from doppler_engine.artifacts.rdrr.document import MANIFEST, read_document
 from doppler_engine.artifacts.rdrr.writing import document_text
 from doppler_engine.artifacts.sources import is_hub_id, locate, open_stored
 from doppler_engine.config.views import Model
@@ -19,6 +19,9 @@ def materialize(model: Model) -> Path:
         raise InputError(f"{model.source} is not here; for a hub model, first run `hf download ID --local-dir FOLDER`")
     folder, file = locate(model)
     if (path := folder.path / MANIFEST).exists():
+        # Nothing else says where an RDRR artifact's tensors lie, so deleting its manifest would lose the model.
+        if (stored := read_document(folder)) and stored.manifest.kind == "rdrr":
+            raise InputError(f"{folder.path} is an RDRR artifact, which has its manifest; `doppler verify` checks it")
         raise InputError(f"{path} exists; `doppler verify` checks it, and you can delete it to make a new one")
     digests = Digests(afresh=True)
     checkpoint = open_stored(folder, file, digests)

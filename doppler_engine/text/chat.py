@@ -39,6 +39,12 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         return environment.from_string(self._source)
 
+    def refuse_bad_syntax(self, name: str) -> None:
+        try:
+            _ = self._template
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{name}, line {error.lineno}: not a valid template ({error.message})") from error
+
     def render(self, messages: Sequence[Message], date: str | None) -> str:
         """The conversation, ending where the assistant's answer begins."""
 

@@ -104,14 +104,23 @@ def test_a_failed_conversion_leaves_nothing(tmp_path, doppler):
     ("arguments", "words"),
     [
         (["."], "not an empty folder"),
+        (["out", "model.chat_template=bad.jinja"], "bad.jinja, line 2: not a valid template"),
+        (["loop"], "not an empty folder"),
         (["out", "seed=1"], "seed: is not for `doppler convert`"),
         (["out", "model.quantize=q3"], "must be one of q8_0, q4_k"),
         (["out", "--shard-bytes", 0], "raise --shard-bytes"),
     ],
 )
 def test_a_bad_request_is_refused(arguments, words, artifact, doppler):
+    Path("bad.jinja").write_text("\n{% if")
+    Path("loop").symlink_to("loop")
     status, _, error = doppler("convert", artifact, *arguments)
     assert (status, words in error) == (2, True)
+
+
+def test_nobody_is_told_to_delete_an_artifacts_manifest(converted, doppler):
+    status, _, error = doppler("manifest", converted)
+    assert (status, "is an RDRR artifact" in error, "delete" in error) == (2, True, False)
 
 
 def test_verify_names_each_bad_file_with_both_digests(artifact, doppler):
