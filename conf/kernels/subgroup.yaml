@@ -1,4 +1,4 @@
-# For GPUs with subgroup operations and 32 KiB of workgroup memory. Tuned on an NVIDIA H200, at the 1B shape.
+# For GPUs with subgroup operations and 32 KiB of workgroup memory. Tuned on NVIDIA's Hopper, at the 1B shape.
 name: wgsl
 requires: [subgroup]
 row_lanes:

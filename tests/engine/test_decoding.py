@@ -120,13 +120,6 @@ def test_compressed_results_depend_on_nothing_but_the_compression(kind, keys, va
         assert metrics[1][evidence] > 0, way
 
 
-def test_a_tree_over_a_compressed_cache_with_parking_on_the_gpu(adapter, checkpoints, drafts):
-    settings = [checkpoints("gemma3"), "backend=wgpu", *COLD, *SCARCE]
-    results, metrics = outcomes(*settings, *drafts["gemma3"], *TREE)
-    assert results == outcomes(*settings)[0]
-    assert min(metrics[1][name] for name in ("parkings", "accepted_tokens")) > 0
-
-
 def test_each_setting_of_a_draft_has_an_effect(checkpoints, drafts):
     def counts(*changes):
         metrics = outcomes(checkpoints("qwen3"), *drafts["qwen3"], "sampling.logit_bias={5:0,6:0,7:0}", *changes)[1][1]

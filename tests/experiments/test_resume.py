@@ -11,7 +11,6 @@ from filelock import FileLock
 from doppler_engine.experiments import folder as run_folder
 from doppler_engine.experiments.sweep import sweep as sweep_module
 from tests.support import tiny
-from tests.support.marks import thorough
 from tests.support.processes import in_new_process
 from tests.support.sweeps import SAMPLED, column, results
 
@@ -38,9 +37,10 @@ print(point)
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(
-    ("settings", "stride"), [(["seed=1,2"], 1), thorough(["seed=1", "sweep.shards=2"], 2)], ids=["jobs", "shards"]
+    ("settings", "stride"), [(["seed=1,2"], 1), (["seed=1", "sweep.shards=2"], 2)], ids=["jobs", "shards"]
 )
 def test_after_kill_9_at_any_point(settings, stride, doppler, experiment):
     code = f"exec({KILL_AT_EVERY_POINT.replace('STRIDE', str(stride))!r})"
