@@ -207,6 +207,24 @@ def test_a_template_that_is_only_named_must_be_given(foreign, checkpoints):
     assert sample(foreign, "task.chat=true", chat_template="t.jinja") == expected
 
 
+def test_a_structured_json_head_supplies_what_the_config_leaves_to_it(foreign):
+    def add_head(content):
+        content["modelType"] = "structured_json_head"
+        content["inference"]["structuredJsonHead"] = {"maxTokens": 9, "temperature": 0.5, "maxOutputChars": 70}
+
+    edit_json(foreign / "manifest.json", add_head)
+    left = [
+        "task=structured",
+        "task.choices=[a]",
+        "sampling.max_tokens=auto",
+        "task.max_output_chars=auto",
+        "sampling.temperature=0.25",
+    ]
+    with de.Engine(tiny.config(foreign, *left)) as engine:
+        sampling, task = engine.config.sampling, engine.config.task
+    assert (sampling.max_tokens, sampling.temperature, task.max_output_chars) == (9, 0.25, 70)
+
+
 def test_older_and_newer_spellings(foreign, checkpoints):
     def respell(content):
         for shard in content["shards"]:

@@ -85,7 +85,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         config = de.load_config(None, ["task=bench", *overrides, f"output.dir='{scratch}/run'"])
         run, setup = de.run(config), setup_of(config)
-        folder = getattr(setup.checkpoint, "folder", None) or export_random(setup, Path(scratch))
+        is_random = config.model.source.startswith("random:")
+        folder = export_random(setup, Path(scratch)) if is_random else setup.checkpoint.folder.path
         theirs, dtype = time_transformers(folder, setup.config, [result.prompt_token_ids for result in run.results])
         device = json.loads((run.dir / "receipt.json").read_text())["device"]["name"]
     print(f"{config.model.source} on {device}; Transformers in {dtype}")

@@ -12,7 +12,7 @@ from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.workbench import Workbench
 from tests.support import tiny
 from tests.support.families import write_family
-from tests.support.marks import thorough
+from tests.support.marks import hardware, thorough
 
 FAMILY_KINDS = {"dense": "qwen3", "sliding": "gemma3", "recurrent": "qwen3_5"}
 _START = tiny.token_prompt(37)["token_ids"]
@@ -75,8 +75,13 @@ def ways(draft, kind):
     }
 
 
-@pytest.mark.parametrize("kind", FAMILY_KINDS)
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
+def on_both_backends(kind_in_ci):
+    on_gpu = [(thorough if kind == kind_in_ci else hardware)(kind, "wgpu") for kind in FAMILY_KINDS]
+    cases = [*((kind, "numpy") for kind in FAMILY_KINDS), *on_gpu]
+    return pytest.mark.parametrize(("kind", "backend"), cases, indirect=["backend"])
+
+
+@on_both_backends("recurrent")
 def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoints, drafts):
     name = FAMILY_KINDS[kind]
     plain, _ = outcomes(checkpoints(name), backend, "kv_cache.prefix_cache=false")
@@ -99,11 +104,9 @@ def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoint
         assert all(each["accepted_tokens"] < each["drafted_tokens"] for each in metrics if each["drafted_tokens"]), way
 
 
-@pytest.mark.parametrize(
-    ("kind", "keys", "values"), [("dense", "int8", "int4"), ("sliding", "int4", "int8"), ("recurrent", "none", "int4")]
-)
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
-def test_compressed_results_depend_on_nothing_but_the_compression(kind, keys, values, backend, checkpoints, drafts):
+@on_both_backends("sliding")
+def test_compressed_results_depend_on_nothing_but_the_compression(kind, backend, checkpoints, drafts):
+    keys, values = {"dense": ("int8", "int4"), "sliding": ("int4", "int8"), "recurrent": ("none", "int4")}[kind]
     name = FAMILY_KINDS[kind]
     tiered = [backend, *COLD, f"kv_cache.tiering.compression={{keys:{keys},values:{values}}}"]
     alone = [

@@ -18,6 +18,8 @@ EXAMPLES = [
 def test_an_example_runs_on_a_tiny_model(path, doppler, checkpoints):
     command = path.read_text().splitlines()[0].partition("  doppler ")[2].split()
     assert command[1] == f"experiment={path.stem}"
+    if "speculative: draft" in path.read_text():
+        command.append(f"speculative.draft.source={checkpoints('yarn')}")
     assert doppler(*command, f"model.source={checkpoints('plain')}", "backend=numpy")[0] == 0
 
 

@@ -1,7 +1,5 @@
 """The families against Transformers itself, in float32."""
 
-import gc
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -11,6 +9,7 @@ from tests.oracle import record
 from tests.oracle.record_families import load_family, record_family
 from tests.support import tiny
 from tests.support.families import FAMILIES, recorded
+from tests.support.marks import hardware
 from tests.support.probes import probe, probes
 
 pytestmark = pytest.mark.oracle
@@ -107,35 +106,37 @@ def test_expert_counts_are_those_of_transformers_router(backend, checkpoints):
     ]
 
 
+SMALL = "distilbert/distilgpt2"
+LARGER = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "source",
-    ["HuggingFaceTB/SmolLM2-360M-Instruct", "distilbert/distilgpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"],
+    ("source", "backend"),
+    [
+        *((source, "numpy") for source in (SMALL, *LARGER)),
+        (SMALL, "wgpu"),
+        *(hardware(source, "wgpu") for source in LARGER),
+    ],
+    indirect=["backend"],
 )
-def test_real_weights(source, adapter):
-    """One test for both backends, so that only one copy of a model is in memory at a time."""
+def test_real_weights(source, backend, request):
     import torch
 
-    text, found = "The three primary colours of light are red, green and", {}
-    for backend in ("numpy", "wgpu"):
-        count = 3 if backend == "wgpu" and adapter.is_software else 24
-        settings = [
-            f"sampling.max_tokens={count}",
-            "sampling.stop_token_ids=[]",
-            "task.chat=false",
-            "scheduler.max_batch=1",
-        ]
-        cache = ["kv_cache.dtype=f32", "kv_cache.max_seq_len=64", "kv_cache.num_pages=4", "scheduler.prefill_chunk=16"]
-        [found[backend]] = tiny.generate(
-            de.load_config(None, [f"model.source={source}", f"backend={backend}", *settings, *cache]), [text]
-        )
-        gc.collect()
-    model = record.load_model(source)
-    for backend, result in found.items():
-        assert result.prompt_token_ids == record.load_tokenizer(source).encode(text)
-        with torch.no_grad():
-            logits = model(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])).logits[0]
-        expected = logits[-len(result.token_ids) :].log_softmax(-1).max(-1)
-        assert result.token_ids == expected.indices.tolist()
-        print(backend, "largest difference:", np.abs(result.logprobs - expected.values.numpy()).max())
-        np.testing.assert_allclose(result.logprobs, expected.values, rtol=0, atol=1e-3)
+    text = "The three primary colours of light are red, green and"
+    count = 3 if backend == "backend=wgpu" and request.getfixturevalue("adapter").is_software else 24
+    settings = [
+        f"sampling.max_tokens={count}",
+        "sampling.stop_token_ids=[]",
+        "task.chat=false",
+        "scheduler.max_batch=1",
+    ]
+    cache = ["kv_cache.dtype=f32", "kv_cache.max_seq_len=64", "kv_cache.num_pages=4", "scheduler.prefill_chunk=16"]
+    [result] = tiny.generate(de.load_config(None, [f"model.source={source}", backend, *settings, *cache]), [text])
+    assert result.prompt_token_ids == record.load_tokenizer(source).encode(text)
+    with torch.no_grad():
+        logits = record.load_model(source)(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])).logits[0]
+    expected = logits[-count:].log_softmax(-1).max(-1)
+    assert result.token_ids == expected.indices.tolist()
+    print("largest difference:", np.abs(result.logprobs - expected.values.numpy()).max())
+    np.testing.assert_allclose(result.logprobs, expected.values, rtol=0, atol=1e-3)

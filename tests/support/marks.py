@@ -1,7 +1,11 @@
-"""Cases that CI runs and the README's test command leaves out."""
+"""Cases that the README's test command leaves out."""
 
 import pytest
 
 
 def thorough(*values, when=True, id=None):
     return pytest.param(*values, marks=[pytest.mark.thorough] * when, id=id)
+
+
+def hardware(*values):
+    return pytest.param(*values, marks=pytest.mark.hardware)

@@ -14,6 +14,7 @@ from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.artifacts.views import runs, transposed
 
 _EMBEDDING = "model.embed_tokens.weight"
+_HEAD = {"max_tokens": "maxTokens", "temperature": "temperature", "max_output_chars": "maxOutputChars"}
 _TEXT_PREFIX = re.compile(r"^(model\.language_model\.|language_model\.(model\.)?)?(?=layers\.|embed_tokens\.|norm\.)")
 
 
@@ -40,6 +41,14 @@ class RdrrCheckpoint(StoredCheckpoint):
         return super().file(tokenizer_files(self.stored.content).get(name, name))
 
     def json(self, name: str) -> dict[str, Any]:
+        head = (self.stored.content.get("inference") or {}).get("structuredJsonHead")
+        if name == "generation_config.json" and isinstance(head, dict):
+            return self._small_file(name) | {
+                "structured_json_head": {ours: head.get(key) for ours, key in _HEAD.items()}
+            }
+        return self._small_file(name)
+
+    def _small_file(self, name: str) -> dict[str, Any]:
         content = self.stored.content
         if self.file(name):
             return super().json(name)
