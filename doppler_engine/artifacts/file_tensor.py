@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div
-from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Block, Format, stored_shape
+from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Block, Format, decode_blocks, stored_shape
 from doppler_engine.artifacts.manifest import Entry, Span
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.artifacts.views import transposed
@@ -50,7 +50,7 @@ class _Decoded(_InFiles):
         each = math.prod(self.shape[1:])
         first, last = start * each // self.run, ceil_div(stop * each, self.run)
         run_bytes = ceil_div(self.run, self.block.values) * self.block.size
-        runs = _decode(self._bytes(first * run_bytes, last * run_bytes).reshape(-1, run_bytes), self.dtype)
+        runs = decode_blocks(self._bytes(first * run_bytes, last * run_bytes).reshape(-1, run_bytes), self.dtype)
         values = runs[:, : self.run].ravel()[start * each - first * self.run :]
         return values[: (stop - start) * each].reshape(stop - start, *self.shape[1:])
 
@@ -82,13 +82,7 @@ def _foreign_block(dtype: str, where: str) -> Block:
 
     try:
         block = Block(*gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]])
-        _decode(np.zeros((1, block.size), np.uint8), dtype)
+        decode_blocks(np.zeros((1, block.size), np.uint8), dtype)
     except (KeyError, NotImplementedError) as error:
         raise InputError(f"{where} is stored as {dtype}, which the gguf package cannot decode") from error
     return block
-
-
-def _decode(rows: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
-    import gguf
-
-    return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[dtype]), np.float32)

@@ -47,7 +47,11 @@ def widen(stored: NDArray[Any], format: Format) -> Floats:
     if format == "bf16":
         return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
     if format in BLOCKS:
-        import gguf  # slow to import, and most checkpoints do not need it
-
-        return np.asarray(gguf.dequantize(stored, gguf.GGMLQuantizationType[format.upper()]), np.float32)
+        return decode_blocks(stored, format.upper())
     return stored.astype(np.float32)
+
+
+def decode_blocks(rows: NDArray[np.uint8], ggml_type: str) -> Floats:
+    import gguf  # slow to import, and most checkpoints do not need it
+
+    return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[ggml_type]), np.float32)

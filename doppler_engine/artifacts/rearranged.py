@@ -8,12 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.artifacts.formats import BLOCKS, Block, Format
+from doppler_engine.artifacts.formats import BLOCKS, Block
 from doppler_engine.artifacts.tensor import Tensor
-
-
-def _read(tensor: Tensor, format: Format, start: int, stop: int) -> NDArray[Any]:
-    return tensor.stored(start, stop) if tensor.format == format else tensor.widened(start, stop)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +29,7 @@ class _Columns(Tensor):
     order: Ints
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
-        rows = _read(self.original, self.format, start, stop)
+        rows = self.original.read_as(self.format, start, stop)
         return rows.reshape(len(rows), len(self.order), -1)[:, self.order].reshape(rows.shape)
 
 
@@ -52,7 +48,7 @@ class _Joined(Tensor):
     axis: int
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
-        stacked = np.stack([_read(part, self.format, start, stop) for part in self.parts], self.axis)
+        stacked = np.stack([part.read_as(self.format, start, stop) for part in self.parts], self.axis)
         return stacked.reshape(stop - start, self.shape[1], *stacked.shape[3:])
 
 

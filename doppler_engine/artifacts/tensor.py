@@ -28,6 +28,10 @@ class Tensor(ABC):
     def widened(self, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(widen(self.stored(start, stop), self.format)[..., : self.shape[-1]])
 
+    def read_as(self, format: Format, start: int, stop: int) -> NDArray[Any]:
+        """`format` is its own, or f32."""
+        return self.stored(start, stop) if format == self.format else self.widened(start, stop)
+
     def whole(self) -> Floats:
         return self.widened(0, self.shape[0])
 

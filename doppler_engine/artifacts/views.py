@@ -26,8 +26,7 @@ class _Entry(_View):
 @dataclass(frozen=True)
 class _Transposed(_View):
     def stored(self, start: int, stop: int) -> NDArray[Any]:
-        read = self.whole_tensor.stored if self.format == self.whole_tensor.format else self.whole_tensor.widened
-        return np.ascontiguousarray(read(0, self.shape[1])[:, start:stop].T)
+        return np.ascontiguousarray(self.whole_tensor.read_as(self.format, 0, self.shape[1])[:, start:stop].T)
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,13 @@ class Capacity:
         return Tier(compression.hot_window, window, *compression[1:]), Tier(0, compression.hot_window, dtype, dtype)
 
     @cached_property
+    def all_tiers(self) -> tuple[Tier, ...]:
+        return tuple(dict.fromkeys(tier for window in self.windows for tier in self.tiers(window)))
+
+    @cached_property
     def pools(self) -> tuple[int | None, ...]:
         """Tiers with the same window share a pool of pages and a page table."""
-        return tuple(dict.fromkeys(tier.window for window in self.windows for tier in self.tiers(window)))
+        return tuple(dict.fromkeys(tier.window for tier in self.all_tiers))
 
     @property
     def pages_per_sequence(self) -> int:

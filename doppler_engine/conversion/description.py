@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from doppler_engine.artifacts.checkpoint import FULL, SLIDING
@@ -32,7 +31,7 @@ def needed_tensors(model: Model, checkpoint: StoredCheckpoint) -> list[str]:
     """In the order of the layers. A checkpoint that could not run is refused here."""
     spec, layout = read_architecture(text_settings(checkpoint.json("config.json")), model.ignore_settings)
     build_decoder(spec, Weights(checkpoint, layout, spec), 1, False)
-    names = [name for name in checkpoint.tensors if not any(fnmatchcase(name, pattern) for pattern in layout.unused)]
+    names = [name for name in checkpoint.tensors if not layout.leaves_unused(name)]
     if left_out := len(checkpoint.tensors) - len(names):
         log.info("%d tensors that text does not need are left out", left_out)
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(8), name))

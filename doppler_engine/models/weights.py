@@ -36,6 +36,9 @@ class Layout:
     places: dict[str, list[Place]]
     unused: list[str]
 
+    def leaves_unused(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.unused)
+
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, layout: Layout, spec: ModelSpec) -> None:
@@ -119,8 +122,7 @@ class Weights:
         return stored
 
     def refuse_unused(self) -> None:
-        expected = self._layout.unused
-        unused = sorted(name for name in self._unused if not any(fnmatchcase(name, pattern) for pattern in expected))
+        unused = sorted(name for name in self._unused if not self._layout.leaves_unused(name))
         if unused:
             more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
             raise InputError(

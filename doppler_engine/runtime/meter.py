@@ -37,7 +37,7 @@ class Meter:
         self.decode_steps += 1
         self.decode_rows += len(positions)
         places = positions.tolist()
-        for tier in {tier for window in capacity.windows for tier in capacity.tiers(window)}:
+        for tier in capacity.all_tiers:
             self.keys_read[tier] += sum(len(tier.visible(place, place)) for place in places)
 
     def counts(self) -> dict[str, int]:

@@ -33,12 +33,12 @@ class _Holdings:
     def pages_of(self, slot: int) -> Ints:
         return self._table[slot, self.held[slot].start : self.held[slot].stop]
 
-    def _needed_from(self, position: int, stop: int) -> range:
+    def _needed_from(self, position: int) -> range:
         size = self._capacity.page_size
-        return range(first_visible(position, self.window) // size, ceil_div(stop, size))
+        return range(first_visible(position, self.window) // size, ceil_div(position, size))
 
     def _needed_after(self, pages: int) -> range:
-        return self._needed_from(pages * self._capacity.page_size, pages * self._capacity.page_size)
+        return self._needed_from(pages * self._capacity.page_size)
 
     def resumable(self, keys: Sequence[bytes]) -> set[int]:
         """The numbers of pages that a prompt could skip, because all that its next token sees is cached."""
@@ -80,7 +80,7 @@ class _Holdings:
             self.held[slot] = range(held.start, held.stop + count)
 
     def slide(self, slot: int, position: int) -> None:
-        held, first = self.held[slot], self._needed_from(position, position).start
+        held, first = self.held[slot], self._needed_from(position).start
         if first > held.start:
             self.pool.release(self._table[slot, held.start : first].tolist())
             self.held[slot] = range(first, held.stop)

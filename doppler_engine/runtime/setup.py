@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
@@ -57,7 +58,7 @@ class Setup:
     def has_prefix_cache(self) -> bool:
         return self.config.kv_cache.name != "contiguous" and self.config.kv_cache.prefix_cache
 
-    @property
+    @cached_property
     def capacity(self) -> Capacity:
         cache, scheduler, speculative = self.config.kv_cache, self.config.scheduler, self.config.speculative
         # A contiguous cache is one page for each sequence.

@@ -99,8 +99,7 @@ class PackedMatrix:
             places = np.flatnonzero((wanted >= 0) & (wanted < tensor.shape[0]))
             if len(places):
                 rows = wanted[places]
-                read = tensor.stored if tensor.format == format else tensor.widened
-                source = read(int(rows.min()), int(rows.max()) + 1)
+                source = tensor.read_as(format, int(rows.min()), int(rows.max()) + 1)
                 if source.shape == piece.shape and len(places) == len(wanted) and (np.diff(wanted) == 1).all():
                     return np.ascontiguousarray(source)
                 piece[places, : source.shape[1]] = source[rows - rows.min()]
