@@ -10,7 +10,7 @@ from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.backends.wgpu.backend import fold_grid
 from doppler_engine.bundled import KERNELS
 from doppler_engine.config import views
-from tests.kernels.cases import embedded, matrix
+from tests.kernels.cases import ProductCase, embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
 from tests.support.marks import thorough
 from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, dispatches_of, logits_of, on_gpu, step
@@ -66,6 +66,26 @@ def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, case
     }
     assert len(distinct_forms(rules_name)) > 2
     assert len(outputs) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", BLOCKS)
+@pytest.mark.parametrize("token_class", ["generated", "prompt"])
+@pytest.mark.parametrize("kernels", KERNEL_SETS.values(), ids=KERNEL_SETS)
+def test_a_quantised_product_gives_the_same_bits_in_any_batch(kernels, token_class, format, require_kernels):
+    for feature in kernels.requires:
+        require_kernels(feature)
+    graph, _, _ = ProductCase(512, 24, 9, format).build(token_class)
+
+    def in_batches_of(size):
+        sizes, slots = capacity(sequences=size, prompt_tokens=size), range(size)
+        steps = [
+            step(token_class, tokens, [0] * size, slots, [[[0]]] * size, dict.fromkeys(slots, GREEDY))
+            for tokens in np.arange(9).reshape(-1, size)
+        ]
+        return logits_of(on_gpu(kernels), graph, sizes, steps).tobytes()
+
+    assert in_batches_of(1) == in_batches_of(3) == in_batches_of(9)
 
 
 @pytest.mark.parametrize("case", [ATTENTIONS["grouped"], BLOCK_CASES["long_window"]], ids=["full", "window"])
