@@ -3,8 +3,9 @@
 import codecs
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from doppler_engine.errors import InputError
 
@@ -15,27 +16,45 @@ _ENCODING_BY_MARK = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_PIECE_CHARACTERS = 1 << 20
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Lines of a UTF-8 file, or of any Unicode file with a byte-order mark. Line ends become LF."""
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    """A UTF-8 file, or any Unicode file with a byte-order mark. Line ends become LF."""
     try:
         with path.open("rb") as raw:
             head = raw.read(4)
         encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig")
         with path.open(encoding=encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(file, start=1):
-                if "\0" in line or not is_unicode(line):
-                    raise InputError(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
-                yield line
+            yield file
     except UnicodeError as error:
         raise InputError(f"{path}: damaged text ({error}); save the file as UTF-8") from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
+def _is_text(text: str) -> bool:
+    return "\0" not in text and is_unicode(text)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    with _opened(path) as file:
+        for number, line in enumerate(file, start=1):
+            if not _is_text(line):
+                raise InputError(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
+            yield line
+
+
 def read_text(path: Path) -> str:
-    return "".join(read_lines(path))
+    with _opened(path) as file:
+        pieces = []
+        # Piece by piece, so that a large binary file is refused at once.
+        while piece := file.read(_PIECE_CHARACTERS):
+            if not _is_text(piece):
+                return "".join(read_lines(path))  # which names the line
+            pieces.append(piece)
+    return "".join(pieces)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

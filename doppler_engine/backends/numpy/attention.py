@@ -1,10 +1,14 @@
 """Attention over the paged cache. Every product's shape follows from the query's position alone."""
 
+from collections import defaultdict
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, round_up
+from doppler_engine.artifacts.tensor import row_ranges
 from doppler_engine.backends.capacity import Tier
 from doppler_engine.backends.numpy.cache import Store
 from doppler_engine.backends.numpy.rowwise import soft_cap
@@ -14,6 +18,16 @@ from doppler_engine.graph.ops import Attend
 
 _KEYS, _VALUES = 0, 1
 _WORTH_A_THREAD = 50_000  # cached numbers; with fewer, two threads mostly wait for the GIL
+_KEY_BLOCK = 16
+_GROUP_KEYS = 1024  # so that a group's keys and values stay in a core's cache
+
+
+class _Group(NamedTuple):
+    """Generated tokens that read as many blocks of keys from each tier."""
+
+    tokens: list[int]
+    slots: list[Ints]  # for each tier, as [token, key]
+    is_padding: NDArray[np.bool_]  # as [token, 1, 1, key], over all tiers
 
 
 class TokenSlots:
@@ -22,18 +36,37 @@ class TokenSlots:
     def __init__(self, step: Step, own_slots: Ints) -> None:
         self._step = step
         self._own_slots = own_slots
-        self._found: dict[Tier, list[Ints]] = {}
+        self._found: dict[tuple[Tier, ...], list[_Group]] = {}
 
-    def of(self, store: Store) -> list[Ints]:
-        if store.tier not in self._found:
-            tokens = zip(self._step.sequences.tolist(), self._step.positions.tolist(), strict=True)
-            found = [store.slots(self._step.page_tables[row], store.tier.visible(at, at)) for row, at in tokens]
-            for slots, own in (
-                zip(found, self._own_slots[:, store.pool], strict=True) if not store.tier.youngest else ()
-            ):
-                slots[-1] = own  # a drafted sibling's is not in the page table
-            self._found[store.tier] = found
-        return self._found[store.tier]
+    def groups(self, stores: list[Store]) -> list[_Group]:
+        if (tiers := tuple(store.tier for store in stores)) not in self._found:
+            slots = [[self._of(store, token) for store in stores] for token in range(len(self._own_slots))]
+            alike = defaultdict(list)
+            for token, own in enumerate(slots):
+                alike[tuple(round_up(len(part), _KEY_BLOCK) for part in own)].append(token)
+            self._found[tiers] = [
+                _padded(tokens[start:stop], slots, lengths)
+                for lengths, tokens in alike.items()
+                for start, stop in row_ranges(0, len(tokens), max(1, _GROUP_KEYS // sum(lengths)))
+            ]
+        return self._found[tiers]
+
+    def _of(self, store: Store, token: int) -> Ints:
+        position = int(self._step.positions[token])
+        slots = store.slots(self._step.page_tables[self._step.sequences[token]], store.tier.visible(position, position))
+        if not store.tier.youngest:
+            slots[-1] = self._own_slots[token, store.pool]  # a drafted sibling's is not in the page table
+        return slots
+
+
+def _padded(tokens: list[int], slots: list[list[Ints]], lengths: tuple[int, ...]) -> _Group:
+    """Padding repeats a token's last key, since other slots may hold anything."""
+    tiers, is_padding = [], []
+    for tier, length in enumerate(lengths):
+        places, own = np.arange(length), [slots[token][tier] for token in tokens]
+        tiers.append(np.stack([part.take(places, mode="clip") for part in own]))
+        is_padding.append(places >= np.array([len(part) for part in own])[:, None])
+    return _Group(tokens, tiers, np.concatenate(is_padding, axis=1)[:, None, None])
 
 
 class Attention:
@@ -49,29 +82,31 @@ class Attention:
     def of_generated(self, queries: Floats, slots: TokenSlots) -> Floats:
         grouped = queries.reshape(len(queries), self._head_shape[0], -1, self._head_shape[1])
         out = np.empty_like(grouped)
-        for token, own in enumerate(zip(*map(slots.of, self._stores), strict=True)):
-            out[token] = self._of_token(grouped[token], own)
+        for group in slots.groups(self._stores):
+            out[group.tokens] = self._of_group(grouped[group.tokens], group)
         return out.reshape(queries.shape)
 
-    def _of_token(self, queries: Floats, slots: tuple[Ints, ...]) -> Floats:
-        wide = np.empty((2, sum(map(len, slots)), *self._head_shape), np.float32)
+    def _of_group(self, queries: Floats, group: _Group) -> Floats:
+        wide = np.empty((2, len(queries), group.is_padding.shape[-1], *self._head_shape), np.float32)
         weights = []
 
         # Reading the cache is most of the work, so one thread reads the values while another scores the keys.
         def work(half: int) -> None:
             start = 0
-            for store, own in zip(self._stores, slots, strict=True):
-                store.halves[half].read(own, wide[half, start : start + len(own)])
-                start += len(own)
+            for store, own in zip(self._stores, group.slots, strict=True):
+                store.halves[half].read(own, wide[half, :, start : start + own.shape[1]])
+                start += own.shape[1]
             if half == _KEYS:
-                weights.append(_softmax(self._scores(queries, wide[_KEYS].swapaxes(0, 1)), self._sinks))
+                scores = self._scores(queries, wide[_KEYS].swapaxes(1, 2))
+                np.copyto(scores, -np.inf, where=group.is_padding)
+                weights.append(_softmax(scores, self._sinks))
 
         if wide[_KEYS].size >= _WORTH_A_THREAD:
             self._workers.each((_KEYS, _VALUES), work)
         else:
             work(_KEYS)
             work(_VALUES)
-        return np.asarray(weights[0] @ wide[_VALUES].swapaxes(0, 1))
+        return np.asarray(weights[0] @ wide[_VALUES].swapaxes(1, 2))
 
     def of_prompt(self, queries: Floats, step: Step, tile: int) -> Floats:
         """Queries go in tiles at fixed positions, each against all keys that any place in the tile can see."""

@@ -64,8 +64,7 @@ class NumpyPlan(Plan):
 
     def submit(self, step: Step) -> None:
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._last_drawn[step.sequences], step.token_ids)
-        tile = self._backend.matrices.kernels.tile_tokens
-        frame = Frame(step, token_ids, self._capacity, tile, self._buffers, self._graph.ledger_width)
+        frame = Frame(step, token_ids, self._capacity, self._program.tile_rows, self._buffers, self._graph.ledger_width)
         timings = []
         with self._backend.workers.single_threaded_blas(), np.errstate(all="ignore"):
             for op, compute in self._program.steps:

@@ -4,6 +4,7 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Words
 
+MAX_NOISE = 16.7  # above -log(-log(1 - 2**-24)), with room for rounding
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import Tensor, row_ranges
+from doppler_engine.backends.numpy.tiling import Tiling, times_tiles
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.config.views import NumpyKernels
 
@@ -24,7 +25,7 @@ class Matrix:
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
             first += tensor.shape[0]
         self.row_bands = self._bands(ceil_div(self.rows.nbytes, kernels.row_band_bytes))
-        self._tile_bands = self._bands(ceil_div(len(self.rows), kernels.tile_rows))
+        self.tile_bands = self._bands(ceil_div(len(self.rows), kernels.tile_rows))
 
     def _bands(self, least: int) -> list[slice]:
         # An even number of equal bands keeps two threads equally busy.
@@ -46,15 +47,14 @@ class Matrix:
             for token in range(len(x)):
                 weights.dot(x[token], out[token, band])
 
-    def times_tiles(self, x: Floats, tiling: "Tiling", workers: Workers) -> Floats:
-        tiles = tiling.scatter(x).transpose(0, 2, 1)
+    def times_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
+        tiles = tiling.scatter(x)
         out = np.empty((len(x), len(self.rows)), np.float32)
 
         def work(band: slice) -> None:
-            # With the weights on the left, BLAS is a quarter faster on small tiles.
-            out[:, band] = tiling.gather((self.rows[band] @ tiles).transpose(0, 2, 1))
+            out[:, band] = tiling.gather(times_tiles(self.rows[band], tiles))
 
-        workers.each(self._tile_bands, work)
+        workers.each(self.tile_bands, work)
         return out
 
 
@@ -94,26 +94,3 @@ def times_experts(experts: Sequence[Matrix], chosen: Ints, x: Floats, workers: W
     out = np.empty_like(products)
     out[order] = products
     return out
-
-
-class Tiling:
-    """Places a step's tokens in tiles. BLAS treats a tile's rows differently, so position p takes row p mod size."""
-
-    def __init__(self, positions: Ints, size: int) -> None:
-        self.size = size
-        self._rows = positions % size
-        taken = [0] * size
-        tiles = []
-        for row in self._rows.tolist():
-            tiles.append(taken[row])
-            taken[row] += 1
-        self._tiles = np.array(tiles)
-        self._tile_count = max(taken)
-
-    def scatter(self, x: Floats) -> Floats:
-        tiles = np.zeros((self._tile_count, self.size, x.shape[1]), np.float32)
-        tiles[self._tiles, self._rows] = x
-        return tiles
-
-    def gather(self, tiles: Floats) -> Floats:
-        return np.asarray(tiles[self._tiles, self._rows])

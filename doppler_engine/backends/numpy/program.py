@@ -11,8 +11,9 @@ from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.numpy import rowwise
 from doppler_engine.backends.numpy.attention import Attention, TokenSlots
 from doppler_engine.backends.numpy.cache import Store, write_tiers
-from doppler_engine.backends.numpy.products import Matrices, Matrix, Tiling, times_experts
+from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts
 from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
+from doppler_engine.backends.numpy.tiling import Tiling, alike_rows
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
@@ -24,13 +25,19 @@ class Frame:
     """One step's inputs and the values computed so far."""
 
     def __init__(
-        self, step: Step, token_ids: Ints, capacity: Capacity, tile: int, buffers: dict[Value, int], ledger_width: int
+        self,
+        step: Step,
+        token_ids: Ints,
+        capacity: Capacity,
+        tile_rows: list[Ints],
+        buffers: dict[Value, int],
+        ledger_width: int,
     ) -> None:
         self.step = step
         self.token_ids = token_ids
         self.cache_slots = step.cache_slots(capacity)
         self.token_slots = TokenSlots(step, self.cache_slots)
-        self.tiling = Tiling(step.positions, tile) if step.token_class == "prompt" else None
+        self.tiling = Tiling(step.positions, tile_rows) if step.token_class == "prompt" else None
         self.ledger = np.zeros((len(token_ids), ledger_width), np.float32)
         self._buffers = buffers
         self._arrays: dict[int, Floats] = {}
@@ -72,7 +79,10 @@ class Program:
         }
         self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self._share_read: dict[Matrix, float] = {}
+        self._tiled_shapes: set[tuple[int, int]] = set()
         self.steps = [(op, self._compile(op)) for op in graph.ops]
+        with workers.single_threaded_blas():
+            self.tile_rows = alike_rows(self._tiled_shapes, matrices.kernels.tile_tokens)
 
     def stores(self) -> list[Store]:
         return [store for tiers in self._stores.values() for store in tiers]
@@ -101,6 +111,8 @@ class Program:
             case ops.Product():
                 matrices = [self._matrices.of(*(part.weight for part in stack)) for stack in op.stacks]
                 self._share_read |= dict.fromkeys(matrices, op.out.depth / len(matrices))
+                if op.x.axis == "tokens" and not op.choices:
+                    self._tiled_shapes |= {matrices[0].rows[band].shape for band in matrices[0].tile_bands}
                 return partial(self._product, op, matrices, stacked_bias(op.stacks))
             case ops.Activate():
                 return lambda frame: rowwise.activate(frame[op.x], op.function)

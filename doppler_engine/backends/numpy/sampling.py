@@ -3,7 +3,7 @@
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, Words
-from doppler_engine.backends.numpy.noise import gumbel
+from doppler_engine.backends.numpy.noise import MAX_NOISE, gumbel
 from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
 
 
@@ -51,7 +51,9 @@ class SequenceSampler:
             weights = np.exp(scores)
             masses = np.rint(weights[kept] * (MASS_UNITS / weights.sum())).astype(np.int64)
             kept = kept[logits[kept] >= _threshold(logits[kept], masses, top_p)]
-        kept = kept[scores[kept] >= sampler.score_floor]
+        # Noise is the costly part, and cannot lift a token that lies too far behind the best.
+        hopeless = gumbel(sampler.key, position, logits.argmax(keepdims=True).astype(np.uint32))[0] - MAX_NOISE
+        kept = kept[scores[kept] >= max(sampler.score_floor, float(hopeless))]
         return int(kept[(scores[kept] + gumbel(sampler.key, position, kept.astype(np.uint32))).argmax()])
 
 
