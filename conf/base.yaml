@@ -8,6 +8,8 @@ defaults:
   - scheduler: standard
   - speculative: none
   - diagnostics: none
+  - adapters: none
+  - hot_swap: null
   - task: generate
   - launcher: null
   - sweeper: null

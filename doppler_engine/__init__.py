@@ -8,7 +8,7 @@ from doppler_engine.version import __version__
 
 if TYPE_CHECKING:
     from doppler_engine.config.load import load_config
-    from doppler_engine.config.views import Config
+    from doppler_engine.config.root import Config
     from doppler_engine.experiments.run import Run, run
     from doppler_engine.runtime.engine import Engine
     from doppler_engine.runtime.results import Result, Score, StructuredResult
@@ -31,7 +31,7 @@ __all__ = [
 
 # Imported on first use, so that `doppler --help` does not wait for NumPy and Hydra.
 _HOMES = {
-    "Config": "config.views",
+    "Config": "config.root",
     "Engine": "runtime.engine",
     "Result": "runtime.results",
     "Run": "experiments.run",

@@ -6,8 +6,9 @@
 {% include "fragments/norm.wgsl" %}
 {% include "fragments/workgroup_sum.wgsl" %}
 {% include "fragments/output.wgsl" %}
-{% if is_layer_norm %}
 
+{{ binding() }} var<storage, read> gain: array<Chunk>;
+{% if is_layer_norm %}
 {{ binding() }} var<storage, read> bias: array<Chunk>;
 {% endif %}
 

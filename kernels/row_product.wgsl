@@ -77,7 +77,7 @@ fn main(invocation: Invocation) {
             let row_{{ row }} = decode(stored_{{ read }}_{{ row }});
 {% endfor %}
 {% if has_norm %}
-            let gains = gain[chunk_{{ read }}];
+            let gains = vectors.gain[chunk_{{ read }}];
 {% endif %}
 {% for token in range(tile_tokens) %}
             var x_{{ token }} = load_x(x_row_{{ token }}, chunk_{{ read }});

@@ -32,10 +32,10 @@ def stamp(path: Path) -> FileStamp:
 
 
 def file_sha256(path: Path) -> str:
-    return _file_digest(path, "sha256")
+    return file_digest(path, "sha256")
 
 
-def _file_digest(path: Path, algorithm: Algorithm) -> str:
+def file_digest(path: Path, algorithm: Algorithm) -> str:
     try:
         with path.open("rb") as file:
             return variant_blake3(file) if algorithm == "blake3" else hashlib.file_digest(file, algorithm).hexdigest()
@@ -58,12 +58,12 @@ class Digests:
 
     def _recall_or_hash(self, path: Path, algorithm: Algorithm, now: FileStamp) -> str:
         if not now or (status := path.stat()).st_size < _NOTED_BYTES:
-            return _file_digest(path, algorithm)
+            return file_digest(path, algorithm)
         note = _note_path(path, algorithm)
         if not self._afresh and (digest := _recall(note, now)):
             return digest
         is_settled = time.time() - max(status.st_mtime, status.st_ctime) > _SETTLED_SECONDS
-        digest = _file_digest(path, algorithm)
+        digest = file_digest(path, algorithm)
         if is_settled and stamp(path) == now:
             with suppress(OSError):  # without a cache, the next process only has to hash again
                 note.parent.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from doppler_engine.arrays import Floats
+from doppler_engine.artifacts.file_tensor import open_tensor
 from doppler_engine.artifacts.manifest import Entry, Manifest, Span, add_tensors, inside_name
 from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint
 from doppler_engine.errors import InputError
@@ -35,6 +37,14 @@ class SafetensorsCheckpoint(StoredCheckpoint):
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise InputError(f"{origin} has no weight_map from tensors to files")
         return [inside_name(name, origin) for name in sorted(set(shards.values()))]
+
+
+def read_arrays(path: Path) -> dict[str, Floats]:
+    """All of a small file, as copies that outlive it."""
+    entries = _read_header(path, path.name)
+    if odd := [name for name, entry in entries.items() if not entry.shape or not entry.size or entry.dtype == "U8"]:
+        raise InputError(f"{path}: {odd[0]} is not an array of floats")
+    return {name: open_tensor(name, entry, path.parent).whole().copy() for name, entry in entries.items()}
 
 
 def _read_header(path: Path, file_name: str) -> dict[str, Entry]:

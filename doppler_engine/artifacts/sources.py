@@ -13,18 +13,16 @@ from doppler_engine.artifacts.rdrr.checkpoint import RdrrCheckpoint
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Document, read_document
 from doppler_engine.artifacts.safetensors import SafetensorsCheckpoint
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES, StoredCheckpoint
-from doppler_engine.config.views import Config, Model
+from doppler_engine.config.views import Model
 from doppler_engine.errors import InputError, refuse
 
 _GGUF = ".gguf"
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 
 
-def checkpoint_key(config: Config) -> tuple[object, ...]:
+def checkpoint_key(model: Model, seed: int) -> tuple[object, ...]:
     """Equal for configs that have the same weights."""
-    model = config.model
-    seed = config.seed if model.source.startswith(PREFIX) else None
-    return model.source, model.revision, model.quantize, model.verify, seed
+    return model.source, model.revision, model.quantize, model.verify, seed if model.source.startswith(PREFIX) else None
 
 
 def is_hub_id(source: str) -> bool:

@@ -1,6 +1,7 @@
 """The seam between the runtime and a backend."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.step import Draws, Step
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
 
 # For each of a pool's arrays, a row for each page.
@@ -60,6 +62,10 @@ class Plan(ABC):
     @abstractmethod
     def collect(self) -> Draws:
         """Wait for the oldest step in flight."""
+
+    @abstractmethod
+    def hold(self, adaptations: Sequence[Adaptation]) -> None:
+        """Later steps may use these and no others. After a failure, it still holds those that it held before."""
 
     @abstractmethod
     def read_logits(self) -> Floats:

@@ -51,6 +51,7 @@ class Step:
     masks: dict[int, Words]  # by row of `outputs`, where constrained: a bit for each token that it may draw
     states: StateSlots | None
     drafting: Drafting | None
+    adaptations: dict[int, bytes]  # by sequence, for those that have one: the digest of one that the plan holds
 
     def cache_slots(self, capacity: Capacity) -> Ints:
         """As [token, pool]."""

@@ -45,6 +45,8 @@ def execute(name: str, options: argparse.Namespace) -> bool:
             "convert": _convert,
             "manifest": _manifest,
             "verify": _verify,
+            "keygen": _keygen,
+            "sign": _sign,
             "devices": _devices,
         }
         return commands[name](options)
@@ -64,12 +66,16 @@ def _config_arguments(options: argparse.Namespace) -> tuple[str | None, list[str
 def _run(options: argparse.Namespace) -> bool:
     from doppler_engine.config.load import load_with_prompts
 
-    config = load_with_prompts(*_config_arguments(options))
+    if options.resume and (options.arguments or options.prompt):
+        raise InputError("--resume takes only the folder, whose config.yaml says what to run")
+    given = (options.resume / "config.yaml", [], []) if options.resume else _config_arguments(options)
+    config = load_with_prompts(*given)
     from doppler_engine.cli.run_display import RunDisplay
+    from doppler_engine.experiments.resume import resume
     from doppler_engine.experiments.run import run_watched
 
     with RunDisplay(config.task.name) as display:
-        finished = run_watched(config, display)
+        finished = resume(options.resume, config, display) if options.resume else run_watched(config, display)
     display.summarise(finished)
     return True
 
@@ -173,6 +179,21 @@ def _verify(options: argparse.Namespace) -> bool:
 
     print_verdict(verdict := verify(requested_model("verify", options.source, options.overrides)))
     return not verdict.faults
+
+
+def _keygen(options: argparse.Namespace) -> bool:
+    from doppler_engine.conversion.sign import make_keys
+
+    print(*make_keys(options.name), sep="\n")
+    return True
+
+
+def _sign(options: argparse.Namespace) -> bool:
+    from doppler_engine.conversion.sign import sign
+
+    sign(options.manifest, options.adapters, options.bundle, options.version, options.signer, options.key)
+    print(options.manifest)
+    return True
 
 
 def _devices(options: argparse.Namespace) -> bool:

@@ -46,7 +46,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         )
 
     config_usage = "[FILE.yaml] [key=value ...] [--prompt TEXT]..."
-    run = command("run", "run a config and save a run folder", config_usage)
+    run = command("run", "run a config and save a run folder", f"{config_usage} | --resume DIR")
     sweep = command(
         "sweep", "run a config at each combination of values", "[FILE.yaml] [key=a,b ...] [--dry-run] | --resume DIR"
     )
@@ -65,6 +65,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             metavar="TEXT",
             help="a prompt, taken literally, in place of task.prompts; may be repeated",
         )
+    run.add_argument("--resume", type=Path, metavar="DIR", help="finish the run that broke off in this folder")
     sweep.add_argument("--dry-run", action="store_true", help="validate and list the jobs; run nothing")
     sweep.add_argument("--resume", type=Path, metavar="DIR", help="finish the sweep in this folder")
 
@@ -87,6 +88,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     convert.add_argument("--shard-bytes", type=int, metavar="N", help="in place of that in conf/convert.yaml")
     for each in (convert, manifest, verify):
         each.add_argument("overrides", nargs="*", default=[], metavar="model.KEY=value", help="as for a run")
+    keygen = command("keygen", "make a key pair for signing hot-swap manifests", "NAME")
+    keygen.add_argument("name", type=Path, metavar="NAME", help="gives NAME.private.jwk and NAME.public.jwk")
+    sign_usage = "MANIFEST.json ADAPTER... --bundle ID --version N --signer ID --key FILE"
+    sign = command("sign", "write a signed hot-swap manifest of some adapters", sign_usage)
+    sign.add_argument("manifest", type=Path, metavar="MANIFEST.json", help="the file to write")
+    sign.add_argument("adapters", type=Path, nargs="+", metavar="ADAPTER", help="in the manifest's folder, or below")
+    sign.add_argument("--bundle", required=True, metavar="ID", help="the name that all its versions share")
+    sign.add_argument("--version", required=True, metavar="N", help="such as 2 or 1.4.0; an older one is refused")
+    sign.add_argument("--signer", required=True, metavar="ID", help="as in hot_swap.trusted_signers")
+    sign.add_argument("--key", required=True, type=Path, metavar="FILE", help="the private key")
     commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
     return parser, commands.choices
 

@@ -14,9 +14,9 @@ from doppler_engine.config.interpolate import check_interpolations, interpolate
 from doppler_engine.config.migrate import migrate
 from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.paths import make_absolute, mark_origins, take_origins
+from doppler_engine.config.root import Config
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.tree import Tree, dotted, leaves, to_tree, to_view
-from doppler_engine.config.views import Config
 from doppler_engine.config.yaml_io import UNSET, read_yaml
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 

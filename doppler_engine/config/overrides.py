@@ -41,7 +41,7 @@ class Overrides:
     faults: list[Fault] = field(default_factory=list)
 
     def add(self, key: str, value: Any, file: Path) -> None:
-        if key in groups() and not isinstance(value, dict):
+        if key in groups() and not isinstance(value, dict | list):
             if str(value) in (known := choices(key, file)):
                 self.chosen[key] = str(value)
             else:
@@ -122,7 +122,8 @@ def _apply(tree: Tree, origins: dict[str, str], path: list[str], value: Any) -> 
             _apply(tree, origins, [*path, name], child)
     else:
         node[index] = value
-        origins.pop(".".join(path), None)
+        for key in [key for key in origins if f"{key}.".startswith(f"{'.'.join(path)}.")]:
+            del origins[key]
 
 
 def _unreadable(argument: str, problem: str) -> Fault:

@@ -1,21 +1,27 @@
 """Relative paths: against the file that states them, or against the working directory on the command line."""
 
 import os
-from functools import reduce
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from doppler_engine.config.tree import Tree
 
+# A star stands for each entry of a list.
 PATH_KEYS = (
     ("task", "prompts"),
     ("task", "schema"),
     ("task", "reference"),
+    ("task", "data"),
+    ("task", "validation"),
     ("model", "source"),
     ("model", "tokenizer"),
     ("model", "chat_template"),
+    ("adapters.*", "source"),
     ("speculative.draft", "source"),
     ("output", "dir"),
+    ("hot_swap", "manifest"),
+    ("hot_swap.trusted_signers.*", "public_key"),
 )
 _PATH_FIELDS = {field for _, field in PATH_KEYS}
 _ORIGIN = "\0origin"
@@ -23,32 +29,58 @@ _ORIGIN = "\0origin"
 
 def mark_origins(node: Any, folder: Path) -> None:
     """Put `folder` beside each path field. Composition then keeps the folder of whichever file wins the field."""
-    if isinstance(node, dict):
-        for key, child in list(node.items()):
-            mark_origins(child, folder)
-            if key in _PATH_FIELDS:
-                node[key + _ORIGIN] = str(folder)
+    for key, child in _children(node):
+        mark_origins(child, folder)
+        if key in _PATH_FIELDS:
+            node[key + _ORIGIN] = str(folder)
 
 
 def take_origins(node: Any, prefix: str = "") -> dict[str, str]:
     """Remove the marks, and return them by dotted key."""
     origins = {}
-    for key in list(node) if isinstance(node, dict) else ():
+    for key, child in _children(node):
         if key.endswith(_ORIGIN):
             origins[prefix + key.removesuffix(_ORIGIN)] = node.pop(key)
         else:
-            origins |= take_origins(node[key], f"{prefix}{key}.")
+            origins |= take_origins(child, f"{prefix}{key}.")
     return origins
+
+
+def _children(node: Any) -> list[tuple[str, Any]]:
+    entries = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    return [(str(key), child) for key, child in entries]
 
 
 def make_absolute(tree: Tree, origins: dict[str, str], cwd: Path) -> None:
     for section, field in PATH_KEYS:
-        node = reduce(lambda parent, key: parent.get(key, {}), section.split("."), tree)
-        value = node.get(field)
-        if not isinstance(value, str) or (field, value) == ("dir", "auto"):
-            continue
-        path = Path(origins.get(f"{section}.{field}", cwd)) / os.path.expanduser(value)  # noqa: PTH111
-        may_be_hub_id = field == "source" and not value.startswith((".", "~", "/")) and not os.path.exists(path)  # noqa: PTH110
-        if not may_be_hub_id:
-            # Links stay as they are: the name of a file in the hub's cache is a link's name.
-            node[field] = str(path.parent.resolve() / path.name if path.name != ".." else path.resolve())
+        for prefix, node in _sections(tree, section.split("."), ""):
+            if isinstance(value := node.get(field), str):
+                node[field] = absolute(field, value, _origin_of(prefix + field, origins) or cwd)
+
+
+def _sections(node: Any, path: list[str], prefix: str) -> Iterator[tuple[str, Tree]]:
+    if not path and isinstance(node, dict):
+        yield prefix, node
+    for key, child in _children(node) if path else ():
+        if path[0] in (key, "*"):
+            yield from _sections(child, path[1:], f"{prefix}{key}.")
+
+
+def _origin_of(key: str, origins: dict[str, str]) -> Path | None:
+    """A sweep's file may give a whole list as one value."""
+    while key and key not in origins:
+        key = key.rpartition(".")[0]
+    return Path(origins[key]) if key else None
+
+
+def absolute(field: str, value: str, folder: Path) -> str:
+    path = folder / os.path.expanduser(value)  # noqa: PTH111
+    may_be_hub_id = field == "source" and not value.startswith((".", "~", "/")) and not os.path.exists(path)  # noqa: PTH110
+    if may_be_hub_id or (field, value) == ("dir", "auto") or (field == "manifest" and is_url(value)):
+        return value
+    # Links stay as they are: the name of a file in the hub's cache is a link's name.
+    return str(path.parent.resolve() / path.name if path.name != ".." else path.resolve())
+
+
+def is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))

@@ -4,8 +4,8 @@ import hashlib
 import json
 
 from doppler_engine.config.interpolate import escape
+from doppler_engine.config.root import Config
 from doppler_engine.config.tree import leaves, set_at, to_tree
-from doppler_engine.config.views import Config
 from doppler_engine.config.yaml_io import dump_yaml
 
 

@@ -14,11 +14,12 @@ from doppler_engine.bundled import CONF
 from doppler_engine.config.compose import groups
 from doppler_engine.config.load import SWEEP_SECTIONS, Draft, File, draft, locate, unset_faults, with_schema_faults
 from doppler_engine.config.overrides import MAX_JOBS, Axis, Overrides, apply_values, parse_overrides
+from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.schema import load_schema
 from doppler_engine.config.sweep_space import Dimension, Point, Space, draft_key, swept_choices
 from doppler_engine.config.sweep_views import SweepSettings
 from doppler_engine.config.tree import Tree, to_view
-from doppler_engine.config.views import CompletionTask, Config
+from doppler_engine.config.views import CompletionTask
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
 
@@ -61,7 +62,7 @@ def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> 
             raise ConfigError(faults)
     space = Space(dimensions, drafts, origins, str(Path.cwd()))
     jobs = _validated_jobs(space, space.grid() if settings.sweeper.name == "grid" else _probes(space))
-    if settings.sweep.shards > 1 and any(config.task.name == "bench" or config.task.shard for _, config in jobs):
+    if settings.sweep.shards > 1 and any(getattr(config.task, "shard", True) for _, config in jobs):
         raise refuse("sweep.shards", "needs a task that reads records, with task.shard=null")
     if any(f"${{{key}}}" in str(each.tree.get("output")) for key in space.keys for each in drafts.values()):
         raise refuse("output.dir", "is the folder of the whole sweep, so it cannot depend on a swept key")
@@ -72,7 +73,10 @@ def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> 
 def _warn_of_equal_jobs(space: Space, configs: list[Config]) -> None:
     idle = [key for key in space.keys if key in ("seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")]
     if idle and all(
-        isinstance(config.task, CompletionTask) and config.sampling and not config.sampling.temperature
+        isinstance(config, InferenceConfig)
+        and isinstance(config.task, CompletionTask)
+        and config.sampling
+        and not config.sampling.temperature
         for config in configs
     ):
         log.warning("at sampling.temperature=0, sweeping %s changes no sample", " and ".join(idle))

@@ -12,7 +12,7 @@ from doppler_engine.config.compose import groups
 from doppler_engine.config.load import Draft, finish
 from doppler_engine.config.migrate import migrate
 from doppler_engine.config.overrides import apply_values
-from doppler_engine.config.views import Config
+from doppler_engine.config.root import Config
 
 Point = dict[str, Any]
 
@@ -63,7 +63,7 @@ class Space:
 
 
 def swept_choices(point: Point) -> dict[str, str]:
-    return {key: str(value) for key, value in point.items() if key in groups() and not isinstance(value, dict)}
+    return {key: str(value) for key, value in point.items() if key in groups() and not isinstance(value, dict | list)}
 
 
 def draft_key(point: Point) -> str:

@@ -1,16 +1,18 @@
 """Plain trees of dicts, lists and scalars, and their conversion to and from the frozen views."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from functools import cache
 from types import UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from doppler_engine.config.views import Config
+from doppler_engine.config.root import Config
 
 Tree = dict[str, Any]
 KeyPath = tuple[str | int, ...]
 K = TypeVar("K")
 V = TypeVar("V")
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 class FrozenMap(Mapping[K, V]):
@@ -76,7 +78,7 @@ def to_view(kind: Any, node: Any) -> Any:
     if origin in (Union, UnionType):
         return to_view(next(choice for choice in arguments if _fits(choice, node)), node)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{name: to_view(hint, node.get(name)) for name, hint in get_type_hints(kind).items()})
+        return kind(**{name: to_view(hint, node.get(name)) for name, hint in _hints(kind).items()})
     if origin is tuple:
         return tuple(to_view(arguments[0], item) for item in node)
     if origin is Mapping:
@@ -86,7 +88,11 @@ def to_view(kind: Any, node: Any) -> Any:
 
 def _fits(kind: Any, node: Any) -> bool:
     if is_dataclass(kind):
-        return isinstance(node, dict) and ("name" not in node or _fits(get_type_hints(kind)["name"], node["name"]))
+        # A choice is known by its name, and a whole config by its task.
+        deciding = [key for key in ("name", "task") if isinstance(node, dict) and key in node]
+        return isinstance(node, dict) and all(_fits(_hints(kind)[key], node[key]) for key in deciding)
+    if get_origin(kind) in (Union, UnionType):
+        return any(_fits(choice, node) for choice in get_args(kind))
     if get_origin(kind) is Literal:
         return node in get_args(kind)
     if get_origin(kind) is tuple:

@@ -84,6 +84,28 @@ class Model:
 
 
 @dataclass(frozen=True)
+class AdapterUse:
+    source: str
+    scale: float
+
+
+@dataclass(frozen=True)
+class Signer:
+    id: str
+    public_key: str
+
+
+@dataclass(frozen=True)
+class HotSwap:
+    manifest: str | None
+    trusted_signers: tuple[Signer, ...]
+    allow_unsigned_local: bool
+    scale: float
+    max_bytes: int
+    timeout_seconds: float
+
+
+@dataclass(frozen=True)
 class AutoBackend:
     name: Auto
 
@@ -308,23 +330,3 @@ class Output:
 
 Backend = AutoBackend | NumpyBackend | WgpuBackend
 Kernels = AutoKernels | NumpyKernels | WgslKernels
-
-
-@dataclass(frozen=True)
-class Config:
-    schema_version: int
-    seed: int
-    task: GenerateTask | StructuredTask | ScoreTask | BenchTask
-    model: Model
-    backend: Backend
-    kernels: Kernels
-    sampling: Sampling | None  # None for a task that draws no tokens; its YAML then has no such section
-    kv_cache: PagedCache | ContiguousCache | TieredCache
-    scheduler: Scheduler
-    speculative: NoSpeculation | NgramSpeculation | DraftSpeculation | None  # None as for `sampling`
-    diagnostics: Diagnostics
-    output: Output
-
-    @property
-    def reference(self) -> str | None:
-        return self.task.reference if self.task.name == "score" else None

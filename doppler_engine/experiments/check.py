@@ -1,6 +1,7 @@
 """What can be known about a valid config without touching the model. Slow imports are made only if needed."""
 
-from doppler_engine.config.views import Config
+from doppler_engine.config.root import Config
+from doppler_engine.config.views import CompletionTask, ScoreTask
 
 
 def check_device(config: Config) -> None:
@@ -19,7 +20,7 @@ def check_input(*configs: Config) -> None:
 
 def _check_records(*configs: Config) -> None:
     """Each prompts file is read once for each way in which it is used."""
-    tasks = [config.task for config in configs if config.task.name != "bench"]
+    tasks = [config.task for config in configs if isinstance(config.task, CompletionTask | ScoreTask)]
     for task in {
         (task.name, task.prompts, getattr(task, "match", None)): task for task in tasks if isinstance(task.prompts, str)
     }.values():
@@ -36,7 +37,9 @@ def _check_forms(*configs: Config) -> None:
 
 
 def _check_references(*configs: Config) -> None:
-    for task in dict.fromkeys(config.task for config in configs if config.task.name == "score" and config.reference):
+    for task in dict.fromkeys(
+        config.task for config in configs if config.task.name == "score" and config.task.reference
+    ):
         from doppler_engine.experiments.reference import reference_run
 
         reference_run(task)

@@ -7,18 +7,16 @@ from itertools import zip_longest
 from pathlib import PurePath
 from typing import Any
 
+from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_sha256
 from doppler_engine.config.tree import to_tree
-from doppler_engine.config.views import Config
 from doppler_engine.experiments.folder import result_line
 from doppler_engine.experiments.receipt import Receipt
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Outcome, Result, Score
 
 OTHER_PROBE_VALUES = "the probes saw other values"
 
 _ABSENT = object()
-# These follow from the log-probabilities, so they may move with them.
-_INEXACT_FIELDS = ("logprobs", "logprob", "top_logprobs", "is_greedy", "kl_divergences", "top1_agreements")
 
 
 def shown(value: Any) -> str:
@@ -111,6 +109,34 @@ def _parting(old: Outcome | None, new: Outcome | None, tolerance: float | None, 
     for name in ("id", "sample", "prompt_token_ids"):
         if before.get(name) != after.get(name):
             return f"where {tree_changes(before.get(name), after.get(name), name)[0]}"
+    if (
+        isinstance(old, Result | Score)
+        and isinstance(new, Result | Score)
+        and (parting := _token_parting(old, new, tolerance, agreement))
+    ):
+        return parting
+    if tolerance is not None:
+        skipped = dict.fromkeys(old.INEXACT)
+        before, after = before | skipped, _drawn_to(before | skipped, after | skipped, tolerance, agreement)
+    changes = tree_changes(before, after)
+    return f"where {changes[0]}" if changes else None
+
+
+def _drawn_to(old: Any, new: Any, tolerance: float, agreement: Agreement) -> Any:
+    """`new`, with each float that is within the tolerance of its counterpart in `old` replaced by that."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {key: _drawn_to(old.get(key), child, tolerance, agreement) for key, child in new.items()}
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        return [_drawn_to(*pair, tolerance, agreement) for pair in zip(old, new, strict=True)]
+    if isinstance(old, float) and isinstance(new, float) and abs(old - new) <= tolerance:
+        agreement.largest_gap = max(agreement.largest_gap, abs(old - new))
+        return old
+    return new
+
+
+def _token_parting(
+    old: Result | Score, new: Result | Score, tolerance: float | None, agreement: Agreement
+) -> str | None:
     gap_at = None
     for index in range(max(len(old.token_ids), len(new.token_ids))):
         if old.token_ids[index : index + 1] != new.token_ids[index : index + 1]:
@@ -120,14 +146,10 @@ def _parting(old: Outcome | None, new: Outcome | None, tolerance: float | None, 
         agreement.largest_gap = max(agreement.largest_gap, abs(first - second))
         if abs(first - second) > (tolerance or 0) and not gap_at:
             gap_at = f"at token {index} {_token(old, index)}: log-probability {first!r} -> {second!r}"
-    if gap_at:
-        return gap_at
-    skipped = dict.fromkeys(() if tolerance is None else _INEXACT_FIELDS)
-    changes = tree_changes(before | skipped, after | skipped)
-    return f"where {changes[0]}" if changes else None
+    return gap_at
 
 
-def _token(outcome: Outcome, index: int) -> str:
+def _token(outcome: Result | Score, index: int) -> str:
     if index >= len(outcome.token_ids):
         return "the end"
     return f"{shown(outcome.token_texts[index])} ({outcome.token_ids[index]})"

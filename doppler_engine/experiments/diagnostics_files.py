@@ -30,9 +30,10 @@ log = logging.getLogger(__name__)
 class _ProbeSink(ABC):
     """Turns each sample's readings into bytes."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer | None) -> None:
         self._caught: dict[str, int] = {}
-        observer.on_readings = self._add
+        if observer:
+            observer.on_readings = self._add
 
     def _add(self, names: dict[str, Any], readings: Iterable[Reading]) -> None:
         tensors: dict[str, Any] = {}
@@ -58,7 +59,7 @@ class _ProbeSink(ABC):
 class ProbeDigest(_ProbeSink):
     """The receipt's `probes_sha256`, with nothing written."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer | None) -> None:
         super().__init__(observer)
         self._records = hashlib.sha256()
         self._has_records = False
@@ -79,7 +80,7 @@ class ProbeDigest(_ProbeSink):
 class DiagnosticsFiles(_ProbeSink):
     """A run that fails keeps what was seen so far, which is often the point."""
 
-    def __init__(self, folder: Path, observer: Observer, device: str) -> None:
+    def __init__(self, folder: Path, observer: Observer | None, device: str) -> None:
         super().__init__(observer)
         self._folder = folder
         self._observer = observer
@@ -104,7 +105,7 @@ class DiagnosticsFiles(_ProbeSink):
                 partial.rename(self._folder / PROBE_RECORDS)
 
     def write_trace(self) -> None:
-        if steps := self._observer.trace:
+        if self._observer and (steps := self._observer.trace):
             events = [event for step in steps for event in _events(step, steps[0].timings[0].start)]
             about = {"format_version": DIAGNOSTICS_VERSION, "device": self._device}
             write_text(self._folder / TRACE, json.dumps({"traceEvents": events, "otherData": about}))

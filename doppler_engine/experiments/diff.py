@@ -16,7 +16,7 @@ def diff_runs(old: StoredRun, new: StoredRun) -> Diff:
     """Two runs are the same if their configs, files and results are. Speeds and devices are shown, but do not count."""
     agreement = compare.compare_results(old.results(), new.results(), None)
     edited = [f"{run.path / name} was edited after its run" for run in (old, new) for name in run.edited_files()]
-    same_probes = old.config.diagnostics.probes == new.config.diagnostics.probes
+    same_probes = old.probes == new.probes
     probes_differ = same_probes and old.receipt["probes_sha256"] != new.receipt["probes_sha256"]
     sections = {
         "config": compare.config_changes(old.config, new.config),

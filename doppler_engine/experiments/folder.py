@@ -1,5 +1,6 @@
 """A run folder: its files' names, writing one, and reading one."""
 
+import dataclasses
 import hashlib
 import json
 import os
@@ -12,12 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.artifacts.digests import file_sha256
+from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.config.load import load_config
+from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.save import config_sha256
-from doppler_engine.config.views import Config
+from doppler_engine.config.views import Probe
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.experiments.files import read_stored, writing
-from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult
+from doppler_engine.runtime.results import Outcome
+from doppler_engine.tasks.catalog import OUTCOMES
 
 CONFIG = "config.yaml"
 RESULTS = "results.jsonl"
@@ -35,6 +39,8 @@ RESULTS_VERSION = 1
 METRICS_VERSION = 1
 DIAGNOSTICS_VERSION = 1
 
+_OUTCOME_BY_FIELDS = {frozenset(field.name for field in dataclasses.fields(kind)): kind for kind in OUTCOMES}
+
 
 def output_path(config: Config, parent: str) -> Path:
     """Where `output.dir` points. It is refused if it is in use."""
@@ -50,6 +56,10 @@ def output_path(config: Config, parent: str) -> Path:
     except OSError as error:
         raise refuse("output.dir", f"cannot use {path}: {error.strerror}") from error
     return path
+
+
+def probes_of(config: Config) -> tuple[Probe, ...]:
+    return config.diagnostics.probes if isinstance(config, InferenceConfig) else ()
 
 
 def probe_tensor_file(folder: Path, number: int) -> Path:
@@ -80,9 +90,8 @@ def read_results(path: Path) -> Iterator[Outcome]:
             for number, line in enumerate(file, start=1):
                 try:
                     fields = json.loads(line)
-                    kind = StructuredResult if "output" in fields else Result if "finish_reason" in fields else Score
-                    outcome = kind(**fields)
-                except (ValueError, TypeError) as error:
+                    outcome = _OUTCOME_BY_FIELDS[frozenset(fields)](**fields)
+                except (KeyError, ValueError, TypeError) as error:
                     raise InputError(f"{path}, line {number} is damaged") from error
                 yield outcome
     except OSError as error:
@@ -136,15 +145,22 @@ class StoredRun:
     def metrics(self) -> dict[str, Any]:
         return read_stored(self.path / METRICS, "metrics.json", METRICS_VERSION)
 
+    @property
+    def probes(self) -> tuple[Probe, ...]:
+        return probes_of(self.config)
+
     def results(self) -> Iterator[Outcome]:
         return read_results(self.path / RESULTS)
 
     def edited_files(self) -> list[str]:
         """Those of the folder's own files that no longer match the receipt."""
-        digests = {
+        digests: dict[str, tuple[str | None, str | None]] = {
             CONFIG: (config_sha256(self.config), self.receipt["config_sha256"]),
             RESULTS: (file_sha256(self.path / RESULTS), self.receipt["results_sha256"]),
             METRICS: (file_sha256(self.path / METRICS), self.receipt["metrics_sha256"]),
             f"{PROBE_TENSORS}*": (probes_sha256(self.path), self.receipt["probes_sha256"]),
         }
+        for name, digest in self.receipt["outputs"].items():
+            path = self.path / inside_name(name, self.path / RECEIPT)
+            digests[name] = file_sha256(path) if path.is_file() else None, digest
         return [name for name, (now, then) in digests.items() if now != then]

@@ -1,7 +1,6 @@
 """receipt.json: the digests, versions, device and decisions behind a run's results."""
 
 import platform
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import cache
@@ -10,9 +9,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from doppler_engine.artifacts.digests import Digests, file_sha256
-from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
+from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_sha256
-from doppler_engine.config.views import Config
 from doppler_engine.experiments.folder import (
     DIAGNOSTICS_VERSION,
     METRICS,
@@ -22,23 +20,13 @@ from doppler_engine.experiments.folder import (
     RESULTS_VERSION,
     probes_sha256,
 )
-from doppler_engine.runtime.checkpoint_text import given_files
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.setup import Setup
+from doppler_engine.tasks.task import Loaded, Task
 from doppler_engine.version import __version__
 
 Receipt = dict[str, Any]
 
-_TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
 
-
-def files_read(requested: Config, setup: Setup, input_files: Iterable[Path], digests: Digests) -> list[dict[str, Any]]:
-    roles = dict.fromkeys(sorted(setup.draft.checkpoint.files_read) if setup.draft else (), "draft")
-    roles |= {
-        path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in sorted(setup.checkpoint.files_read)
-    }
-    roles |= dict.fromkeys(given_files(requested.model).values(), "tokenizer")
-    roles |= dict.fromkeys(input_files, "input")
+def described_files(roles: dict[Path, str], digests: Digests) -> list[dict[str, Any]]:
     with ThreadPoolExecutor() as pool:
         sums = list(pool.map(digests.of, roles))
     return [
@@ -47,13 +35,12 @@ def files_read(requested: Config, setup: Setup, input_files: Iterable[Path], dig
     ]
 
 
-def open_receipt(requested: Config, model: LoadedModel, files: list[dict[str, Any]]) -> Receipt:
+def open_receipt(requested: Config, task: Task, loaded: Loaded, files: list[dict[str, Any]]) -> Receipt:
     """Made when a run starts, so that its digests are of the files as they were read."""
-    setup, plan = model.setup, model.plan
     return {
         "format_version": RECEIPT_VERSION,
         "formats": {
-            "config": setup.config.schema_version,
+            "config": task.config.schema_version,
             "results": RESULTS_VERSION,
             "metrics": METRICS_VERSION,
             "diagnostics": DIAGNOSTICS_VERSION,
@@ -62,22 +49,25 @@ def open_receipt(requested: Config, model: LoadedModel, files: list[dict[str, An
         "error": None,
         "started": _now(),
         "finished": None,
-        "config_sha256": config_sha256(setup.config),
+        "config_sha256": config_sha256(task.config),
         "requested_sha256": config_sha256(requested),
         "results_sha256": None,
         "metrics_sha256": None,
         "probes_sha256": None,
+        "outputs": dict.fromkeys(task.outputs, ""),
         "files": files,
-        "kernels": dict(sorted(plan.kernel_digests.items())),
+        "kernels": dict(sorted(loaded.kernel_digests.items())),
         "packages": _packages(),
-        "device": {"name": plan.device.name, "driver": plan.device.driver, "platform": platform.platform()},
-        "decisions": setup.decisions.made,
+        "device": {"name": loaded.device.name, "driver": loaded.device.driver, "platform": platform.platform()},
+        "decisions": task.decisions.made,
     }
 
 
 def completed(receipt: Receipt, folder: Path) -> Receipt:
     digests = {"results_sha256": file_sha256(folder / RESULTS), "metrics_sha256": file_sha256(folder / METRICS)}
-    return receipt | {"status": "complete", "finished": _now(), **digests, "probes_sha256": probes_sha256(folder)}
+    outputs = {name: file_sha256(folder / name) for name in receipt["outputs"]}
+    further = {"probes_sha256": probes_sha256(folder), "outputs": outputs}
+    return receipt | {"status": "complete", "finished": _now(), **digests, **further}
 
 
 def broken_off(receipt: Receipt, status: Literal["failed", "interrupted"], error: str) -> Receipt:

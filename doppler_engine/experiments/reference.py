@@ -8,13 +8,15 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.views import Diagnostics, ScoreTask
 from doppler_engine.errors import ConfigError, InputError, refuse
 from doppler_engine.experiments import compare
 from doppler_engine.experiments.folder import CONFIG, RESULTS, StoredRun
-from doppler_engine.experiments.receipt import Receipt, files_read
+from doppler_engine.experiments.receipt import Receipt, described_files
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.residence import Residence
+from doppler_engine.runtime.results import Score
 from doppler_engine.runtime.setup import Setup, prepare
 from doppler_engine.tasks.divergence import refuse_other_vocabulary
 from doppler_engine.tasks.score import ScoreTexts
@@ -30,11 +32,13 @@ class Reference:
     def __init__(self, own: Setup, task: ScoreTask, residence: Residence) -> None:
         self._run = run = reference_run(task)
         self._residence = residence
+        assert isinstance(run.config, InferenceConfig)
         with _refusing(run.path):
             # With this run's task it scores these windows, gives its logits, and loads no reference of its own.
             self._setup = prepare(replace(run.config, task=task, diagnostics=_UNWATCHED), residence)
             self._setup.graph()  # so that the weights' files count as read
-            files = files_read(run.config, self._setup, (run.path / CONFIG, run.path / RESULTS), residence.digests)
+            roles = self._setup.files() | dict.fromkeys((run.path / CONFIG, run.path / RESULTS), "input")
+            files = described_files(roles, residence.digests)
             if changes := compare.file_changes(_of_model(run.receipt["files"]), _of_model(files)):
                 raise InputError(f"its model is not the one that ran: {'; '.join(changes)}")
             refuse_other_vocabulary(own, self._setup)
@@ -73,12 +77,12 @@ def reference_run(task: ScoreTask) -> StoredRun:
 
 
 def _of_model(files: list[dict[str, Any]]) -> Receipt:
-    return {"files": [file for file in files if file["role"] in ("model", "tokenizer")]}
+    return {"files": [file for file in files if file["role"] in ("model", "tokenizer", "adapter")]}
 
 
 def _refuse_other_tokens(texts: ScoreTexts, run: StoredRun) -> None:
     for item, line in zip_longest(texts.items(), run.results()):
-        if not (item and line):
+        if not (item and isinstance(line, Score)):
             problem = f"only {'this run' if item else 'it'} has the record {(item or line).id!r}"
         elif (item.token_ids, item.first_scored) != (line.token_ids, sum(each is None for each in line.logprobs)):
             problem = f"record {item.id!r} differs"

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from doppler_engine.bundled import CONF
 from doppler_engine.config.load import load_config
-from doppler_engine.config.views import Config
+from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments import compare
 from doppler_engine.experiments.diagnostics_files import ProbeDigest
-from doppler_engine.experiments.folder import CONFIG, StoredRun
+from doppler_engine.experiments.folder import CONFIG, StoredRun, probes_of
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
 from doppler_engine.experiments.workbench import Ready, Workbench
 from doppler_engine.runtime.devices import adapters
@@ -55,17 +55,17 @@ def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict
     try:
         ready = bench.ready(_config(run, options.overrides))
         changed += compare.file_changes(run.receipt, ready.receipt)
-        config = ready.model.setup.config
+        config = ready.task.config
         notes = compare.config_changes(run.config, config) + compare.surroundings_changes(run.receipt, ready.receipt)
         tolerance = _tolerance(run, ready, options.tolerance)
         stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
         # The probes have one digest, which says nothing of one sample or of another device.
-        is_alike = tolerance is None and not wanted and config.diagnostics.probes == run.config.diagnostics.probes
-        probes = ProbeDigest(ready.model.observer) if is_alike else None
+        is_alike = tolerance is None and not wanted and probes_of(config) == run.probes
+        probes = ProbeDigest(ready.observer) if is_alike else None
         agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)
         if probes and probes.sha256() != run.receipt["probes_sha256"]:
             changed.append(compare.OTHER_PROBE_VALUES)
-        elif not probes and run.config.diagnostics.probes:
+        elif not probes and run.probes:
             notes.append("what the probes saved was not compared")
     except DopplerError as error:
         # A changed file may be the very reason why nothing loads.
@@ -79,7 +79,8 @@ def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict
     count = f"{agreement.samples} sample{'s' * (agreement.samples != 1)}"
     if agreement.is_exact:
         return Verdict(True, f"identical ({count})", notes)
-    gap = f"log-probabilities within {agreement.largest_gap:.1e}, of {tolerance:g} allowed"
+    what = "log-probabilities" if isinstance(config, InferenceConfig) else "values"
+    gap = f"{what} within {agreement.largest_gap:.1e}, of {tolerance:g} allowed"
     return Verdict(True, f"agrees on another device or kernels ({count}; {gap})", notes)
 
 
@@ -94,11 +95,12 @@ def _config(run: StoredRun, overrides: Sequence[str]) -> Config:
 
 def _tolerance(run: StoredRun, ready: Ready, given: float | None) -> float | None:
     """None where the same bits are promised."""
-    config = ready.model.setup.config
+    config = ready.task.config
     same_device = all(run.receipt["device"][key] == ready.receipt["device"][key] for key in ("name", "driver"))
     if same_device and config.kernels == run.config.kernels:
         return None
-    return given if given is not None else float(read_yaml(CONF / "replay.yaml")["tolerance"][config.kv_cache.dtype])
+    kind = config.kv_cache.dtype if isinstance(config, InferenceConfig) else config.task.name
+    return given if given is not None else float(read_yaml(CONF / "replay.yaml")["tolerance"][kind])
 
 
 def _wanted(run: StoredRun, sample: str | None) -> range | None:
@@ -113,5 +115,5 @@ def _wanted(run: StoredRun, sample: str | None) -> range | None:
 
 
 def _rerun(ready: Ready, wanted: range | None) -> Iterator[Outcome]:
-    events = ready.task.run(ready.model, wanted or range(ready.task.sample_count))
+    events = ready.task.run(wanted or range(ready.task.sample_count), None)
     return (event for event in events if not isinstance(event, str))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.config.load import revalidate
+from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_yaml
-from doppler_engine.config.views import Config, Output
+from doppler_engine.config.views import Output
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import folder
 from doppler_engine.experiments.diagnostics_files import DiagnosticsFiles
@@ -17,9 +18,7 @@ from doppler_engine.experiments.files import write_json, write_text
 from doppler_engine.experiments.host_memory import PeakMemory
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
 from doppler_engine.experiments.workbench import Ready, Workbench
-from doppler_engine.runtime.meter import acceptance
 from doppler_engine.runtime.results import Outcome
-from doppler_engine.tasks.figures import figures
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Run:
 
     @cached_property
     def results(self) -> list[Any]:
-        """`Result` objects or, for task=score, `Score` objects."""
+        """An object for each line, with its fields: a `Result`, or for task=score a `Score`, and so on."""
         return list(folder.read_results(self.dir / folder.RESULTS))
 
 
@@ -63,12 +62,13 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
         ready = bench.ready(replace(config, output=Output(str(path))))
         kept = salvage(ready.receipt)
         with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
-            diagnostics = DiagnosticsFiles(path, ready.model.observer, ready.model.plan.device.name)
+            device = ready.receipt["device"]["name"]
+            diagnostics = DiagnosticsFiles(path, ready.observer, device)
             try:
                 write_json(path / folder.PARTIAL_RECEIPT, ready.receipt)
-                write_text(path / folder.CONFIG, config_yaml(ready.model.setup.config))
-                watcher.started(ready.model.plan.device.name, ready.task.sample_count, path)
-                for event in ready.task.run(ready.model, range(kept, ready.task.sample_count)):
+                write_text(path / folder.CONFIG, config_yaml(ready.task.config))
+                watcher.started(device, ready.task.sample_count, path)
+                for event in ready.task.run(range(kept, ready.task.sample_count), path):
                     if isinstance(event, str):
                         watcher.text(event)
                     else:
@@ -101,19 +101,10 @@ def _close_with(path: Path, receipt: Receipt) -> None:
 
 
 def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[str, Any]:
-    model, memory = ready.model, ready.model.memory
     return {
         "format_version": folder.METRICS_VERSION,
         "samples": ready.task.sample_count,
-        **({} if model.setup.config.task.name == "bench" else figures(folder.read_results(path / folder.RESULTS))),
-        **(work := ready.task.work_done(model)),
-        **acceptance(work),
-        **model.observer.expert_load.figures(),
+        **ready.task.metrics(folder.read_results(path / folder.RESULTS)),
         "resumed_samples": kept,
-        "load_seconds": model.load_seconds,
-        "weights_reused": model.weights_reused,
-        "weight_bytes": memory.weight_bytes,
-        "cache_bytes": memory.cache_bytes,
-        "peak_device_bytes": memory.device_bytes,
         "peak_host_bytes": peak_host_bytes,
     }

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
-from doppler_engine.config.views import CompletionTask, Config
+from doppler_engine.config.root import Config
 from doppler_engine.experiments.compare import changed_file
-from doppler_engine.experiments.receipt import Receipt, files_read, open_receipt
+from doppler_engine.experiments.receipt import Receipt, described_files, open_receipt
 from doppler_engine.experiments.reference import Reference
-from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.diagnostics.observer import Observer
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.setup import Setup, prepare
-from doppler_engine.tasks.bench import Bench
-from doppler_engine.tasks.generate import Generate
+from doppler_engine.tasks.catalog import make_task
 from doppler_engine.tasks.score import ScoreTexts
 from doppler_engine.tasks.task import Task
 
@@ -24,7 +22,7 @@ IS_MISSING = "is missing"
 @dataclass(frozen=True)
 class Ready:
     task: Task
-    model: LoadedModel
+    observer: Observer | None
     receipt: Receipt
 
 
@@ -36,20 +34,19 @@ class Workbench:
 
     def ready(self, config: Config) -> Ready:
         """Check everything, then load."""
-        setup = prepare(config, self.residence)
-        task = _make_task(setup)
-        reference = self._reference(setup)
-        model = LoadedModel(setup, self.residence)
-        files = files_read(config, setup, task.input_files, self.digests)
+        task = make_task(config, self.residence)
+        reference = self._reference(task)
+        loaded = task.load(self.residence)
+        files = described_files(loaded.files, self.digests)
         if reference and isinstance(task, ScoreTexts):
             task.reference = reference.load()
             own = {file["path"] for file in files}
             files += [file for file in reference.files if file["path"] not in own]
-        return Ready(task, model, open_receipt(config, model, files))
+        return Ready(task, loaded.observer, open_receipt(config, task, loaded, files))
 
-    def _reference(self, setup: Setup) -> Reference | None:
-        if (task := setup.config.task).name == "score" and task.reference:
-            return Reference(setup, task, self._reference_residence)
+    def _reference(self, task: Task) -> Reference | None:
+        if isinstance(task, ScoreTexts) and task.config.task.name == "score" and task.config.task.reference:
+            return Reference(task.setup, task.config.task, self._reference_residence)
         self._reference_residence.close()
         return None
 
@@ -74,10 +71,3 @@ class Workbench:
     def close(self) -> None:
         self.residence.close()
         self._reference_residence.close()
-
-
-def _make_task(setup: Setup) -> Task:
-    settings = setup.config.task
-    if isinstance(settings, CompletionTask):
-        return Generate(setup, settings)
-    return ScoreTexts(setup, settings) if settings.name == "score" else Bench(setup, settings)

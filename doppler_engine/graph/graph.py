@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis, Cache, Columns, Norm, Projection, Stack, State, Value
+from doppler_engine.graph.parts import Axis, Cache, Columns, Norm, Projection, Site, Stack, State, Value
 
 T = TypeVar("T", bound=ops.Op)
 
@@ -28,6 +28,10 @@ class Graph:
 
     def each(self, kind: type[T]) -> list[T]:
         return [op for op in self.ops if isinstance(op, kind)]
+
+    @property
+    def sites(self) -> dict[Site, Projection]:
+        return {part.site: part for op in self.each(ops.Product) for part in op.stacks[0] if part.site}
 
     @property
     def caches(self) -> list[Cache]:

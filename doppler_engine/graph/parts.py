@@ -33,11 +33,24 @@ class Columns:
 
 
 @dataclass(frozen=True)
+class Site:
+    """Where an adapter can attach. Of every `parts` runs of `run` outputs of its module, the projection is one."""
+
+    layer: int
+    role: str
+    module: str
+    parts: int
+    part: int
+    run: int
+
+
+@dataclass(frozen=True)
 class Projection:
     """y = x @ weight.T + bias"""
 
     weight: Tensor
     bias: Tensor | None
+    site: Site | None = None
 
     @property
     def outputs(self) -> int:

@@ -11,7 +11,7 @@ from doppler_engine.artifacts import views
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.errors import InputError
-from doppler_engine.graph.parts import Norm, Projection, Stack
+from doppler_engine.graph.parts import Norm, Projection, Site, Stack
 from doppler_engine.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,15 @@ class Weights:
         return Norm(self.tensor(role, width), spec.gain_offset, bias, spec.eps)
 
     def projection(self, role: str, outputs: int, inputs: int, bias: bool) -> Projection:
-        return Projection(self.tensor(role, outputs, inputs), self.bias(role, outputs) if bias else None)
+        weight = self.tensor(role, outputs, inputs)
+        return Projection(weight, self.bias(role, outputs) if bias else None, self._site(role, outputs))
+
+    def _site(self, role: str, outputs: int) -> Site | None:
+        """Adapters attach neither to experts nor to the head."""
+        if self._experts or "layer" not in self._fields or not (place := self._find(role)):
+            return None
+        module = self._name(place, "")
+        return Site(int(self._fields["layer"]), role, module, place.parts, place.part, place.run or outputs)
 
     def stack(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> Stack:
         return tuple(self.projection(role, width, inputs, bias) for role, width in outputs.items())

@@ -9,6 +9,7 @@ from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Plan
 from doppler_engine.backends.step import Draws
 from doppler_engine.errors import MigrationError, RunError
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.diagnostics.observer import Observer
 from doppler_engine.runtime.meter import Meter
 from doppler_engine.runtime.sample import R, Sample
@@ -19,6 +20,7 @@ from doppler_engine.runtime.steps import ScheduledStep
 
 # Finished samples wait for earlier ones. This many for each slot keep the batch full and memory flat.
 _WINDOW_PER_SLOT = 64
+_IDLE_ADAPTATIONS = 32  # that stay on the device for later samples
 
 
 class Batcher:
@@ -32,6 +34,7 @@ class Batcher:
         self._in_flight: deque[ScheduledStep] = deque()
         self._dropped: list[Sample[Any]] = []
         self._unusable: str | None = None
+        self._held: dict[bytes, Adaptation] = {}
         self.meter = Meter()
 
     def run(self, samples: Iterable[Sample[R]]) -> Iterator[str | R]:
@@ -44,8 +47,7 @@ class Batcher:
                 while not window or (len(self._scheduler.waiting) < slots and len(window) < slots * _WINDOW_PER_SLOT):
                     if (sample := next(source, None)) is None:
                         break
-                    self._samples[sample.sequence] = sample
-                    self._scheduler.add(sample.sequence)
+                    self._add(sample)
                     window.append(sample)
                 if not window:
                     break
@@ -83,6 +85,20 @@ class Batcher:
 
     def stop(self, reason: str) -> None:
         self._unusable = reason
+
+    def hold(self, adaptations: Iterable[Adaptation | None]) -> None:
+        """Have the plan hold these and those of unfinished samples, and free the rest. A failure changes nothing."""
+        needed = [*(sequence.adaptation for sequence in self._samples), *adaptations]
+        wanted = {adaptation.digest: adaptation for adaptation in needed if adaptation}
+        if wanted.keys() != self._held.keys():
+            self._plan.hold(list(wanted.values()))
+            self._held = wanted
+
+    def _add(self, sample: Sample[Any]) -> None:
+        if (adaptation := sample.sequence.adaptation) and adaptation.digest not in self._held:
+            self.hold([*list(self._held.values())[-_IDLE_ADAPTATIONS:], adaptation])
+        self._samples[sample.sequence] = sample
+        self._scheduler.add(sample.sequence)
 
     def _end(self, sample: Sample[Any]) -> None:
         self._scheduler.end(sample.sequence)

@@ -8,7 +8,7 @@ import numpy as np
 from doppler_engine.artifacts.random_checkpoint import random_matrix
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.interface import Backend
-from doppler_engine.config import views
+from doppler_engine.config.root import Config
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import Projection
@@ -24,7 +24,7 @@ _PROMPT_TOKENS = 256
 _measured: dict[object, float] = {}
 
 
-def measure_ratio(config: views.Config) -> float:
+def measure_ratio(config: Config) -> float:
     """FLOP/s of the tiled product over bytes/s of the row product. A process measures each device once."""
     if (key := (config.backend, config.kernels)) not in _measured:
         with closing(open_backend(config)) as backend:
@@ -50,7 +50,7 @@ def _rate(backend: Backend, token_class: TokenClass) -> float:
         scoring=False,
         traced=False,
     )
-    share = Share(Sequence([], None, 0, [], slot=0), range(tokens), range(tokens), 0, 0, 0, {})
+    share = Share(Sequence([], None, 0, [], None, slot=0), range(tokens), range(tokens), 0, 0, 0, {})
     step = build_step(token_class, [share], np.zeros((1, 1, 1), np.int64), has_state=False).step
     for side in _SIDES:
         matrix, graph = random_matrix(side, side), Builder()

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 import psutil
 
@@ -10,6 +10,7 @@ from doppler_engine.backends.interface import Backend
 from doppler_engine.config import views
 from doppler_engine.config.cross_checks import KERNELS_OF_BACKEND
 from doppler_engine.config.load import bundled_choice
+from doppler_engine.config.root import Config
 from doppler_engine.errors import refuse
 from doppler_engine.runtime.decisions import Decisions
 
@@ -25,9 +26,10 @@ class Worker(NamedTuple):
 
 
 ONLY_WORKER = Worker(0, 1)
+C = TypeVar("C", bound=Config)
 
 
-def resolve_device(config: views.Config, decisions: Decisions, worker: Worker) -> views.Config:
+def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
     """The config with a concrete backend and kernels that the device can run."""
     backend: views.NumpyBackend | views.WgpuBackend
     kernels = config.kernels
@@ -45,7 +47,7 @@ def resolve_device(config: views.Config, decisions: Decisions, worker: Worker) -
             backend = replace(backend, threads=threads)
         if kernels.name == "auto":
             kernels = bundled_choice("kernels", decisions.note("kernels", "numpy", "for the CPU"), views.Kernels)
-        return replace(config, backend=backend, kernels=kernels)
+        return _on_device(config, backend, kernels)
 
     adapter = _adapter(backend)
     if backend.adapter == "auto":
@@ -63,10 +65,14 @@ def resolve_device(config: views.Config, decisions: Decisions, worker: Worker) -
     assert isinstance(kernels, views.WgslKernels)
     if lacking := sorted(set(kernels.requires) - adapter.features):
         raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
-    return replace(config, backend=backend, kernels=kernels)
+    return _on_device(config, backend, kernels)
 
 
-def open_backend(config: views.Config) -> Backend:
+def _on_device(config: C, backend: views.Backend, kernels: views.Kernels) -> C:
+    return cast(C, replace(cast(Config, config), backend=backend, kernels=kernels))
+
+
+def open_backend(config: Config) -> Backend:
     """For a config that `resolve_device` has made concrete."""
     match config.backend, config.kernels:
         case views.NumpyBackend(threads=int(threads)), views.NumpyKernels() as cpu_kernels:

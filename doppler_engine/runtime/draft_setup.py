@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.backends.capacity import Capacity
-from doppler_engine.config.views import Config, DraftSpeculation, Model
+from doppler_engine.config.root import InferenceConfig
+from doppler_engine.config.views import DraftSpeculation, Model
 from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.decoder import build_decoder
@@ -26,15 +27,17 @@ class DraftSetup:
         return build_decoder(self.spec, Weights(self.checkpoint, self.layout, self.spec), capacity.positions, False)
 
 
-def draft_model(config: Config, settings: DraftSpeculation) -> Model:
+def draft_model(config: InferenceConfig, settings: DraftSpeculation) -> Model:
     """As a `model` section. A tokenizer that the config gives stands for both models."""
     return replace(config.model, **vars(settings.draft))
 
 
-def prepare_draft(config: Config, settings: DraftSpeculation, tokenizer: Tokenizer, residence: Residence) -> DraftSetup:
+def prepare_draft(
+    config: InferenceConfig, settings: DraftSpeculation, tokenizer: Tokenizer, residence: Residence
+) -> DraftSetup:
     model = draft_model(config, settings)
     try:
-        checkpoint = residence.checkpoint(replace(config, model=model))
+        checkpoint = residence.checkpoint(model, config.seed)
         spec, layout = read_architecture(text_settings(checkpoint.json("config.json")), model.ignore_settings)
         own_tokenizer = load_tokenizer(model, checkpoint)
     except ConfigError as error:

@@ -1,12 +1,21 @@
 """The public face of a loaded model."""
 
+import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Self
 
-from doppler_engine.config.views import CompletionTask, Config
+from doppler_engine.artifacts.adapters.sources import open_adapter
+from doppler_engine.config.load import revalidate
+from doppler_engine.config.paths import absolute
+from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.views import CompletionTask
 from doppler_engine.errors import InputError, RunError, refuse
+from doppler_engine.runtime.adapters import AdapterSet
 from doppler_engine.runtime.completions import completion_maker
+from doppler_engine.runtime.hot_swap import HotSwapper
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.prompts import Prompt, prepare_prompt
 from doppler_engine.runtime.records import PROMPT_RECORD, Record, located
@@ -23,22 +32,53 @@ class Engine:
     """
 
     def __init__(self, config: Config) -> None:
+        revalidate(config)
         with ExitStack() as resources:
             residence = resources.enter_context(closing(Residence()))
-            setup = prepare(config, residence)
-            if not isinstance(task := setup.config.task, CompletionTask):
-                raise refuse("task", f"an Engine needs task=generate or structured; run task={task.name} with run()")
+            if not isinstance(config, InferenceConfig) or not isinstance(config.task, CompletionTask):
+                problem = f"an Engine needs task=generate or structured; run task={config.task.name} with run()"
+                raise refuse("task", problem)
             if config.diagnostics.probes or config.diagnostics.trace:
                 raise refuse("diagnostics", "probes and traces are saved in a run folder; use run()")
-            self._task = task
+            setup = prepare(config, residence)
+            assert isinstance(setup.config.task, CompletionTask)
+            self._task = setup.config.task
             self._completion = completion_maker(setup)
             self._model = LoadedModel(setup, residence)
+            self._swapper = HotSwapper(config.hot_swap, self._model) if config.hot_swap else None
+            if config.hot_swap and config.hot_swap.manifest:
+                self.hot_swap(config.hot_swap.manifest)
             self._resources = resources.pop_all()
 
     @property
-    def config(self) -> Config:
+    def config(self) -> InferenceConfig:
         """The config, with each `auto` of the model and device replaced by what was chosen."""
         return self._model.setup.config
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of those that are loaded. All apply to a prompt, unless its record lists some in `adapters`."""
+        return list(self._model.setup.adapters.named)
+
+    def load_adapter(self, source: str | os.PathLike[str], scale: float, name: str | None = None) -> str:
+        """Returns its name. It takes the place of an adapter of that name; running samples keep the old one."""
+        if isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale):
+            raise InputError(f"an adapter's scale must be a finite number, not {scale!r}")
+        adapter = open_adapter(absolute("source", os.fspath(source), Path.cwd()))
+        name = adapter.name if name is None else name
+        self._model.use_adapters(AdapterSet(self._model.setup.adapters.named | {name: (adapter, scale)}))
+        return name
+
+    def unload_adapter(self, name: str) -> None:
+        loaded = self._model.setup.adapters
+        loaded.refuse_unknown([name])
+        self._model.use_adapters(AdapterSet({other: each for other, each in loaded.named.items() if other != name}))
+
+    def hot_swap(self, manifest: str | os.PathLike[str]) -> list[str]:
+        """Check a manifest at a path or URL, then put its adapters in place of the last one's. Returns their names."""
+        if not self._swapper:
+            raise refuse("hot_swap", "is missing; add hot_swap=signed, with your hot_swap.trusted_signers")
+        return self._swapper.apply(self._swapper.fetch(absolute("manifest", os.fspath(manifest), Path.cwd())))
 
     def generate(self, prompts: Iterable[str | Record]) -> list[Result]:
         """`task.samples` results for each prompt, in order."""

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.config import views
+from doppler_engine.config.root import InferenceConfig
 from doppler_engine.runtime.device_ratio import measure_ratio
 
 
-def decide_gating(config: views.Config, gating: views.Gating) -> Iterator[tuple[str, float | None, str]]:
+def decide_gating(config: InferenceConfig, gating: views.Gating) -> Iterator[tuple[str, float | None, str]]:
     """The fields of `gating` that change when it is resolved, with their values and reasons."""
     if gating.mode != "auto":
         for name in ("min_alu_bw_ratio", "alu_bw_ratio"):
@@ -17,7 +18,7 @@ def decide_gating(config: views.Config, gating: views.Gating) -> Iterator[tuple[
         yield "alu_bw_ratio", measure_ratio(config), "FLOP per byte, measured on this device"
 
 
-def gate_verdict(config: views.Config) -> tuple[str, str]:
+def gate_verdict(config: InferenceConfig) -> tuple[str, str]:
     """What `auto` comes to in a resolved config, and why."""
     assert config.kv_cache.name == "tiered"
     gating = config.kv_cache.tiering.gating
@@ -25,7 +26,7 @@ def gate_verdict(config: views.Config) -> tuple[str, str]:
     return verdict, f"{gating.alu_bw_ratio} FLOP per byte {relation} the minimum of {gating.min_alu_bw_ratio}"
 
 
-def compression_of(config: views.Config) -> Compression | None:
+def compression_of(config: InferenceConfig) -> Compression | None:
     """For a resolved config."""
     cache = config.kv_cache
     if cache.name != "tiered" or not _is_open(cache.tiering.gating):

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.config.load import stored_config
+from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.tree import to_tree
-from doppler_engine.config.views import Config
 from doppler_engine.errors import ConfigError, Fault
 
 _HEAD = "structured_json_head"
 _KEYS = (("sampling", "max_tokens"), ("sampling", "temperature"), ("task", "max_output_chars"))
 
 
-def left_to_json_head(config: Config, checkpoint: Checkpoint) -> Iterator[tuple[str, str, int | float, str]]:
+def left_to_json_head(config: InferenceConfig, checkpoint: Checkpoint) -> Iterator[tuple[str, str, int | float, str]]:
     """The section, name, value and reason of each such setting that is `auto`."""
     tree = to_tree(config)
     left = [(section, name) for section, name in _KEYS if tree.get(section, {}).get(name) == "auto"]

@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
-def prefix_keys(prompt: Sequence[int], page_size: int) -> list[bytes]:
-    """A key for each whole page of a prompt. It covers all tokens up to the page's end."""
-    keys, running = [], hashlib.sha256()
+def prefix_keys(prompt: Sequence[int], page_size: int, adapters_digest: bytes) -> list[bytes]:
+    """A key for each whole page of a prompt. It covers the adapters, and all tokens up to the page's end."""
+    keys, running = [], hashlib.sha256(adapters_digest.ljust(32))
     for start in range(0, len(prompt) - page_size + 1, page_size):
         running.update(struct.pack(f"<{page_size}I", *prompt[start : start + page_size]))
         keys.append(running.digest())

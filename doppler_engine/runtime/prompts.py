@@ -5,6 +5,7 @@ from typing import Any
 
 from doppler_engine.config.views import CompletionTask
 from doppler_engine.errors import InputError
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.records import Record
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.text.chat import Message
@@ -19,6 +20,7 @@ class Prompt:
     stream: int
     expected: Expected | None
     metadata: Any
+    adaptation: Adaptation | None
 
 
 def prepare_prompt(setup: Setup, task: CompletionTask, record: Record, index: int) -> Prompt:
@@ -32,7 +34,8 @@ def prepare_prompt(setup: Setup, task: CompletionTask, record: Record, index: in
             f"the prompt has {len(token_ids)} tokens, which leaves no room in kv_cache.max_seq_len={context}"
         )
     stream = int(record.get("stream", 0))
-    return Prompt(record.get("id", index), text, token_ids, stream, expected_of(task, record), record.get("metadata"))
+    expected, adaptation = expected_of(task, record), setup.adapters.choose(record.get("adapters"))
+    return Prompt(record.get("id", index), text, token_ids, stream, expected, record.get("metadata"), adaptation)
 
 
 def expected_of(task: CompletionTask, record: Record) -> Expected | None:
@@ -52,12 +55,8 @@ def _rendered(setup: Setup, task: CompletionTask, record: Record) -> tuple[str, 
         return setup.tokenizer.decode(token_ids), token_ids
     if "prompt" in record and not task.chat:
         return record["prompt"], setup.tokenizer.encode(record["prompt"], add_special_tokens=True)
-    if setup.chat_template is None:
-        cure = "give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false"
-        name = setup.checkpoint.template_name
-        lack = f"only names its chat template ({name}) and does not hold it" if name else "has no chat template"
-        raise InputError(f"{setup.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
+    template = setup.template("give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false")
     messages: list[Message] = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-    text = setup.chat_template.render(messages, task.chat_date)
+    text = template.render(messages, task.chat_date)
     # The template writes the start token itself, if the model has one.
     return text, setup.tokenizer.encode(text, add_special_tokens=False)

@@ -8,7 +8,8 @@ from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.digests import Digests, FileStamp, stamp
 from doppler_engine.artifacts.sources import checkpoint_key, open_checkpoint
 from doppler_engine.backends.interface import Backend
-from doppler_engine.config.views import Config
+from doppler_engine.config.root import Config
+from doppler_engine.config.views import Model
 from doppler_engine.runtime.devices import ONLY_WORKER, open_backend
 
 
@@ -33,15 +34,15 @@ class Residence:
         self._machine: tuple[object, Any] | None = None
         self._draft: Residence | None = None
 
-    def checkpoint(self, config: Config) -> Checkpoint:
-        key = checkpoint_key(config)
+    def checkpoint(self, model: Model, seed: int) -> Checkpoint:
+        key = checkpoint_key(model, seed)
         if (
             not self._checkpoint
             or self._checkpoint[0] != key
             or any(stamp(path) != old for path, old in self._stamps.items())
         ):
             self.close()
-            self._checkpoint = key, open_checkpoint(config.model, config.seed, self.digests)
+            self._checkpoint = key, open_checkpoint(model, seed, self.digests)
         self._checkpoint[1].forget_reads()
         return self._checkpoint[1]
 

@@ -1,7 +1,7 @@
 """The lines of results.jsonl."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict
 
 FinishReason = Literal["stop", "length", "invalid"]
 
@@ -12,11 +12,19 @@ class TopLogprob(TypedDict):
 
 
 @dataclass(frozen=True)
-class Result:
-    """One generated sample."""
+class Outcome:
+    """Any line. `INEXACT` names the fields that are not compared when a run is replayed on another device."""
 
     id: str | int
     sample: int
+
+    INEXACT: ClassVar[tuple[str, ...]] = ()
+
+
+@dataclass(frozen=True)
+class Result(Outcome):
+    """One generated sample."""
+
     prompt: str
     prompt_token_ids: list[int]
     token_ids: list[int]
@@ -28,6 +36,8 @@ class Result:
     expected: list[str] | None
     correct: bool | None
     metadata: Any
+
+    INEXACT = ("logprobs", "top_logprobs")
 
 
 @dataclass(frozen=True)
@@ -42,11 +52,9 @@ class StructuredResult(Result):
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(Outcome):
     """One scored text, continuation or choice."""
 
-    id: str | int
-    sample: int
     text: str
     token_ids: list[int]
     token_texts: list[str]
@@ -58,5 +66,19 @@ class Score:
     is_answer: bool | None
     metadata: Any
 
+    INEXACT = ("logprobs", "logprob", "is_greedy", "kl_divergences", "top1_agreements")
 
-Outcome = Result | Score
+
+@dataclass(frozen=True)
+class TrainingStep(Outcome):
+    """One step of task=train. Its `id` counts from 1."""
+
+    epoch: int
+    tokens: int
+    learning_rate: float
+    loss: float
+    gradient_norm: float
+    validation_loss: float | None
+    adapter_sha256: str | None
+
+    INEXACT = ("gradient_norm", "adapter_sha256")

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from doppler_engine.backends.sampler import Sampler, noise_key
 from doppler_engine.backends.step import Draws
 from doppler_engine.config.views import decided
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.prompts import Prompt
 from doppler_engine.runtime.results import FinishReason, Result, TopLogprob
 from doppler_engine.runtime.sequence import Sequence
@@ -40,8 +41,8 @@ class WindowScore(NamedTuple):
 class Window(Sample[WindowScore]):
     """Scores the last `scored` of `token_ids`."""
 
-    def __init__(self, names: dict[str, Any], token_ids: list[int], scored: int) -> None:
-        super().__init__(Sequence(token_ids[:-1], None, 0, token_ids[-scored:]), names)
+    def __init__(self, names: dict[str, Any], token_ids: list[int], scored: int, adaptation: Adaptation | None) -> None:
+        super().__init__(Sequence(token_ids[:-1], None, 0, token_ids[-scored:], adaptation), names)
         self._logprobs: list[float] = []
         self._is_greedy = True
 
@@ -61,9 +62,8 @@ class Completion(Sample[Result]):
         sampling, tokens = setup.sampling, prompt.token_ids
         sampler = Sampler(sampling, tokens, noise_key(setup.config.seed, tokens, prompt.stream, index))
         room = setup.config.kv_cache.max_seq_len - len(tokens)
-        super().__init__(
-            Sequence(tokens, sampler, min(decided(sampling.max_tokens), room), []), {"id": prompt.id, "sample": index}
-        )
+        sequence = Sequence(tokens, sampler, min(decided(sampling.max_tokens), room), [], prompt.adaptation)
+        super().__init__(sequence, {"id": prompt.id, "sample": index})
         self.prompt = prompt
         self._index = index
         self._stop_token_ids = frozenset(sampling.stop_token_ids)

@@ -30,7 +30,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         if self._prefix_cache:
-            sequence.page_keys = prefix_keys(sequence.prompt, self.capacity.page_size)
+            adapters_digest = sequence.adaptation.digest if sequence.adaptation else b""
+            sequence.page_keys = prefix_keys(sequence.prompt, self.capacity.page_size, adapters_digest)
         self.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from doppler_engine.arrays import Words
 from doppler_engine.backends.sampler import Sampler
+from doppler_engine.graph.adaptation import Adaptation
 
 
 @dataclass(eq=False)
@@ -15,6 +16,7 @@ class Sequence:
     sampler: Sampler | None
     max_draws: int
     targets: list[int]
+    adaptation: Adaptation | None
     drawn: list[int] = field(default_factory=list)  # as far as the host has seen
     mask: Words | None = None  # the tokens that the next draw may give; its sample renews it after each one
     # With a mask: those that would follow each of some drafted tokens, for as long as the tokens are allowed.

@@ -3,48 +3,38 @@
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.config.load import revalidate
-from doppler_engine.config.views import CompletionTask, Config, Sampling
-from doppler_engine.errors import ConfigError, Fault, InputError, refuse
+from doppler_engine.config.root import InferenceConfig
+from doppler_engine.config.views import AdapterUse, CompletionTask, Sampling
+from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.graph.graph import Graph
-from doppler_engine.models.decoder import build_decoder
-from doppler_engine.models.family import read_architecture, text_settings
 from doppler_engine.models.spec import ModelSpec
-from doppler_engine.models.weights import Layout, Weights
-from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, load_chat_template, load_tokenizer
+from doppler_engine.runtime.adapters import AdapterSet
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
 from doppler_engine.runtime.draft_setup import DraftSetup, prepare_draft
 from doppler_engine.runtime.gating import compression_of, decide_gating, gate_verdict
 from doppler_engine.runtime.json_head import left_to_json_head
+from doppler_engine.runtime.opened_model import OpenedModel, open_model, revision_reason
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.text.chat import ChatTemplate
-from doppler_engine.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Setup:
-    config: Config
+class Setup(OpenedModel):
+    config: InferenceConfig
     decisions: Decisions
-    checkpoint: Checkpoint
-    layout: Layout
-    spec: ModelSpec
-    tokenizer: Tokenizer
-    chat_template: ChatTemplate | None
     draft: DraftSetup | None
+    adapters: AdapterSet
 
     @property
     def sampling(self) -> Sampling:
         assert self.config.sampling is not None, "only a task that draws tokens asks for this"
         return self.config.sampling
-
-    def refuse_foreign(self, token_ids: list[int]) -> None:
-        if max(token_ids) >= self.spec.vocabulary:
-            raise InputError(f"token {max(token_ids)} is outside the model's vocabulary of {self.spec.vocabulary}")
 
     @property
     def _specs(self) -> list[ModelSpec]:
@@ -84,20 +74,21 @@ class Setup:
             traced=self.config.diagnostics.trace is not None,
         )
 
+    def files(self) -> dict[Path, str]:
+        roles = dict.fromkeys(sorted(self.draft.checkpoint.files_read) if self.draft else (), "draft")
+        roles |= self.model_files(self.config.model)
+        return roles | {path: "adapter" for adapter, _ in self.adapters.named.values() for path in adapter.files}
+
     def graph(self) -> Graph:
-        """This downloads the weights if need be, and checks their names and shapes."""
-        weights, capacity = Weights(self.checkpoint, self.layout, self.spec), self.capacity
-        return build_decoder(self.spec, weights, capacity.positions, capacity.scoring)
+        return self.decoder(self.capacity.positions, self.capacity.scoring)
 
 
-def prepare(config: Config, residence: Residence) -> Setup:
+def prepare(config: InferenceConfig, residence: Residence) -> Setup:
     revalidate(config)
     decisions = Decisions()
     config = resolve_device(config, decisions, residence.worker)
-    checkpoint = residence.checkpoint(config)
-    settings = text_settings(checkpoint.json("config.json"))
-    spec, layout = read_architecture(settings, config.model.ignore_settings)
-    tokenizer = load_tokenizer(config.model, checkpoint)
+    opened = open_model(config.model, residence.checkpoint(config.model, config.seed))
+    checkpoint, spec = opened.checkpoint, opened.spec
     if config.sampling:
         _refuse_foreign_tokens(config.sampling, spec.vocabulary)
 
@@ -106,12 +97,9 @@ def prepare(config: Config, residence: Residence) -> Setup:
         config = _with_value(config, f"{section}.{name}", decisions.note(f"{section}.{name}", value, reason))
 
     if config.model.revision != checkpoint.commit:
-        decide("model", "revision", checkpoint.commit, _revision_reason(checkpoint))
+        decide("model", "revision", checkpoint.commit, revision_reason(checkpoint))
     if config.sampling and config.sampling.stop_token_ids == "auto":
-        ends = tuple(
-            token for token in end_of_sequence_ids(checkpoint, settings, tokenizer) if 0 <= token < spec.vocabulary
-        )
-        decide("sampling", "stop_token_ids", ends, "the checkpoint's end-of-sequence tokens")
+        decide("sampling", "stop_token_ids", opened.end_tokens(), "the checkpoint's end-of-sequence tokens")
     for setting in left_to_json_head(config, checkpoint):
         decide(*setting)
     if config.kv_cache.max_seq_len > spec.context:
@@ -130,28 +118,28 @@ def prepare(config: Config, residence: Residence) -> Setup:
             decisions.note("kv_cache.tiering.compression", *gate_verdict(config))
     draft = None
     if (speculative := config.speculative) and speculative.name == "draft":
-        draft = prepare_draft(config, speculative, tokenizer, residence.for_draft())
+        draft = prepare_draft(config, speculative, opened.tokenizer, residence.for_draft())
         if speculative.tree_draft and (spec.is_recurrent or draft.spec.is_recurrent):
             raise refuse("speculative.tree_draft", "a model with recurrent layers can only check a chain; use false")
         if speculative.draft.revision != draft.checkpoint.commit:
-            decide("speculative.draft", "revision", draft.checkpoint.commit, _revision_reason(draft.checkpoint))
+            decide("speculative.draft", "revision", draft.checkpoint.commit, revision_reason(draft.checkpoint))
     else:
         residence.close_draft()
     if isinstance(config.task, CompletionTask) and config.task.chat_date == "auto":
         decide("task", "chat_date", date.today().isoformat(), "today")
+    adapters = [(open_adapter(use.source), use.scale) for use in config.adapters]
+    if (uses := tuple(AdapterUse(adapter.source, scale) for adapter, scale in adapters)) != config.adapters:
+        decisions.note(
+            "adapters", [use.source for use in uses], "the commits that they name in the cache or on the hub"
+        )
+        config = replace(config, adapters=uses)
     revalidate(config)
-    return Setup(
-        config, decisions, checkpoint, layout, spec, tokenizer, load_chat_template(config.model, checkpoint), draft
-    )
+    return Setup(**vars(opened), config=config, decisions=decisions, draft=draft, adapters=AdapterSet.of(adapters))
 
 
 def _with_value(view: Any, key: str, value: Any) -> Any:
     name, _, rest = key.partition(".")
     return replace(view, **{name: _with_value(getattr(view, name), rest, value) if rest else value})
-
-
-def _revision_reason(checkpoint: Checkpoint) -> str:
-    return "the commit that it names in the cache or on the hub" if checkpoint.commit else "not a hub model"
 
 
 def _refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:

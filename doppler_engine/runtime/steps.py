@@ -48,6 +48,7 @@ def build_step(token_class: TokenClass, shares: list[Share], page_tables: Ints, 
             drawing += [sequence] * share.outputs
             targets += sequence.targets[: share.positions[-1] + 1 - sequence.first_output][-share.outputs :]
     starting = drawing if token_class == "prompt" else ()
+    members = [share.sequence for share in shares]
     step = Step(
         token_class=token_class,
         token_ids=flat(share.token_ids for share in shares),
@@ -60,8 +61,9 @@ def build_step(token_class: TokenClass, shares: list[Share], page_tables: Ints, 
         masks={row: sequence.mask for row, sequence in enumerate(drawing) if sequence.mask is not None},
         states=_state_slots(shares) if has_state else None,
         drafting=None,
+        adaptations={each.slot: each.adaptation.digest for each in members if each.adaptation},
     )
-    return ScheduledStep(step, [share.sequence for share in shares], drawing)
+    return ScheduledStep(step, members, drawing)
 
 
 def _state_slots(shares: list[Share]) -> StateSlots:

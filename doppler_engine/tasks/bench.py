@@ -1,48 +1,48 @@
 """task=bench: the same path as generation, text included, on seeded random prompts."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from doppler_engine.config.views import BenchTask
-from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.meter import Meter
 from doppler_engine.runtime.prompts import Prompt
-from doppler_engine.runtime.results import Result
+from doppler_engine.runtime.results import Outcome, Result
 from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.setup import Setup
-from doppler_engine.tasks.task import Task
+from doppler_engine.tasks.inference import InferenceTask
 
 
-class Bench(Task):
+class Bench(InferenceTask):
     def __init__(self, setup: Setup, settings: BenchTask) -> None:
-        self._setup = setup
+        super().__init__(setup)
         self._settings = settings
         self._meters: list[Meter] = []
         self.sample_count = settings.sequences * settings.repeats
 
-    def run(self, model: LoadedModel, wanted: range) -> Iterator[Result]:
+    def run(self, wanted: range, folder: Path | None) -> Iterator[Result]:
         # A timing needs the whole batch, whichever results are wanted.
-        return (result for index, result in enumerate(self._timed_rounds(model)) if index in wanted)
+        return (result for index, result in enumerate(self._timed_rounds()) if index in wanted)
 
-    def _timed_rounds(self, model: LoadedModel) -> Iterator[Result]:
+    def _timed_rounds(self) -> Iterator[Result]:
         # Every round has prompts of its own, so the prefix cache saves none of the work.
         warmup_rounds = count(self._settings.repeats)
         warm_at = time.perf_counter() + self._settings.warmup_seconds
         while time.perf_counter() < warm_at:
-            self._round(model, next(warmup_rounds))
-        model.observer.expert_load.reset()
+            self._round(next(warmup_rounds))
+        self.model.observer.expert_load.reset()
         for repeat in range(self._settings.repeats):
-            model.batcher.meter = Meter()
-            self._meters.append(model.batcher.meter)
-            yield from self._round(model, repeat)
+            self.model.batcher.meter = Meter()
+            self._meters.append(self.model.batcher.meter)
+            yield from self._round(repeat)
 
-    def _round(self, model: LoadedModel, number: int) -> list[Result]:
-        setup, sequences = self._setup, self._settings.sequences
+    def _round(self, number: int) -> list[Result]:
+        setup, sequences = self.setup, self._settings.sequences
         words = np.random.PCG64([setup.config.seed, number]).random_raw((sequences, self._settings.prompt_tokens))
         prompts = [
             Prompt(
@@ -52,18 +52,22 @@ class Bench(Task):
                 stream=0,
                 expected=None,
                 metadata=None,
+                adaptation=setup.adapters.choose(None),
             )
             for index, token_ids in enumerate((words % np.uint64(setup.spec.vocabulary)).tolist())
         ]
         return [
             event
-            for event in model.batcher.run(Completion(setup, prompt, 0) for prompt in prompts)
+            for event in self.model.batcher.run(Completion(setup, prompt, 0) for prompt in prompts)
             if isinstance(event, Result)
         ]
 
-    def work_done(self, model: LoadedModel) -> dict[str, Any]:
+    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
+        return {}
+
+    def work_done(self) -> dict[str, Any]:
         counts = [meter.counts() for meter in self._meters]
-        speeds = [model.speeds(meter) for meter in self._meters]
+        speeds = [self.model.speeds(meter) for meter in self._meters]
         measured = {name: [value for repeat in speeds if (value := repeat[name]) is not None] for name in speeds[0]}
         return {
             **{name: sum(repeat[name] for repeat in counts) for name in counts[0]},

@@ -8,20 +8,19 @@ from pathlib import Path
 from doppler_engine.backends.sampler import noise_key
 from doppler_engine.config.views import GenerateTask, StructuredTask, decided
 from doppler_engine.runtime.completions import completion_maker
-from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.prompts import Prompt, prepare_prompt
 from doppler_engine.runtime.records import located
 from doppler_engine.runtime.results import Result
 from doppler_engine.runtime.setup import Setup
+from doppler_engine.tasks.inference import InferenceTask
 from doppler_engine.tasks.source import RecordSource
-from doppler_engine.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
 
-class Generate(Task):
+class Generate(InferenceTask):
     def __init__(self, setup: Setup, settings: GenerateTask | StructuredTask) -> None:
-        self._setup = setup
+        super().__init__(setup)
         self._settings = settings
         self._source = RecordSource(settings)
         self._completion = completion_maker(setup)
@@ -40,9 +39,11 @@ class Generate(Task):
     def _prompts(self) -> Iterator[Prompt]:
         for origin, number, record in self._source:
             with located(origin):
-                prompt = prepare_prompt(self._setup, self._settings, record, number)
+                prompt = prepare_prompt(self.setup, self._settings, record, number)
             yield prompt
 
-    def run(self, model: LoadedModel, wanted: range) -> Iterator[str | Result]:
+    def run(self, wanted: range, folder: Path | None) -> Iterator[str | Result]:
         samples = ((prompt, index) for prompt in self._prompts() for index in range(self._settings.samples))
-        return model.batcher.run(self._completion(*sample) for sample in islice(samples, wanted.start, wanted.stop))
+        return self.model.batcher.run(
+            self._completion(*sample) for sample in islice(samples, wanted.start, wanted.stop)
+        )

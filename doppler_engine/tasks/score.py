@@ -4,18 +4,20 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, tee
+from pathlib import Path
 from typing import Any
 
 from doppler_engine.config.views import ScoreTask
 from doppler_engine.errors import InputError
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.records import Record, located
 from doppler_engine.runtime.results import Score
 from doppler_engine.runtime.sample import Window, WindowScore
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.tasks.divergence import Divergence, compared
+from doppler_engine.tasks.inference import InferenceTask
 from doppler_engine.tasks.source import RecordSource
-from doppler_engine.tasks.task import Task
 from doppler_engine.text.stream import Detokenizer
 
 
@@ -32,33 +34,35 @@ class _Item:
     metadata: Any
 
 
-class ScoreTexts(Task):
+class ScoreTexts(InferenceTask):
     reference: LoadedModel  # with task.reference, set once that is loaded
 
     def __init__(self, setup: Setup, settings: ScoreTask) -> None:
-        self._setup = setup
+        super().__init__(setup)
         self._settings = settings
         self._start_tokens = setup.tokenizer.start_tokens()
         self._source = RecordSource(settings)
         self.input_files = self._source.files
         self.sample_count = sum(1 for _ in self.items())
 
-    def run(self, model: LoadedModel, wanted: range) -> Iterator[Score]:
+    def run(self, wanted: range, folder: Path | None) -> Iterator[Score]:
         items, ahead = tee(islice(self.items(), wanted.start, wanted.stop))
-        scores = self._window_scores(model, ahead)
+        scores = self._window_scores(ahead)
         for item in items:
             yield self._score(item, list(islice(scores, len(self._window_ends(item)))))
 
-    def _window_scores(
-        self, model: LoadedModel, items: Iterable[_Item]
-    ) -> Iterator[tuple[WindowScore, list[Divergence]]]:
-        def windows(of: Iterable[_Item]) -> Iterator[Window]:
-            return (window for item in of for window in self._windows(item))
+    def _window_scores(self, items: Iterable[_Item]) -> Iterator[tuple[WindowScore, list[Divergence]]]:
+        def windows(of: Iterable[_Item], model: LoadedModel) -> Iterator[Window]:
+            return (window for item in of for window in self._windows(item, model.setup.adapters.choose(None)))
 
         if not self._settings.reference:
-            return ((event, []) for event in model.batcher.run(windows(items)) if isinstance(event, WindowScore))
-        own, theirs = map(windows, tee(items))
-        return compared(model, own, self.reference, theirs)
+            return (
+                (event, [])
+                for event in self.model.batcher.run(windows(items, self.model))
+                if isinstance(event, WindowScore)
+            )
+        own, theirs = map(windows, tee(items), (self.model, self.reference))
+        return compared(self.model, own, self.reference, theirs)
 
     def items(self) -> Iterator[_Item]:
         for origin, number, record in self._source:
@@ -73,14 +77,14 @@ class ScoreTexts(Task):
         for choice, (text, token_ids, first_scored) in enumerate(self._tokenised(record)):
             if first_scored >= len(token_ids):
                 raise InputError(f"{text!r} leaves no token to score: a sequence's first token has no probability")
-            self._setup.refuse_foreign(token_ids)
+            self.setup.refuse_foreign(token_ids)
             is_answer = None if answer is None else choice == answer
             yield _Item(
                 record.get("id", number), choice, text, token_ids, first_scored, is_answer, record.get("metadata")
             )
 
     def _tokenised(self, record: Record) -> list[tuple[str, list[int], int]]:
-        tokenizer = self._setup.tokenizer
+        tokenizer = self.setup.tokenizer
         if "token_ids" in record:
             token_ids = [int(token) for token in record["token_ids"]]
             return [(tokenizer.decode(token_ids), token_ids, 1)]
@@ -90,7 +94,7 @@ class ScoreTexts(Task):
         return [(text, *self._continued(record["context"], text)) for text in continuations]
 
     def _encode(self, text: str) -> list[int]:
-        return self._start_tokens + self._setup.tokenizer.encode(text, add_special_tokens=False)
+        return self._start_tokens + self.setup.tokenizer.encode(text, add_special_tokens=False)
 
     def _continued(self, context: str, continuation: str) -> tuple[list[int], int]:
         """Tokenised together, as the model would meet them. A token that spans the join is scored."""
@@ -109,22 +113,21 @@ class ScoreTexts(Task):
     def _window_ends(self, item: _Item) -> list[int]:
         return [*range(self._settings.window, len(item.token_ids), self._settings.stride), len(item.token_ids)]
 
-    def _windows(self, item: _Item) -> Iterator[Window]:
+    def _windows(self, item: _Item, adaptation: Adaptation | None) -> Iterator[Window]:
         """Each is as long as it may be, and begins with the start token if the text does."""
         tokens, scored = item.token_ids, item.first_scored
         start = self._start_tokens[:1] if tokens[:1] == self._start_tokens[:1] else []
         for number, end in enumerate(self._window_ends(item)):
             first = max(len(start), end - self._settings.window + len(start))
-            yield Window(
-                {"id": item.id, "sample": item.choice, "window": number}, start + tokens[first:end], end - scored
-            )
+            names = {"id": item.id, "sample": item.choice, "window": number}
+            yield Window(names, start + tokens[first:end], end - scored, adaptation)
             scored = end
 
     def _score(self, item: _Item, windows: list[tuple[WindowScore, list[Divergence]]]) -> Score:
         logprobs = [logprob for window, _ in windows for logprob in window.logprobs]
         divergences = [divergence for _, found in windows for divergence in found]
         unscored = [None] * item.first_scored
-        detokenizer = Detokenizer(self._setup.tokenizer, ())
+        detokenizer = Detokenizer(self.setup.tokenizer, ())
         return Score(
             id=item.id,
             sample=item.choice,

@@ -1,25 +1,58 @@
 """What a run asks of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.backends.interface import DeviceInfo, Memory
+from doppler_engine.config.root import Config
+from doppler_engine.runtime.decisions import Decisions
+from doppler_engine.runtime.diagnostics.observer import Observer
+from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.results import Outcome
 
 
-class Task(ABC):
-    """Making one checks all of its input, before any weights load."""
+@dataclass(frozen=True)
+class Loaded:
+    """What a task runs on, for the receipt."""
 
-    sample_count: int
-    input_files: tuple[Path, ...] = ()
+    device: DeviceInfo
+    kernel_digests: dict[str, str]
+    files: dict[Path, str]  # all that it reads, each with its role
+    observer: Observer | None
+
+
+class Task(ABC):
+    """Making one decides every `auto` and checks all of its input, before any weights load."""
+
+    config: Config  # resolved
+    decisions: Decisions
+    sample_count: int  # the lines of results.jsonl
+    outputs: tuple[str, ...] = ()  # further files that it leaves in the run folder
 
     @abstractmethod
-    def run(self, model: LoadedModel, wanted: range) -> Iterator[str | Outcome]:
-        """The `wanted` lines of results.jsonl in order, each after any pieces of its text that are to be shown."""
+    def load(self, residence: Residence) -> Loaded:
+        """All that it loads belongs to the residence, which frees it."""
 
-    def work_done(self, model: LoadedModel) -> dict[str, Any]:
-        """Token counts and speeds, once it has run."""
-        meter = model.batcher.meter
-        return {**meter.counts(), **model.speeds(meter)}
+    @abstractmethod
+    def run(self, wanted: range, folder: Path | None) -> Iterator[str | Outcome]:
+        """The `wanted` lines in order, each after any pieces of its text that are to be shown.
+
+        The folder may hold what an attempt that broke off has left. A replay has none, and writes nothing.
+        """
+
+    @abstractmethod
+    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+        """Once it has run. Figures of quality come from the results alone, so a resumed run has the same."""
+
+
+def load_figures(seconds: float, weights_reused: bool, memory: Memory) -> dict[str, Any]:
+    return {
+        "load_seconds": seconds,
+        "weights_reused": weights_reused,
+        "weight_bytes": memory.weight_bytes,
+        "cache_bytes": memory.cache_bytes,
+        "peak_device_bytes": memory.device_bytes,
+    }

@@ -11,6 +11,10 @@ fn scaled(values: Chunk, factor: f32) -> Chunk {
     return Chunk(values.low * factor, values.high * factor);
 }
 
+fn with_gain(values: Chunk, gains: Chunk) -> Chunk {
+    return Chunk(values.low * gains.low, values.high * gains.high);
+}
+
 fn add_scaled(sum: Chunk, values: Chunk, factor: f32) -> Chunk {
     return Chunk(fma(values.low, vec4(factor), sum.low), fma(values.high, vec4(factor), sum.high));
 }

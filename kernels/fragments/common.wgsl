@@ -31,6 +31,7 @@ struct Token {
     position: u32,
     sequence: u32,
     state_copy: u32,
+    adaptation: u32,
     cache_slots: array<u32, {{ batch.pools }}>,
 }
 

@@ -21,22 +21,25 @@ struct Tile {
 {% include "fragments/tilings/" ~ tiling ~ ".wgsl" %}
 
 {% include "fragments/epilogues/" ~ epilogue ~ ".wgsl" %}
-{% if has_bias %}
-
-{{ binding() }} var<storage, read> bias: array<vec2<f32>>;
+{% if has_norm or has_bias %}
+{% include "fragments/vectors.wgsl" %}
+{% endif %}
+{% if update_parts %}
+{% include "fragments/expand.wgsl" %}
 {% endif %}
 
 fn x_row(tile: Tile, place: u32) -> u32 {
     return out_row(tile, place) / {{ chosen // x_depth }}u;
 }
 
-fn finish_pair(tile: Tile, place: u32, even_row: u32, sums: vec2<f32>, scale: f32) {
+fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>, scale: f32) {
     if place >= tile.members || tile.first_row + even_row >= ROWS {
         return;
     }
     let pair = (FIRST_ROW + tile.first_row + even_row) / 2u;
+    let sums = {{ "with_update(out_row(tile, place), pair, plain)" if update_parts else "plain" }};
 {% if has_bias %}
-    epilogue(out_row(tile, place), pair, fma(sums, vec2(scale), bias[tile.expert * {{ all_rows // 2 }}u + pair]));
+    epilogue(out_row(tile, place), pair, fma(sums, vec2(scale), vectors.bias[tile.expert * {{ all_rows // 2 }}u + pair]));
 {% else %}
     epilogue(out_row(tile, place), pair, sums * scale);
 {% endif %}

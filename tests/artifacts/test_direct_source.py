@@ -122,10 +122,10 @@ def test_pickles_are_never_read(checkpoints, tmp_path):
 @pytest.fixture
 def hashed(tmp_path, monkeypatch):
     """The names of the files that are hashed, where even a small file gets a note."""
-    names, file_digest = [], digests._file_digest
+    names, file_digest = [], digests.file_digest
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(digests, "_NOTED_BYTES", 1)
-    monkeypatch.setattr(digests, "_file_digest", lambda path, kind: names.append(path.name) or file_digest(path, kind))
+    monkeypatch.setattr(digests, "file_digest", lambda path, kind: names.append(path.name) or file_digest(path, kind))
     return names
 
 

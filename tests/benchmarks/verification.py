@@ -25,8 +25,8 @@ def propose(drafter, wanted):
 
 def step_seconds(bench, overrides):
     ready = bench.ready(de.load_config(None, ["task=bench", "scheduler.max_batch=1", *overrides]))
-    list(ready.task.run(ready.model, range(0)))
-    work = ready.task.work_done(ready.model)
+    list(ready.task.run(range(0), None))
+    work = ready.task.work_done()
     assert not work["accepted_tokens"], "a step must yield one token"
     return 1 / work["decode_tokens_per_second"]
 

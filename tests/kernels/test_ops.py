@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.backends.wgpu.backend import fold_grid
+from doppler_engine.backends.wgpu.programs import fold_grid
 from doppler_engine.bundled import KERNELS
 from doppler_engine.config import views
 from tests.kernels.cases import ProductCase, embedded, matrix

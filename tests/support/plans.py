@@ -70,7 +70,9 @@ def compiled(config, graph, sizes):
 def dispatches_of(graph, sizes, kernels, token_class):
     """What a plan would run, found without a device."""
     return lower(
-        Context(graph, token_class, sizes, kernels, 2**31), Sampling(graph.logits.width, sizes, kernels.sampling_slice)
+        Context(graph, token_class, sizes, kernels, 2**31),
+        Sampling(graph.logits.width, sizes, kernels.sampling_slice),
+        (),
     )
 
 
@@ -82,7 +84,13 @@ def step(token_class, token_ids, positions, sequences, page_tables, samplers, ma
     )
     owners = np.array([owner for owner, _ in groupby(sequences)])
     return Step(
-        token_class, *arrays, samplers, dict(masks), StateSlots(owners, owners, np.full(len(token_ids), NOWHERE)), None
+        token_class,
+        *arrays,
+        samplers,
+        dict(masks),
+        StateSlots(owners, owners, np.full(len(token_ids), NOWHERE)),
+        None,
+        {},
     )
 
 

@@ -17,7 +17,7 @@ from tests.support.plans import STOCK, capacity
 
 
 def sequence(prompt, max_draws):
-    return Sequence(prompt, Sampler(STOCK.sampling, prompt, (0, 0)), max_draws, [])
+    return Sequence(prompt, Sampler(STOCK.sampling, prompt, (0, 0)), max_draws, [], None)
 
 
 class MakeBelieve:

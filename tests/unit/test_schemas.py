@@ -48,8 +48,7 @@ def assert_same_fields(view, schema):
     elif "properties" in schema:
         fields = dataclasses.fields(view)
         assert [field.name for field in fields] == list(schema["properties"])
-        with_some_tasks = schema.get("else", {}).get("then", {}).get("required", [])
-        assert sorted(schema["properties"]) == sorted(schema["required"] + with_some_tasks)
+        assert list(schema["properties"]) == schema["required"]
         assert schema["additionalProperties"] is False
         assert all(field.default is field.default_factory is dataclasses.MISSING for field in fields)
         for name, hint in get_type_hints(view).items():
@@ -61,8 +60,26 @@ def assert_same_fields(view, schema):
         assert not dataclasses.is_dataclass(view)
 
 
-def test_views_have_the_schemas_fields_all_required_and_described():
-    assert_same_fields(de.Config, load_schema("config.json"))
+@pytest.mark.parametrize("view", get_args(de.Config))
+def test_a_configs_view_has_the_sections_of_its_tasks(view):
+    schema, hints = load_schema("config.json"), get_type_hints(view)
+    assert list(hints) == [name for name in schema["properties"] if name in hints]
+    rules = schema["dependentSchemas"]["task"]["allOf"]
+    choices = {choice["if"]["properties"]["name"]["const"]: choice for choice in schema["properties"]["task"]["allOf"]}
+    for task in get_args(hints["task"]) or [hints["task"]]:
+        [name] = get_args(get_type_hints(task)["name"])
+        assert_same_fields(task, choices[name]["then"])
+        [rule] = [
+            rule["then"] for rule in rules if name in rule["if"]["properties"]["task"]["properties"]["name"]["enum"]
+        ]
+        needed = {section for section, hint in hints.items() if type(None) not in get_args(hint)}
+        assert needed <= {*schema["required"], *rule["required"]} <= schema["properties"].keys() - rule["properties"]
+        assert schema["properties"].keys() - rule["properties"] <= hints.keys()
+    for section in hints.keys() - {"task"}:
+        assert_same_fields(hints[section], schema["properties"][section])
+
+
+def test_the_sweep_settings_have_their_schemas_fields():
     assert_same_fields(SweepSettings, load_schema("sweep_settings.json"))
 
 

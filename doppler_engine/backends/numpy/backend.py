@@ -3,6 +3,8 @@
 import hashlib
 import platform
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, SavedPages, Timing
+from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
 from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
@@ -17,6 +20,8 @@ from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
 from doppler_engine.config.views import NumpyKernels
 from doppler_engine.errors import RunError
+from doppler_engine.graph import ops
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lifetimes import assign_buffers
 
@@ -31,6 +36,9 @@ class NumpyBackend(Backend):
             return NumpyPlan(self, graph, capacity)
         except MemoryError as error:
             raise RunError(f"not enough memory for the weights in float32 and the cache: {error}") from error
+
+    def device_info(self) -> DeviceInfo:
+        return DeviceInfo(_processor_name(), self.workers.blas_build())
 
     def close(self) -> None:
         self.matrices.clear()
@@ -50,11 +58,8 @@ class NumpyPlan(Plan):
         self._last_drawn = np.zeros(capacity.sequences, np.int64)
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
-        self.device = DeviceInfo(_processor_name(), backend.workers.blas_build())
-        self.kernel_digests = {
-            path.name: hashlib.sha256(path.read_bytes()).hexdigest()
-            for path in sorted(Path(__file__).parent.glob("*.py"))
-        }
+        self._adaptations: dict[bytes, HeldAdaptation] = {}
+        self.device, self.kernel_digests = backend.device_info(), source_digests()
         self.memory: Memory = self._program.memory()
 
     def __str__(self) -> str:
@@ -65,6 +70,7 @@ class NumpyPlan(Plan):
     def submit(self, step: Step) -> None:
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._last_drawn[step.sequences], step.token_ids)
         frame = Frame(step, token_ids, self._capacity, self._program.tile_rows, self._buffers, self._graph.ledger_width)
+        frame.adapted = adapted_tokens(step, self._adaptations)
         timings = []
         with self._backend.workers.single_threaded_blas(), np.errstate(all="ignore"):
             for op, compute in self._program.steps:
@@ -87,6 +93,19 @@ class NumpyPlan(Plan):
     def collect(self) -> Draws:
         return self._draws.pop(0)
 
+    def hold(self, adaptations: Sequence[Adaptation]) -> None:
+        products, tile = self._graph.each(ops.Product), self._backend.matrices.kernels.tile_tokens
+        try:
+            with self._backend.workers.single_threaded_blas():
+                self._adaptations = {
+                    each.digest: self._adaptations.get(each.digest) or HeldAdaptation(each, products, tile)
+                    for each in adaptations
+                }
+        except MemoryError as error:
+            raise RunError("not enough memory for the adapters") from error
+        base = self._program.memory()
+        self.memory = replace(base, weight_bytes=base.weight_bytes + sum(h.bytes for h in self._adaptations.values()))
+
     def read_logits(self) -> Floats:
         return self._logits
 
@@ -108,6 +127,7 @@ class NumpyPlan(Plan):
     def close(self) -> None:
         self._program.close()
         self._samplers.clear()
+        self._adaptations.clear()
 
     def _draw(self, step: Step) -> Draws:
         count, vocabulary = self._logits.shape
@@ -144,6 +164,12 @@ class NumpyPlan(Plan):
 
         self._backend.workers.each(np.flatnonzero(draws.finite).tolist(), draw_row)
         return draws
+
+
+def source_digests() -> dict[str, str]:
+    return {
+        path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(Path(__file__).parent.glob("*.py"))
+    }
 
 
 def _processor_name() -> str:

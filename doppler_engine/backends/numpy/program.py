@@ -9,6 +9,7 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.numpy import rowwise
+from doppler_engine.backends.numpy.adapters import AdaptedTokens
 from doppler_engine.backends.numpy.attention import Attention, TokenSlots
 from doppler_engine.backends.numpy.cache import Store, write_tiers
 from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts
@@ -39,6 +40,7 @@ class Frame:
         self.token_slots = TokenSlots(step, self.cache_slots)
         self.tiling = Tiling(step.positions, tile_rows) if step.token_class == "prompt" else None
         self.ledger = np.zeros((len(token_ids), ledger_width), np.float32)
+        self.adapted: list[AdaptedTokens] = []
         self._buffers = buffers
         self._arrays: dict[int, Floats] = {}
         self._turns: dict[Rotation, tuple[Floats, Floats]] = {}
@@ -163,6 +165,8 @@ class Program:
             y = matrices[0].times_tiles(frame[op.x], frame.tiling, self._workers)
         else:
             y = matrices[0].times_rows(frame[op.x], self._workers)
+        for tokens in frame.adapted:
+            tokens.add_updates(op, frame[op.x], y)
         return y if bias is None else y + bias
 
     def _rotate_and_store(

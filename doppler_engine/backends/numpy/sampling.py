@@ -52,7 +52,7 @@ class SequenceSampler:
             masses = np.rint(weights[kept] * (MASS_UNITS / weights.sum())).astype(np.int64)
             kept = kept[logits[kept] >= _threshold(logits[kept], masses, top_p)]
         # Noise is the costly part, and cannot lift a token that lies too far behind the best.
-        hopeless = gumbel(sampler.key, position, logits.argmax(keepdims=True).astype(np.uint32))[0] - MAX_NOISE
+        hopeless = gumbel(sampler.key, position, np.array([logits.argmax()], np.uint32))[0] - MAX_NOISE
         kept = kept[scores[kept] >= max(sampler.score_floor, float(hopeless))]
         return int(kept[(scores[kept] + gumbel(sampler.key, position, kept.astype(np.uint32))).argmax()])
 

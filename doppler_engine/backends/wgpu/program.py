@@ -23,7 +23,7 @@ class BufferSpec:
     """Specs with equal keys are one buffer. `advice` says which settings shrink it."""
 
     key: Hashable
-    role: Literal["weights", "cache", "working"]
+    role: Literal["weights", "adapters", "cache", "working"]
     size: int
     label: str = field(compare=False)
     advice: str = field(compare=False)

@@ -30,7 +30,7 @@ class StepLayout:
         most_tokens, pools = max(_LEAST_ROWS, *map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
         rows = 1 << (most_tokens - 1).bit_length()
         self.bounds = BatchBounds(rows, pools, capacity.draft_tokens > 0, capacity.draft_siblings > 0)
-        sizes = [5, (4 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
+        sizes = [5, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
         self._words = np.zeros(sum(sizes) + capacity.sequences * pools * capacity.pages_per_sequence, np.uint32)
         self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
             self._words, np.cumsum(sizes)
@@ -38,11 +38,15 @@ class StepLayout:
         self._tokens, self._tiles, self._spans = (words.reshape(rows, -1) for words in lists)
         self.buffer = working_buffer(f"{token_class} step", self._words.nbytes, "raise kv_cache.page_size")
 
-    def encode(self, step: Step) -> tuple[Words, tuple[int, ...]]:
+    def encode(self, step: Step, adaptation_numbers: dict[bytes, int]) -> tuple[Words, tuple[int, ...]]:
         """The words to upload, and the counts of tokens, outputs, query tiles, key splits and spans."""
         tokens = self._tokens[: len(step.token_ids)]
         tokens[:, 0], tokens[:, 1], tokens[:, 2] = step.token_ids, step.positions, step.sequences
-        tokens[:, 4:] = step.cache_slots(self._capacity)
+        tokens[:, 5:] = step.cache_slots(self._capacity)
+        if step.adaptations:
+            numbers = np.full(len(step.page_tables), NOWHERE)
+            numbers[list(step.adaptations)] = [adaptation_numbers[digest] for digest in step.adaptations.values()]
+            tokens[:, 4] = numbers[step.sequences]
         self._outputs[: len(step.outputs)] = step.outputs
         self._targets[: len(step.targets)] = step.targets
         if self.bounds.has_drafts:

@@ -21,6 +21,15 @@ class Command(NamedTuple):
 Copies = Sequence[tuple[Any, int]]
 
 
+def encode_pass(encoder: Any, commands: Sequence[Command], **options: Any) -> None:
+    compute = encoder.begin_compute_pass(**options)
+    for command in commands:
+        compute.set_pipeline(command.pipeline)
+        compute.set_bind_group(0, command.bind_group)
+        compute.dispatch_workgroups(*command.grid)
+    compute.end()
+
+
 class StepQueue:
     """Each step in flight has a read-back buffer of its own, so the next step need not wait for the host."""
 
@@ -44,13 +53,8 @@ class StepQueue:
             self._device.queue.submit([encoder.finish()])
         self._in_flight.append((readable, offset))
 
-    def _encode(self, encoder: Any, commands: Sequence[Command], **options: Any) -> None:
-        compute = encoder.begin_compute_pass(**options)
-        for command in commands:
-            compute.set_pipeline(command.pipeline)
-            compute.set_bind_group(0, command.bind_group)
-            compute.dispatch_workgroups(*command.grid)
-        compute.end()
+    def _encode(self, encoder: Any, commands: Sequence[Command]) -> None:
+        encode_pass(encoder, commands)
 
     def collect(self) -> bytes:
         readable, size = self._in_flight.popleft()

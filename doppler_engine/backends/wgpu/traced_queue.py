@@ -10,7 +10,7 @@ from wgpu.backends.wgpu_native._api import lib
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.interface import Timing
 from doppler_engine.backends.wgpu.device import Device
-from doppler_engine.backends.wgpu.step_queue import Command, Copies, StepQueue
+from doppler_engine.backends.wgpu.step_queue import Command, Copies, StepQueue, encode_pass
 
 _STAMP_BYTES = 8
 _SET_STAMPS = 4096  # WebGPU's most for a query set
@@ -28,11 +28,11 @@ class TracedQueue(StepQueue):
         self._encoded: list[Command] = []
         self._timings: deque[list[Timing]] = deque()
 
-    def _encode(self, encoder: Any, commands: Sequence[Command], **options: Any) -> None:
+    def _encode(self, encoder: Any, commands: Sequence[Command]) -> None:
         for command in commands:
             number, index = divmod(2 * len(self._encoded), _SET_STAMPS)
             stamps = {"beginning_of_pass_write_index": index, "end_of_pass_write_index": index + 1}
-            super()._encode(encoder, [command], timestamp_writes={"query_set": self._sets[number], **stamps})
+            encode_pass(encoder, [command], timestamp_writes={"query_set": self._sets[number], **stamps})
             self._encoded.append(command)
 
     def submit(self, submissions: Sequence[Any], copies: Copies) -> None:

@@ -26,14 +26,14 @@ def key_axis(values: Sequence[Any]) -> Axis:
     numbers = sorted(set(values))
     low, high = numbers[0], numbers[-1]
     is_log = low > 0 and high >= 10 * low and median(numbers) < (math.sqrt(low * high) + (low + high) / 2) / 2
-    axis = _log_axis(low, high) if is_log else _linear_axis(low, high)
+    axis = _log_axis(low, high) if is_log else linear_axis(low, high)
     own_ticks = [(axis.place(number), value_text(number)) for number in numbers]
     return Axis(axis.kind, axis.place, own_ticks) if _have_room(own_ticks) else axis
 
 
 def metric_axis(means: Sequence[float], low: float, high: float) -> Axis:
     """`low` and `high` take in the bars. A bar that ends near zero is no reason for a log scale."""
-    return _log_axis(low, high) if low > 0 and max(means) >= 100 * min(means) else _linear_axis(low, high)
+    return _log_axis(low, high) if low > 0 and max(means) >= 100 * min(means) else linear_axis(low, high)
 
 
 def categorical_axis(values: Sequence[Any]) -> Axis:
@@ -63,7 +63,7 @@ def _have_room(ticks: Sequence[tuple[float, str]]) -> bool:
     )
 
 
-def _linear_axis(low: float, high: float) -> Axis:
+def linear_axis(low: float, high: float) -> Axis:
     if math.isclose(low, high, abs_tol=1e-300):
         low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
     least_step, size = (high - low) / 5.5, max(-low, high)

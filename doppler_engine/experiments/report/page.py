@@ -12,6 +12,7 @@ from doppler_engine.experiments.report.metrics import metrics_of
 from doppler_engine.experiments.report.plots import panels
 from doppler_engine.experiments.report.render import render
 from doppler_engine.experiments.report.samples import run_samples, sweep_samples
+from doppler_engine.experiments.report.sections import task_section
 from doppler_engine.experiments.report.values import Row
 
 
@@ -22,6 +23,7 @@ def run_report(run: StoredRun) -> str:
         run=run,
         config=config_yaml(run.config),
         repeat_metrics=metrics_of(run.metrics.get("repeats", [])),
+        section=task_section(run),
         samples=run_samples(run),
         **_quality_and_cost([run.metrics], ()),
     )

@@ -1,10 +1,10 @@
-"""The plots of a sweep, in the coordinates of their SVG."""
+"""Plots, in the coordinates of their SVG."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from doppler_engine.experiments.report.axes import Axis, categorical_axis, key_axis, metric_axis
+from doppler_engine.experiments.report.axes import Axis, categorical_axis, key_axis, linear_axis, metric_axis
 from doppler_engine.experiments.report.metrics import Metric
 from doppler_engine.experiments.report.spread import SEED, Estimate, estimates, grouped
 from doppler_engine.experiments.report.values import Row, evenly, number_text, order, settings_text
@@ -76,7 +76,7 @@ class Panel:
         shown = evenly(ranked, MOST_QUALITY_POINTS if metric.is_quality else MOST_COST_POINTS)
         low, high = min(point.low for point in shown), max(point.high for point in shown)
         y_axis = metric_axis([point.mean for point in shown], low, high)
-        left = max(36, 12 + _CHARACTER_WIDTH * max(len(text) for _, text in y_axis.ticks))
+        left = _left_margin(y_axis)
         label_width = _CHARACTER_WIDTH * max(len(text) for _, text in self._axis.ticks)
         slants = self._axis.kind == "categorical" and (label_width + 6) * len(self._axis.ticks) > _RIGHT - left
         if slants:
@@ -121,6 +121,38 @@ class Panel:
 def panels(keys: Sequence[str], complete: Sequence[Row]) -> list[Panel]:
     plotted = [key for key in keys if key != SEED] or keys
     return [Panel(key, keys, complete) for key in plotted] if complete else []
+
+
+def curve_plot(name: str, x_title: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Plot:
+    """Curves of (x, y) points, coloured in their order. A long one is thinned."""
+    shown = {label: evenly(points, MOST_QUALITY_POINTS) for label, points in curves.items() if points}
+    xs, ys = zip(*(point for points in shown.values() for point in points), strict=True)
+    x_axis, y_axis = linear_axis(min(xs), max(xs)), metric_axis(ys, min(ys), max(ys))
+    left = _left_margin(y_axis)
+
+    def mark(label: str, x: float, y: float) -> Mark:
+        height = _y(y_axis.place(y))
+        return Mark(_x(x_axis.place(x), left), height, height, height, f"{number_text(y)} ({label}, {x_title} {x:g})")
+
+    return Plot(
+        metric=Metric(name),
+        series=[
+            Series(colour, [mark(label, *point) for point in points], is_joined=True)
+            for colour, (label, points) in enumerate(shown.items())
+        ],
+        left_out=0,
+        x_title=x_title,
+        x_ticks=[(_x(place, left), text) for place, text in x_axis.ticks],
+        y_ticks=[(_y(place), text) for place, text in y_axis.ticks],
+        is_y_log=y_axis.kind == "log",
+        slants_labels=False,
+        left=round(left, 1),
+        height=_BOTTOM + 42,
+    )
+
+
+def _left_margin(y_axis: Axis) -> float:
+    return max(36, 12 + _CHARACTER_WIDTH * max(len(text) for _, text in y_axis.ticks))
 
 
 def _x(place: float, left: float) -> float:

@@ -12,12 +12,14 @@ from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.spread import SEED, grouped
 from doppler_engine.experiments.report.tokens import Shaded, shaded
 from doppler_engine.experiments.report.values import Row, evenly, number_text, settings_text
-from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult
+from doppler_engine.runtime.results import Result, Score, StructuredResult
 
 MOST_CARDS = 12
 MOST_RECORDS = 50
 MOST_COMPARISONS = 24
 SEARCHED_SAMPLES = 1000
+
+Text = Result | Score
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class _Identity(NamedTuple):
 
 def run_samples(run: StoredRun) -> Samples:
     """A comparison for each record: its samples, or its choices."""
-    records = groupby(_with_choice(run.results()), key=lambda pair: pair[0].id)
+    records = groupby(_with_choice(_texts(run)), key=lambda pair: pair[0].id)
     comparisons = [
         Comparison(
             f"Record {record}",
@@ -82,13 +84,13 @@ def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[Row]) -> S
     for row in _compared_jobs(keys, complete):
         try:
             run = StoredRun(path / str(row["job"]))
-            counts.update([_identity(outcome) for outcome in islice(run.results(), SEARCHED_SAMPLES)])
+            counts.update([_identity(outcome) for outcome in islice(_texts(run), SEARCHED_SAMPLES)])
             jobs.append((row, run))
         except InputError as error:
             notes.append(f"Job {row['job']} is left out: {error}")
     cards: dict[_Identity, list[Card]] = {identity: [] for identity, _ in counts.most_common(MOST_COMPARISONS)}
     for row, run in jobs:
-        for outcome, chosen in _with_choice(islice(run.results(), SEARCHED_SAMPLES)):
+        for outcome, chosen in _with_choice(islice(_texts(run), SEARCHED_SAMPLES)):
             if (identity := _identity(outcome)) in cards:
                 cards[identity].append(_card(outcome, chosen, f"job {row['job']}", settings_text(row, keys)))
     if len(complete) > MOST_CARDS:
@@ -102,6 +104,10 @@ def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[Row]) -> S
     return Samples([Comparison(f"Record {of.id}, {of.noun} {of.sample}", own) for of, own in cards.items()], notes)
 
 
+def _texts(run: StoredRun) -> Iterator[Text]:
+    return (line for line in run.results() if isinstance(line, Text))
+
+
 def _compared_jobs(keys: Sequence[str], complete: Sequence[Row]) -> list[Row]:
     """Every setting gets a place before any gets a second seed."""
     if len(complete) <= MOST_CARDS:
@@ -110,12 +116,12 @@ def _compared_jobs(keys: Sequence[str], complete: Sequence[Row]) -> list[Row]:
     return [row for rows in settings for row in rows[: MOST_CARDS // len(settings)]]
 
 
-def _identity(outcome: Outcome) -> _Identity:
+def _identity(outcome: Text) -> _Identity:
     noun = "sample" if isinstance(outcome, Result) else "text" if outcome.is_answer is None else "choice"
     return _Identity(outcome.id, outcome.sample, noun)
 
 
-def _with_choice(outcomes: Iterable[Outcome]) -> Iterator[tuple[Outcome, bool]]:
+def _with_choice(outcomes: Iterable[Text]) -> Iterator[tuple[Text, bool]]:
     """Each with whether it is the likeliest of a record's choices."""
     for (_, has_choices), group in groupby(outcomes, key=lambda one: (one.id, _identity(one).noun == "choice")):
         if has_choices:
@@ -126,7 +132,7 @@ def _with_choice(outcomes: Iterable[Outcome]) -> Iterator[tuple[Outcome, bool]]:
             yield from ((outcome, False) for outcome in group)
 
 
-def _card(outcome: Outcome, is_chosen: bool, title: str, settings: str = "") -> Card:
+def _card(outcome: Text, is_chosen: bool, title: str, settings: str = "") -> Card:
     tokens = shaded(outcome)
     logprobs = [logprob for logprob in outcome.logprobs if logprob is not None]
     summary = f"{len(logprobs):,} {'token' if len(logprobs) == 1 else 'tokens'} · log p {number_text(sum(logprobs))}"

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Result, Score
 
 MOST_TOKENS = 400
 # A span's shade is the number of these that its negative log-probability reaches.
@@ -34,7 +34,7 @@ class Shaded:
     left_out: int
 
 
-def shaded(outcome: Outcome) -> Shaded:
+def shaded(outcome: Result | Score) -> Shaded:
     tokens = list(zip(outcome.token_texts, outcome.logprobs, strict=True))
     scored = [(text, logprob) for text, logprob in tokens if logprob is not None]
     spans, pending = [], []

@@ -2,9 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+from doppler_engine.artifacts.adapters.sources import pinned_source
 from doppler_engine.artifacts.sources import is_hub_id, locate
-from doppler_engine.config.views import CompletionTask, Config, Model, Output
+from doppler_engine.config.root import Config, InferenceConfig, TrainConfig
+from doppler_engine.config.views import Model, Output
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.draft_setup import draft_model
 
@@ -15,17 +18,28 @@ class Freezer:
     def __init__(self, date: str) -> None:
         self._date = date
         self._commits: dict[tuple[str, str | None], str | None] = {}
+        self._sources: dict[str, str] = {}
 
     def frozen(self, config: Config) -> Config:
-        task, model = config.task, config.model
-        if isinstance(task, CompletionTask) and task.chat_date == "auto":
-            task = replace(task, chat_date=self._date)
-        speculative = config.speculative
-        if speculative and speculative.name == "draft":
-            draft = replace(speculative.draft, revision=self._commit(draft_model(config, speculative)))
-            speculative = replace(speculative, draft=draft)
-        model = replace(model, revision=self._commit(model))
-        return replace(config, task=task, model=model, speculative=speculative, output=Output("auto"))
+        frozen: dict[str, Any] = {"output": Output("auto")}
+        task: Any = config.task
+        if getattr(task, "chat_date", None) == "auto":
+            frozen["task"] = replace(task, chat_date=self._date)
+        if isinstance(config, InferenceConfig | TrainConfig):
+            frozen["model"] = replace(config.model, revision=self._commit(config.model))
+        if isinstance(config, InferenceConfig):
+            frozen["adapters"] = tuple(replace(use, source=self._pinned(use.source)) for use in config.adapters)
+            if (speculative := config.speculative) and speculative.name == "draft":
+                draft = replace(speculative.draft, revision=self._commit(draft_model(config, speculative)))
+                frozen["speculative"] = replace(speculative, draft=draft)
+        return replace(config, **frozen)
+
+    def _pinned(self, source: str) -> str:
+        if source not in self._sources:
+            self._sources[source] = source
+            with suppress(InputError):
+                self._sources[source] = pinned_source(source)
+        return self._sources[source]
 
     def _commit(self, model: Model) -> str | None:
         key = model.source, model.revision

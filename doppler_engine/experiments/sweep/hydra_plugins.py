@@ -65,7 +65,7 @@ def search(
     own |= {"sampler.seed": settings.seed, "max_failure_rate": 1.0}
     context, config = _compose(scratch, overrides + [f"hydra.sweeper.{key}={value}" for key, value in own.items()])
     # The sweep reports each job itself.
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    optuna.logging.set_verbosity(logging.ERROR)
     logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     sweeper: Any = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=print, config=config)
     sweeper.sweeper.launcher = Evaluator()

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from doppler_engine.artifacts.sources import checkpoint_key
-from doppler_engine.config.views import Config, Shard
+from doppler_engine.config.root import Config, InferenceConfig, TrainConfig
+from doppler_engine.config.views import Shard
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.sweep import hydra_plugins
@@ -49,7 +50,7 @@ class JobRunner:
     def run(self, jobs: list[Job]) -> None:
         pending = [job for job in jobs if not self._is_finished(job)]
         # Jobs that share weights run side by side, so that a process loads them once.
-        keys = {job.number: (checkpoint_key(job.config), job.config.backend, job.config.kernels) for job in pending}
+        keys = {job.number: (_weights_key(job.config), job.config.backend, job.config.kernels) for job in pending}
         order = {key: place for place, key in enumerate(dict.fromkeys(keys.values()))}
         units = {
             name: config
@@ -140,3 +141,7 @@ class JobRunner:
         finally:
             done.set()
             reporter.join()
+
+
+def _weights_key(config: Config) -> tuple[object, ...]:
+    return checkpoint_key(config.model, config.seed) if isinstance(config, InferenceConfig | TrainConfig) else ()

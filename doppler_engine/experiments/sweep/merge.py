@@ -5,8 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.save import config_sha256, config_yaml
-from doppler_engine.config.views import Config, Output, Shard
+from doppler_engine.config.views import Output, Shard
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import compare, folder
 from doppler_engine.experiments.files import write_json, write_text, writing
@@ -37,8 +38,8 @@ _SPEEDS = (
 
 
 def with_shard(config: Config, shard: Shard | None) -> Config:
-    assert config.task.name != "bench"
-    return replace(config, task=replace(config.task, shard=shard))
+    task: Any = config.task
+    return replace(config, task=replace(task, shard=shard))
 
 
 def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target: Path) -> None:
@@ -48,6 +49,8 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
         changes = compare.file_changes(first.receipt, shard.receipt) + compare.surroundings_changes(
             first.receipt, shard.receipt
         )
+        assert isinstance(shard.config, InferenceConfig)
+        assert isinstance(first.config, InferenceConfig)
         if compression_of(shard.config) != compression_of(first.config):
             changes.append("their measured kv_cache.tiering.gating.alu_bw_ratio decided differently")
         # Nodes of one cluster often differ in their operating system's build, which changes no result.

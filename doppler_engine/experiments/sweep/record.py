@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from doppler_engine.config.load import stored_config
+from doppler_engine.config.root import Config
 from doppler_engine.config.sweep_space import Point, Space
 from doppler_engine.config.sweep_views import SweepSettings
 from doppler_engine.config.tree import to_tree, to_view
-from doppler_engine.config.views import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments.files import read_stored, write_json, writing
 

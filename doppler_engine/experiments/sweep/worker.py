@@ -19,8 +19,8 @@ import psutil
 from filelock import FileLock, Timeout
 
 from doppler_engine.config.load import stored_config
+from doppler_engine.config.root import Config
 from doppler_engine.config.tree import to_tree
-from doppler_engine.config.views import Config
 from doppler_engine.errors import DopplerError
 from doppler_engine.experiments.files import write_text, writing
 from doppler_engine.experiments.run import Watcher, record

@@ -29,7 +29,9 @@ class ModelDrafter(Drafter):
         is_foreign = (step.token_ids >= self._vocabulary) & (step.token_ids != LAST_DRAWN)
         samplers = {slot: self._own_sampler(sampler) for slot, sampler in step.new_samplers.items()}
         self._plan.submit(
-            replace(step, token_ids=np.where(is_foreign, 0, step.token_ids), new_samplers=samplers, masks={})
+            replace(
+                step, token_ids=np.where(is_foreign, 0, step.token_ids), new_samplers=samplers, masks={}, adaptations={}
+            )
         )
 
     def _own_sampler(self, target: Sampler) -> Sampler:

@@ -40,9 +40,9 @@ def given(**operands: Any) -> Operands:
     return Operands({name: operand for name, operand in operands.items() if name not in buffers}, buffers)
 
 
-def constants(op: ops.Op, name: str, values: Floats) -> Operands:
-    """Small weights, as float32. They belong to the plan, as its ops do."""
-    return given(**{name: vector_buffer((op, name), f"{op.out.name} {name}", "working", values, "")})
+def constants(op: ops.Op, name: str, values: Floats, form: object = None) -> Operands:
+    """Small weights, as float32. They belong to the plan, as its ops do. `form` tells one op's variants apart."""
+    return given(**{name: vector_buffer((op, name, form), f"{op.out.name} {name}", "working", values, "")})
 
 
 def need_quads(width: int) -> None:

@@ -1,19 +1,22 @@
 """The kernels of each op."""
 
+from collections.abc import Sequence
+
 from doppler_engine.backends.wgpu.lowering import attention, experts, products, recurrent, rowwise
 from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches
 from doppler_engine.backends.wgpu.program import Dispatch
 from doppler_engine.backends.wgpu.readout import Readout
 from doppler_engine.graph import ops
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.fusion import Fused
 
 
-def lower(context: Context, readout: Readout) -> list[Dispatch]:
-    dispatches = [dispatch for op in context.ops for dispatch in _lower(context, op, readout)]
+def lower(context: Context, readout: Readout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
+    dispatches = [dispatch for op in context.ops for dispatch in _lower(context, op, readout, adaptations)]
     return dispatches + readout.dispatches(context.layout, context.buffer(context.graph.logits))
 
 
-def _lower(context: Context, fused: Fused, readout: Readout) -> Dispatches:
+def _lower(context: Context, fused: Fused, readout: Readout, adaptations: Sequence[Adaptation]) -> Dispatches:
     match op := fused.main:
         case ops.Embed():
             return rowwise.embed(context, op, fused, readout.last_drawn)
@@ -24,7 +27,7 @@ def _lower(context: Context, fused: Fused, readout: Readout) -> Dispatches:
         case ops.Observe():
             return rowwise.observe(context, op)
         case ops.Product():
-            return products.product(context, op, fused)
+            return products.product(context, op, fused, adaptations)
         case ops.RotateAndStore():
             return attention.rotate_and_store(context, op)
         case ops.Attend():

@@ -1,23 +1,28 @@
 """Matrix products, dense or over experts, with the norm before them and the epilogue after."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.wgpu.lowering.attention import rotation_operands
 from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, Operands, constants, given
 from doppler_engine.backends.wgpu.lowering.experts import group_tokens, most_tiles
+from doppler_engine.backends.wgpu.lowering.updates import Update
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Pairing, Segment
-from doppler_engine.backends.wgpu.program import Dispatch, StepShape
+from doppler_engine.backends.wgpu.program import CHUNK, Dispatch, StepShape
 from doppler_engine.config.rules import counts_by_rule, first_match
 from doppler_engine.config.views import RowProductRule, TiledProductRule
 from doppler_engine.graph import ops
+from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.fusion import Fused
 from doppler_engine.graph.parts import stacked_bias
 
 Rule = RowProductRule | TiledProductRule
 
 
-def product(context: Context, op: ops.Product, fused: Fused) -> Dispatches:
+def product(context: Context, op: ops.Product, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
     # An observed product runs twice on the same weights: once with its epilogue, and once to store its own result.
     reader = next((other.after for other in context.ops if other.main is op and other.after), None)
     matrix = PackedMatrix(tuple(tuple(part.weight for part in stack) for stack in op.stacks), _pairing(reader))
@@ -29,10 +34,16 @@ def product(context: Context, op: ops.Product, fused: Fused) -> Dispatches:
     bias = stacked_bias(op.stacks)
     operands |= given(axis=x.axis, has_bias=bias is not None, all_rows=matrix.rows, experts=len(op.stacks))
     operands |= given(chosen=op.out.depth, x_depth=x.depth, has_norm=fused.before is not None)
+    vectors = [np.pad(fused.before.norm.gains(), (0, -x.width % CHUNK))] if fused.before else []
     if bias is not None:
-        operands |= constants(op, "bias", bias.take(matrix.order(), axis=1, mode="clip"))
+        vectors.append(bias.take(matrix.order(), axis=1, mode="clip").ravel())
+    if vectors:
+        operands |= constants(op, "vectors", np.concatenate(vectors), fused.before)
     if fused.before:
-        operands |= constants(fused.before, "gain", fused.before.norm.gains()) | given(eps=fused.before.norm.eps)
+        operands |= given(eps=fused.before.norm.eps)
+    if update := Update.of(context, op, matrix, adaptations):
+        yield update.shrink(operands)
+    operands |= update.operands if update else given(update_parts=None)
 
     rules = context.kernels.row_product if x.axis in context.row_axes else context.kernels.tiled_product
     most, share = context.most_tokens(x.axis), (op.out.depth, len(op.stacks))

@@ -1,0 +1,1 @@
+"""LoRA adapters, from PEFT folders and Doppler manifests."""

@@ -1,0 +1,110 @@
+"""PEFT folders: reading them, and the two files of one that we trained."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import save
+
+from doppler_engine.arrays import Floats
+from doppler_engine.artifacts.adapters.adapter import LowRank, Target, bare_module, paired, refuse_other_rank
+from doppler_engine.artifacts.folder import Folder
+from doppler_engine.artifacts.safetensors import read_arrays
+from doppler_engine.config.schema import find_faults, load_schema
+from doppler_engine.errors import InputError
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+
+_WRAPPER = "base_model.model."
+_TENSOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
+# These choose modules or steer training. The tensors say what came of them.
+_HARMLESS = {
+    *("auto_mapping", "bias", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out"),
+    *("inference_mode", "layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core", "peft_version"),
+    *("qalora_group_size", "revision", "runtime_config", "task_type"),
+}
+# The other ways change the base weights before training starts.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def read_updates(folder: Folder, settings: dict[str, Any]) -> tuple[dict[Target, LowRank], Path]:
+    _refuse_variants(settings)
+    if not folder.has(WEIGHTS):
+        raise InputError(f"it lacks the file {WEIGHTS}; only safetensors are read, never pickles")
+    halves: dict[tuple[str, str], Floats] = {}
+    for name, values in read_arrays(path := folder.file(WEIGHTS)).items():
+        if not (match := _TENSOR.fullmatch(name)):
+            raise InputError(f"its tensor {name} is not a matrix of plain LoRA, and cannot be applied")
+        halves[match[1].removeprefix(_WRAPPER), match[2].lower()] = values
+    updates: dict[Target, LowRank] = {}
+    for module, (a, b) in paired(halves).items():
+        if not _is_targeted(module, settings.get("target_modules")):
+            raise InputError(f"it has matrices for {module}, which its target_modules leave out")
+        rank = _for_module(module, settings.get("rank_pattern"), settings["r"])
+        alpha = _for_module(module, settings.get("alpha_pattern"), settings["lora_alpha"])
+        refuse_other_rank(module, a, b, rank)
+        if bare_module(module) in updates:
+            raise InputError(f"it has matrices for {module} under two names")
+        scale = alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+        updates[bare_module(module)] = LowRank(module, a, b, scale)
+    return updates, path
+
+
+def _refuse_variants(settings: dict[str, Any]) -> None:
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise InputError(f"its peft_type is {kind}, and only LORA can be applied")
+    if faults := find_faults(settings, "peft_config.json"):
+        raise InputError(f"{CONFIG}: {faults[0].key} {faults[0].problem}")
+    understood = _HARMLESS | load_schema("peft_config.json")["properties"].keys()
+    if acting := [f"{key}={json.dumps(value)}" for key, value in settings.items() if value and key not in understood]:
+        raise InputError(f"its {CONFIG} has {', '.join(acting)}, and only plain LoRA can be applied")
+    if (start := settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise InputError(
+            f"it was trained on base weights that init_lora_weights={start} had changed; save it as plain LoRA in PEFT"
+        )
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(re.fullmatch(pattern, module))
+    except re.error as error:
+        raise InputError(f"{CONFIG}: {pattern!r} is not a regular expression ({error.msg})") from error
+
+
+def _is_targeted(module: str, targets: str | list[str] | None) -> bool:
+    if isinstance(targets, list):
+        return any(module == target or module.endswith(f".{target}") for target in targets)
+    return targets is None or targets == "all-linear" or _matches(targets, module)
+
+
+def _for_module(module: str, patterns: Mapping[str, Any] | None, common: Any) -> Any:
+    """The first pattern wins that matches the name's end, from a dot on."""
+    return next((value for key, value in (patterns or {}).items() if _matches(rf"(.*\.)?({key})", module)), common)
+
+
+def folder_files(
+    matrices: Mapping[str, tuple[Floats, Floats]], rank: int, alpha: float, base_model: str, revision: str | None
+) -> dict[str, bytes]:
+    """`matrices` has A and B by the full name of their module."""
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_model,
+        "revision": revision,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({module.rpartition(".")[2] for module in matrices}),
+        "inference_mode": True,
+    }
+    tensors = {
+        f"{_WRAPPER}{module}.lora_{half}.weight": matrix
+        for module, both in matrices.items()
+        for half, matrix in zip("AB", both, strict=True)
+    }
+    return {CONFIG: json.dumps(settings, indent=2).encode() + b"\n", WEIGHTS: save(tensors, {"format": "pt"})}

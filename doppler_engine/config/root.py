@@ -1,0 +1,44 @@
+"""A whole config. It holds only the sections that its task uses, so there is a view for each set of them."""
+
+from dataclasses import dataclass
+
+from doppler_engine.config import views
+from doppler_engine.config.train_views import TrainTask
+
+
+@dataclass(frozen=True)
+class InferenceConfig:
+    """A section that is None is absent from the YAML."""
+
+    schema_version: int
+    seed: int
+    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask
+    model: views.Model
+    adapters: tuple[views.AdapterUse, ...]
+    backend: views.Backend
+    kernels: views.Kernels
+    sampling: views.Sampling | None  # None for a task that draws no tokens
+    kv_cache: views.PagedCache | views.ContiguousCache | views.TieredCache
+    scheduler: views.Scheduler
+    speculative: views.NoSpeculation | views.NgramSpeculation | views.DraftSpeculation | None
+    diagnostics: views.Diagnostics
+    output: views.Output
+    hot_swap: views.HotSwap | None
+
+    @property
+    def reference(self) -> str | None:
+        return self.task.reference if self.task.name == "score" else None
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    schema_version: int
+    seed: int
+    task: TrainTask
+    model: views.Model
+    backend: views.Backend
+    kernels: views.Kernels
+    output: views.Output
+
+
+Config = InferenceConfig | TrainConfig

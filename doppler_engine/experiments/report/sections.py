@@ -1,0 +1,25 @@
+"""The part of a run's page that only its task has."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.report.training import training
+
+
+class Section(NamedTuple):
+    title: str
+    template: str
+    content: Any
+
+
+_SECTIONS: dict[str, tuple[str, str, Callable[[StoredRun], Any]]] = {
+    "train": ("Training", "training.html", training),
+}
+
+
+def task_section(run: StoredRun) -> Section | None:
+    if run.config.task.name not in _SECTIONS:
+        return None
+    title, template, content = _SECTIONS[run.config.task.name]
+    return Section(title, template, content(run))

@@ -1,0 +1,78 @@
+"""Going on with a run that broke off. What can be kept is decided by content, never by name or time."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from doppler_engine.config.root import Config
+from doppler_engine.errors import InputError
+from doppler_engine.experiments import compare
+from doppler_engine.experiments import folder as files
+from doppler_engine.experiments.files import writing
+from doppler_engine.experiments.receipt import Receipt
+from doppler_engine.experiments.run import Run, Watcher, record
+from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.textfile import read_json_object
+
+_SAME_WORK = ("config_sha256", "files", "kernels", "packages", "device")
+
+
+def resume(folder: Path, config: Config, watcher: Watcher) -> Run:
+    """`doppler run --resume`. `config` is the folder's own."""
+    if (earlier := unfinished_receipt(folder)) is None:
+        raise InputError(f"{folder} holds no unfinished run")
+
+    def salvage(receipt: Receipt) -> int:
+        if not is_same_work(earlier, receipt):
+            changes = compare.file_changes(earlier, receipt) + compare.surroundings_changes(earlier, receipt)
+            raise InputError(
+                f"{folder} cannot be resumed: {'; '.join(changes) or 'its config or files have moved or changed'}"
+            )
+        if files.probes_of(config):
+            raise InputError(f"{folder} cannot be resumed: what its probes saved is not in step with its results")
+        return keep_whole_lines(folder)
+
+    with closing(Workbench()) as bench:
+        return record(bench, config, folder.absolute(), watcher, salvage)
+
+
+def unfinished_receipt(folder: Path) -> Receipt | None:
+    for name in (files.RECEIPT, files.PARTIAL_RECEIPT):
+        try:
+            earlier = read_json_object(folder / name)
+        except InputError:
+            continue
+        return earlier if earlier.get("status") != "complete" and earlier.keys() >= set(_SAME_WORK) else None
+    return None
+
+
+def is_same_work(earlier: Receipt, receipt: Receipt) -> bool:
+    return all(earlier[key] == receipt[key] for key in _SAME_WORK)
+
+
+def keep_whole_lines(folder: Path) -> int:
+    """Leave only the whole lines of the results, and count them."""
+    partial, published = folder / files.PARTIAL_RESULTS, folder / files.RESULTS
+    with writing(folder):
+        if published.is_file():
+            published.replace(partial)
+        if not (kept := _trim_to_whole_lines(partial) if partial.is_file() else 0):
+            partial.unlink(missing_ok=True)
+        (folder / files.METRICS).unlink(missing_ok=True)
+        if (folder / files.RECEIPT).is_file():
+            (folder / files.RECEIPT).replace(folder / files.PARTIAL_RECEIPT)
+    return kept
+
+
+def _trim_to_whole_lines(path: Path) -> int:
+    lines = size = 0
+    with path.open("r+b") as file:
+        for line in file:
+            try:
+                json.loads(line)
+            except ValueError:
+                break
+            if line.endswith(b"\n"):
+                lines, size = lines + 1, size + len(line)
+        file.truncate(size)
+    return lines

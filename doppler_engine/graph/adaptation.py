@@ -1,0 +1,72 @@
+"""What adapters add to a graph's projections."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from doppler_engine.arrays import Floats
+from doppler_engine.artifacts.adapters.adapter import Adapter, LowRank, Target, bare_module
+from doppler_engine.errors import InputError
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.parts import Site
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptation:
+    """The adapters that a sequence runs with, each at a scale. Their updates add up."""
+
+    parts: tuple[tuple[Adapter, float], ...]
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr([(adapter.digest, float(scale)) for adapter, scale in self.parts]).encode()).digest()
+
+    def rank(self, site: Site | None) -> int:
+        return sum(len(update.a) for update, _, _ in self._updates(site))
+
+    def matrices(self, site: Site | None) -> tuple[Floats, Floats] | None:
+        """A and B, with every scale in B. Several adapters lie side by side along the rank."""
+        if not site or not (updates := self._updates(site)):
+            return None
+        a = np.concatenate([update.a for update, _, _ in updates])
+        b = [
+            update.b.reshape(-1, parts, site.run, len(update.a))[:, site.part % parts].reshape(-1, len(update.a))
+            * np.float32(update.scale * scale)
+            for update, scale, parts in updates
+        ]
+        return a, np.concatenate(b, axis=1)
+
+    def _updates(self, site: Site | None) -> list[tuple[LowRank, float, int]]:
+        """Each with its adapter's scale, and the number of projections that its B spans."""
+        return [
+            (adapter.updates[target], scale, parts)
+            for adapter, scale in self.parts
+            for target, parts in (_targets(site) if site else ())
+            if target in adapter.updates
+        ]
+
+
+def _targets(site: Site) -> list[tuple[Target, int]]:
+    return [(bare_module(site.module), site.parts), ((site.layer, site.role), 1)]
+
+
+def refuse_misfit(adapter: Adapter, graph: Graph) -> None:
+    """Every one of its tensors must have a place in the model."""
+    shapes = {
+        target: (parts * projection.outputs, projection.weight.shape[1])
+        for site, projection in graph.sites.items()
+        for target, parts in _targets(site)
+    }
+    for target, update in adapter.updates.items():
+        if target not in shapes:
+            raise InputError(
+                f"adapter {adapter.source}: it adapts {update.name}, which is not among this model's attention and "
+                "FFN projections; embeddings, the head and experts cannot be adapted"
+            )
+        if (own := (len(update.b), update.a.shape[1])) != shapes[target]:
+            raise InputError(
+                f"adapter {adapter.source}: it was made for another model, in which {update.name} has "
+                f"{own[1]} inputs and {own[0]} outputs, not {shapes[target][1]} and {shapes[target][0]}"
+            )

@@ -1,0 +1,69 @@
+"""A checkpoint with its architecture, tokenizer and chat template, short of the weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
+from doppler_engine.config.views import Model
+from doppler_engine.errors import InputError
+from doppler_engine.graph.graph import Graph
+from doppler_engine.models.decoder import build_decoder
+from doppler_engine.models.family import read_architecture, text_settings
+from doppler_engine.models.spec import ModelSpec
+from doppler_engine.models.weights import Layout, Weights
+from doppler_engine.runtime.checkpoint_text import end_of_sequence_ids, given_files, load_chat_template, load_tokenizer
+from doppler_engine.text.chat import ChatTemplate
+from doppler_engine.text.tokenizer import Tokenizer
+
+_TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    checkpoint: Checkpoint
+    settings: dict[str, Any]  # of its config.json
+    layout: Layout
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+
+    def end_tokens(self) -> tuple[int, ...]:
+        named = end_of_sequence_ids(self.checkpoint, self.settings, self.tokenizer)
+        return tuple(token for token in named if 0 <= token < self.spec.vocabulary)
+
+    def refuse_foreign(self, token_ids: list[int]) -> None:
+        if max(token_ids) >= self.spec.vocabulary:
+            raise InputError(f"token {max(token_ids)} is outside the model's vocabulary of {self.spec.vocabulary}")
+
+    def template(self, cure: str) -> ChatTemplate:
+        """`cure` says how to do without one."""
+        if self.chat_template is None:
+            name = self.checkpoint.template_name
+            lack = f"only names its chat template ({name}) and does not hold it" if name else "has no chat template"
+            raise InputError(f"{self.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
+        return self.chat_template
+
+    def model_files(self, model: Model) -> dict[Path, str]:
+        """Those read so far, each with its role."""
+        roles = {
+            path: "tokenizer" if path.name in _TOKENIZER_FILES else "model"
+            for path in sorted(self.checkpoint.files_read)
+        }
+        return roles | dict.fromkeys(given_files(model).values(), "tokenizer")
+
+    def decoder(self, positions: int, scoring: bool) -> Graph:
+        """This downloads the weights if need be, and checks their names and shapes."""
+        return build_decoder(self.spec, Weights(self.checkpoint, self.layout, self.spec), positions, scoring)
+
+
+def open_model(model: Model, checkpoint: Checkpoint) -> OpenedModel:
+    settings = text_settings(checkpoint.json("config.json"))
+    spec, layout = read_architecture(settings, model.ignore_settings)
+    tokenizer = load_tokenizer(model, checkpoint)
+    return OpenedModel(checkpoint, settings, layout, spec, tokenizer, load_chat_template(model, checkpoint))
+
+
+def revision_reason(checkpoint: Checkpoint) -> str:
+    return "the commit that it names in the cache or on the hub" if checkpoint.commit else "not a hub model"

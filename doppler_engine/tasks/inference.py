@@ -1,0 +1,40 @@
+"""What the tasks share that send samples through the scheduler."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.meter import acceptance
+from doppler_engine.runtime.residence import Residence
+from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.setup import Setup
+from doppler_engine.tasks.figures import figures
+from doppler_engine.tasks.task import Loaded, Task, load_figures
+
+
+class InferenceTask(Task):
+    model: LoadedModel
+    input_files: tuple[Path, ...] = ()
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.config, self.decisions = setup.config, setup.decisions
+
+    def load(self, residence: Residence) -> Loaded:
+        self.model = model = LoadedModel(self.setup, residence)
+        files = self.setup.files() | dict.fromkeys(self.input_files, "input")
+        return Loaded(model.plan.device, model.plan.kernel_digests, files, model.observer)
+
+    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
+        return figures(results)
+
+    def work_done(self) -> dict[str, Any]:
+        """Token counts and speeds."""
+        meter = self.model.batcher.meter
+        return {**meter.counts(), **self.model.speeds(meter)}
+
+    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+        model, work = self.model, self.work_done()
+        loading = load_figures(model.load_seconds, model.weights_reused, model.memory)
+        return self.quality(results) | work | acceptance(work) | model.observer.expert_load.figures() | loading

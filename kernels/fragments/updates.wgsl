@@ -1,0 +1,24 @@
+// The adapters' updates to one product, B (A x). All is counted in quads, and ranks are padded to four of those.
+// The buffer has an Entry for each adaptation, then each token's A x as [projection][rank], and then for each
+// adaptation its A as [projection][rank][column] and its B as [row][rank].
+{{ binding() }} var<storage, {{ updates_access }}> updates: array<vec4<u32>>;
+
+const PROJECTIONS = {{ update_parts | length }}u;
+
+struct Entry {
+    rank: u32,
+    a_start: u32,
+    low_start: u32,
+    low_stride: u32,
+}
+
+// A token without an adapter has rank 0.
+fn entry_of(token: u32) -> Entry {
+    let adaptation = batch.tokens[token].adaptation;
+    let words = updates[select(adaptation, 0u, adaptation == NOWHERE)];
+    return Entry(select(words.x, 0u, adaptation == NOWHERE), words.y, words.z, words.w);
+}
+
+fn update_quad(index: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(updates[index]);
+}
