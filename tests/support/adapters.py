@@ -23,12 +23,12 @@ def matrices(seed=0, rank=4, targets=ALL, settings=tiny.SETTINGS):
     return found
 
 
-def write_peft(folder, seed=0, rank=4, targets=ALL, edit=None, dtype="F32", **settings):
+def write_peft(folder, seed=0, rank=4, targets=ALL, edit=None, dtype="F32", model=tiny.SETTINGS, **settings):
     """`settings` go into adapter_config.json, and `edit` may alter the tensors. Returns the absolute path."""
     (folder := Path(folder).absolute()).mkdir(parents=True, exist_ok=True)
     tensors = {
         f"base_model.model.{module}.lora_{half}.weight": matrix
-        for module, both in matrices(seed, rank, targets).items()
+        for module, both in matrices(seed, rank, targets, model).items()
         for half, matrix in zip("AB", both, strict=True)
     }
     if edit:

@@ -81,7 +81,7 @@ class WgpuPlan(Plan):
         self._base = Programs(gpu, self._lowered(()))
         self.kernel_digests, self.memory = self._base.kernel_digests, self._base.memory
         try:
-            with gpu_errors("loading the model"):
+            with gpu_errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
                 for _ in range(run_ahead):
                     self._ring.append(self._device.create_readable(self._readout.reports.size + self._ledger.size))
                 self._queue = self._open_queue()
