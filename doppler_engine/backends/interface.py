@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.step import Draws, Step
+from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
 
 # For each of a pool's arrays, a row for each page.
@@ -83,11 +85,39 @@ class Plan(ABC):
     def close(self) -> None: ...
 
 
+class Trainer(ABC):
+    """A training graph compiled for a capacity. Every slot starts as zeros."""
+
+    device: DeviceInfo
+    memory: Memory
+    kernel_digests: dict[str, str]
+
+    @abstractmethod
+    def losses(self, batch: Batch, learns: bool) -> Floats:
+        """Of each output. If it learns, it adds the gradient of their sum to `gradients`."""
+
+    @abstractmethod
+    def update(self, step: AdamStep) -> float:
+        """Moves the parameters and clears the gradients. Gives the scaled gradient's norm before clipping."""
+
+    @abstractmethod
+    def read(self, slot: Slot) -> Floats: ...
+
+    @abstractmethod
+    def write(self, slot: Slot, values: Floats) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     """Holds weights, so that several plans can share one load of them."""
 
     @abstractmethod
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
+
+    @abstractmethod
+    def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer: ...
 
     @abstractmethod
     def close(self) -> None: ...

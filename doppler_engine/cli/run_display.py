@@ -7,8 +7,9 @@ from typing import Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.experiments.run import Run, Watcher
-from doppler_engine.runtime.results import Outcome, StructuredResult
+from doppler_engine.runtime.results import Outcome, StructuredResult, TrainingStep
 
 _FIGURES = (
     ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
@@ -45,7 +46,7 @@ class RunDisplay(Watcher):
         if sys.stderr.isatty() and sample_count > 1 and not (self._shows_text and sys.stdout.isatty()):
             columns = (*Progress.get_default_columns(), MofNCompleteColumn())
             self._progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False, transient=True)
-            self._progress.add_task("samples", total=sample_count)
+            self._progress.add_task("steps" if self._task == "train" else "samples", total=sample_count)
             self._progress.start()
 
     def text(self, piece: str) -> None:
@@ -59,12 +60,26 @@ class RunDisplay(Watcher):
             self.text("\n")
         if isinstance(result, StructuredResult) and not result.valid:
             print(f"not valid: {result.error}", file=sys.stderr)
+        if isinstance(result, TrainingStep):
+            self._show_step(result)
         self._line_is_open = False
         self._finished += 1
         if self._progress:
             self._progress.advance(self._progress.task_ids[0])
 
+    def _show_step(self, step: TrainingStep) -> None:
+        if self._progress:
+            # A resumed run does not start at the first step.
+            self._progress.update(
+                self._progress.task_ids[0], description=f"loss {step.loss:.4f}", completed=int(step.id) - 1
+            )
+        if step.validation_loss is not None:
+            print(f"step {step.id}: loss {step.loss:.4f}, validation loss {step.validation_loss:.4f}", file=sys.stderr)
+
     def summarise(self, run: Run) -> None:
+        if self._task == "train":
+            _summarise_training(run)
+            return
         metrics, figures = run.metrics, _BENCH_FIGURES if self._task == "bench" else _FIGURES
         speeds = [text.format(metrics[key] * scale) for key, text, scale in figures if metrics[key] is not None]
         if self._task == "bench":
@@ -88,3 +103,12 @@ class RunDisplay(Watcher):
             self._progress.stop()
         if self._line_is_open:
             print(file=sys.stderr)
+
+
+def _summarise_training(run: Run) -> None:
+    for name in ("training_loss", "validation_loss"):
+        if name in run.metrics:
+            print(f"{name} {run.metrics[name]:.4f}")
+    print(f"adapter {run.dir / TRAINED_FOLDER}")
+    if speed := run.metrics["training_tokens_per_second"]:
+        print(f"{run.metrics['samples']:,} steps; {speed:,.1f} tokens/s", file=sys.stderr)

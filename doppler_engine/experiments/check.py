@@ -2,6 +2,7 @@
 
 from doppler_engine.config.root import Config
 from doppler_engine.config.views import CompletionTask, ScoreTask
+from doppler_engine.errors import InputError
 
 
 def check_device(config: Config) -> None:
@@ -14,6 +15,7 @@ def check_device(config: Config) -> None:
 
 def check_input(*configs: Config) -> None:
     _check_records(*configs)
+    _check_training_data(*configs)
     _check_forms(*configs)
     _check_references(*configs)
 
@@ -27,6 +29,17 @@ def _check_records(*configs: Config) -> None:
         from doppler_engine.tasks.source import RecordSource
 
         RecordSource(task)
+
+
+def _check_training_data(*configs: Config) -> None:
+    tasks = [config.task for config in configs if config.task.name == "train"]
+    named = {path: key for task in tasks for key, path in (("data", task.data), ("validation", task.validation))}
+    for path, key in named.items():
+        if isinstance(path, str):
+            from doppler_engine.tasks.train.examples import checked_records
+
+            if not sum(1 for _ in checked_records(f"task.{key}", path)):
+                raise InputError(f"task.{key}: {path} holds no records")
 
 
 def _check_forms(*configs: Config) -> None:

@@ -49,6 +49,12 @@ SCORE_RECORD = RecordKind(
     ("text", "continuation"),
     ("id", "context"),
 )
+TRAINING_RECORD = RecordKind(
+    "training_record.json",
+    (("text",), ("prompt", "completion"), ("messages",)),
+    ("text", "completion"),
+    ("id", "prompt"),
+)
 
 
 @contextmanager

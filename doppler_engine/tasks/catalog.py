@@ -1,6 +1,6 @@
 """The task of each name, and the kinds of line that tasks write."""
 
-from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.root import Config, TrainConfig
 from doppler_engine.config.views import CompletionTask
 from doppler_engine.errors import refuse
 from doppler_engine.runtime.residence import Residence
@@ -10,12 +10,14 @@ from doppler_engine.tasks.bench import Bench
 from doppler_engine.tasks.generate import Generate
 from doppler_engine.tasks.score import ScoreTexts
 from doppler_engine.tasks.task import Task
+from doppler_engine.tasks.train.task import Train
 
 OUTCOMES: tuple[type[Outcome], ...] = (Result, StructuredResult, Score, TrainingStep)
 
 
 def make_task(config: Config, residence: Residence) -> Task:
-    assert isinstance(config, InferenceConfig)
+    if isinstance(config, TrainConfig):
+        return Train(config, residence)
     if config.hot_swap:
         raise refuse("hot_swap", "is for an Engine or a server; a run lists what it uses in `adapters`")
     setup = prepare(config, residence)

@@ -18,13 +18,12 @@ _LINES_ABOVE_HEADER = 20
 _MAX_CELL_CHARACTERS = 1 << 26
 
 
-def read_records(path: Path, kind: RecordKind) -> Numbered:
-    """Each record with the number of its line."""
+def read_records(path: Path, kind: RecordKind, key: str = "task.prompts") -> Numbered:
+    """Each record with the number of its line. `key` is the setting that names the file."""
     reader = _READERS.get(path.suffix.lower())
     if reader is None or not path.is_file():
-        raise InputError(
-            f"task.prompts: {path} is not an existing {', '.join(_READERS)} file; for text, use a list or --prompt"
-        )
+        cure = "; for text, use a list or --prompt" * (key == "task.prompts")
+        raise InputError(f"{key}: {path} is not an existing {', '.join(_READERS)} file{cure}")
     return reader(path, kind)
 
 

@@ -19,6 +19,7 @@ from doppler_engine.tasks.divergence import Divergence, compared
 from doppler_engine.tasks.inference import InferenceTask
 from doppler_engine.tasks.source import RecordSource
 from doppler_engine.text.stream import Detokenizer
+from doppler_engine.text.tokenizer import shared_length
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,7 @@ class ScoreTexts(InferenceTask):
     def _continued(self, context: str, continuation: str) -> tuple[list[int], int]:
         """Tokenised together, as the model would meet them. A token that spans the join is scored."""
         alone, joined = self._encode(context.rstrip(" ")), self._encode(context + continuation)
-        shared = next(
-            (index for index, pair in enumerate(zip(alone, joined, strict=False)) if pair[0] != pair[1]), len(alone)
-        )
+        shared = shared_length(alone, joined)
         if not shared:
             raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
         if len(joined) > self._settings.window:

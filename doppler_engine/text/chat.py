@@ -45,8 +45,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{name}, line {error.lineno}: not a valid template ({error.message})") from error
 
-    def render(self, messages: Sequence[Message], date: str | None) -> str:
-        """The conversation, ending where the assistant's answer begins."""
+    def render(self, messages: Sequence[Message], date: str | None, *, opens_answer: bool = True) -> str:
+        """The conversation, and then what stands before the assistant's next answer."""
 
         def strftime_now(pattern: str) -> str:
             if date is None:
@@ -58,7 +58,7 @@ class ChatTemplate:
                 messages=[_normalised(message) for message in messages],
                 tools=None,
                 documents=None,
-                add_generation_prompt=True,
+                add_generation_prompt=opens_answer,
                 strftime_now=strftime_now,
                 raise_exception=_raise_exception,
                 **self._special_tokens,

@@ -45,3 +45,9 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         found = self._tokenizer.token_to_id(token)
         return None if found is None else int(found)
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two begin with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -1,6 +1,5 @@
 """Weights in float32, and a plan that interprets the graph."""
 
-import hashlib
 import platform
 import time
 from collections.abc import Sequence
@@ -10,18 +9,31 @@ from pathlib import Path
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.backends.capacity import Capacity
-from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, SavedPages, Timing
+from doppler_engine.backends.interface import (
+    Backend,
+    DeviceInfo,
+    Memory,
+    Observations,
+    Plan,
+    SavedPages,
+    Timing,
+    Trainer,
+)
 from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
 from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
+from doppler_engine.backends.numpy.training.trainer import NumpyTrainer
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
+from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.config.views import NumpyKernels
 from doppler_engine.errors import RunError
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lifetimes import assign_buffers
 
@@ -36,6 +48,14 @@ class NumpyBackend(Backend):
             return NumpyPlan(self, graph, capacity)
         except MemoryError as error:
             raise RunError(f"not enough memory for the weights in float32 and the cache: {error}") from error
+
+    def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
+        try:
+            trainer = NumpyTrainer(graph, capacity, self.matrices, self.workers, self.device_info())
+        except MemoryError as error:
+            raise RunError(f"not enough memory for the weights in float32: {error}") from error
+        trainer.kernel_digests = source_digests("**/*.py")
+        return trainer
 
     def device_info(self) -> DeviceInfo:
         return DeviceInfo(_processor_name(), self.workers.blas_build())
@@ -59,7 +79,7 @@ class NumpyPlan(Plan):
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
         self._adaptations: dict[bytes, HeldAdaptation] = {}
-        self.device, self.kernel_digests = backend.device_info(), source_digests()
+        self.device, self.kernel_digests = backend.device_info(), source_digests("*.py")
         self.memory: Memory = self._program.memory()
 
     def __str__(self) -> str:
@@ -166,10 +186,9 @@ class NumpyPlan(Plan):
         return draws
 
 
-def source_digests() -> dict[str, str]:
-    return {
-        path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(Path(__file__).parent.glob("*.py"))
-    }
+def source_digests(pattern: str) -> dict[str, str]:
+    folder = Path(__file__).parent
+    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in sorted(folder.glob(pattern))}
 
 
 def _processor_name() -> str:

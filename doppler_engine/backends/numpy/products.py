@@ -14,6 +14,12 @@ from doppler_engine.config.views import NumpyKernels
 _GIL_RELEASE_OUTPUTS = 500
 
 
+def bands(length: int, least: int) -> list[slice]:
+    """An even number of equal ones, which keeps two threads equally busy."""
+    height = round_up(ceil_div(length, round_up(least, 2)), 16)
+    return [slice(*band) for band in row_ranges(0, length, height)]
+
+
 class Matrix:
     """Weight matrices stacked into one float32 array, and cut into bands of rows that threads share out."""
 
@@ -24,13 +30,8 @@ class Matrix:
             for start, stop in tensor.pieces():
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
             first += tensor.shape[0]
-        self.row_bands = self._bands(ceil_div(self.rows.nbytes, kernels.row_band_bytes))
-        self.tile_bands = self._bands(ceil_div(len(self.rows), kernels.tile_rows))
-
-    def _bands(self, least: int) -> list[slice]:
-        # An even number of equal bands keeps two threads equally busy.
-        height = round_up(ceil_div(len(self.rows), round_up(least, 2)), 16)
-        return [slice(*band) for band in row_ranges(0, len(self.rows), height)]
+        self.row_bands = bands(len(self.rows), ceil_div(self.rows.nbytes, kernels.row_band_bytes))
+        self.tile_bands = bands(len(self.rows), ceil_div(len(self.rows), kernels.tile_rows))
 
     def times_rows(self, x: Floats, workers: Workers) -> Floats:
         """A matrix-vector product for each band and token. A band stays in cache while the tokens pass."""

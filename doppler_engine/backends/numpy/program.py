@@ -14,12 +14,13 @@ from doppler_engine.backends.numpy.attention import Attention, TokenSlots
 from doppler_engine.backends.numpy.cache import Store, write_tiers
 from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts
 from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
+from doppler_engine.backends.numpy.rotation import Turns
 from doppler_engine.backends.numpy.tiling import Tiling, alike_rows
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.parts import Columns, Rotation, Value, stacked_bias
+from doppler_engine.graph.parts import Columns, Value, stacked_bias
 
 
 class Frame:
@@ -41,23 +42,9 @@ class Frame:
         self.tiling = Tiling(step.positions, tile_rows) if step.token_class == "prompt" else None
         self.ledger = np.zeros((len(token_ids), ledger_width), np.float32)
         self.adapted: list[AdaptedTokens] = []
+        self.turns = Turns(step.positions)
         self._buffers = buffers
         self._arrays: dict[int, Floats] = {}
-        self._turns: dict[Rotation, tuple[Floats, Floats]] = {}
-
-    def rotate(self, heads: Floats, rotation: Rotation) -> None:
-        """In place, on [token, head, element]."""
-        if rotation not in self._turns:
-            cos, sin = rotation.table[self.step.positions, None].transpose(3, 0, 1, 2)
-            self._turns[rotation] = np.stack([cos, cos], axis=2), np.stack([-sin, sin], axis=2)
-        own, swapped = self._turns[rotation]
-        turned, rows = heads[..., : 2 * rotation.pairs], heads.shape[:2]
-        halves = (
-            turned.reshape(*rows, -1, 2).swapaxes(2, 3) if rotation.is_interleaved else turned.reshape(*rows, 2, -1)
-        )
-        crossed = halves[:, :, ::-1] * swapped
-        halves *= own
-        halves += crossed
 
     def __getitem__(self, part: Value | Columns) -> Floats:
         if isinstance(part, Columns):
@@ -182,7 +169,7 @@ class Program:
         for normalize, part in zip(norms, (queries, keys), strict=False):
             part[...] = normalize(part)
         if op.rotation:
-            frame.rotate(heads[:, : -cache.heads], op.rotation)
+            frame.turns.rotate(heads[:, : -cache.heads], op.rotation, backwards=False)
         write_tiers(self._stores[cache], frame.cache_slots, (keys, values))
         return heads[:, : -cache.heads].reshape(len(x), -1)
 

@@ -41,6 +41,12 @@ def activate(x: Floats, function: Plain | Squash) -> Floats:
     return times_sigmoid(x, x if function.name == "silu" else x * (_GELU_LINEAR + _GELU_CUBIC * x * x))
 
 
+def activation_slope(x: Floats, function: Plain) -> Floats:
+    linear, cubic = (1, 0) if function.name == "silu" else (_GELU_LINEAR, _GELU_CUBIC * x * x)
+    sigmoid = times_sigmoid(1, x * (linear + cubic))
+    return np.asarray(sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic)))
+
+
 def gate(x: Floats, function: Plain | ClampedSwiGlu) -> Floats:
     half = x.shape[1] // 2
     if function.name != "clamped_swiglu":

@@ -8,21 +8,24 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, TokenClass
-from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages
+from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages, Trainer
 from doppler_engine.backends.step import Draws, Step
+from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.backends.wgpu import migration
 from doppler_engine.backends.wgpu.adapters import Adapter
 from doppler_engine.backends.wgpu.device import TIMESTAMPS, gpu_errors
-from doppler_engine.backends.wgpu.lowering.context import Context, ledger_buffer, tier_buffer
+from doppler_engine.backends.wgpu.lowering.context import StepContext, ledger_buffer, tier_buffer
 from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.program import Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.programs import Gpu, Programs
 from doppler_engine.backends.wgpu.readout import Scoring
 from doppler_engine.backends.wgpu.sampling import Sampling
 from doppler_engine.backends.wgpu.step_queue import StepQueue
+from doppler_engine.backends.wgpu.training.trainer import WgpuTrainer
 from doppler_engine.config import views
 from doppler_engine.errors import refuse
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
 
 _REMEMBERED_SHAPES = 256
@@ -34,6 +37,9 @@ class WgpuBackend(Backend):
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return WgpuPlan(self.gpu, graph, capacity, run_ahead)
+
+    def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
+        return WgpuTrainer(self.gpu, graph, capacity)
 
     def close(self) -> None:
         self.gpu.close()
@@ -55,7 +61,7 @@ class WgpuPlan(Plan):
         if capacity.traced and TIMESTAMPS not in self._device.adapter.features:
             raise refuse("diagnostics.trace", f"{self._device.adapter.name} has no timestamp queries")
         self._contexts = {
-            token_class: Context(graph, token_class, capacity, gpu.kernels, gpu.max_binding_bytes)
+            token_class: StepContext(graph, token_class, capacity, gpu.kernels, gpu.max_binding_bytes)
             for token_class in capacity.token_classes
         }
         self._logits = graph.logits

@@ -1,4 +1,4 @@
-"""A step as the `Batch` struct of kernels/fragments/common.wgsl."""
+"""A step, or a batch of training, as the `Batch` struct of kernels/fragments/common.wgsl."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import numpy as np
 from doppler_engine.arrays import Words, ceil_div
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.step import NOWHERE, Step
+from doppler_engine.backends.training import Batch
 from doppler_engine.backends.wgpu.program import working_buffer
 from doppler_engine.config.views import WgslKernels
 
@@ -22,21 +23,45 @@ class BatchBounds(NamedTuple):
     has_siblings: bool
 
 
-class StepLayout:
-    def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels) -> None:
-        self._capacity = capacity
-        self._split_keys = kernels.decode_attention.keys
-        self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None
-        most_tokens, pools = max(_LEAST_ROWS, *map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
-        rows = 1 << (most_tokens - 1).bit_length()
-        self.bounds = BatchBounds(rows, pools, capacity.draft_tokens > 0, capacity.draft_siblings > 0)
+class BatchStruct:
+    """The struct's words, and a view of each of its fields."""
+
+    def __init__(self, label: str, most_tokens: int, pools: int, table_words: int, drafts: tuple[bool, bool]) -> None:
+        rows = 1 << (max(_LEAST_ROWS, most_tokens) - 1).bit_length()
+        self.bounds = BatchBounds(rows, pools, *drafts)
         sizes = [5, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
-        self._words = np.zeros(sum(sizes) + capacity.sequences * pools * capacity.pages_per_sequence, np.uint32)
+        self._words = np.zeros(sum(sizes) + table_words, np.uint32)
         self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
             self._words, np.cumsum(sizes)
         )
         self._tokens, self._tiles, self._spans = (words.reshape(rows, -1) for words in lists)
-        self.buffer = working_buffer(f"{token_class} step", self._words.nbytes, "raise kv_cache.page_size")
+        self.buffer = working_buffer(label, self._words.nbytes, "raise kv_cache.page_size")
+
+
+class TrainingLayout(BatchStruct):
+    def __init__(self, most_tokens: int) -> None:
+        super().__init__("training batch", most_tokens, 1, 1, (False, False))
+
+    def encode(self, batch: Batch, chunk: slice) -> Words:
+        starts, stops = np.transpose(batch.spans)
+        tokens, outputs = self._tokens[: len(batch.token_ids)], batch.outputs[chunk]
+        tokens[:, 0], tokens[:, 1] = batch.token_ids, batch.positions
+        tokens[:, 2] = np.repeat(np.arange(len(starts)), stops - starts)
+        self._spans[: len(starts), 0], self._spans[: len(starts), 1] = starts, stops - starts
+        self._outputs[: len(outputs)], self._targets[: len(outputs)] = outputs, batch.targets[chunk]
+        self._counts[:] = len(tokens), len(outputs), 0, 0, len(starts)
+        return self._words
+
+
+class StepLayout(BatchStruct):
+    def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels) -> None:
+        self._capacity = capacity
+        self._split_keys = kernels.decode_attention.keys
+        self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None
+        most_tokens, pools = max(map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
+        table_words = capacity.sequences * pools * capacity.pages_per_sequence
+        drafts = capacity.draft_tokens > 0, capacity.draft_siblings > 0
+        super().__init__(f"{token_class} step", most_tokens, pools, table_words, drafts)
 
     def encode(self, step: Step, adaptation_numbers: dict[bytes, int]) -> tuple[Words, tuple[int, ...]]:
         """The words to upload, and the counts of tokens, outputs, query tiles, key splits and spans."""

@@ -1,6 +1,7 @@
 """What the lowering of every op needs: shaders, and the buffers of values, weights and sequences."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, TokenCl
 from doppler_engine.backends.wgpu.packing import vector_buffer
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.wgpu.shaders import specialise
-from doppler_engine.backends.wgpu.step_layout import StepLayout
+from doppler_engine.backends.wgpu.step_layout import BatchStruct, StepLayout
 from doppler_engine.config.views import WgslKernels
 from doppler_engine.errors import InputError
 from doppler_engine.graph import ops
@@ -50,22 +51,13 @@ def need_quads(width: int) -> None:
         raise InputError(f"backend=wgpu needs a head width that is a multiple of 4, not {width}; use backend=numpy")
 
 
-class Context:
-    def __init__(
-        self, graph: Graph, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels, max_binding_bytes: int
-    ) -> None:
-        self.graph = graph
-        self.token_class = token_class
-        self.capacity = capacity
-        self.kernels = kernels
-        self.max_binding_bytes = max_binding_bytes
-        self.row_axes: tuple[Axis, ...] = ("outputs",) if token_class == "prompt" else ("tokens", "outputs")
-        # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
-        self.ops = fuse(graph, self.row_axes)
-        self._buffer_numbers = assign_buffers(self.ops, graph.logits)
-        self.layout = StepLayout(token_class, capacity, kernels)
-        # For a value whose columns a kernel leaves in another order: the one that stands at each place.
-        self.column_orders: dict[Value, Ints] = {}
+class Context(ABC):
+    kernels: WgslKernels
+    max_binding_bytes: int
+    layout: BatchStruct
+
+    @abstractmethod
+    def buffer(self, value: Value) -> BufferSpec: ...
 
     def dispatch(
         self,
@@ -78,15 +70,6 @@ class Context:
         shader = specialise(kernel, batch=self.layout.bounds, **operands.parameters)
         buffers = operands.buffers | {"batch": self.layout.buffer}
         return Dispatch(label, shader, {name: buffers[name] for name in shader.bindings}, workgroups, flops)
-
-    def most_tokens(self, axis: Axis) -> int:
-        return (self.capacity.tokens if axis == "tokens" else self.capacity.outputs)(self.token_class)
-
-    def buffer(self, value: Value) -> BufferSpec:
-        setting = "max_batch" if value.axis in self.row_axes else "prefill_chunk"
-        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
-        label = f"{self.token_class} activations {self._buffer_numbers[value]}"
-        return working_buffer(label, size, f"lower scheduler.{setting}")
 
     def values(self, **values: Value | Columns) -> Operands:
         """Each as a buffer NAME, with the parameters NAME_stride and NAME_start, counted in floats."""
@@ -103,6 +86,35 @@ class Context:
         if isinstance(after, ops.Add):
             return self.values(residual=after.residual) | given(added_scale=after.scale)
         return given(added_scale=None)
+
+
+class StepContext(Context):
+    layout: StepLayout
+
+    def __init__(
+        self, graph: Graph, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels, max_binding_bytes: int
+    ) -> None:
+        self.graph = graph
+        self.token_class = token_class
+        self.capacity = capacity
+        self.kernels = kernels
+        self.max_binding_bytes = max_binding_bytes
+        self.row_axes: tuple[Axis, ...] = ("outputs",) if token_class == "prompt" else ("tokens", "outputs")
+        # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
+        self.ops = fuse(graph, self.row_axes)
+        self._buffer_numbers = assign_buffers(self.ops, graph.logits)
+        self.layout = StepLayout(token_class, capacity, kernels)
+        # For a value whose columns a kernel leaves in another order: the one that stands at each place.
+        self.column_orders: dict[Value, Ints] = {}
+
+    def most_tokens(self, axis: Axis) -> int:
+        return (self.capacity.tokens if axis == "tokens" else self.capacity.outputs)(self.token_class)
+
+    def buffer(self, value: Value) -> BufferSpec:
+        setting = "max_batch" if value.axis in self.row_axes else "prefill_chunk"
+        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
+        label = f"{self.token_class} activations {self._buffer_numbers[value]}"
+        return working_buffer(label, size, f"lower scheduler.{setting}")
 
     def cache(self, cache: Cache, heads: int) -> Operands:
         need_quads(cache.head_dim)

@@ -1,19 +1,19 @@
 """Routing tokens to experts, and mixing what the experts give."""
 
-from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, Operands, given
+from doppler_engine.backends.wgpu.lowering.context import Dispatches, Operands, StepContext, given
 from doppler_engine.backends.wgpu.program import Dispatch, working_buffer
 from doppler_engine.graph import ops
 from doppler_engine.graph.fusion import Fused
 from doppler_engine.graph.parts import Value
 
 
-def route(context: Context, op: ops.Route) -> Dispatches:
+def route(context: StepContext, op: ops.Route) -> Dispatches:
     operands = context.values(logits=op.logits, out=op.out) | context.ledger(op)
     operands |= given(experts=op.logits.width, chosen=op.out.width // 2, normalize=op.normalize)
     yield context.dispatch(op.out.name, "route", operands, lambda shape: shape.tokens)
 
 
-def mix(context: Context, op: ops.MixExperts, fused: Fused) -> Dispatches:
+def mix(context: StepContext, op: ops.MixExperts, fused: Fused) -> Dispatches:
     operands = context.values(x=op.x, choices=op.choices, out=fused.out) | context.addition(fused.after)
     operands |= given(columns=op.x.width, chosen=op.x.depth)
     yield context.dispatch(fused.out.name, "mix_experts", operands, lambda shape: shape.tokens)
@@ -26,7 +26,7 @@ def most_tiles(op: ops.Product, tokens: int, tile_tokens: int) -> int:
 
 
 def group_tokens(
-    context: Context, op: ops.Product, choices: Value, tile_tokens: int, counts: frozenset[int]
+    context: StepContext, op: ops.Product, choices: Value, tile_tokens: int, counts: frozenset[int]
 ) -> tuple[Dispatch, Operands]:
     """The dispatch that sorts a step's choices into tiles of one expert each, and what a product reads them with."""
     members = context.layout.bounds.rows * op.out.depth

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from doppler_engine.backends.wgpu.lowering import attention, experts, products, recurrent, rowwise
-from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches
+from doppler_engine.backends.wgpu.lowering.context import Dispatches, StepContext
 from doppler_engine.backends.wgpu.program import Dispatch
 from doppler_engine.backends.wgpu.readout import Readout
 from doppler_engine.graph import ops
@@ -11,12 +11,12 @@ from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.fusion import Fused
 
 
-def lower(context: Context, readout: Readout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
+def lower(context: StepContext, readout: Readout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
     dispatches = [dispatch for op in context.ops for dispatch in _lower(context, op, readout, adaptations)]
     return dispatches + readout.dispatches(context.layout, context.buffer(context.graph.logits))
 
 
-def _lower(context: Context, fused: Fused, readout: Readout, adaptations: Sequence[Adaptation]) -> Dispatches:
+def _lower(context: StepContext, fused: Fused, readout: Readout, adaptations: Sequence[Adaptation]) -> Dispatches:
     match op := fused.main:
         case ops.Embed():
             return rowwise.embed(context, op, fused, readout.last_drawn)

@@ -1,13 +1,13 @@
 """Matrix products, dense or over experts, with the norm before them and the epilogue after."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.wgpu.lowering.attention import rotation_operands
-from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, Operands, constants, given
+from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.wgpu.lowering.experts import group_tokens, most_tiles
 from doppler_engine.backends.wgpu.lowering.updates import Update
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Pairing, Segment
@@ -22,7 +22,7 @@ from doppler_engine.graph.parts import stacked_bias
 Rule = RowProductRule | TiledProductRule
 
 
-def product(context: Context, op: ops.Product, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
+def product(context: StepContext, op: ops.Product, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
     # An observed product runs twice on the same weights: once with its epilogue, and once to store its own result.
     reader = next((other.after for other in context.ops if other.main is op and other.after), None)
     matrix = PackedMatrix(tuple(tuple(part.weight for part in stack) for stack in op.stacks), _pairing(reader))
@@ -61,6 +61,19 @@ def product(context: Context, op: ops.Product, fused: Fused, adaptations: Sequen
             yield _dispatch(context, op, fused.out.name, form, rule, counts, segment)
 
 
+def plain_product(context: Context, op: ops.Product, most_tokens: int) -> Dispatches:
+    """Tiled, with nothing fused in, and in the one form that suits `most_tokens`."""
+    matrix, bias = PackedMatrix((tuple(part.weight for part in op.stacks[0]),), None), stacked_bias(op.stacks)
+    rule = first_match(context.kernels.tiled_product, inputs=matrix.columns, outputs=matrix.rows, tokens=most_tokens)
+    operands = context.values(x=op.x, out=op.out) | _form(context, matrix, rule)
+    operands |= given(axis=op.x.axis, all_rows=matrix.rows, chosen=1, x_depth=1, has_norm=False, update_parts=None)
+    operands |= given(epilogue="store", tiling="dense", is_one_tile=False, has_bias=bias is not None)
+    if bias is not None:
+        operands |= constants(op, "vectors", bias)
+    for segment in matrix.segments(context.max_binding_bytes):
+        yield _dispatch(context, op, op.out.name, operands, rule, range(1, most_tokens + 1), segment)
+
+
 def _pairing(reader: ops.Op | None) -> Pairing | None:
     match reader:
         case ops.Gate():
@@ -70,7 +83,7 @@ def _pairing(reader: ops.Op | None) -> Pairing | None:
     return None
 
 
-def _epilogue(context: Context, after: ops.Op | None) -> Operands:
+def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
     match after:
         case ops.Add():
             return given(epilogue="add") | context.addition(after)
@@ -92,7 +105,7 @@ def _form(context: Context, matrix: PackedMatrix, rule: Rule) -> Operands:
 
 
 def _dispatch(
-    context: Context, op: ops.Product, name: str, form: Operands, rule: Rule, counts: frozenset[int], segment: Segment
+    context: Context, op: ops.Product, name: str, form: Operands, rule: Rule, counts: Collection[int], segment: Segment
 ) -> Dispatch:
     axis, depth = op.out.axis, op.out.depth
 

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from doppler_engine.arrays import ceil_div
-from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, constants, given, need_quads
+from doppler_engine.backends.wgpu.lowering.context import Dispatches, StepContext, constants, given, need_quads
 from doppler_engine.graph import ops
 
 # Their threads work alone, so small workgroups spread them over more of the chip.
 _THREADS = 32
 
 
-def convolve(context: Context, op: ops.Convolve) -> Dispatches:
+def convolve(context: StepContext, op: ops.Convolve) -> Dispatches:
     channels, _, taps = op.taps.shape
     bias = op.bias.whole() if op.bias else np.zeros(channels, np.float32)
     operands = context.values(x=op.x, out=op.out) | constants(op, "taps", np.vstack([op.taps.whole()[:, 0].T, bias]))
@@ -22,7 +22,7 @@ def convolve(context: Context, op: ops.Convolve) -> Dispatches:
     yield context.dispatch(op.out.name, "convolve", operands | given(gates=gates), lambda shape: shape.spans * groups)
 
 
-def delta_scan(context: Context, op: ops.DeltaScan) -> Dispatches:
+def delta_scan(context: StepContext, op: ops.DeltaScan) -> Dispatches:
     heads, key_dim, value_dim = op.state.shape
     need_quads(key_dim)
     operands = context.values(x=op.x, controls=op.strengths, out=op.out) | given(steps_start=op.steps.start)
@@ -39,7 +39,7 @@ def delta_scan(context: Context, op: ops.DeltaScan) -> Dispatches:
     )
 
 
-def gated_head_norm(context: Context, op: ops.GatedHeadNorm) -> Dispatches:
+def gated_head_norm(context: StepContext, op: ops.GatedHeadNorm) -> Dispatches:
     head_dim = op.norm.gain.shape[0]
     operands = context.values(x=op.x, gate=op.gate, out=op.out) | constants(op, "gain", op.norm.gains())
     heads = op.x.width // head_dim

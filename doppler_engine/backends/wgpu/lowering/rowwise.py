@@ -3,7 +3,7 @@
 import numpy as np
 
 from doppler_engine.backends.step import LAST_DRAWN
-from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, constants, given
+from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, StepContext, constants, given
 from doppler_engine.backends.wgpu.packing import PackedMatrix
 from doppler_engine.backends.wgpu.program import BufferSpec, padded
 from doppler_engine.graph import ops
@@ -31,7 +31,7 @@ def select_outputs(context: Context, op: ops.SelectOutputs) -> Dispatches:
     yield context.dispatch(op.out.name, "select_outputs", operands, lambda shape: shape.outputs)
 
 
-def observe(context: Context, op: ops.Observe) -> Dispatches:
+def observe(context: StepContext, op: ops.Observe) -> Dispatches:
     operands = context.values(x=op.x) | given(axis=op.x.axis)
     if isinstance(op, ops.Record):
         row, column = np.divmod(op.elements, op.x.width)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import round_up
-from doppler_engine.backends.wgpu.lowering.context import Context, Operands, given
+from doppler_engine.backends.wgpu.lowering.context import Operands, StepContext, given
 from doppler_engine.backends.wgpu.packing import PackedMatrix
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, padded
 from doppler_engine.graph import ops
@@ -20,7 +20,7 @@ _RANK_BLOCK = 16
 class Update:
     @classmethod
     def of(
-        cls, context: Context, op: ops.Product, matrix: PackedMatrix, adaptations: Sequence[Adaptation]
+        cls, context: StepContext, op: ops.Product, matrix: PackedMatrix, adaptations: Sequence[Adaptation]
     ) -> Self | None:
         """None if no adapter touches the product."""
         ranks = {
@@ -28,7 +28,9 @@ class Update:
         }
         return cls(context, op, matrix, ranks) if any(ranks.values()) else None
 
-    def __init__(self, context: Context, op: ops.Product, matrix: PackedMatrix, ranks: dict[Adaptation, int]) -> None:
+    def __init__(
+        self, context: StepContext, op: ops.Product, matrix: PackedMatrix, ranks: dict[Adaptation, int]
+    ) -> None:
         self._context, self._op, self._matrix, self._ranks = context, op, matrix, ranks
         self._parts = op.stacks[0]
         self._lows = len(self._parts) * max(ranks.values())  # of one token

@@ -42,7 +42,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_stored(path: Path, schema: str, version: int) -> dict[str, Any]:
-    content = read_json_object(path)
+    return checked_stored(read_json_object(path), path, schema, version)
+
+
+def checked_stored(content: dict[str, Any], path: Path, schema: str, version: int) -> dict[str, Any]:
     if type(found := content.get("format_version")) is int and found > version:
         raise InputError(
             f"{path} has format {found}, which is newer than this release's {version}; upgrade doppler-engine"

@@ -1,0 +1,1 @@
+"""task=train on a GPU."""

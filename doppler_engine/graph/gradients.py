@@ -1,0 +1,140 @@
+"""From the graph that generates to the programs that train: no cache, an adapter, and reverse-mode gradients."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from doppler_engine.graph import ops
+from doppler_engine.graph import training_ops as training
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.lifetimes import assign_buffers
+from doppler_engine.graph.lora import Parameters
+from doppler_engine.graph.parts import Plain, Squash, Value
+
+# For a batch: "forward"; for each chunk of its outputs, "loss" and "loss gradient"; then "backward".
+Phase = Literal["forward", "loss", "loss gradient", "backward"]
+
+
+@dataclass(frozen=True)
+class TrainingGraph:
+    phases: dict[Phase, list[ops.Op]]
+    parameters: Parameters
+
+    def buffers(self) -> dict[Value, int]:
+        return assign_buffers([op for phase in self.phases.values() for op in phase], None)
+
+
+def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
+    """Of the forward pass, only each layer's input is kept. The backward pass computes the rest again."""
+    whole = list(_for_training(graph, parameters))
+    at, select = next((at, op) for at, op in enumerate(whole) if isinstance(op, ops.SelectOutputs))
+    layers, head = whole[:at], whole[at:]
+    loss = training.CrossEntropy(_gradient_of(graph.logits), graph.logits)
+    varying = _varying(whole)
+
+    through_head = _Reverse(head, [op.out for op in head], varying)
+    at_outputs = through_head.run(head[1:], loss.out)[select.out]
+    at_tokens = _gradient_of(select.x)
+    kept = [part.value for stage, part in graph.stages.items() if stage.name == "attn_input"]
+    through_layers = _Reverse(layers, kept, varying)
+    through_layers.run(layers, at_tokens)
+    phases: dict[Phase, list[ops.Op]] = {
+        "forward": [*layers, training.Zeros(at_tokens)],
+        "loss": [*head, loss],
+        "loss gradient": [*through_head.ops, training.Scatter(at_tokens, at_outputs)],
+        "backward": through_layers.ops,
+    }
+    return TrainingGraph(phases, parameters)
+
+
+def _for_training(graph: Graph, parameters: Parameters) -> Iterator[ops.Op]:
+    turned: dict[Value, Value] = {}
+    for op in graph.ops:
+        match op:
+            case ops.Product(choices=None):
+                low = None
+                if lora := parameters.of_product.get(op):
+                    low = replace(op.out, name=f"{op.out.name} low", width=lora.a.rows)
+                    yield training.Shrink(low, op.x, lora)
+                yield training.Project(op.out, op.x, op.stacks[0], low, lora)
+            case ops.RotateAndStore() if op.rotation and not op.rotation.is_interleaved:
+                turned[op.out] = replace(op.out, width=op.x.width)
+                heads = training.Heads.of(op.x.width, op.cache)
+                yield training.Turn(turned[op.out], op.x, training.Turning(heads, op.norms, op.rotation))
+            case ops.Attend(sinks=None, gate=None) if op.rotated in turned:
+                heads = training.Heads.of(turned[op.rotated].width, op.cache)
+                attention = training.Attention(heads, op.cache.window, op.scale, op.cap)
+                yield training.SelfAttend(op.out, turned[op.rotated], attention)
+            case _:
+                yield op
+
+
+def _varying(forward: Sequence[ops.Op]) -> set[Value]:
+    """The values that depend on a parameter. No other needs a gradient."""
+    varying: set[Value] = set()
+    for op in forward:
+        if isinstance(op, training.Shrink) or not varying.isdisjoint(op.inputs):
+            varying.add(op.out)
+    return varying
+
+
+def _gradient_of(value: Value) -> Value:
+    return replace(value, name=f"d {value.name}")
+
+
+class _Reverse:
+    def __init__(self, forward: Sequence[ops.Op], kept: Collection[Value], varying: set[Value]) -> None:
+        self.ops: list[ops.Op] = []
+        self._makers = {op.out: op for op in forward}
+        self._at_hand = {value: value for value in kept}
+        self._varying = varying
+
+    def run(self, forward: Sequence[ops.Op], at_end: Value) -> dict[Value, Value]:
+        gradients = {forward[-1].out: at_end}
+        for op in reversed(forward):
+            for value, term in self._rule(op, gradients[op.out]) if op.out in gradients else ():
+                if value in gradients:
+                    term = self._emit(ops.Add(_gradient_of(value), term, gradients[value], 1.0))
+                gradients[value] = term
+        return gradients
+
+    def _emit(self, op: ops.Op) -> Value:
+        self.ops.append(op)
+        return op.out
+
+    def _again(self, value: Value) -> Value:
+        """Computed when first asked for, so only one layer's values are alive, and only those that a rule reads."""
+        if value not in self._at_hand:
+            op = self._makers[value]
+            fields = vars(op).items()
+            inputs = {name: self._again(field) for name, field in fields if any(field is x for x in op.inputs)}
+            self._at_hand[value] = self._emit(replace(op, out=replace(value), **inputs))
+        return self._at_hand[value]
+
+    def _rule(self, op: ops.Op, dy: Value) -> Iterator[tuple[Value, Value]]:
+        """The table of gradients: each varying input of the op, with its term."""
+        again, dlow = self._again, None
+        if isinstance(op, ops.Add) and op.scale == 1:
+            yield from ((value, dy) for value in op.inputs if value in self._varying)
+            return
+        if isinstance(op, training.Project) and op.lora and op.low:
+            dlow = self._emit(training.LoraGradient(_gradient_of(op.low), dy, again(op.x), again(op.low), op.lora))
+        if (x := op.inputs[0]) not in self._varying:
+            return
+        dx = _gradient_of(x)
+        match op:
+            case training.Project():
+                self._emit(training.ProjectGradient(dx, dy, op.stack, dlow, op.lora))
+            case ops.Normalize() if not op.norm.bias:
+                self._emit(training.NormGradient(dx, dy, again(x), op.norm))
+            case training.Turn():
+                self._emit(training.TurnGradient(dx, dy, again(x), op.turning))
+            case training.SelfAttend():
+                self._emit(training.AttendGradient(dx, dy, again(x), again(op.out), op.attention))
+            case ops.Gate(function=Plain() as activation):
+                self._emit(training.GateGradient(dx, dy, again(x), activation))
+            case ops.Activate(function=Squash() as squash):
+                self._emit(training.SquashGradient(dx, dy, again(op.out), squash))
+            case _:
+                raise NotImplementedError(f"{op.out.name} has no gradient rule")
+        yield x, dx

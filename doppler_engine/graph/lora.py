@@ -1,0 +1,79 @@
+"""Where the matrices of an adapter in training lie, in one flat array of parameters."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from doppler_engine.arrays import Floats
+from doppler_engine.graph import ops
+from doppler_engine.graph.graph import Graph
+
+
+class Block(NamedTuple):
+    """A matrix among the parameters, or among anything that has a number for each of them."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+    def within(self, flat: Floats) -> Floats:
+        return flat[self.start : self.stop].reshape(self.rows, self.columns)
+
+
+class TrainedPart(NamedTuple):
+    """One projection of a stack. It gives `outputs` of the product, and reads `lows` of A x."""
+
+    module: str
+    outputs: slice
+    lows: slice
+    b: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """Of one product. Its parts' A matrices are stacked into one."""
+
+    a: Block
+    parts: tuple[TrainedPart, ...]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Parameters:
+    of_product: dict[ops.Product, Lora]
+    count: int
+
+    def matrices(self, flat: Floats) -> dict[str, tuple[Floats, Floats]]:
+        """Views of A and B, by the name of their module."""
+        return {
+            part.module: (lora.a.within(flat)[part.lows], part.b.within(flat))
+            for lora in self.of_product.values()
+            for part in lora.parts
+        }
+
+
+def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: float) -> Parameters:
+    """`targets` are the last parts of the modules' names."""
+    of_product, count = {}, 0
+    for op in graph.each(ops.Product):
+        stops = accumulate(part.outputs for part in op.stacks[0])
+        chosen = [
+            (part.site.module, slice(stop - part.outputs, stop))
+            for part, stop in zip(op.stacks[0], stops, strict=True)
+            if part.site and part.site.module.rpartition(".")[2] in targets
+        ]
+        if not chosen:
+            continue
+        a, parts = Block(count, rank * len(chosen), op.x.width), []
+        count = a.stop
+        for index, (module, outputs) in enumerate(chosen):
+            b = Block(count, outputs.stop - outputs.start, rank)
+            parts.append(TrainedPart(module, outputs, slice(index * rank, (index + 1) * rank), b))
+            count = b.stop
+        of_product[op] = Lora(a, tuple(parts), scale)
+    return Parameters(of_product, count)

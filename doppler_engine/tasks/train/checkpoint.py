@@ -1,0 +1,47 @@
+"""checkpoint.safetensors: the adapter and the optimiser's state after some step."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from doppler_engine.arrays import Floats
+from doppler_engine.backends.training import Slot
+from doppler_engine.errors import InputError
+from doppler_engine.storage import checked_stored, write_bytes
+
+FILE = "checkpoint.safetensors"
+VERSION = 1
+SAVED: tuple[Slot, ...] = ("parameters", "means", "squares")
+# The package writes several keys in a random order, so there is only one.
+_KEY = "doppler"
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    slots: dict[Slot, Floats]
+
+    def sha256(self) -> str:
+        return hashlib.sha256(b"".join(self.slots[slot].data for slot in SAVED)).hexdigest()
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    facts = {"format_version": VERSION, "step": checkpoint.step, "sha256": checkpoint.sha256()}
+    tensors = {str(slot): values for slot, values in checkpoint.slots.items()}
+    write_bytes(path, save(tensors, {_KEY: json.dumps(facts)}))
+
+
+def read_checkpoint(path: Path, parameters: int) -> Checkpoint:
+    cure = "delete it to resume from the first step"
+    try:
+        with safe_open(path, framework="numpy") as file:
+            facts = checked_stored(dict(json.loads(file.metadata()[_KEY])), path, "training_checkpoint.json", VERSION)
+            checkpoint = Checkpoint(facts["step"], {slot: file.get_tensor(slot) for slot in SAVED})
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error}); {cure}") from error
+    if checkpoint.sha256() != facts["sha256"] or any(each.shape != (parameters,) for each in checkpoint.slots.values()):
+        raise InputError(f"{path} is damaged, or of another run; {cure}")
+    return checkpoint

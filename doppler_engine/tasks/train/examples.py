@@ -1,0 +1,134 @@
+"""From training records to tokens, with those marked that count towards the loss."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.backends.training import Batch
+from doppler_engine.config.train_views import TrainTask
+from doppler_engine.errors import InputError
+from doppler_engine.runtime.opened_model import OpenedModel
+from doppler_engine.runtime.records import TRAINING_RECORD, Record, located
+from doppler_engine.tasks.record_files import read_records
+from doppler_engine.text.chat import Message
+from doppler_engine.text.tokenizer import shared_length
+
+log = logging.getLogger(__name__)
+
+Marked = tuple[list[int], list[slice]]
+
+
+class Example(NamedTuple):
+    """Its last token counts."""
+
+    token_ids: NDArray[np.int32]
+    counts: NDArray[np.bool_]
+
+    @property
+    def computed(self) -> int:
+        """The last token is only a target."""
+        return len(self.token_ids) - 1
+
+
+def batch_of(examples: Sequence[Example]) -> Batch:
+    edges = np.cumsum([0, *(example.computed for example in examples)]).tolist()
+    outputs = np.flatnonzero(np.concatenate([example.counts[1:] for example in examples]))
+    return Batch(
+        token_ids=np.concatenate([example.token_ids[:-1] for example in examples], dtype=np.int64),
+        positions=np.concatenate([np.arange(example.computed) for example in examples]),
+        spans=list(pairwise(edges)),
+        outputs=outputs,
+        targets=np.concatenate([example.token_ids[1:] for example in examples], dtype=np.int64)[outputs],
+    )
+
+
+def checked_records(key: str, path: str) -> Iterator[tuple[str, Record]]:
+    """Each with where it stands."""
+    for line, record in read_records(Path(path), TRAINING_RECORD, key):
+        with located(origin := f"{path}, line {line}"):
+            checked = TRAINING_RECORD.checked(record)
+        yield origin, checked
+
+
+class ExampleReader:
+    def __init__(self, model: OpenedModel, task: TrainTask) -> None:
+        self._model, self._task = model, task
+        self._end_tokens = model.end_tokens()
+
+    def read(self, key: str, path: str) -> list[list[Example]]:
+        """The examples of each record that has any."""
+        found, emptied = [], []
+        for origin, record in checked_records(key, path):
+            with located(origin):
+                examples = [example for marked in self._marked(record) if (example := self._fitted(*marked))]
+            if examples:
+                found.append(examples)
+            else:
+                emptied.append(origin)
+        if not found:
+            why = f" with a token that counts within task.max_seq_len={self._task.max_seq_len}" * bool(emptied)
+            raise InputError(f"{key}: {path} holds no records{why}")
+        if emptied:
+            log.warning("truncation left out %d record(s) whole; the first is %s", len(emptied), emptied[0])
+        return found
+
+    def _fitted(self, token_ids: list[int], answers: list[slice]) -> Example | None:
+        counts, limit = np.zeros(len(token_ids), np.bool_), self._task.max_seq_len
+        for answer in answers:
+            counts[max(1, answer.start) : answer.stop] = True
+        if not counts.any():
+            raise InputError("no token counts towards the loss: a sequence's first token has no probability")
+        self._model.refuse_foreign(token_ids)
+        if counts[limit:].any() and not self._task.truncate:
+            raise InputError(
+                f"it has {np.flatnonzero(counts)[-1] + 1} tokens, more than task.max_seq_len={limit}; "
+                "raise that, or set task.truncate=true"
+            )
+        if not len(counted := np.flatnonzero(counts[:limit])):
+            return None
+        return Example(np.array(token_ids[: counted[-1] + 1], np.int32), counts[: counted[-1] + 1])
+
+    def _marked(self, record: Record) -> list[Marked]:
+        if "messages" in record:
+            return self._conversation(record["messages"], "give `text` records")
+        if "prompt" in record and self._task.chat:
+            turns = {"user": record["prompt"], "assistant": record["completion"]}
+            messages = [{"role": role, "content": content} for role, content in turns.items()]
+            return self._conversation(messages, "set task.chat=false")
+        tokenizer, prompt = self._model.tokenizer, record.get("prompt", "")
+        before, whole = (
+            tokenizer.start_tokens() + tokenizer.encode(text, add_special_tokens=False)
+            for text in (prompt, prompt + record.get("completion", record.get("text")))
+        )
+        if not set(whole[-1:]) & set(self._end_tokens):
+            whole += self._end_tokens[:1]
+        return [(whole, [slice(shared_length(before, whole), None)])]
+
+    def _conversation(self, messages: Sequence[Message], cure: str) -> list[Marked]:
+        """Some templates rewrite an answer once another follows. Such an answer gets an example of its own."""
+        template, examples = self._model.template(cure), list[Marked]()
+
+        def tokens(count: int, opens_answer: bool) -> list[int]:
+            text = template.render(messages[:count], self._task.chat_date, opens_answer=opens_answer)
+            return self._model.tokenizer.encode(text, add_special_tokens=False)
+
+        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+        if not turns or turns[0] == 0:
+            raise InputError("`messages` needs an assistant's message, and another message before the first of those")
+        for turn in reversed(turns):
+            asked, answered = tokens(turn, opens_answer=True), tokens(turn + 1, opens_answer=False)
+            start = shared_length(asked, answered)
+            # A token may span the join.
+            if start < len(asked) - 1 and start < len(tokens(turn, opens_answer=False)) - 1:
+                raise InputError(f"the chat template rewrites what precedes message {turn}, so its answer is not found")
+            ends = [at + 1 for at in range(start, len(answered)) if answered[at] in self._end_tokens]
+            answered = answered[: max(ends, default=None)]
+            if not examples or examples[-1][0][: len(answered)] != answered:
+                examples.append((answered, []))
+            examples[-1][1].append(slice(start, len(answered)))
+        return examples[::-1]

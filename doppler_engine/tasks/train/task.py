@@ -1,0 +1,184 @@
+"""The training loop."""
+
+import hashlib
+import math
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.artifacts.adapters import peft
+from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
+from doppler_engine.backends.interface import Trainer
+from doppler_engine.backends.training import TrainingCapacity
+from doppler_engine.bundled import CONF
+from doppler_engine.config.load import revalidate
+from doppler_engine.config.root import TrainConfig
+from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.errors import RunError, refuse
+from doppler_engine.graph.gradients import differentiate
+from doppler_engine.graph.lora import place_parameters
+from doppler_engine.runtime.decisions import Decisions
+from doppler_engine.runtime.devices import resolve_device
+from doppler_engine.runtime.opened_model import OpenedModel, open_model, revision_reason
+from doppler_engine.runtime.residence import Residence
+from doppler_engine.runtime.results import Outcome, TrainingStep
+from doppler_engine.storage import write_bytes, writing
+from doppler_engine.tasks.task import Loaded, Task, load_figures
+from doppler_engine.tasks.train import checkpoint
+from doppler_engine.tasks.train.examples import Example, ExampleReader, batch_of
+from doppler_engine.tasks.train.schedule import Schedule, in_batches, split, starting_values
+
+
+@dataclass(frozen=True)
+class _Resident:
+    """The next run may share the weights, but never the trainer."""
+
+    trainer: Trainer
+
+    def start_over(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        self.trainer.close()
+
+
+class Train(Task):
+    config: TrainConfig
+    outputs = tuple(f"{TRAINED_FOLDER}/{name}" for name in (peft.WEIGHTS, peft.CONFIG))
+
+    def __init__(self, config: TrainConfig, residence: Residence) -> None:
+        revalidate(config)
+        self.decisions = Decisions()
+        config = resolve_device(config, self.decisions, residence.worker)
+        self._model = open_model(config.model, residence.checkpoint(config.model, config.seed))
+        if (family := self._model.settings["model_type"]) not in (
+            known := read_yaml(CONF / "training.yaml")["families"]
+        ):
+            raise refuse("model.source", f"the family {family} cannot be trained; these can: {', '.join(known)}")
+        self.config = _decided(config, self._model, self.decisions)
+        task, reader = self.config.task, ExampleReader(self._model, self.config.task)
+        records, held = reader.read("task.data", task.data), list[list[Example]]()
+        if isinstance(task.validation, str):
+            held = reader.read("task.validation", task.validation)
+        elif task.validation:
+            records, held = split(records, task.validation, config.seed)
+        self._training, self._validation = (list(chain.from_iterable(part)) for part in (records, held))
+        self.schedule = Schedule(self._training, task, config.seed)
+        self.sample_count = self.schedule.steps
+        self._computed_tokens, self._step_seconds = 0, 0.0
+
+    def load(self, residence: Residence) -> Loaded:
+        task, lora = self.config.task, self.config.task.lora
+        decoder = self._model.decoder(task.max_seq_len, scoring=False)
+        self.parameters = place_parameters(decoder, lora.target_modules, lora.rank, lora.alpha / lora.rank)
+        graph = differentiate(decoder, self.parameters)
+        lengths = (sorted(each.computed for each in part) for part in (self._training, self._validation))
+        tokens = max(sum(part[-task.batch_size :]) for part in lengths)
+        capacity = TrainingCapacity(tokens, min(tokens, task.loss_chunk))
+        started = time.perf_counter()
+        backend, weights_reused = residence.backend(self.config, self._model.checkpoint)
+        self.trainer = residence.machine(object(), lambda: _Resident(backend.trainer(graph, capacity))).trainer
+        self._loading = load_figures(time.perf_counter() - started, weights_reused, self.trainer.memory)
+        inputs = {Path(path): "input" for path in (task.data, task.validation) if isinstance(path, str)}
+        files = self._model.model_files(self.config.model) | inputs
+        return Loaded(self.trainer.device, self.trainer.kernel_digests, files, None)
+
+    def run(self, wanted: range, folder: Path | None) -> Iterator[TrainingStep]:
+        task, schedule = self.config.task, self.schedule
+        for step in range(self._restore(folder, wanted.start) + 1, wanted.stop + 1 if wanted else 0):
+            loss, tokens, norm = self._take_step(step)
+            if step <= wanted.start:  # its line was written after the last checkpoint
+                continue
+            is_last = step == schedule.steps
+            validates = self._validation and (is_last or schedule.is_due(step, task.validate_every))
+            yield TrainingStep(
+                id=step,
+                sample=0,
+                epoch=schedule.epoch(step),
+                tokens=tokens,
+                learning_rate=schedule.learning_rate(step),
+                loss=loss,
+                gradient_norm=norm,
+                validation_loss=self._mean_loss(self._validation, step, learns=False)[0] if validates else None,
+                adapter_sha256=self._save_adapter(folder) if is_last else None,
+            )
+            if folder and schedule.is_due(step, task.checkpoint_every):
+                slots = {slot: self.trainer.read(slot) for slot in checkpoint.SAVED}
+                checkpoint.write_checkpoint(folder / checkpoint.FILE, checkpoint.Checkpoint(step, slots))
+
+    def _take_step(self, step: int) -> tuple[float, int, float]:
+        started, examples = time.perf_counter(), self.schedule.examples(step)
+        loss, tokens = self._mean_loss(examples, step, learns=True)
+        norm = _finite(self.trainer.update(self.schedule.adam_step(step, tokens)), "gradient", step)
+        self._computed_tokens += sum(example.computed for example in examples)
+        self._step_seconds += time.perf_counter() - started
+        return loss, tokens, norm
+
+    def _mean_loss(self, examples: Sequence[Example], step: int, learns: bool) -> tuple[float, int]:
+        batches = in_batches(examples, self.config.task.batch_size)
+        losses = np.concatenate([self.trainer.losses(batch_of(batch), learns) for batch in batches])
+        with np.errstate(all="ignore"):
+            return _finite(float(losses.mean(dtype=np.float64)), "loss", step), len(losses)
+
+    def _restore(self, folder: Path | None, finished: int) -> int:
+        """Gives the number of steps that the trainer's state has behind it."""
+        if folder and (path := folder / checkpoint.FILE).is_file():
+            if finished and (saved := checkpoint.read_checkpoint(path, self.parameters.count)).step <= finished:
+                for slot, values in saved.slots.items():
+                    self.trainer.write(slot, values)
+                return saved.step
+            # It is ahead of the lines that survived, or of an attempt at other work.
+            with writing(path):
+                path.unlink()
+        self.trainer.write("parameters", starting_values(self.parameters, self.config.seed))
+        return 0
+
+    def _save_adapter(self, folder: Path | None) -> str:
+        lora, model, values = self.config.task.lora, self.config.model, self.trainer.read("parameters")
+        _finite(float(np.abs(values).max()), "adapter", self.schedule.steps)
+        files = peft.folder_files(self.parameters.matrices(values), lora.rank, lora.alpha, model.source, model.revision)
+        if folder:
+            with writing(adapter := folder / TRAINED_FOLDER):
+                adapter.mkdir(exist_ok=True)
+            # The config comes last: without it, the folder is no adapter.
+            for name in (peft.WEIGHTS, peft.CONFIG):
+                write_bytes(adapter / name, files[name])
+        return hashlib.sha256(files[peft.WEIGHTS]).hexdigest()
+
+    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+        last_epoch = self.schedule.epoch(self.schedule.steps)
+        steps = [line for line in results if isinstance(line, TrainingStep) and line.epoch == last_epoch]
+        loss = math.fsum(step.loss * step.tokens for step in steps) / sum(step.tokens for step in steps)
+        return {
+            "training_loss": loss,
+            **({"validation_loss": steps[-1].validation_loss} if self._validation else {}),
+            "trained_parameters": self.parameters.count,
+            "training_tokens_per_second": self._computed_tokens / self._step_seconds if self._step_seconds else None,
+            **self._loading,
+        }
+
+
+def _decided(config: TrainConfig, model: OpenedModel, decisions: Decisions) -> TrainConfig:
+    task, commit, context = config.task, model.checkpoint.commit, model.spec.context
+    if config.model.revision != commit:
+        decisions.note("model.revision", commit, revision_reason(model.checkpoint))
+    if task.chat_date == "auto":
+        task = replace(task, chat_date=decisions.note("task.chat_date", date.today().isoformat(), "today"))
+    if task.max_seq_len > context:
+        reason = f"the model's context is shorter than {task.max_seq_len}"
+        task = replace(task, max_seq_len=decisions.note("task.max_seq_len", context, reason))
+    return replace(config, task=task, model=replace(config.model, revision=commit))
+
+
+def _finite(value: float, what: str, step: int) -> float:
+    if not math.isfinite(value):
+        raise RunError(
+            f"training diverged: the {what} is not finite at step {step}; lower task.optimizer.learning_rate"
+        )
+    return value

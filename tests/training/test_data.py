@@ -1,0 +1,108 @@
+"""Which tokens of a record count, and which examples a step gets."""
+
+from pathlib import Path
+
+import pytest
+
+import doppler_engine as de
+from doppler_engine.runtime.residence import Residence
+from doppler_engine.tasks.train.task import Train
+from tests.support import training
+
+TURNS = (
+    "{% for m in messages %}<|turn|>{{ m.role }}:BODY</s>\n{% endfor %}"
+    "{{ '<|turn|>assistant:' * add_generation_prompt }}"
+)
+CONVERSATION = [
+    {"role": role, "content": content}
+    for role, content in zip(["system", *["user", "assistant"] * 2, "user"], "SABCDE", strict=True)
+]
+
+
+@pytest.fixture
+def task_of(checkpoints):
+    def task_of(records, *changes, body="{{ m.content }}"):
+        training.write_data(records)
+        Path("template.jinja").write_text(TURNS.replace("BODY", body))
+        config = training.config(checkpoints("plain"), "model.chat_template=template.jinja", *changes)
+        return Train(config, Residence())
+
+    return task_of
+
+
+def shown(example):
+    """With what counts in brackets."""
+    texts = (["<s>", "</s>", "|"][token - 256] if token > 255 else chr(token) for token in example.token_ids)
+    marked = (f"[{text}]" if counts else text for text, counts in zip(texts, example.counts, strict=True))
+    return "".join(marked).replace("][", "")
+
+
+@pytest.mark.parametrize(
+    ("record", "changes", "expected"),
+    [
+        ({"text": "ab"}, [], "<s>[ab</s>]"),
+        ({"text": "ab</s>"}, [], "<s>[ab</s>]"),
+        ({"prompt": "a", "completion": " b"}, [], "<s>a[ b</s>]"),
+        ({"prompt": "a", "completion": "b"}, ["task.chat=true"], "|user:a</s>\n|assistant:[b</s>]"),
+        ({"text": "abcdef"}, ["task.max_seq_len=4", "task.truncate=true"], "<s>[abc]"),
+        (
+            {"messages": CONVERSATION},
+            [],
+            "|system:S</s>\n|user:A</s>\n|assistant:[B</s>]\n|user:C</s>\n|assistant:[D</s>]",
+        ),
+    ],
+)
+def test_what_counts(record, changes, expected, task_of):
+    assert [shown(example) for example in task_of([record], *changes).schedule.examples(1)] == [expected]
+
+
+def test_an_answer_that_the_template_rewrites_later_is_an_example_of_its_own(task_of):
+    body = "{{ 'thinks ' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    task = task_of([{"messages": CONVERSATION[1:]}], "task.shuffle=false", body=body)
+    assert [shown(example) for example in task.schedule.examples(1)] == [
+        "|user:A</s>\n|assistant:[thinks B</s>]",
+        "|user:A</s>\n|assistant:B</s>\n|user:C</s>\n|assistant:[thinks D</s>]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("record", "changes", "message"),
+    [
+        ({"prompt": "a"}, [], "line 2: a record needs exactly one of"),
+        ({"text": "a", "answer": "b"}, [], "line 2: answer"),
+        ({"messages": CONVERSATION[:2]}, [], "line 2: `messages` needs an assistant's message"),
+        ({"text": "a" * 200}, [], "line 2: it has 202 tokens, more than task.max_seq_len=128"),
+        ({"text": "a"}, ["task.validation=0.9"], "leaves none to train on"),
+        ({"text": "a"}, ["task.validation=gone.jsonl"], "task.validation: .*gone.jsonl is not an existing"),
+    ],
+)
+def test_bad_data_is_refused_before_any_weights_load(record, changes, message, task_of):
+    with pytest.raises(de.DopplerError, match=message):
+        task_of([{"text": "fine"}, record], *changes)
+
+
+def test_a_record_that_truncation_empties_is_reported(task_of, caplog):
+    task = task_of([{"text": "a"}, {"prompt": "a" * 200, "completion": "b"}], "task.truncate=true")
+    assert len(task.schedule.examples(1)) == 1
+    assert "left out 1 record(s) whole" in caplog.text
+
+
+def test_each_epoch_has_every_training_example_once_in_an_order_of_its_own(task_of):
+    records = [{"text": letter} for letter in "abcdefghij"]
+    schedule = task_of(records, "task.epochs=2", "task.validation=0.2").schedule
+    first, second = (
+        [shown(each) for step in steps for each in schedule.examples(step)] for steps in ((1, 2, 3), (4, 5, 6))
+    )
+    assert schedule.steps == 6
+    assert len(set(first)) == len(first) == 8
+    assert first != second
+    assert sorted(first) == sorted(second)
+
+
+@pytest.mark.parametrize(
+    ("decay", "rates"), [("none", [1, 1, 1]), ("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25])]
+)
+def test_the_rate_warms_up_and_decays(decay, rates, task_of):
+    optimizer = [f"task.optimizer.{each}" for each in ("learning_rate=1.0", "warmup_steps=2", f"decay={decay}")]
+    schedule = task_of([{"text": "a"}], "task.epochs=9", "task.max_steps=5", *optimizer).schedule
+    assert [schedule.learning_rate(step + 1) for step in range(schedule.steps)] == pytest.approx([0.5, 1, *rates])

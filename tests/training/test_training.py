@@ -1,0 +1,177 @@
+"""A training run: its files, its bytes, and going on after a break."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import doppler_engine as de
+from doppler_engine.config.schema import find_faults
+from doppler_engine.graph.gradients import differentiate
+from doppler_engine.graph.lora import place_parameters
+from tests.support import adapters, tiny, training
+from tests.support.marks import hardware, thorough
+from tests.support.processes import in_new_process
+
+LONGER = ["task.epochs=4", "task.checkpoint_every=3", "task.validate_every=2", "task.validation=0.2"]
+KEPT = ("results.jsonl", "adapter/adapter_model.safetensors", "adapter/adapter_config.json", "checkpoint.safetensors")
+KILL_AFTER_LINE = """
+import os, signal
+from doppler_engine.experiments.folder import ResultsWriter
+append = ResultsWriter.append
+ResultsWriter.append = lambda self, line: (append(self, line), line.id == 5 and os.kill(os.getpid(), signal.SIGKILL))
+main(sys.argv[1:])
+"""
+
+
+def kept_bytes(folder):
+    return [Path(folder, name).read_bytes() for name in KEPT]
+
+
+@pytest.fixture
+def settings(checkpoints):
+    return [*training.overrides(checkpoints("plain")), *LONGER]
+
+
+@pytest.fixture
+def interrupt(doppler, settings, monkeypatch):
+    """Leaves a run that was stopped as its line of that step had been written."""
+
+    def interrupt(step):
+        def stop(self, line):
+            if line.id == step:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr("doppler_engine.cli.run_display.RunDisplay.result", stop)
+            assert doppler("run", *settings, f"output.dir=at{step}")[0] != 0
+        return Path(f"at{step}")
+
+    return interrupt
+
+
+def test_a_run_leaves_an_adapter_that_gives_its_validation_loss(doppler, checkpoints):
+    training.write_data([{"text": "Held out.</s>"}], "held.jsonl")
+    changes = ["task.validation=held.jsonl", "task.epochs=6", "task.optimizer.learning_rate=0.02", "output.dir=run"]
+    status, out, _ = doppler("run", *training.overrides(checkpoints("plain")), *changes)
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert (status, find_faults(metrics, "metrics.json")) == (0, [])
+    assert f"validation_loss {metrics['validation_loss']:.4f}" in out
+    for line in Path("run/results.jsonl").read_text().splitlines():
+        assert not find_faults(json.loads(line), "training_step.json")
+    scoring = tiny.score_config(checkpoints("plain"), "task.prompts=held.jsonl")
+    adapted = tiny.score_config(
+        checkpoints("plain"), "task.prompts=held.jsonl", adapters.using(Path("run/adapter").absolute())
+    )
+    assert -de.run(adapted).metrics["mean_logprob"] == pytest.approx(metrics["validation_loss"], abs=1e-5)
+    assert -de.run(scoring).metrics["mean_logprob"] > metrics["validation_loss"] + 0.1
+    assert doppler("replay", "run")[:2] == (0, "identical (12 samples)\n")
+    assert doppler("report", "run")[0] == 0
+    assert "validation" in Path("run/report.html").read_text()
+    Path("run/adapter/adapter_config.json").write_text("{}")
+    assert "adapter_config.json was edited" in doppler("replay", "run")[1]
+
+
+def test_the_seed_decides_the_bytes_and_the_threads_do_not(doppler, settings):
+    for name, changes in {"a": ["backend.threads=1"], "b": ["backend.threads=3"], "c": ["seed=9"]}.items():
+        assert doppler("run", *settings, *changes, f"output.dir={name}")[0] == 0
+    assert kept_bytes("a") == kept_bytes("b")
+    assert kept_bytes("a")[1] != kept_bytes("c")[1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.parametrize("device", [thorough("numpy"), hardware("wgpu")])
+def test_a_killed_run_resumes_to_the_same_bytes(device, doppler, settings):
+    settings = [*settings, f"backend={device}"]
+    assert doppler("run", *settings, "output.dir=whole")[0] == 0
+    killed = in_new_process(f"exec({KILL_AFTER_LINE!r})", "run", *settings, "output.dir=killed")
+    assert killed.returncode == -signal.SIGKILL
+    assert doppler("run", "--resume", "killed")[0] == 0
+    assert kept_bytes("killed") == kept_bytes("whole")
+
+
+def test_a_run_resumes_from_any_step(doppler, settings, interrupt):
+    doppler("run", *settings, "output.dir=whole")
+    for step in (1, 3, 4, 7, 8):
+        assert doppler("run", "--resume", folder := interrupt(step))[0] == 0
+        assert kept_bytes(folder) == kept_bytes("whole")
+    # A power cut can lose lines that are older than the checkpoint.
+    lines = (folder := interrupt(5)) / "results.partial.jsonl"
+    lines.write_text(lines.read_text().splitlines(keepends=True)[0])
+    assert doppler("run", "--resume", folder)[0] == 0
+    assert kept_bytes(folder) == kept_bytes("whole")
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?"], ids=["cut", "changed"])
+def test_a_damaged_checkpoint_is_named(damage, doppler, interrupt):
+    path = interrupt(5) / "checkpoint.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    status, _, errors = doppler("run", "--resume", path.parent)
+    assert status == 2
+    assert "checkpoint.safetensors is damaged" in errors
+    path.unlink()
+    assert doppler("run", "--resume", path.parent)[0] == 0
+
+
+def test_a_sweep_loads_once_and_gives_each_jobs_own_bytes(doppler, settings):
+    assert doppler("sweep", *settings, "task.lora.rank=2,3", "output.dir=sweep")[0] == 0
+    rows = [json.loads(line) for line in Path("sweep/summary.jsonl").read_text().splitlines()]
+    assert [row["weights_reused"] for row in rows] == [False, True]
+    assert rows[0]["validation_loss"] != rows[1]["validation_loss"]
+    doppler("run", *settings, "output.dir=alone")
+    assert kept_bytes(sorted(Path("sweep").glob("**/adapter"))[1].parent) == kept_bytes("alone")
+
+
+def test_accumulation_and_the_chunk_change_only_the_rounding(checkpoints):
+    def losses(*changes):
+        config = training.config(checkpoints("plain"), "task.epochs=3", "task.optimizer.learning_rate=0.01", *changes)
+        return [line.loss for line in de.run(config).results]
+
+    apart = losses("task.batch_size=1", "task.gradient_accumulation=3", "task.loss_chunk=7")
+    np.testing.assert_allclose(apart, losses(), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        thorough("plain", ["model.quantize=q8_0", "backend.max_binding_bytes=1000000"], id="q8_0"),
+        *(hardware(name, [f"model.quantize={format}"]) for name in ("plain", "gemma2") for format in ("q8_0", "q4_k")),
+        hardware("biased_f32", ["backend.max_binding_bytes=60000", "task.loss_chunk=20", "task.batch_size=1"]),
+        hardware("tied_f16_sharded", ["backend.max_workgroups=7", "kernels=portable"]),
+    ],
+)
+def test_the_gpu_gives_the_cpus_gradients_and_step_with_any_weights(name, changes, checkpoints, adapter):
+    found = []
+    for device in (["backend=wgpu", *changes], [each for each in changes if each.startswith(("model", "task"))]):
+        with training.loaded(training.config(checkpoints(name), *device)) as task:
+            _, values, losses, gradients = training.gradients_at_random(task)
+            norm = task.trainer.update(task.schedule.adam_step(1, len(losses))._replace(eps=0.01, step_size=1.0))
+            found.append((gradients, norm, task.trainer.read("parameters") - values, task.trainer.read("squares")))
+            assert not task.trainer.read("gradients").any()
+    for on_gpu, on_cpu in zip(*found, strict=True):
+        assert training.relative_error(on_gpu, on_cpu) < 1e-4
+
+
+def test_a_further_layer_costs_one_buffer_of_activations(tmp_path):
+    def buffers(layers):
+        folder = tiny.write_checkpoint(tmp_path / str(layers), num_hidden_layers=layers)
+        graph = tiny.setup_of(tiny.config(folder)).graph()
+        return len(set(differentiate(graph, place_parameters(graph, adapters.ALL, 2, 1.0)).buffers().values()))
+
+    assert buffers(9) - buffers(3) == 6
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "lfm2"])
+def test_other_families_are_refused_by_name(name, checkpoints):
+    with pytest.raises(de.ConfigError, match=f"the family {name} cannot be trained; these can: llama"):
+        de.run(training.config(checkpoints(name)))
+
+
+def test_divergence_is_an_error_and_leaves_no_adapter(doppler, settings):
+    status, _, errors = doppler("run", *settings, "task.optimizer.learning_rate=1e30", "output.dir=run")
+    assert status == 1
+    assert "training diverged" in errors
+    assert not Path("run/adapter").exists()
