@@ -21,6 +21,12 @@ const STRIDE = {{ most_partials + 1 }}u;
 
 var<workgroup> partials: array<f32, {{ sum_count * (most_partials + 1) }}>;
 
+fn keep_partial(sum: u32, partial: u32, value: f32) {
+    if sum < {{ sum_count }}u {
+        partials[sum * STRIDE + partial] = value;
+    }
+}
+
 fn total(sum: u32, partial_count: u32) -> f32 {
     let start = sum * STRIDE;
     var result = partials[start];
@@ -29,16 +35,6 @@ fn total(sum: u32, partial_count: u32) -> f32 {
 {% endfor %}
     return result;
 }
-{% if variant == "subgroup" %}
-
-fn across_subgroup(term: f32, width: u32) -> f32 {
-    var sum = term;
-{% for distance in halvings([lanes, 128] | min) | reverse %}
-    if width > {{ distance }}u { sum += subgroupShuffleXor(sum, {{ distance }}u); }
-{% endfor %}
-    return sum;
-}
-{% endif %}
 
 @compute @workgroup_size({{ lanes }})
 {% if variant == "subgroup" %}
@@ -97,15 +93,21 @@ fn main(invocation: Invocation) {
 
     let lanes_per_partial = {{ "min(subgroup_size, LANES)" if variant == "subgroup" else "1u" }};
 {% if variant == "subgroup" %}
-{% for sum in range(sum_count) %}
-    sums[{{ sum }}] = across_subgroup(sums[{{ sum }}], lanes_per_partial);
-{% endfor %}
-{% endif %}
-    if lane % lanes_per_partial == 0u {
-{% for sum in range(sum_count) %}
-        partials[{{ sum }}u * STRIDE + lane / lanes_per_partial] = sums[{{ sum }}];
+    // Two lanes swap one of every two sums, and each finishes the one that it keeps. So every level halves the work.
+{% for distance in halvings([lanes, 128] | min) | reverse %}
+{% set left = (sum_count + distance - 1) // distance %}
+    if lanes_per_partial > {{ distance }}u {
+        let is_upper = (lane & {{ distance }}u) != 0u;
+{% for kept in range((left + 1) // 2) %}
+{% set even, odd = "sums[%d]" % (2 * kept), "sums[%d]" % ([2 * kept + 1, left - 1] | min) %}
+        sums[{{ kept }}] = select({{ even }}, {{ odd }}, is_upper) + subgroupShuffleXor(select({{ odd }}, {{ even }}, is_upper), {{ distance }}u);
 {% endfor %}
     }
+{% endfor %}
+{% endif %}
+{% for kept in range((sum_count + 3) // 4 if variant == "subgroup" else sum_count) %}
+    keep_partial({{ kept }}u * lanes_per_partial + lane % lanes_per_partial, lane / lanes_per_partial, sums[{{ kept }}]);
+{% endfor %}
     workgroupBarrier();
 
     let partial_count = LANES / lanes_per_partial;

@@ -11,6 +11,8 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
+from doppler_engine.config.rules import MatrixFacts
+from doppler_engine.config.views import Kernels
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
@@ -41,6 +43,7 @@ class Timing(NamedTuple):
     variant: str
     start: int
     end: int
+    matrix: MatrixFacts | None = None
 
 
 class Observations(NamedTuple):
@@ -118,6 +121,10 @@ class Backend(ABC):
 
     @abstractmethod
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer: ...
+
+    def adopt(self, kernels: Kernels) -> bool:
+        """Compile with other kernels from now on, if the loaded weights suit them."""
+        return False
 
     @abstractmethod
     def close(self) -> None: ...

@@ -10,6 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.experiments.run import Run, Watcher
 from doppler_engine.runtime.results import Outcome, StructuredResult, TrainingStep
+from doppler_engine.tasks.tune.task import TUNED
 
 _FIGURES = (
     ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
@@ -79,6 +80,10 @@ class RunDisplay(Watcher):
     def summarise(self, run: Run) -> None:
         if self._task == "train":
             _summarise_training(run)
+            return
+        if self._task == "tune":
+            print(*(f"{name} {run.metrics[name]:.3f}" for name in ("prefill_speedup", "decode_speedup")), sep="\n")
+            print(f"kernels {run.dir / TUNED}")
             return
         metrics, figures = run.metrics, _BENCH_FIGURES if self._task == "bench" else _FIGURES
         speeds = [text.format(metrics[key] * scale) for key, text, scale in figures if metrics[key] is not None]

@@ -38,6 +38,7 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _one_form_decides_the_end,
         _reasoning_leaves_room,
         _bench_fits,
+        _tuning_fits,
         _windows_fit,
         _shard_exists,
         _gate_has_its_ratios,
@@ -106,6 +107,8 @@ def _reasoning_leaves_room(fields: _Fields) -> Iterator[Fault]:
 
 
 def _bench_fits(fields: _Fields) -> Iterator[Fault]:
+    if fields["task.name"] != "bench":
+        return
     prompt, generated = fields["task.prompt_tokens"], fields["sampling.max_tokens"]
     if generated < 2:
         yield Fault("sampling.max_tokens", "task=bench needs at least 2: the first token comes from the prefill")
@@ -117,6 +120,24 @@ def _bench_fits(fields: _Fields) -> Iterator[Fault]:
         yield Fault("task.sequences", f"{sequences} sequences cannot run together with scheduler.max_batch={batch}")
     if sequences * -(-(prompt + generated) // fields["kv_cache.page_size"]) > (pages := fields["kv_cache.num_pages"]):
         yield Fault("task.sequences", f"{sequences} such sequences cannot run together in kv_cache.num_pages={pages}")
+
+
+def _tuning_fits(fields: _Fields) -> Iterator[Fault]:
+    length, generated = fields["task.context"] + fields["sampling.max_tokens"], fields["sampling.max_tokens"]
+    for key, most, limit in (
+        ("task.prompt_tokens", max(fields["task.prompt_tokens"]), "scheduler.prefill_chunk"),
+        ("task.prompt_tokens", max(fields["task.prompt_tokens"]) + 1, "kv_cache.max_seq_len"),
+        ("task.sequences", max(fields["task.sequences"]), "scheduler.max_batch"),
+        ("task.context", length, "kv_cache.max_seq_len"),
+    ):
+        if most > fields[limit]:
+            yield Fault(key, f"needs {limit} to be at least {most}")
+    if generated < 2:
+        yield Fault("sampling.max_tokens", "task=tune needs at least 2: the first token comes from the prefill")
+    if fields["diagnostics.trace"] is None:
+        yield Fault("diagnostics.trace", "task=tune reads its times from the trace; use diagnostics=trace")
+    if bool(fields["task.wgsl.row_lanes"]) != bool(fields["task.wgsl.row_product"]):
+        yield Fault("task.wgsl.row_lanes", "is tried with task.wgsl.row_product, so both must be empty, or neither")
 
 
 def _windows_fit(fields: _Fields) -> Iterator[Fault]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from doppler_engine.config import views
 from doppler_engine.config.train_views import TrainTask
+from doppler_engine.config.tune_views import TuneTask
 
 
 @dataclass(frozen=True)
@@ -12,7 +13,7 @@ class InferenceConfig:
 
     schema_version: int
     seed: int
-    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask
+    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask | TuneTask
     model: views.Model
     adapters: tuple[views.AdapterUse, ...]
     backend: views.Backend

@@ -4,7 +4,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from doppler_engine.config.views import Rule
 
@@ -29,15 +29,25 @@ def _holds(condition: str, facts: dict[str, int]) -> bool:
     return bool(_OPERATORS[comparison](facts[fact], int(bound)))
 
 
-@lru_cache(maxsize=256)
-def counts_by_rule(
-    rules: tuple[Any, ...], inputs: int, outputs: int, most_tokens: int, chosen: int, experts: int
-) -> dict[Any, frozenset[int]]:
-    """Each rule that wins for this matrix at some number of a step's tokens, with those numbers.
+class MatrixFacts(NamedTuple):
+    inputs: int
+    outputs: int
+    bits: int  # of a weight, without its block's scales
+    chosen: int
+    experts: int
 
-    For a rule, an expert's tokens are those that it would get from an even spread.
-    """
+    def tokens(self, step_tokens: int) -> int:
+        """For a rule, an expert's tokens are those that it would get from an even spread."""
+        return -(-step_tokens * self.chosen // self.experts)
+
+    def match(self, rules: Sequence[R], step_tokens: int) -> R:
+        return first_match(rules, **self._asdict(), tokens=self.tokens(step_tokens))
+
+
+@lru_cache(maxsize=256)
+def counts_by_rule(rules: tuple[Any, ...], matrix: MatrixFacts, most_tokens: int) -> dict[Any, frozenset[int]]:
+    """Each rule that wins for this matrix at some number of a step's tokens, with those numbers."""
     counts = defaultdict(set)
     for tokens in range(1, most_tokens + 1):
-        counts[first_match(rules, inputs=inputs, outputs=outputs, tokens=-(-tokens * chosen // experts))].add(tokens)
+        counts[matrix.match(rules, tokens)].add(tokens)
     return {rule: frozenset(tokens) for rule, tokens in counts.items()}

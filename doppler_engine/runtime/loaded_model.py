@@ -31,7 +31,7 @@ class LoadedModel:
         # A benchmark must not find its prompts cached.
         key = (
             object()
-            if config.task.name == "bench"
+            if config.task.name in ("bench", "tune")
             else (*settings, bool(config.reference), *(backend for backend, _ in models))
         )
         machine = residence.machine(key, lambda: Machine(setup, models))

@@ -29,7 +29,7 @@ class Residence:
         self.digests = Digests(afresh=hash_afresh)
         self.worker = ONLY_WORKER
         self._checkpoint: tuple[Hashable, Checkpoint] | None = None
-        self._backend: tuple[Hashable, Backend] | None = None
+        self._backend: tuple[tuple[Hashable, Hashable], Backend] | None = None
         self._stamps: dict[Path, FileStamp] = {}
         self._machine: tuple[object, Any] | None = None
         self._draft: Residence | None = None
@@ -51,6 +51,10 @@ class Residence:
         self._stamps |= {path: stamp(path) for path in checkpoint.files_read}
         key = config.backend, config.kernels
         if self._backend and self._backend[0] == key:
+            return self._backend[1], True
+        if self._backend and self._backend[0][0] == config.backend and self._backend[1].adopt(config.kernels):
+            self._close_machine()
+            self._backend = key, self._backend[1]
             return self._backend[1], True
         self._close_backend()
         self._backend = key, open_backend(config)

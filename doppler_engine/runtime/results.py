@@ -82,3 +82,13 @@ class TrainingStep(Outcome):
     adapter_sha256: str | None
 
     INEXACT = ("gradient_norm", "adapter_sha256")
+
+
+@dataclass(frozen=True)
+class Trial(Outcome):
+    """One candidate of task=tune."""
+
+    changes: dict[str, Any]
+    refusal: str | None
+
+    INEXACT = ("refusal",)

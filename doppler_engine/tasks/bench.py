@@ -18,6 +18,22 @@ from doppler_engine.runtime.setup import Setup
 from doppler_engine.tasks.inference import InferenceTask
 
 
+def random_prompts(setup: Setup, round_number: int, count: int, tokens: int) -> list[Prompt]:
+    words = np.random.PCG64([setup.config.seed, round_number]).random_raw((count, tokens))
+    return [
+        Prompt(
+            round_number * count + index,
+            setup.tokenizer.decode(token_ids),
+            token_ids,
+            stream=0,
+            expected=None,
+            metadata=None,
+            adaptation=setup.adapters.choose(None),
+        )
+        for index, token_ids in enumerate((words % np.uint64(setup.spec.vocabulary)).tolist())
+    ]
+
+
 class Bench(InferenceTask):
     def __init__(self, setup: Setup, settings: BenchTask) -> None:
         super().__init__(setup)
@@ -43,19 +59,7 @@ class Bench(InferenceTask):
 
     def _round(self, number: int) -> list[Result]:
         setup, sequences = self.setup, self._settings.sequences
-        words = np.random.PCG64([setup.config.seed, number]).random_raw((sequences, self._settings.prompt_tokens))
-        prompts = [
-            Prompt(
-                number * sequences + index,
-                setup.tokenizer.decode(token_ids),
-                token_ids,
-                stream=0,
-                expected=None,
-                metadata=None,
-                adaptation=setup.adapters.choose(None),
-            )
-            for index, token_ids in enumerate((words % np.uint64(setup.spec.vocabulary)).tolist())
-        ]
+        prompts = random_prompts(setup, number, sequences, self._settings.prompt_tokens)
         return [
             event
             for event in self.model.batcher.run(Completion(setup, prompt, 0) for prompt in prompts)

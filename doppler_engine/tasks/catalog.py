@@ -4,15 +4,16 @@ from doppler_engine.config.root import Config, TrainConfig
 from doppler_engine.config.views import CompletionTask
 from doppler_engine.errors import refuse
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult, TrainingStep
+from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult, TrainingStep, Trial
 from doppler_engine.runtime.setup import prepare
 from doppler_engine.tasks.bench import Bench
 from doppler_engine.tasks.generate import Generate
 from doppler_engine.tasks.score import ScoreTexts
 from doppler_engine.tasks.task import Task
 from doppler_engine.tasks.train.task import Train
+from doppler_engine.tasks.tune.task import Tune
 
-OUTCOMES: tuple[type[Outcome], ...] = (Result, StructuredResult, Score, TrainingStep)
+OUTCOMES: tuple[type[Outcome], ...] = (Result, StructuredResult, Score, TrainingStep, Trial)
 
 
 def make_task(config: Config, residence: Residence) -> Task:
@@ -24,4 +25,6 @@ def make_task(config: Config, residence: Residence) -> Task:
     settings = setup.config.task
     if isinstance(settings, CompletionTask):
         return Generate(setup, settings)
+    if settings.name == "tune":
+        return Tune(setup, settings)
     return ScoreTexts(setup, settings) if settings.name == "score" else Bench(setup, settings)

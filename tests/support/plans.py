@@ -10,7 +10,7 @@ from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
-from doppler_engine.backends.wgpu.lowering.context import Context
+from doppler_engine.backends.wgpu.lowering.context import StepContext
 from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.sampling import Sampling
 from doppler_engine.config import views
@@ -70,7 +70,7 @@ def compiled(config, graph, sizes):
 def dispatches_of(graph, sizes, kernels, token_class):
     """What a plan would run, found without a device."""
     return lower(
-        Context(graph, token_class, sizes, kernels, 2**31),
+        StepContext(graph, token_class, sizes, kernels, 2**31),
         Sampling(graph.logits.width, sizes, kernels.sampling_slice),
         (),
     )

@@ -117,7 +117,7 @@ def test_a_damaged_checkpoint_is_named(damage, doppler, interrupt):
 
 
 def test_a_sweep_loads_once_and_gives_each_jobs_own_bytes(doppler, settings):
-    assert doppler("sweep", *settings, "task.lora.rank=2,3", "output.dir=sweep")[0] == 0
+    assert doppler("sweep", *settings, "task.optimizer.warmup_steps=2,5", "output.dir=sweep")[0] == 0
     rows = [json.loads(line) for line in Path("sweep/summary.jsonl").read_text().splitlines()]
     assert [row["weights_reused"] for row in rows] == [False, True]
     assert rows[0]["validation_loss"] != rows[1]["validation_loss"]

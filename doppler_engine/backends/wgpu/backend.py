@@ -38,6 +38,12 @@ class WgpuBackend(Backend):
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return WgpuPlan(self.gpu, graph, capacity, run_ahead)
 
+    def adopt(self, kernels: views.Kernels) -> bool:
+        if kernels.name != "wgsl" or kernels.requires != self.gpu.kernels.requires:
+            return False
+        self.gpu.kernels = kernels
+        return True
+
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
         return WgpuTrainer(self.gpu, graph, capacity)
 

@@ -42,7 +42,7 @@ class DirectQueue(StepQueue):
         self._callback.callback = _on_mapped
 
     def prepare(self, commands: Sequence[Command]) -> Any:
-        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid, _, _ in commands]
+        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid, _ in commands]
 
     def submit(self, submissions: Sequence[Any], copies: Copies) -> None:
         readable, size = next(self._ring)._internal, sum(size for _, size in copies)

@@ -14,6 +14,7 @@ from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Format, stored_sha
 from doppler_engine.artifacts.tensor import PIECE_BYTES, Tensor, row_ranges
 from doppler_engine.backends.wgpu.planes import plane_starts, to_planes
 from doppler_engine.backends.wgpu.program import BufferSpec, padded
+from doppler_engine.config.rules import MatrixFacts
 
 _ADVICE = "raise backend.max_binding_bytes"
 _FORMATS = list(STORAGE)
@@ -53,6 +54,12 @@ class PackedMatrix:
     @property
     def rows(self) -> int:
         return round_up(sum(tensor.shape[0] for tensor in self.stacks[0]), 2)
+
+    def facts(self, chosen: int) -> MatrixFacts:
+        """Of several formats, the first counts."""
+        format = self.stacks[0][0].format
+        bits = 8 * BLOCKS[format].size // BLOCKS[format].values if format in BLOCKS else 8 * STORAGE[format].itemsize
+        return MatrixFacts(self.columns, self.rows, bits, chosen, len(self.stacks))
 
     def order(self) -> Ints:
         """For each packed row, its index among the stacked rows."""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import round_up
 from doppler_engine.backends.wgpu.shaders import Shader
+from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.graph.parts import Axis
 
 # Kernels read eight columns at a time, so every row is padded to a multiple of that.
@@ -60,3 +61,4 @@ class Dispatch:
     workgroups: Callable[[StepShape], int]
     flops: Callable[[StepShape], float] = lambda shape: 0.0
     weight_share: float = 0.0  # how much of its weights one token reads
+    matrix: MatrixFacts | None = None  # of a product, what chose its form

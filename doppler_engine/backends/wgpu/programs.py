@@ -122,7 +122,7 @@ class Programs(Generic[K]):
                     flops = 0.0
                 flops += dispatch.flops(shape)
                 grid = fold_grid(workgroups, self._gpu.max_workgroups)
-                batches[-1].append(Command(pipeline, bind_group, grid, dispatch.label, dispatch.shader.variant))
+                batches[-1].append(Command(pipeline, bind_group, grid, dispatch))
         return batches
 
     def run(self, key: K, shape: StepShape) -> None:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from doppler_engine.backends.interface import Timing
 from doppler_engine.backends.wgpu.device import Device
+from doppler_engine.backends.wgpu.program import Dispatch
 
 
 class Command(NamedTuple):
     pipeline: Any
     bind_group: Any
     grid: tuple[int, int, int]
-    label: str
-    variant: str
+    dispatch: Dispatch
 
 
 # The first bytes of some buffers. They come back joined.

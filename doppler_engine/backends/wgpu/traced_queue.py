@@ -48,8 +48,9 @@ class TracedQueue(StepQueue):
         times = (
             (origin + ((ticks - ticks[0]).astype(np.int64) * self._tick_ns).astype(np.int64)).reshape(-1, 2).tolist()
         )
+        timed = zip((command.dispatch for command in self._encoded), times, strict=True)
         self._timings.append(
-            [Timing(command.label, command.variant, *span) for command, span in zip(self._encoded, times, strict=True)]
+            [Timing(each.label, each.shader.variant, span[0], span[1], each.matrix) for each, span in timed]
         )
 
     def timings(self) -> list[Timing]:

@@ -12,7 +12,7 @@ from doppler_engine.backends.wgpu.lowering.experts import group_tokens, most_til
 from doppler_engine.backends.wgpu.lowering.updates import Update
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Pairing, Segment
 from doppler_engine.backends.wgpu.program import CHUNK, Dispatch, StepShape
-from doppler_engine.config.rules import counts_by_rule, first_match
+from doppler_engine.config.rules import MatrixFacts, counts_by_rule, first_match
 from doppler_engine.config.views import RowProductRule, TiledProductRule
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
@@ -46,9 +46,9 @@ def product(context: StepContext, op: ops.Product, fused: Fused, adaptations: Se
     operands |= update.operands if update else given(update_parts=None)
 
     rules = context.kernels.row_product if x.axis in context.row_axes else context.kernels.tiled_product
-    most, share = context.most_tokens(x.axis), (op.out.depth, len(op.stacks))
-    for rule, counts in counts_by_rule(rules, matrix.columns, matrix.rows, most, *share).items():
-        form = operands | _form(context, matrix, rule) | given(is_one_tile=max(counts) <= rule.tokens)
+    facts = matrix.facts(op.out.depth)
+    for rule, counts in counts_by_rule(rules, facts, context.most_tokens(x.axis)).items():
+        form = operands | _form(context, facts, rule) | given(is_one_tile=max(counts) <= rule.tokens)
         if not op.choices:
             form |= given(tiling="dense")
         elif rule.tokens == 1:
@@ -58,14 +58,14 @@ def product(context: StepContext, op: ops.Product, fused: Fused, adaptations: Se
             yield grouping
             form |= given(tiling="grouped") | groups
         for segment in matrix.segments(context.max_binding_bytes):
-            yield _dispatch(context, op, fused.out.name, form, rule, counts, segment)
+            yield replace(_dispatch(context, op, fused.out.name, form, rule, counts, segment), matrix=facts)
 
 
 def plain_product(context: Context, op: ops.Product, most_tokens: int) -> Dispatches:
     """Tiled, with nothing fused in, and in the one form that suits `most_tokens`."""
     matrix, bias = PackedMatrix((tuple(part.weight for part in op.stacks[0]),), None), stacked_bias(op.stacks)
-    rule = first_match(context.kernels.tiled_product, inputs=matrix.columns, outputs=matrix.rows, tokens=most_tokens)
-    operands = context.values(x=op.x, out=op.out) | _form(context, matrix, rule)
+    rule = matrix.facts(1).match(context.kernels.tiled_product, most_tokens)
+    operands = context.values(x=op.x, out=op.out) | _form(context, matrix.facts(1), rule)
     operands |= given(axis=op.x.axis, all_rows=matrix.rows, chosen=1, x_depth=1, has_norm=False, update_parts=None)
     operands |= given(epilogue="store", tiling="dense", is_one_tile=False, has_bias=bias is not None)
     if bias is not None:
@@ -96,12 +96,12 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
     return given(epilogue="store")
 
 
-def _form(context: Context, matrix: PackedMatrix, rule: Rule) -> Operands:
+def _form(context: Context, matrix: MatrixFacts, rule: Rule) -> Operands:
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
     if isinstance(rule, TiledProductRule):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
-    lanes = first_match(context.kernels.row_lanes, inputs=matrix.columns, outputs=matrix.rows).lanes
-    return tile | given(variant=rule.variant, lanes=lanes, unroll=min(rule.unroll, ceil_div(matrix.columns, 8 * lanes)))
+    lanes = first_match(context.kernels.row_lanes, **matrix._asdict()).lanes
+    return tile | given(variant=rule.variant, lanes=lanes, unroll=min(rule.unroll, ceil_div(matrix.inputs, 8 * lanes)))
 
 
 def _dispatch(

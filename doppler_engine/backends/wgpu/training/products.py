@@ -11,7 +11,7 @@ from doppler_engine.backends.wgpu.lowering.products import plain_product
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Segment, vector_buffer
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.training.context import TrainingContext
-from doppler_engine.config.rules import first_match
+from doppler_engine.config.views import TiledProductRule
 from doppler_engine.graph import ops
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.lora import Block
@@ -86,16 +86,20 @@ def lora_gradient(context: TrainingContext, op: training.LoraGradient) -> Dispat
 
 def project_gradient(context: TrainingContext, op: training.ProjectGradient) -> Dispatches:
     matrix = PackedMatrix((tuple(part.weight for part in op.stack),), None)
-    yield from (_transposed_product(context, op, segment) for segment in matrix.segments(context.max_binding_bytes))
+    facts = matrix.facts(1)._replace(inputs=op.dy.width, outputs=op.out.width)
+    rule = facts.match(context.kernels.tiled_product, context.most_rows[op.out.axis])
+    for segment in matrix.segments(context.max_binding_bytes):
+        yield _transposed_product(context, op, rule, segment)
     if op.lora and op.dlow:
         out, dlow = _columns(context, op.out), _columns(context, op.dlow)
         a = _block(context, "parameters", op.lora.a)
         yield _small_product(context, f"{op.out.name} update", out, dlow, a, 1, adds=True)
 
 
-def _transposed_product(context: TrainingContext, op: training.ProjectGradient, segment: Segment) -> Dispatch:
-    axis, facts = op.out.axis, {"inputs": op.dy.width, "outputs": op.out.width}
-    rule = first_match(context.kernels.tiled_product, **facts, tokens=context.most_rows[axis])
+def _transposed_product(
+    context: TrainingContext, op: training.ProjectGradient, rule: TiledProductRule, segment: Segment
+) -> Dispatch:
+    axis = op.out.axis
     # The rule's rows are columns here, which come in quads, and in whole chunks.
     quads = ceil_div(rule.thread_rows, 4)
     columns = round_up(rule.rows, 8 * quads)

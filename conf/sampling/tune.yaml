@@ -1,0 +1,3 @@
+defaults: [bench]
+
+max_tokens: 6

@@ -1,0 +1,93 @@
+"""The candidates, and from their times the best `kernels` config. All works on that section as a plain tree."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from doppler_engine.backends.capacity import TokenClass
+from doppler_engine.config.rules import MatrixFacts
+from doppler_engine.config.tree import Tree, to_tree
+from doppler_engine.config.tune_views import TuneTask
+from doppler_engine.tasks.tune.timing import Measured, Part, Times
+
+TOKEN_CLASS_OF: dict[str, TokenClass] = {
+    **dict.fromkeys(("row_lanes", "row_product", "decode_attention", "row_band_bytes"), "generated"),
+    **dict.fromkeys(("tiled_product", "prefill_attention", "tile_tokens", "tile_rows"), "prompt"),
+}
+_PRODUCTS = ("row_product", "tiled_product")
+
+
+class Timed(NamedTuple):
+    changes: Tree
+    times: Times
+
+
+def candidates(task: TuneTask, kernels: Tree) -> list[Tree]:
+    """Each is the fields that it replaces. A form of product is a rule for every matrix."""
+    lists = to_tree(task)[kernels["name"]]
+    variant = "subgroup" if "subgroup" in kernels.get("requires", ()) else "shared"
+    found = [
+        {"row_lanes": [{"when": [], "lanes": lanes}], "row_product": [{"when": [], "variant": variant, **form}]}
+        for lanes in lists.pop("row_lanes", ())
+        for form in lists["row_product"]
+    ]
+    lists.pop("row_product", None)
+    for field, values in lists.items():
+        found += [{field: [{"when": [], **value}] if field in _PRODUCTS else value} for value in values]
+    return found
+
+
+def best_kernels(kernels: Tree, own: Times, trials: Sequence[Timed], min_gain: float) -> Tree:
+    """Products get rules for the matrices that were timed, ahead of the config's own."""
+    best = dict(kernels)
+    for field in dict.fromkeys(field for trial in trials for field in trial.changes if field != "row_lanes"):
+        rivals = [trial for trial in trials if field in trial.changes]
+        timed = [measured for measured in own if measured.token_class == TOKEN_CLASS_OF[field]]
+        if field not in _PRODUCTS:
+            part: Part = "attention" if "attention" in field else "step"
+            sizes = [measured for measured in timed if measured.part == part]
+            if winner := _winner([dict.fromkeys(sizes, rival) for rival in rivals], own, min_gain):
+                best[field] = winner[sizes[0]].changes[field]
+            continue
+        for matrix in dict.fromkeys(each.part for each in timed if isinstance(each.part, MatrixFacts)):
+            sizes = sorted((each for each in timed if each.part == matrix), key=lambda each: each.tokens)
+            if winner := _winner([_quickest(alike, sizes) for alike in _by_lanes(rivals)], own, min_gain):
+                for name, rules in _rules(matrix, winner, field).items():
+                    best[name] = rules + best[name]
+    return best
+
+
+def _by_lanes(rivals: Sequence[Timed]) -> Iterable[list[Timed]]:
+    """A matrix has the same lanes in any batch, or its bits would depend on the batch."""
+    groups: dict[str, list[Timed]] = {}
+    for rival in rivals:
+        groups.setdefault(str(rival.changes.get("row_lanes")), []).append(rival)
+    return groups.values()
+
+
+def _quickest(rivals: Sequence[Timed], sizes: Sequence[Measured]) -> dict[Measured, Timed]:
+    return {size: min(rivals, key=lambda rival: rival.times.get(size, math.inf)) for size in sizes}
+
+
+def _winner(teams: Sequence[dict[Measured, Timed]], own: Times, min_gain: float) -> dict[Measured, Timed] | None:
+    """A team has a candidate for each size of step, and every size weighs the same."""
+
+    def share_of_own(team: dict[Measured, Timed]) -> float:
+        return sum(rival.times.get(size, math.inf) / own[size] for size, rival in team.items()) / len(team)
+
+    best = min(filter(None, teams), key=share_of_own, default=None)
+    return best if best and share_of_own(best) <= 1 - min_gain else None
+
+
+def _rules(matrix: MatrixFacts, team: dict[Measured, Timed], field: str) -> dict[str, list[Any]]:
+    when = [f"{fact} == {getattr(matrix, fact)}" for fact in ("inputs", "outputs", "bits")]
+    sizes = list(team)
+    # A form serves up to the last size at which it wins, and the last form serves all the rest.
+    rules = [
+        team[size].changes[field][0]
+        | {"when": [*when, f"tokens <= {matrix.tokens(size.tokens)}"] if after else [*when]}
+        for size, after in zip(sizes, [*sizes[1:], None], strict=True)
+        if not after or team[after] is not team[size]
+    ]
+    lanes = [rule | {"when": [*when]} for rule in team[sizes[0]].changes.get("row_lanes", ())]
+    return {field: rules} | ({"row_lanes": lanes} if lanes else {})
