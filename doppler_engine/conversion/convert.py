@@ -25,8 +25,8 @@ from doppler_engine.config.views import Model
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.conversion.description import describe_model, needed_tensors
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.files import writing
 from doppler_engine.runtime.checkpoint_text import given_files, load_chat_template, load_tokenizer
+from doppler_engine.storage import writing
 
 Progress = Callable[[int, int], None]
 

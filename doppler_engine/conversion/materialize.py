@@ -11,7 +11,7 @@ from doppler_engine.artifacts.sources import is_hub_id, locate, open_stored
 from doppler_engine.config.views import Model
 from doppler_engine.conversion.description import describe_model
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.files import write_text
+from doppler_engine.storage import write_text
 
 
 def materialize(model: Model) -> Path:

@@ -12,7 +12,7 @@ from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.files import write_json, writing
+from doppler_engine.storage import write_json, writing
 from doppler_engine.textfile import read_json_object
 
 

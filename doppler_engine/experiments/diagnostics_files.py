@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
-from doppler_engine.experiments.files import write_bytes, write_text, writing
 from doppler_engine.experiments.folder import (
     DIAGNOSTICS_VERSION,
     PARTIAL_PROBE_RECORDS,
@@ -23,6 +22,7 @@ from doppler_engine.experiments.folder import (
 )
 from doppler_engine.runtime.diagnostics.observer import Observer, TracedStep
 from doppler_engine.runtime.diagnostics.probes import Reading
+from doppler_engine.storage import write_bytes, write_text, writing
 
 log = logging.getLogger(__name__)
 

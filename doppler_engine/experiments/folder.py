@@ -19,8 +19,8 @@ from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.save import config_sha256
 from doppler_engine.config.views import Probe
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.experiments.files import read_stored, writing
 from doppler_engine.runtime.results import Outcome
+from doppler_engine.storage import read_stored, writing
 from doppler_engine.tasks.catalog import OUTCOMES
 
 CONFIG = "config.yaml"

@@ -8,10 +8,10 @@ from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import compare
 from doppler_engine.experiments import folder as files
-from doppler_engine.experiments.files import writing
 from doppler_engine.experiments.receipt import Receipt
 from doppler_engine.experiments.run import Run, Watcher, record
 from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.storage import writing
 from doppler_engine.textfile import read_json_object
 
 _SAME_WORK = ("config_sha256", "files", "kernels", "packages", "device")

@@ -14,11 +14,11 @@ from doppler_engine.config.views import Output
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import folder
 from doppler_engine.experiments.diagnostics_files import DiagnosticsFiles
-from doppler_engine.experiments.files import write_json, write_text
 from doppler_engine.experiments.host_memory import PeakMemory
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
 from doppler_engine.experiments.workbench import Ready, Workbench
 from doppler_engine.runtime.results import Outcome
+from doppler_engine.storage import write_json, write_text
 
 
 @dataclass(frozen=True)

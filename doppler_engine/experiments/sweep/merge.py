@@ -10,11 +10,11 @@ from doppler_engine.config.save import config_sha256, config_yaml
 from doppler_engine.config.views import Output, Shard
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import compare, folder
-from doppler_engine.experiments.files import write_json, write_text, writing
 from doppler_engine.experiments.receipt import completed
 from doppler_engine.runtime.diagnostics.expert_load import load_figures
 from doppler_engine.runtime.gating import compression_of
 from doppler_engine.runtime.meter import acceptance
+from doppler_engine.storage import write_json, write_text, writing
 from doppler_engine.tasks.figures import figures
 
 _TOTALS = (

@@ -12,7 +12,7 @@ from doppler_engine.config.sweep_space import Point, Space
 from doppler_engine.config.sweep_views import SweepSettings
 from doppler_engine.config.tree import to_tree, to_view
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.files import read_stored, write_json, writing
+from doppler_engine.storage import read_stored, write_json, writing
 
 SWEEP = "sweep.json"
 SWEEP_VERSION = 1

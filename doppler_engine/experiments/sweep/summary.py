@@ -7,9 +7,9 @@ from collections.abc import Container
 from typing import Any
 
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.files import write_text
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.sweep.record import ERROR, Job, SweepRecord
+from doppler_engine.storage import write_text
 
 Row = dict[str, Any]
 

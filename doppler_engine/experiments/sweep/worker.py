@@ -22,12 +22,12 @@ from doppler_engine.config.load import stored_config
 from doppler_engine.config.root import Config
 from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import DopplerError
-from doppler_engine.experiments.files import write_text, writing
 from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import ERROR
 from doppler_engine.experiments.sweep.resume import salvage, staleness
 from doppler_engine.experiments.workbench import Workbench
 from doppler_engine.runtime.devices import Worker
+from doppler_engine.storage import write_text, writing
 
 _SEAT_RETRY_SECONDS = 0.1
 _OWNER_POLL_SECONDS = 0.5
