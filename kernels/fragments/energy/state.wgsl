@@ -1,0 +1,15 @@
+// The state is stored four cells at a time, and a thread takes those four: so no two threads write one word.
+{% include "fragments/invocation.wgsl" %}
+{% include "fragments/cache/" ~ dtype ~ ".wgsl" %}
+{% include "fragments/energy/settings.wgsl" %}
+{% include "fragments/energy/arithmetic.wgsl" %}
+
+{{ binding() }} var<storage, {{ state_access }}> state: array<CachedQuad>;
+
+fn quad_index(invocation: Invocation) -> u32 {
+    return group_index(invocation) * {{ threads }}u + invocation.thread;
+}
+
+fn value_of(cell: u32) -> f32 {
+    return pinned(from_cached(state[cell / 4u])[cell % 4u]);
+}
