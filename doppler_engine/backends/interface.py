@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.energy import Relaxation, RelaxationSpec
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
@@ -88,6 +89,9 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
+
+    @abstractmethod
+    def relaxation(self, spec: RelaxationSpec) -> Relaxation: ...
 
     @abstractmethod
     def close(self) -> None: ...

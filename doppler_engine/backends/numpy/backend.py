@@ -11,10 +11,12 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.energy import Relaxation, RelaxationSpec
 from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, SavedPages, Timing
 from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
+from doppler_engine.backends.numpy.relaxation import NumpyRelaxation
 from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
@@ -36,6 +38,9 @@ class NumpyBackend(Backend):
             return NumpyPlan(self, graph, capacity)
         except MemoryError as error:
             raise RunError(f"not enough memory for the weights in float32 and the cache: {error}") from error
+
+    def relaxation(self, spec: RelaxationSpec) -> Relaxation:
+        return NumpyRelaxation(spec, self.workers, self.device_info(), source_digests())
 
     def device_info(self) -> DeviceInfo:
         return DeviceInfo(_processor_name(), self.workers.blas_build())

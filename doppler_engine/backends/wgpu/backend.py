@@ -8,6 +8,7 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.energy import Relaxation, RelaxationSpec
 from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.wgpu import migration
@@ -18,6 +19,7 @@ from doppler_engine.backends.wgpu.lowering.lower import lower
 from doppler_engine.backends.wgpu.program import Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.programs import Gpu, Programs
 from doppler_engine.backends.wgpu.readout import Scoring
+from doppler_engine.backends.wgpu.relaxation import WgpuRelaxation
 from doppler_engine.backends.wgpu.sampling import Sampling
 from doppler_engine.backends.wgpu.step_queue import StepQueue
 from doppler_engine.config import views
@@ -34,6 +36,9 @@ class WgpuBackend(Backend):
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return WgpuPlan(self.gpu, graph, capacity, run_ahead)
+
+    def relaxation(self, spec: RelaxationSpec) -> Relaxation:
+        return WgpuRelaxation(self.gpu, spec)
 
     def close(self) -> None:
         self.gpu.close()
