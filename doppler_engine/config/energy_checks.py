@@ -1,0 +1,103 @@
+"""Faults that lie between the fields of task=energy."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from doppler_engine.errors import Fault
+
+MAX_CELLS = 4096**2
+SYMMETRIES = ("mirror_x", "mirror_y", "diagonal")
+_PROBLEM = "task.problem"
+
+
+class _Fields(Protocol):
+    """Asking for a field that the problem lacks, or that has a fault of its own, ends the check."""
+
+    def __getitem__(self, key: str) -> Any: ...
+
+
+def _cells(fields: _Fields) -> int:
+    if fields[f"{_PROBLEM}.name"] == "l2":
+        return int(math.prod(fields[f"{_PROBLEM}.shape"]))
+    return int(fields[f"{_PROBLEM}.size"]) ** 2
+
+
+def _state_fits(fields: _Fields) -> Iterator[Fault]:
+    if math.prod(fields[f"{_PROBLEM}.shape"]) > MAX_CELLS:
+        yield Fault(f"{_PROBLEM}.shape", f"has {_cells(fields):,} cells, and a state holds at most {MAX_CELLS:,}")
+
+
+def _values_fill_the_state(fields: _Fields) -> Iterator[Fault]:
+    for key in (f"{_PROBLEM}.initial", f"{_PROBLEM}.target"):
+        if isinstance(values := fields[key], list) and len(values) != _cells(fields):
+            yield Fault(key, f"lists {len(values):,} values, but the state has {_cells(fields):,} cells")
+
+
+def _steps_are_in_order(fields: _Fields) -> Iterator[Fault]:
+    if fields[f"{_PROBLEM}.loop.min_steps"] > (most := fields[f"{_PROBLEM}.loop.max_steps"]):
+        yield Fault(f"{_PROBLEM}.loop.min_steps", f"must be at most max_steps={most}")
+
+
+def _board_has_an_energy(fields: _Fields) -> Iterator[Fault]:
+    if (symmetry := fields[f"{_PROBLEM}.symmetry"]) and not any(symmetry[rule] for rule in SYMMETRIES):
+        yield Fault(f"{_PROBLEM}.symmetry", "has no rule on, so its weight would do nothing; set it to null")
+    if not any(fields[f"{_PROBLEM}.{term}"] for term in ("symmetry", "count", "center", "binarize")):
+        yield Fault(f"{_PROBLEM}.symmetry", "is null, as are count, center and binarize; give at least one")
+
+
+def _board_has_a_center(fields: _Fields) -> Iterator[Fault]:
+    if fields[f"{_PROBLEM}.center"] and (size := fields[f"{_PROBLEM}.size"]) % 2 == 0:
+        yield Fault(f"{_PROBLEM}.center", f"a board of size {size} has no middle cell; use an odd size, or null")
+
+
+def _count_fits_the_board(fields: _Fields) -> Iterator[Fault]:
+    if (target := fields[f"{_PROBLEM}.count.target"]) != "auto" and target > _cells(fields):
+        yield Fault(f"{_PROBLEM}.count.target", f"{target} exceeds the board's {_cells(fields)} cells")
+
+
+def _clamp_is_usable(fields: _Fields) -> Iterator[Fault]:
+    key = f"{_PROBLEM}.clamp"
+    if (clamp := fields[key]) and clamp["min"] >= clamp["max"]:
+        yield Fault(f"{key}.min", f"must be less than max={clamp['max']}")
+    elif fields[f"{_PROBLEM}.binarize"] and not (clamp and clamp["min"] >= 0 and clamp["max"] <= 1):
+        yield Fault(key, "must lie within [0, 1] while binarize is on: outside, x(1 - x) has no lower bound")
+
+
+def _descent_is_stable(fields: _Fields) -> Iterator[Fault]:
+    if fields[f"{_PROBLEM}.optimizer.name"] != "descent":
+        return
+    key = f"{_PROBLEM}.optimizer.step_size"
+    curvature = fields[f"{_PROBLEM}.scale"] if fields[f"{_PROBLEM}.name"] == "l2" else _board_curvature(fields)
+    if fields[key] * curvature >= 2:
+        yield Fault(
+            key,
+            f"{fields[key]:g} is unstable: descent needs a step below 2 / L = {2 / curvature:.6g}, "
+            f"where L = {curvature:.6g} bounds this energy's curvature",
+        )
+
+
+def _board_curvature(fields: _Fields) -> float:
+    """Symmetry is flat along the one direction in which count curves, hence the max. Binarize is concave."""
+    symmetry, count, center = (fields[f"{_PROBLEM}.{term}"] for term in ("symmetry", "count", "center"))
+    of_symmetry = 4 * symmetry["weight"] * sum(symmetry[rule] for rule in SYMMETRIES) if symmetry else 0
+    of_count = 2 * count["weight"] * _cells(fields) if count else 0
+    return float(max(of_symmetry, of_count) + (2 * center["weight"] if center else 0))
+
+
+def _row_steps_are_stable(fields: _Fields) -> Iterator[Fault]:
+    if (step_size := fields[f"{_PROBLEM}.step_size"]) >= 2:
+        yield Fault(f"{_PROBLEM}.step_size", f"{step_size:g} is unstable: a row needs a step below 2")
+
+
+ENERGY_CHECKS = (
+    _state_fits,
+    _values_fill_the_state,
+    _steps_are_in_order,
+    _board_has_an_energy,
+    _board_has_a_center,
+    _count_fits_the_board,
+    _clamp_is_usable,
+    _descent_is_stable,
+    _row_steps_are_stable,
+)
