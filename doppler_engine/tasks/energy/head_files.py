@@ -1,0 +1,90 @@
+"""The input of the row head: a manifest, and a file of rows."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from doppler_engine.backends.energy import STORED_AS, State
+from doppler_engine.config.energy_views import RowHeadProblem, StateDtype
+from doppler_engine.config.schema import find_faults
+from doppler_engine.errors import InputError, refuse
+from doppler_engine.runtime.records import RecordKind, located
+from doppler_engine.tasks.record_files import read_records
+from doppler_engine.textfile import read_json_object
+
+_ROW_RECORD = RecordKind("energy_row_record.json", (("features",),), (), ())
+_FURTHER_HEADS = {"local": "localHead", "tree": "treeHead", "consistency": "consistencyHead"}
+
+
+class Head(NamedTuple):
+    feature_ids: list[str]
+    weights: State
+    bias: float
+    scale: float
+
+
+class Row(NamedTuple):
+    id: str | int
+    features: State
+    metadata: Any
+
+
+def read_input(problem: RowHeadProblem, dtype: StateDtype) -> tuple[Head, list[Row]]:
+    head = _read_head(Path(problem.manifest), problem.head, dtype)
+    return head, _read_rows(Path(problem.data), head, dtype)
+
+
+def _read_head(path: Path, name: str, dtype: StateDtype) -> Head:
+    """Every head in the manifest is checked, whichever is asked for."""
+    manifest = read_json_object(path)
+    if faults := find_faults(manifest, "energy_head_manifest.json"):
+        raise InputError(f"{path}: " + "; ".join(f"{key} {problem}" for key, problem in faults))
+    heads: dict[str, Any] = {"main": manifest | {"scale": 1}}
+    heads |= {own: manifest[key] for own, key in _FURTHER_HEADS.items() if key in manifest}
+    for own, head in heads.items():
+        if len(head["weights"]) != len(head["featureIds"]):
+            raise InputError(
+                f"{path}: the {own} head has {len(head['weights'])} weights for {len(head['featureIds'])} featureIds"
+            )
+    if name not in heads:
+        raise refuse("task.problem.head", f"{path} has no {name} head (it has: {', '.join(heads)})")
+    head = heads[name]
+    with located(str(path)):
+        weights = _stored(head["weights"], dtype)
+    return Head(head["featureIds"], weights, head["bias"], head["scale"])
+
+
+def _read_rows(path: Path, head: Head, dtype: StateDtype) -> list[Row]:
+    if path.suffix.lower() != ".jsonl" or not path.is_file():
+        raise refuse("task.problem.data", f"{path} is not an existing .jsonl file")
+    rows: dict[str | int, Row] = {}
+    for number, (line, unchecked) in enumerate(read_records(path, _ROW_RECORD)):
+        with located(f"{path}, line {line}"):
+            record = _ROW_RECORD.checked(unchecked)
+            features = _stored(_in_order(record["features"], head.feature_ids), dtype)
+            if (name := record.get("id", number)) in rows:
+                raise InputError(f"an earlier row has the id {name!r} too")
+        rows[name] = Row(name, features, record.get("metadata"))
+    if not rows:
+        raise InputError(f"{path} holds no rows")
+    return list(rows.values())
+
+
+def _in_order(features: list[float] | Mapping[str, float], ids: list[str]) -> list[float]:
+    """A mapping may also hold the features of the manifest's other heads."""
+    if isinstance(features, list):
+        if len(features) != len(ids):
+            raise InputError(f"features lists {len(features)} values, but the head has {len(ids)} featureIds")
+        return features
+    if missing := [name for name in ids if name not in features]:
+        raise InputError(f"features lacks {missing[0]!r}, which the head needs")
+    return [features[name] for name in ids]
+
+
+def _stored(values: list[float], dtype: StateDtype) -> State:
+    largest = float(np.finfo(STORED_AS[dtype]).max)
+    if (found := max(map(abs, values))) > largest:
+        raise InputError(f"{found:g} is beyond the {largest:g} that task.dtype={dtype} can hold")
+    return np.array(values, np.float64).astype(STORED_AS[dtype])
