@@ -3,4 +3,5 @@
 tolerance:
   f32: 2.0e-3
   f16: 5.0e-2
+  energy: 1.0e-5
   train: 1.0e-2

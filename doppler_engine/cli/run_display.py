@@ -7,6 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from doppler_engine.cli.energy_display import print_energy_run
 from doppler_engine.experiments.run import Run, Watcher
 from doppler_engine.runtime.results import Outcome, StructuredResult
 
@@ -65,6 +66,9 @@ class RunDisplay(Watcher):
             self._progress.advance(self._progress.task_ids[0])
 
     def summarise(self, run: Run) -> None:
+        if self._task == "energy":
+            print_energy_run(run)
+            return
         metrics, figures = run.metrics, _BENCH_FIGURES if self._task == "bench" else _FIGURES
         speeds = [text.format(metrics[key] * scale) for key, text, scale in figures if metrics[key] is not None]
         if self._task == "bench":

@@ -24,6 +24,10 @@ _HEADLINE_METRICS = (
     "top1_agreement",
     "perplexity",
     "mean_logprob",
+    "energy",
+    "rules_satisfied",
+    "relaxation_steps",
+    "mean_row_score",
     "prefill_tokens_per_second",
     "decode_tokens_per_second",
 )

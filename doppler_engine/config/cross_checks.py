@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from doppler_engine.config.energy_checks import ENERGY_CHECKS
 from doppler_engine.config.tree import Tree, get_at
 from doppler_engine.errors import Fault
 
@@ -31,6 +32,7 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
     """Run each check whose fields are sound, so that one refusal lists all that is wrong."""
     faults: list[Fault] = []
     for check in (
+        *ENERGY_CHECKS,
         _pool_holds_a_sequence,
         _kernels_suit_backend,
         _rules_are_usable,

@@ -131,6 +131,8 @@ def _standalone(tree: Tree, path: Path, chosen: dict[str, str]) -> Tree:
         replaced |= {group for group in groups() if group in stock and group not in tree}
     if "backend" in chosen and _name_of(tree, "kernels") != KERNELS_OF_BACKEND.get(stock["backend"]["name"]):
         replaced.add("kernels")
+    if _name_of(tree, "task") == "energy" and not chosen.keys() & {"task", "kernels"}:
+        replaced.discard("kernels")  # it has none for a backend to switch
     kept = {key: node for key, node in tree.items() if key not in replaced}
     return kept | {group: stock[group] for group in replaced if group in stock}
 

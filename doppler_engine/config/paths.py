@@ -19,6 +19,8 @@ PATH_KEYS = (
     ("model", "chat_template"),
     ("adapters.*", "source"),
     ("speculative.draft", "source"),
+    ("task.problem", "manifest"),
+    ("task.problem", "data"),
     ("output", "dir"),
     ("hot_swap", "manifest"),
     ("hot_swap.trusted_signers.*", "public_key"),

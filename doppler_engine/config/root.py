@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from doppler_engine.config import views
+from doppler_engine.config.energy_views import EnergyTask
 from doppler_engine.config.train_views import TrainTask
 
 
@@ -41,4 +42,17 @@ class TrainConfig:
     output: views.Output
 
 
-Config = InferenceConfig | TrainConfig
+@dataclass(frozen=True)
+class EnergyConfig:
+    schema_version: int
+    seed: int
+    task: EnergyTask
+    backend: views.Backend
+    output: views.Output
+
+    @property
+    def kernels(self) -> None:
+        """Its kernels have one form, and need no optional feature."""
+
+
+Config = InferenceConfig | TrainConfig | EnergyConfig

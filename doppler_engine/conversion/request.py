@@ -8,6 +8,7 @@ from doppler_engine.config.compose import BASE, choices
 from doppler_engine.config.interpolate import escape
 from doppler_engine.config.load import draft, finish
 from doppler_engine.config.overrides import parse_overrides
+from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.views import Model
 from doppler_engine.errors import Fault
 
@@ -29,5 +30,8 @@ def requested_model(command: str, source: str, overrides: Sequence[str]) -> Mode
     ]
     values = [(key, value) for key, value in parsed.values if key in acting]
     if source in choices("model", BASE) and not os.path.exists(source):  # noqa: PTH110 (it accepts any length)
-        return finish(draft(BASE, {"model": source}), values, faults, Path.cwd()).model
-    return finish(draft(BASE, {}), [("model.source", escape(source)), *values], faults, Path.cwd()).model
+        config = finish(draft(BASE, {"model": source}), values, faults, Path.cwd())
+    else:
+        config = finish(draft(BASE, {}), [("model.source", escape(source)), *values], faults, Path.cwd())
+    assert isinstance(config, InferenceConfig)
+    return config.model

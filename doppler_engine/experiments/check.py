@@ -5,7 +5,7 @@ from doppler_engine.config.views import CompletionTask, ScoreTask
 
 
 def check_device(config: Config) -> None:
-    if config.backend.name == "wgpu" or config.kernels.name == "wgsl":
+    if config.backend.name == "wgpu" or (config.kernels and config.kernels.name == "wgsl"):
         from doppler_engine.runtime.decisions import Decisions
         from doppler_engine.runtime.devices import ONLY_WORKER, resolve_device
 
@@ -16,6 +16,7 @@ def check_input(*configs: Config) -> None:
     _check_records(*configs)
     _check_forms(*configs)
     _check_references(*configs)
+    _check_energy_input(*configs)
 
 
 def _check_records(*configs: Config) -> None:
@@ -43,3 +44,11 @@ def _check_references(*configs: Config) -> None:
         from doppler_engine.experiments.reference import reference_run
 
         reference_run(task)
+
+
+def _check_energy_input(*configs: Config) -> None:
+    for task in dict.fromkeys(config.task for config in configs if config.task.name == "energy"):
+        if task.problem.name == "row_head":
+            from doppler_engine.tasks.energy.head_files import read_input
+
+            read_input(task.problem, task.dtype)

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import psutil
 
@@ -37,7 +37,7 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
         backend = config.backend
     else:
         backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), views.Backend)
-        if kernels.name not in ("auto", KERNELS_OF_BACKEND[backend.name]):
+        if kernels and kernels.name not in ("auto", KERNELS_OF_BACKEND[backend.name]):
             wanted = next(name for name, kind in KERNELS_OF_BACKEND.items() if kind == kernels.name)
             raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
     if backend.name == "numpy":
@@ -45,7 +45,7 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
             reason = "one per usable core" if worker.of == 1 else f"the usable cores, over {worker.of} workers"
             threads = decisions.note("backend.threads", max(1, usable_cores() // worker.of), reason)
             backend = replace(backend, threads=threads)
-        if kernels.name == "auto":
+        if kernels and kernels.name == "auto":
             kernels = bundled_choice("kernels", decisions.note("kernels", "numpy", "for the CPU"), views.Kernels)
         return _on_device(config, backend, kernels)
 
@@ -57,6 +57,8 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
     if backend.adapter != adapter.name:
         reason = "the best adapter" if backend.adapter == "auto" else f"matches {backend.adapter!r}"
         backend = replace(backend, adapter=decisions.note("backend.adapter", adapter.name, f"{reason}: {adapter.kind}"))
+    if not kernels:
+        return _on_device(config, backend, None)
     if kernels.name == "auto":
         choice, reason = ("subgroup", "has") if "subgroup" in adapter.features else ("portable", "lacks")
         kernels = bundled_choice(
@@ -68,13 +70,15 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
     return _on_device(config, backend, kernels)
 
 
-def _on_device(config: C, backend: views.Backend, kernels: views.Kernels) -> C:
-    return cast(C, replace(cast(Config, config), backend=backend, kernels=kernels))
+def _on_device(config: C, backend: views.Backend, kernels: views.Kernels | None) -> C:
+    sections: dict[str, Any] = {"backend": backend} | ({"kernels": kernels} if kernels else {})
+    return cast(C, replace(cast(Config, config), **sections))
 
 
 def open_backend(config: Config) -> Backend:
-    """For a config that `resolve_device` has made concrete."""
-    match config.backend, config.kernels:
+    """For a config that `resolve_device` has made concrete. One without kernels asks nothing of the device."""
+    plainest = "numpy" if config.backend.name == "numpy" else "portable"
+    match config.backend, config.kernels or bundled_choice("kernels", plainest, views.Kernels):
         case views.NumpyBackend(threads=int(threads)), views.NumpyKernels() as cpu_kernels:
             from doppler_engine.backends.numpy.backend import NumpyBackend
 

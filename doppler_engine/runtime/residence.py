@@ -46,9 +46,10 @@ class Residence:
         self._checkpoint[1].forget_reads()
         return self._checkpoint[1]
 
-    def backend(self, config: Config, checkpoint: Checkpoint) -> tuple[Backend, bool]:
+    def backend(self, config: Config, checkpoint: Checkpoint | None) -> tuple[Backend, bool]:
         """The backend for a resolved config, and whether an earlier run has used it."""
-        self._stamps |= {path: stamp(path) for path in checkpoint.files_read}
+        if checkpoint:
+            self._stamps |= {path: stamp(path) for path in checkpoint.files_read}
         key = config.backend, config.kernels
         if self._backend and self._backend[0] == key:
             return self._backend[1], True

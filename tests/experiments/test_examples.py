@@ -20,7 +20,9 @@ def test_an_example_runs_on_a_tiny_model(path, doppler, checkpoints):
     assert command[1] == f"experiment={path.stem}"
     if "speculative: draft" in path.read_text():
         command.append(f"speculative.draft.source={checkpoints('yarn')}")
-    assert doppler(*command, f"model.source={checkpoints('plain')}", "backend=numpy")[0] == 0
+    if "task: energy" not in path.read_text():
+        command.append(f"model.source={checkpoints('plain')}")
+    assert doppler(*command, "backend=numpy")[0] == 0
 
 
 @pytest.mark.hub

@@ -22,11 +22,24 @@ def rows(schema, prefix):
             yield from rows(field, f"{prefix}{name}.")
         elif "properties" in field.get("items", ()):
             yield from rows(field["items"], f"{prefix}{name}.N.")
+        for choice in field.get("anyOf", ()):
+            if "properties" in choice:
+                yield from rows(choice, f"{prefix}{name}.")
 
 
 def table(schema, prefix):
     lines = list(rows(schema, prefix))
     return ["\n".join(["| Key | Accepts | Meaning |", "|---|---|---|", *lines])] if lines else []
+
+
+def parts(schema, prefix):
+    """The heading, schema and prefix of each mapping inside a choice that has a file of its own."""
+    for name, field in schema["properties"].items():
+        for link in [choice["then"] for choice in field.get("allOf", ())] or [field]:
+            if link.get("$ref", "").endswith(".json") and "properties" in (part := load_schema(link["$ref"])):
+                chosen = "" if link is field else f".name: {part['properties']['name']['const']}"
+                yield f"#### `{prefix}{name}{chosen}`", (part, f"{prefix}{name}.")
+                yield from parts(part, f"{prefix}{name}.")
 
 
 def render():
@@ -42,6 +55,8 @@ def render():
                 schema = load_schema(choice["then"]["$ref"])
                 heading = f"### `{section}.name: {schema['properties']['name']['const']}`"
                 blocks += [heading, schema["description"], *table(schema, f"{section}.")]
+                for heading, (part, prefix) in dict(parts(schema, f"{section}.")).items():
+                    blocks += [heading, part["description"], *table(part, prefix)]
     return "\n\n".join(blocks) + "\n"
 
 

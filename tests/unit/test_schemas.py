@@ -73,7 +73,8 @@ def test_a_configs_view_has_the_sections_of_its_tasks(view):
             rule["then"] for rule in rules if name in rule["if"]["properties"]["task"]["properties"]["name"]["enum"]
         ]
         needed = {section for section, hint in hints.items() if type(None) not in get_args(hint)}
-        assert needed <= {*schema["required"], *rule["required"]} <= schema["properties"].keys() - rule["properties"]
+        required = {*schema["required"], *rule["required"], *(schema["else"]["required"] * (name != "energy"))}
+        assert needed <= required <= schema["properties"].keys() - rule["properties"]
         assert schema["properties"].keys() - rule["properties"] <= hints.keys()
     for section in hints.keys() - {"task"}:
         assert_same_fields(hints[section], schema["properties"][section])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.report.energy import energy
 from doppler_engine.experiments.report.training import training
 
 
@@ -14,6 +15,7 @@ class Section(NamedTuple):
 
 
 _SECTIONS: dict[str, tuple[str, str, Callable[[StoredRun], Any]]] = {
+    "energy": ("Energy", "energy.html", energy),
     "train": ("Training", "training.html", training),
 }
 
