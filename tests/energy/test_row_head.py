@@ -70,6 +70,8 @@ def test_replay_reads_the_files_again(doppler):
         ([], {}, [{"features": [1, 2]}], "line 1: features lists 2 values, but the head has 3"),
         ([], {}, [*ROWS, {"features": {"a": 1, "c": 1}}], "line 4: features lacks 'b'"),
         ([], {}, [{"features": [1, float("nan"), 2]}], "nan is not a finite number"),
+        ([], {}, [{"features": {"a": 1, "b": -1e31, "c": 2}}], "features.b must be a number >="),
+        ([], {}, [{"features": [1, True, 3]}], "features.1 must be a number"),
         ([], {}, [{"features": [1, "2", 3]}], "features.1 must be a number"),
         ([], {}, [ROWS[0], ROWS[0] | {"id": 0}], "the id 0 too"),
         ([], {"treeHead": TREE | {"weights": [1]}}, ROWS, "the tree head has 1 weights for 2"),

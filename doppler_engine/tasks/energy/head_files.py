@@ -1,6 +1,8 @@
 """The input of the row head: a manifest, and a file of rows."""
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ from doppler_engine.backends.energy import STORED_AS, State
 from doppler_engine.config.energy_views import RowHeadProblem, StateDtype
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.runtime.records import RecordKind, located
+from doppler_engine.runtime.records import Record, RecordKind, located
 from doppler_engine.tasks.record_files import read_records
 from doppler_engine.textfile import read_json_object
 
@@ -62,7 +64,7 @@ def _read_rows(path: Path, head: Head, dtype: StateDtype) -> list[Row]:
     rows: dict[str | int, Row] = {}
     for number, (line, unchecked) in enumerate(read_records(path, _ROW_RECORD)):
         with located(f"{path}, line {line}"):
-            record = _ROW_RECORD.checked(unchecked)
+            record = _checked(unchecked)
             features = _stored(_in_order(record["features"], head.feature_ids), dtype)
             if (name := record.get("id", number)) in rows:
                 raise InputError(f"an earlier row has the id {name!r} too")
@@ -70,6 +72,20 @@ def _read_rows(path: Path, head: Head, dtype: StateDtype) -> list[Row]:
     if not rows:
         raise InputError(f"{path} holds no rows")
     return list(rows.values())
+
+
+def _checked(record: Any) -> Record:
+    """A schema is slow over many numbers, and finds a fault in them only if it finds one in the extremes."""
+    features = record.get("features") if isinstance(record, dict) else None
+    values = list(features.values()) if isinstance(features, dict) else features
+    if values and isinstance(values, list) and all(map(_is_number, values)):
+        with suppress(InputError):
+            return {**_ROW_RECORD.checked(record | {"features": [min(values), max(values)]}), "features": features}
+    return _ROW_RECORD.checked(record)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and not math.isnan(value))
 
 
 def _in_order(features: list[float] | Mapping[str, float], ids: list[str]) -> list[float]:
