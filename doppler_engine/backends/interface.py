@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.energy import Relaxation, RelaxationSpec
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.config.rules import MatrixFacts
@@ -125,6 +126,9 @@ class Backend(ABC):
     def adopt(self, kernels: Kernels) -> bool:
         """Compile with other kernels from now on, if the loaded weights suit them."""
         return False
+
+    @abstractmethod
+    def relaxation(self, spec: RelaxationSpec) -> Relaxation: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
+from doppler_engine.cli.energy_display import print_energy_run
 from doppler_engine.experiments.run import Run, Watcher
 from doppler_engine.runtime.results import Outcome, StructuredResult, TrainingStep
 from doppler_engine.tasks.tune.task import TUNED
@@ -84,6 +85,9 @@ class RunDisplay(Watcher):
         if self._task == "tune":
             print(*(f"{name} {run.metrics[name]:.3f}" for name in ("prefill_speedup", "decode_speedup")), sep="\n")
             print(f"kernels {run.dir / TUNED}")
+            return
+        if self._task == "energy":
+            print_energy_run(run)
             return
         metrics, figures = run.metrics, _BENCH_FIGURES if self._task == "bench" else _FIGURES
         speeds = [text.format(metrics[key] * scale) for key, text, scale in figures if metrics[key] is not None]

@@ -11,6 +11,7 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.energy import Relaxation, RelaxationSpec
 from doppler_engine.backends.interface import (
     Backend,
     DeviceInfo,
@@ -24,6 +25,7 @@ from doppler_engine.backends.interface import (
 from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
+from doppler_engine.backends.numpy.relaxation import NumpyRelaxation
 from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
 from doppler_engine.backends.numpy.training.trainer import NumpyTrainer
 from doppler_engine.backends.numpy.workers import Workers
@@ -56,6 +58,9 @@ class NumpyBackend(Backend):
             raise RunError(f"not enough memory for the weights in float32: {error}") from error
         trainer.kernel_digests = source_digests("**/*.py")
         return trainer
+
+    def relaxation(self, spec: RelaxationSpec) -> Relaxation:
+        return NumpyRelaxation(spec, self.workers, self.device_info(), source_digests("*.py"))
 
     def device_info(self) -> DeviceInfo:
         return DeviceInfo(_processor_name(), self.workers.blas_build())
