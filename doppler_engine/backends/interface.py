@@ -123,7 +123,7 @@ class Backend(ABC):
     @abstractmethod
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer: ...
 
-    def adopt(self, kernels: Kernels) -> bool:
+    def adopt(self, kernels: Kernels | None) -> bool:
         """Compile with other kernels from now on, if the loaded weights suit them."""
         return False
 

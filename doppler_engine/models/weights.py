@@ -69,11 +69,15 @@ class Weights:
             raise InputError(f"the family's file has no place for the tensor role {role}")
         return next((place for place in places if self._name(place, place.weight) in self._stored), None)
 
+    def _place(self, role: str) -> Place:
+        """Random weights list no tensors, and have any that is asked for."""
+        return self._find(role) or self._layout.places[role][0]
+
     def _name(self, place: Place, suffix: str) -> str:
         return place.name.format_map(self._fields) + suffix
 
     def _take(self, role: str, is_bias: bool, shape: tuple[int, ...]) -> Tensor:
-        place = self._find(role) or self._layout.places[role][0]
+        place = self._place(role)
         name = self._name(place, place.bias if is_bias else place.weight)
         self._unused.discard(name)
         is_transposed, is_stacked = place.transposed and not is_bias, self._experts and "{expert}" not in place.name
@@ -105,8 +109,9 @@ class Weights:
 
     def _site(self, role: str, outputs: int) -> Site | None:
         """Adapters attach neither to experts nor to the head."""
-        if self._experts or "layer" not in self._fields or not (place := self._find(role)):
+        if self._experts or "layer" not in self._fields:
             return None
+        place = self._place(role)
         module = self._name(place, "")
         return Site(int(self._fields["layer"]), role, module, place.parts, place.part, place.run or outputs)
 

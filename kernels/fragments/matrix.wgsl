@@ -9,12 +9,8 @@ const ROWS = {{ rows }}u;
 
 {{ binding() }} var<storage, read> weights: array<StoredChunk>;
 
-fn load_stored(row: u32, chunk: u32) -> StoredChunk {
-    return weights[row * CHUNKS + chunk];
-}
-{% endif %}
-
 // Indices past the end are clamped, so that the reads of a tile need no branches.
 fn load_weights(expert: u32, row: u32, chunk: u32) -> StoredChunk {
-    return load_stored(expert * ROWS + min(row, ROWS - 1u), min(chunk, CHUNKS - 1u));
+    return weights[(expert * ROWS + min(row, ROWS - 1u)) * CHUNKS + min(chunk, CHUNKS - 1u)];
 }
+{% endif %}

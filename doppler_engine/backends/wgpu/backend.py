@@ -40,8 +40,8 @@ class WgpuBackend(Backend):
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return WgpuPlan(self.gpu, graph, capacity, run_ahead)
 
-    def adopt(self, kernels: views.Kernels) -> bool:
-        if kernels.name != "wgsl" or kernels.requires != self.gpu.kernels.requires:
+    def adopt(self, kernels: views.Kernels | None) -> bool:
+        if not isinstance(kernels, views.WgslKernels) or kernels.requires != self.gpu.kernels.requires:
             return False
         self.gpu.kernels = kernels
         return True

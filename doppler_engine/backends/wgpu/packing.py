@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import Ints, round_up
 from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Format, stored_shape
 from doppler_engine.artifacts.tensor import PIECE_BYTES, Tensor, row_ranges
-from doppler_engine.backends.wgpu.planes import plane_starts, to_planes
+from doppler_engine.backends.wgpu.planes import WOVEN_ROWS, plane_starts, to_planes
 from doppler_engine.backends.wgpu.program import BufferSpec, padded
 from doppler_engine.config.rules import MatrixFacts
 
@@ -77,8 +77,9 @@ class PackedMatrix:
             row_bytes = len(self.stacks) * (
                 4 * planes[-1] if planes else padded(self.columns) * STORAGE[format].itemsize
             )
-            for start, stop in row_ranges(first, last, max(2, max_bytes // row_bytes // 2 * 2)):
-                content, size = partial(self._pieces, format, start, stop), (stop - start) * row_bytes
+            unit = WOVEN_ROWS if planes else 2
+            for start, stop in row_ranges(first, last, max(1, max_bytes // row_bytes // unit) * unit):
+                content, size = partial(self._pieces, format, start, stop), round_up(stop - start, unit) * row_bytes
                 buffer = BufferSpec((self, start), "weights", size, self.stacks[0][0].name, _ADVICE, content)
                 segments.append(Segment(buffer, format, self.columns, start, stop - start, planes))
         return segments
@@ -96,7 +97,7 @@ class PackedMatrix:
     def _pieces(self, format: Format, start: int, stop: int) -> Iterator[NDArray[Any]]:
         order = self.order()
         for stack in self.stacks:
-            for first, last in row_ranges(start, stop, max(1, PIECE_BYTES // (2 * self.columns))):
+            for first, last in row_ranges(start, stop, round_up(1 + PIECE_BYTES // (2 * self.columns), WOVEN_ROWS)):
                 piece = self._gather(stack, format, order[first:last])
                 yield to_planes(piece, format, self.columns) if format in BLOCKS else piece
 

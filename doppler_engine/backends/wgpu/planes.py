@@ -5,6 +5,8 @@ A row becomes four planes of whole words, so that neighbouring threads read neig
 - high: their fifth and sixth bits. Byte i of a word has those of code i of each quad, the first quad lowest
 - minor: the integer scales of a block's parts
 - major: the scales of whole blocks
+
+Four rows are then woven together word by word, so that one read serves all four.
 """
 
 from collections.abc import Callable
@@ -14,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import ceil_div
+from doppler_engine.arrays import ceil_div, round_up
 from doppler_engine.artifacts.formats import BLOCKS, Format
 
 Bytes = NDArray[np.uint8]
 Words = NDArray[Any]  # of 32 bits, which NumPy's type hints lose in a shift
+WOVEN_ROWS = 4
 _NIBBLES = 0x0F0F0F0F
 
 
@@ -109,10 +112,10 @@ def to_planes(stored: Bytes, format: Format, columns: int) -> Words:
         low, high = low & _NIBBLES, np.bitwise_or.reduce(fields, axis=-1)
     if layout.code_bits < 8:
         low = low[:, ::2] | (low[:, 1::2] << 4)
-    out = np.zeros((rows, 4 * starts[-1]), np.uint8)
+    out = np.zeros((round_up(rows, WOVEN_ROWS), 4 * starts[-1]), np.uint8)
     planes: tuple[NDArray[Any] | None, ...] = (low, high, minor, major)
     for plane, start, stop in zip(planes, starts, starts[1:], strict=False):
         if plane is not None:
             data = np.ascontiguousarray(plane).view(np.uint8).reshape(rows, -1)[:, : 4 * (stop - start)]
-            out[:, 4 * start : 4 * start + data.shape[1]] = data
-    return out.view("<u4")
+            out[:rows, 4 * start : 4 * start + data.shape[1]] = data
+    return np.ascontiguousarray(out.view("<u4").reshape(-1, WOVEN_ROWS, starts[-1]).swapaxes(1, 2))
