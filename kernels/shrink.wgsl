@@ -25,16 +25,20 @@ fn main(invocation: Invocation) {
     // WGSL cannot tell that all threads agree on this, so it must not guard the barriers.
     let has_rows = quad < PROJECTIONS * entry.rank;
     var sums = vec4(0.0);
+    if has_rows {
+        // No branch stands between the rounds, so all their reads can be on their way at once.
 {% for round in range((columns + 8 * threads - 1) // (8 * threads)) %}
-    if has_rows && {{ round * threads }}u + thread < CHUNKS {
-        let chunk = {{ round * threads }}u + thread;
-        let values = {{ "with_gain(load_x(token, chunk), vectors.gain[chunk])" if has_norm else "load_x(token, chunk)" }};
+        {
+            let chunk = min({{ round * threads }}u + thread, CHUNKS - 1u);
+            let values = {{ "with_gain(load_x(token, chunk), vectors.gain[chunk])" if has_norm else "load_x(token, chunk)" }};
 {% for row in range(4) %}
-        let a_{{ row }} = entry.a_start + 2u * ((4u * quad + {{ row }}u) * CHUNKS + chunk);
-        sums[{{ row }}] = add_chunk_dot(sums[{{ row }}], Chunk(update_quad(a_{{ row }}), update_quad(a_{{ row }} + 1u)), values);
+            let a_{{ row }} = entry.a_start + 2u * ((4u * quad + {{ row }}u) * CHUNKS + chunk);
+            let sum_{{ row }} = add_chunk_dot(sums[{{ row }}], Chunk(update_quad(a_{{ row }}), update_quad(a_{{ row }} + 1u)), values);
+{% endfor %}
+            sums = select(sums, vec4(sum_0, sum_1, sum_2, sum_3), {{ round * threads }}u + thread < CHUNKS);
+        }
 {% endfor %}
     }
-{% endfor %}
     terms[thread] = sums;
     workgroupBarrier();
     if thread < 16u {

@@ -58,7 +58,7 @@ fn main(invocation: Invocation) {
     if tile.first_row >= ROWS {
         return;
     }
-{% if X.z and row_threads % 2 == 0 and token_threads % 2 == 0 %}
+{% if row_threads % 2 == 0 and token_threads % 2 == 0 %}
     // Four neighbouring threads take a square. Two of them then always read the same quad, which makes a read cheaper.
     let own_pair = thread / 4u % {{ row_threads // 2 }}u * 2u + thread % 2u;
     let own_token = thread / {{ 2 * row_threads }}u % {{ token_threads // 2 }}u * 2u + thread / 2u % 2u;

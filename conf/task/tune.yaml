@@ -28,10 +28,11 @@ wgsl:
     - {tokens: 64, rows: 128, depth: 16, thread_tokens: 8, thread_rows: 8}
     - {tokens: 128, rows: 128, depth: 16, thread_tokens: 8, thread_rows: 8}
   decode_attention:
-    - {keys: 32, heads: 4}
-    - {keys: 64, heads: 1}
-    - {keys: 64, heads: 2}
-    - {keys: 128, heads: 4}
+    - {keys: 32, heads: 4, shares_from: 112}
+    - {keys: 64, heads: 2, shares_from: 56}
+    - {keys: 64, heads: 4, shares_from: 0}
+    - {keys: 64, heads: 4, shares_from: 56}
+    - {keys: 128, heads: 4, shares_from: 28}
   prefill_attention:
     - {queries: 16, keys: 32}
     - {queries: 32, keys: 32}

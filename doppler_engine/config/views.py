@@ -170,6 +170,7 @@ class TiledProductRule(Rule):
 class DecodeAttention:
     keys: int
     heads: int
+    shares_from: int
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,12 @@ struct Entry {
 // A token without an adapter has rank 0.
 fn entry_of(token: u32) -> Entry {
     let adaptation = batch.tokens[token].adaptation;
+{% if only_entry %}
+    // Everything else would have to wait for this read.
+    let words = vec4<u32>{{ only_entry }};
+{% else %}
     let words = updates[select(adaptation, 0u, adaptation == NOWHERE)];
+{% endif %}
     return Entry(select(words.x, 0u, adaptation == NOWHERE), words.y, words.z, words.w);
 }
 

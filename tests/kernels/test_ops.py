@@ -92,7 +92,11 @@ def test_a_quantised_product_gives_the_same_bits_in_any_batch(kernels, token_cla
 @pytest.mark.parametrize("case", [ATTENTIONS["grouped"], BLOCK_CASES["long_window"]], ids=["full", "window"])
 def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapter):
     kernels = KERNEL_SETS["portable"]
-    small_tiles = replace(kernels, prefill_attention=replace(kernels.prefill_attention, queries=8))
+    small_tiles = replace(
+        kernels,
+        prefill_attention=replace(kernels.prefill_attention, queries=8),
+        decode_attention=replace(kernels.decode_attention, shares_from=10**6),
+    )
     first = logits_of(on_gpu(kernels), *case.build("generated"))
     second = logits_of(on_gpu(small_tiles), *replace(case, chunk=19, page_size=64).build("generated"))
     assert first.tobytes() == second.tobytes()

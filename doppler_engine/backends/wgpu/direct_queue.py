@@ -3,6 +3,7 @@
 Encoding costs half as much this way, and a read waits for its own step alone; the public calls wait for all.
 """
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from doppler_engine.backends.wgpu.device import Device
 from doppler_engine.backends.wgpu.step_queue import Command, Copies, StepQueue
 from doppler_engine.errors import RunError
 
+# When nothing else is queued, the GPU idles until the host has woken up. So the host stays awake for this long.
+_SPIN_SECONDS = 0.02
 # The outcome of each finished mapping, by its buffer's address.
 _mapped: dict[int, int] = {}
 # Ctrl-C can strike inside the callback, which cannot raise. It is kept here and raised from `collect`.
@@ -37,6 +40,7 @@ class DirectQueue(StepQueue):
     def __init__(self, device: Device, ring: Sequence[Any]) -> None:
         super().__init__(device, ring)
         _interruptions.clear()
+        self._spin_seconds = 0 if device.adapter.is_software else _SPIN_SECONDS
         self._callback = ffi.new("WGPUBufferMapCallbackInfo *")
         self._callback.mode = lib.WGPUCallbackMode_AllowProcessEvents
         self._callback.callback = _on_mapped
@@ -79,8 +83,10 @@ class DirectQueue(StepQueue):
 
     def collect(self) -> bytes:
         buffer, size, index = self._in_flight.popleft()
+        spins_until = time.perf_counter() + (0 if self._in_flight else self._spin_seconds)
         while not _interruptions and _address(buffer) not in _mapped:
-            libf.wgpuDevicePoll(self._device._internal, True, index)
+            waits = time.perf_counter() >= spins_until
+            libf.wgpuDevicePoll(self._device._internal, waits, index if waits else ffi.NULL)
         if _interruptions:
             raise _interruptions.pop()
         if _mapped.pop(_address(buffer)) != lib.WGPUMapAsyncStatus_Success:

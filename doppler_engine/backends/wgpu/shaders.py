@@ -43,7 +43,6 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.globals["halvings"] = lambda size: [size >> shift for shift in range(1, size.bit_length())]
-    environment.globals["X"] = {"z": True}
     return environment
 
 

@@ -43,6 +43,11 @@ class Update:
         is_alternating = len(self._parts) == 2 and matrix.order()[1] == self._parts[0].outputs
         part_starts = tuple(accumulate((part.outputs for part in self._parts[:-1]), initial=0))
         self.operands = given(updates=buffer, update_parts=part_starts, parts_alternate=bool(is_alternating))
+        self.operands |= given(only_entry=tuple(self._entries()[0].tolist()) if len(ranks) == 1 else None)
+
+    def _entries(self) -> NDArray[Any]:
+        places = zip(self._ranks.values(), self._starts, strict=True)
+        return np.array([(rank, start, 4 * len(self._ranks), self._lows) for rank, start in places], np.uint32) // 4
 
     def shrink(self, product: Operands) -> Dispatch:
         """It reads what the product reads."""
@@ -57,8 +62,7 @@ class Update:
         )
 
     def _content(self) -> Iterator[NDArray[Any]]:
-        places = zip(self._ranks.values(), self._starts, strict=True)
-        yield np.array([(rank, start, 4 * len(self._ranks), self._lows) for rank, start in places], np.uint32) // 4
+        yield self._entries()
         yield np.zeros(self._low_floats, np.float32)
         for adaptation, rank in self._ranks.items():
             if rank:
