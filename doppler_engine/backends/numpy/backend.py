@@ -15,7 +15,7 @@ from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Obser
 from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
-from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
+from doppler_engine.backends.numpy.readout import Readout
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
 from doppler_engine.config.views import NumpyKernels
@@ -54,8 +54,7 @@ class NumpyPlan(Plan):
         self._capacity = capacity
         self._buffers = assign_buffers(graph.ops, graph.logits)
         self._program = Program(graph, capacity, backend.matrices, backend.workers)
-        self._samplers: dict[int, SequenceSampler] = {}
-        self._last_drawn = np.zeros(capacity.sequences, np.int64)
+        self._readout = Readout(capacity, backend.workers)
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
         self._adaptations: dict[bytes, HeldAdaptation] = {}
@@ -68,7 +67,7 @@ class NumpyPlan(Plan):
         )
 
     def submit(self, step: Step) -> None:
-        token_ids = np.where(step.token_ids == LAST_DRAWN, self._last_drawn[step.sequences], step.token_ids)
+        token_ids = np.where(step.token_ids == LAST_DRAWN, self._readout.last_drawn[step.sequences], step.token_ids)
         frame = Frame(step, token_ids, self._capacity, self._program.tile_rows, self._buffers, self._graph.ledger_width)
         frame.adapted = adapted_tokens(step, self._adaptations)
         timings = []
@@ -85,7 +84,7 @@ class NumpyPlan(Plan):
             if self._capacity.scoring:
                 self._logits = self._logits[step.outputs]
             started = time.perf_counter_ns()
-            self._draws.append(self._draw(step))
+            self._draws.append(self._readout.draw(step, self._logits))
             if self._capacity.traced:
                 timings.append(Timing("tokens", "Draw", started, time.perf_counter_ns()))
         self.observations = Observations(frame.ledger, timings)
@@ -126,44 +125,8 @@ class NumpyPlan(Plan):
 
     def close(self) -> None:
         self._program.close()
-        self._samplers.clear()
+        self._readout.close()
         self._adaptations.clear()
-
-    def _draw(self, step: Step) -> Draws:
-        count, vocabulary = self._logits.shape
-        self._samplers |= {
-            sequence: SequenceSampler(sampler, vocabulary) for sequence, sampler in step.new_samplers.items()
-        }
-        for sequence, tokens in step.drafting.settled.items() if step.drafting else ():
-            self._samplers[sequence].count(tokens)
-        top = self._capacity.top_logprobs
-        draws = Draws(
-            token_ids=np.zeros(count, np.int64),
-            logprobs=np.zeros(count, np.float32),
-            top_token_ids=np.zeros((count, top), np.int64),
-            top_logprobs=np.zeros((count, top), np.float32),
-            finite=np.asarray(np.isfinite(self._logits).all(axis=1)),
-        )
-
-        def draw_row(row: int) -> None:
-            logits, source = self._logits[row], step.outputs[row]
-            if self._capacity.scoring:
-                token = int(step.targets[row])
-            else:
-                sequence = int(step.sequences[source])
-                sampler, position = self._samplers[sequence], int(step.positions[source]) + 1
-                token = sampler.draw(logits, position, step.masks.get(row), step.drafted_line(row))
-                if not self._capacity.draft_tokens:
-                    sampler.count([token])
-                self._last_drawn[sequence] = token
-            logprobs = log_softmax(logits)
-            draws.token_ids[row] = token
-            draws.logprobs[row] = logprobs[token]
-            draws.top_token_ids[row] = most_likely(logits, top)
-            draws.top_logprobs[row] = logprobs[draws.top_token_ids[row]]
-
-        self._backend.workers.each(np.flatnonzero(draws.finite).tolist(), draw_row)
-        return draws
 
 
 def source_digests() -> dict[str, str]:
