@@ -124,3 +124,11 @@ class Capacity:
     @property
     def states(self) -> int:
         return self.own_state(self.sequences, 0) + self.snapshots
+
+
+class Seating(NamedTuple):
+    """A merger's table, with a seat for the logits of each member. Heads may be padded to different widths."""
+
+    seats: int
+    vocabulary: int  # of the narrowest head, which is all that is merged
+    widest: int
