@@ -1,14 +1,15 @@
 """The seam between the runtime and a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.capacity import Capacity, Seating
+from doppler_engine.backends.merging import Merge
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
@@ -72,6 +73,10 @@ class Plan(ABC):
         """The logits of the last step, which must have been collected."""
 
     @abstractmethod
+    def logits_in_place(self) -> Any:
+        """Those of the last step, in the form that this backend's `Merger` takes."""
+
+    @abstractmethod
     def read_pages(self, pool: int, pages: Ints) -> SavedPages:
         """A copy on the host. No step may be in flight."""
 
@@ -83,11 +88,32 @@ class Plan(ABC):
     def close(self) -> None: ...
 
 
+class Merger(ABC):
+    """Draws the tokens of ensembles, from the logits of any plans on its device."""
+
+    kernel_digests: dict[str, str]
+    device_bytes: int
+
+    @abstractmethod
+    def seat(self, logits: Any, seats: Mapping[int, int]) -> None:
+        """Keep some rows of a plan's logits, each at its seat."""
+
+    @abstractmethod
+    def draw(self, step: Step, merges: Sequence[Merge]) -> Draws:
+        """The step has an output for each merge, and computes nothing else."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     """Holds weights, so that several plans can share one load of them."""
 
     @abstractmethod
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
+
+    @abstractmethod
+    def merger(self, seating: Seating, capacity: Capacity) -> Merger: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.interface import Backend, DeviceInfo, Memory, Observations, Plan, SavedPages, Timing
 from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
+from doppler_engine.backends.numpy.merger import NumpyMerger
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
 from doppler_engine.backends.numpy.readout import Readout
@@ -36,6 +37,9 @@ class NumpyBackend(Backend):
             return NumpyPlan(self, graph, capacity)
         except MemoryError as error:
             raise RunError(f"not enough memory for the weights in float32 and the cache: {error}") from error
+
+    def merger(self, seating: Seating, capacity: Capacity) -> NumpyMerger:
+        return NumpyMerger(seating, capacity, self.workers)
 
     def device_info(self) -> DeviceInfo:
         return DeviceInfo(_processor_name(), self.workers.blas_build())
@@ -106,6 +110,9 @@ class NumpyPlan(Plan):
         self.memory = replace(base, weight_bytes=base.weight_bytes + sum(h.bytes for h in self._adaptations.values()))
 
     def read_logits(self) -> Floats:
+        return self._logits
+
+    def logits_in_place(self) -> Floats:
         return self._logits
 
     def _arrays_of(self, pool: int) -> SavedPages:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.capacity import Capacity, Seating, TokenClass
 from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.wgpu import migration
@@ -15,6 +15,7 @@ from doppler_engine.backends.wgpu.adapters import Adapter
 from doppler_engine.backends.wgpu.device import TIMESTAMPS, gpu_errors
 from doppler_engine.backends.wgpu.lowering.context import Context, ledger_buffer, tier_buffer
 from doppler_engine.backends.wgpu.lowering.lower import lower
+from doppler_engine.backends.wgpu.merger import DeviceLogits, WgpuMerger
 from doppler_engine.backends.wgpu.program import Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.programs import Gpu, Programs
 from doppler_engine.backends.wgpu.readout import Scoring
@@ -34,6 +35,9 @@ class WgpuBackend(Backend):
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return WgpuPlan(self.gpu, graph, capacity, run_ahead)
+
+    def merger(self, seating: Seating, capacity: Capacity) -> WgpuMerger:
+        return WgpuMerger(seating, capacity, self.gpu)
 
     def close(self) -> None:
         self.gpu.close()
@@ -159,6 +163,9 @@ class WgpuPlan(Plan):
         data = self._base.read(self._contexts[token_class].buffer(self._logits))
         stride = padded(self._vocabulary)
         return np.frombuffer(data, np.float32, outputs * stride).reshape(outputs, stride)[:, : self._vocabulary]
+
+    def logits_in_place(self) -> DeviceLogits:
+        return DeviceLogits(self._base.buffers[self._contexts[self._last[0]].buffer(self._logits)], self._vocabulary)
 
     def _buffers_of(self, pool: int) -> list[tuple[Any, int]]:
         return [(self._base.buffers[spec], page_bytes) for own, spec, page_bytes in self._paged if own == pool]
