@@ -1,0 +1,35 @@
+"""A network's wiring: which node feeds which, and in what order they can run."""
+
+from collections import Counter
+from graphlib import TopologicalSorter
+from itertools import pairwise
+
+from doppler_engine.config.network_views import Edge, Network
+
+
+def links(network: Network) -> tuple[Edge, ...]:
+    """Heaviest first. A chain's follow from the order of its nodes."""
+    if network.topology == "chain":
+        return tuple(Edge(parent.id, child.id, 1.0) for parent, child in pairwise(network.nodes))
+    return tuple(sorted(network.edges, key=lambda edge: -edge.weight))
+
+
+def levels(network: Network) -> dict[str, int]:
+    """The longest path from a root to each node. A cycle raises a CycleError."""
+    edges = links(network)
+    parents = {node.id: [edge.parent for edge in edges if edge.child == node.id] for node in network.nodes}
+    found: dict[str, int] = {}
+    for name in TopologicalSorter(parents).static_order():
+        found[name] = 1 + max((found[parent] for parent in parents[name]), default=-1)
+    return found
+
+
+def most_children(network: Network) -> int:
+    return max(Counter(edge.parent for edge in links(network)).values(), default=0)
+
+
+def final_nodes(network: Network) -> list[str]:
+    """Those within `depth` that feed none within it."""
+    within = {name for name, level in levels(network).items() if network.depth is None or level < network.depth}
+    feeding = {edge.parent for edge in links(network) if edge.child in within}
+    return [node.id for node in network.nodes if node.id in within - feeding]
