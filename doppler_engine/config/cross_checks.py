@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from doppler_engine.config.network_checks import NETWORK_CHECKS
 from doppler_engine.config.tree import Tree, get_at
 from doppler_engine.errors import Fault
 
@@ -44,6 +45,7 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _tree_has_siblings,
         _ngrams_exist,
         _probes_are_usable,
+        *NETWORK_CHECKS,
     ):
         try:
             faults.extend(check(_Fields(tree, known + faults)))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from doppler_engine.config import views
+from doppler_engine.config.network_views import EvolveTask, NetworkTask
 from doppler_engine.config.train_views import TrainTask
 
 
@@ -12,7 +13,7 @@ class InferenceConfig:
 
     schema_version: int
     seed: int
-    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask
+    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask | NetworkTask | EvolveTask
     model: views.Model
     adapters: tuple[views.AdapterUse, ...]
     backend: views.Backend
