@@ -77,11 +77,15 @@ class Batcher:
         """Get ready for another run, with the prefix cache as it is. False if the last run left it unfit."""
         if self._unusable or self._samples:
             return False
-        while self._in_flight:
-            self._advance()
+        self.drain()
         self.meter = Meter()
         self._observer.reset()
         return True
+
+    def drain(self) -> None:
+        """Once its samples have ended, wait for the steps that ran ahead. The plan is then free for other work."""
+        while self._in_flight:
+            self._advance()
 
     def stop(self, reason: str) -> None:
         self._unusable = reason
