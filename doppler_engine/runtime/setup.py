@@ -90,7 +90,7 @@ def prepare(config: InferenceConfig, residence: Residence) -> Setup:
     opened = open_model(config.model, residence.checkpoint(config.model, config.seed))
     checkpoint, spec = opened.checkpoint, opened.spec
     if config.sampling:
-        _refuse_foreign_tokens(config.sampling, spec.vocabulary)
+        refuse_foreign_tokens(config.sampling, spec.vocabulary)
 
     def decide(section: str, name: str, value: Any, reason: str) -> None:
         nonlocal config
@@ -142,7 +142,7 @@ def _with_value(view: Any, key: str, value: Any) -> Any:
     return replace(view, **{name: _with_value(getattr(view, name), rest, value) if rest else value})
 
 
-def _refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:
+def refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:
     named = {
         "logit_bias": sampling.logit_bias,
         "stop_token_ids": () if sampling.stop_token_ids == "auto" else sampling.stop_token_ids,

@@ -1,7 +1,7 @@
 """task=score"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, tee
 from pathlib import Path
@@ -19,10 +19,11 @@ from doppler_engine.tasks.divergence import Divergence, compared
 from doppler_engine.tasks.inference import InferenceTask
 from doppler_engine.tasks.source import RecordSource
 from doppler_engine.text.stream import Detokenizer
+from doppler_engine.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class _Item:
+class Item:
     """What becomes one line of the results."""
 
     id: str | int
@@ -49,10 +50,10 @@ class ScoreTexts(InferenceTask):
         items, ahead = tee(islice(self.items(), wanted.start, wanted.stop))
         scores = self._window_scores(ahead)
         for item in items:
-            yield self._score(item, list(islice(scores, len(self._window_ends(item)))))
+            yield score_of(self.setup.tokenizer, item, list(islice(scores, len(self._window_ends(item)))))
 
-    def _window_scores(self, items: Iterable[_Item]) -> Iterator[tuple[WindowScore, list[Divergence]]]:
-        def windows(of: Iterable[_Item], model: LoadedModel) -> Iterator[Window]:
+    def _window_scores(self, items: Iterable[Item]) -> Iterator[tuple[WindowScore, list[Divergence]]]:
+        def windows(of: Iterable[Item], model: LoadedModel) -> Iterator[Window]:
             return (window for item in of for window in self._windows(item, model.setup.adapters.choose(None)))
 
         if not self._settings.reference:
@@ -64,22 +65,20 @@ class ScoreTexts(InferenceTask):
         own, theirs = map(windows, tee(items), (self.model, self.reference))
         return compared(self.model, own, self.reference, theirs)
 
-    def items(self) -> Iterator[_Item]:
+    def items(self) -> Iterator[Item]:
         for origin, number, record in self._source:
             with located(origin):
                 items = list(self._items_of(record, number))
             yield from items
 
-    def _items_of(self, record: Record, number: int) -> Iterator[_Item]:
-        answer = record.get("answer")
-        if answer is not None and answer >= len(record["choices"]):
-            raise InputError(f"answer {answer} is not among the {len(record['choices'])} choices, which count from 0")
+    def _items_of(self, record: Record, number: int) -> Iterator[Item]:
+        answer = answer_of(record)
         for choice, (text, token_ids, first_scored) in enumerate(self._tokenised(record)):
             if first_scored >= len(token_ids):
                 raise InputError(f"{text!r} leaves no token to score: a sequence's first token has no probability")
             self.setup.refuse_foreign(token_ids)
             is_answer = None if answer is None else choice == answer
-            yield _Item(
+            yield Item(
                 record.get("id", number), choice, text, token_ids, first_scored, is_answer, record.get("metadata")
             )
 
@@ -97,23 +96,17 @@ class ScoreTexts(InferenceTask):
         return self._start_tokens + self.setup.tokenizer.encode(text, add_special_tokens=False)
 
     def _continued(self, context: str, continuation: str) -> tuple[list[int], int]:
-        """Tokenised together, as the model would meet them. A token that spans the join is scored."""
-        alone, joined = self._encode(context.rstrip(" ")), self._encode(context + continuation)
-        shared = next(
-            (index for index, pair in enumerate(zip(alone, joined, strict=False)) if pair[0] != pair[1]), len(alone)
-        )
-        if not shared:
-            raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
+        joined, shared = continued(self._encode, context, continuation)
         if len(joined) > self._settings.window:
             raise InputError(
                 f"context and continuation have {len(joined)} tokens, more than task.window={self._settings.window}"
             )
         return joined, shared
 
-    def _window_ends(self, item: _Item) -> list[int]:
+    def _window_ends(self, item: Item) -> list[int]:
         return [*range(self._settings.window, len(item.token_ids), self._settings.stride), len(item.token_ids)]
 
-    def _windows(self, item: _Item, adaptation: Adaptation | None) -> Iterator[Window]:
+    def _windows(self, item: Item, adaptation: Adaptation | None) -> Iterator[Window]:
         """Each is as long as it may be, and begins with the start token if the text does."""
         tokens, scored = item.token_ids, item.first_scored
         start = self._start_tokens[:1] if tokens[:1] == self._start_tokens[:1] else []
@@ -123,22 +116,41 @@ class ScoreTexts(InferenceTask):
             yield Window(names, start + tokens[first:end], end - scored, adaptation)
             scored = end
 
-    def _score(self, item: _Item, windows: list[tuple[WindowScore, list[Divergence]]]) -> Score:
-        logprobs = [logprob for window, _ in windows for logprob in window.logprobs]
-        divergences = [divergence for _, found in windows for divergence in found]
-        unscored = [None] * item.first_scored
-        detokenizer = Detokenizer(self.setup.tokenizer, ())
-        return Score(
-            id=item.id,
-            sample=item.choice,
-            text=item.text,
-            token_ids=item.token_ids,
-            token_texts=[detokenizer.push(token) for token in item.token_ids],
-            logprobs=[*unscored, *logprobs],
-            logprob=math.fsum(logprobs),
-            is_greedy=all(window.is_greedy for window, _ in windows),
-            kl_divergences=[*unscored, *(each.kl for each in divergences)] if divergences else None,
-            top1_agreements=[*unscored, *(each.top1_agrees for each in divergences)] if divergences else None,
-            is_answer=item.is_answer,
-            metadata=item.metadata,
-        )
+
+def answer_of(record: Record) -> int | None:
+    answer: int | None = record.get("answer")
+    if answer is not None and answer >= len(record["choices"]):
+        raise InputError(f"answer {answer} is not among the {len(record['choices'])} choices, which count from 0")
+    return answer
+
+
+def continued(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], int]:
+    """Tokenised together, as the model would meet them. A token that spans the join is the first to be scored."""
+    alone, joined = encode(context.rstrip(" ")), encode(context + continuation)
+    shared = next(
+        (index for index, pair in enumerate(zip(alone, joined, strict=False)) if pair[0] != pair[1]), len(alone)
+    )
+    if not shared:
+        raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
+    return joined, shared
+
+
+def score_of(tokenizer: Tokenizer, item: Item, windows: list[tuple[WindowScore, list[Divergence]]]) -> Score:
+    logprobs = [logprob for window, _ in windows for logprob in window.logprobs]
+    divergences = [divergence for _, found in windows for divergence in found]
+    unscored = [None] * item.first_scored
+    detokenizer = Detokenizer(tokenizer, ())
+    return Score(
+        id=item.id,
+        sample=item.choice,
+        text=item.text,
+        token_ids=item.token_ids,
+        token_texts=[detokenizer.push(token) for token in item.token_ids],
+        logprobs=[*unscored, *logprobs],
+        logprob=math.fsum(logprobs),
+        is_greedy=all(window.is_greedy for window, _ in windows),
+        kl_divergences=[*unscored, *(each.kl for each in divergences)] if divergences else None,
+        top1_agreements=[*unscored, *(each.top1_agrees for each in divergences)] if divergences else None,
+        is_answer=item.is_answer,
+        metadata=item.metadata,
+    )
