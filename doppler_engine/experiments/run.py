@@ -68,6 +68,7 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                 write_json(path / folder.PARTIAL_RECEIPT, ready.receipt)
                 write_text(path / folder.CONFIG, config_yaml(ready.task.config))
                 watcher.started(device, ready.task.sample_count, path)
+                ready.task.recall(folder.read_results(path / folder.PARTIAL_RESULTS))
                 for event in ready.task.run(range(kept, ready.task.sample_count), path):
                     if isinstance(event, str):
                         watcher.text(event)
@@ -80,6 +81,8 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                 diagnostics.publish()
                 diagnostics.write_trace()
                 results.publish()
+                for name, text in ready.task.documents(folder.read_results(path / folder.RESULTS)).items():
+                    write_text(path / name, text)
                 metrics = _metrics(ready, path, kept, host_memory.so_far())
                 write_json(path / folder.METRICS, metrics)
             except BaseException as error:

@@ -43,6 +43,13 @@ class Task(ABC):
         The folder may hold what an attempt that broke off has left. A replay has none, and writes nothing.
         """
 
+    def recall(self, kept: Iterable[Outcome]) -> None:  # noqa: B027
+        """Sees the lines that a resumed run keeps, for a task whose later lines follow from them."""
+
+    def documents(self, results: Iterable[Outcome]) -> dict[str, str]:
+        """The text of those `outputs` that follow from the results, for the run to write."""
+        return {}
+
     @abstractmethod
     def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
         """Once it has run. Figures of quality come from the results alone, so a resumed run has the same."""
