@@ -36,7 +36,7 @@ class Machine:
                     resources.enter_context(closing(backend.compile(graph, for_drafts, config.scheduler.run_ahead)))
                 )
             self._resources = resources.pop_all()
-        scheduler = Scheduler(capacity, setup.has_prefix_cache, setup.has_state, self.plans)
+        self.scheduler = scheduler = Scheduler(capacity, setup.has_prefix_cache, setup.has_state, self.plans)
         drafter: Drafter | None = None
         if config.speculative and config.speculative.name == "ngram":
             drafter = NgramDrafter(config.speculative)

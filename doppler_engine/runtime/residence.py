@@ -23,7 +23,7 @@ M = TypeVar("M", bound=Reusable)
 
 
 class Residence:
-    """It holds one model at a time, so memory stays flat however many runs pass through."""
+    """It holds the models of one run at a time, so memory stays flat however many runs pass through."""
 
     def __init__(self, *, hash_afresh: bool = False) -> None:
         self.digests = Digests(afresh=hash_afresh)
@@ -33,6 +33,7 @@ class Residence:
         self._stamps: dict[Path, FileStamp] = {}
         self._machine: tuple[object, Any] | None = None
         self._draft: Residence | None = None
+        self._guests: list[Residence] = []
 
     def checkpoint(self, model: Model, seed: int) -> Checkpoint:
         key = checkpoint_key(model, seed)
@@ -65,10 +66,21 @@ class Residence:
         return machine
 
     def for_draft(self) -> "Residence":
-        if not self._draft:
-            self._draft = Residence()
-            self._draft.digests = self.digests
+        self._draft = self._draft or self._annex()
         return self._draft
+
+    def guests(self, count: int) -> list["Residence"]:
+        """One for each further model of a network. Any others are freed."""
+        while len(self._guests) > count:
+            self._close_machine()
+            self._guests.pop().close()
+        self._guests += [self._annex() for _ in range(count - len(self._guests))]
+        return self._guests
+
+    def _annex(self) -> "Residence":
+        annex = Residence()
+        annex.digests = self.digests
+        return annex
 
     def close_draft(self) -> None:
         if self._draft:
@@ -79,6 +91,7 @@ class Residence:
     def close(self) -> None:
         self._checkpoint, self._stamps = None, {}
         self.close_draft()
+        self.guests(0)
         self._close_backend()
 
     def _close_machine(self) -> None:

@@ -1,0 +1,1 @@
+"""Experts that write one text together, token by token."""
