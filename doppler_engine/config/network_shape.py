@@ -28,8 +28,24 @@ def most_children(network: Network) -> int:
     return max(Counter(edge.parent for edge in links(network)).values(), default=0)
 
 
+def _within_depth(network: Network) -> set[str]:
+    return {name for name, level in levels(network).items() if network.depth is None or level < network.depth}
+
+
+def live_links(network: Network) -> list[Edge]:
+    """Those that `depth` does not cut."""
+    within = _within_depth(network)
+    return [edge for edge in links(network) if edge.child in within]
+
+
 def final_nodes(network: Network) -> list[str]:
     """Those within `depth` that feed none within it."""
-    within = {name for name, level in levels(network).items() if network.depth is None or level < network.depth}
-    feeding = {edge.parent for edge in links(network) if edge.child in within}
-    return [node.id for node in network.nodes if node.id in within - feeding]
+    finals = _within_depth(network) - {edge.parent for edge in live_links(network)}
+    return [node.id for node in network.nodes if node.id in finals]
+
+
+def voting_nodes(network: Network) -> list[str]:
+    """Those that a combiner chooses among, in the order in which they win ties: in a chain, the last stage first."""
+    if network.topology == "chain" and network.combiner:
+        return [node.id for node in reversed(network.nodes)]
+    return final_nodes(network)

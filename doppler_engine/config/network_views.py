@@ -86,8 +86,9 @@ class ExpertsTask:
     def as_generate(self) -> GenerateTask:
         return GenerateTask("generate", self.prompts, self.chat, self.samples, self.chat_date, self.match, self._shard)
 
-    def as_score(self, window: int) -> ScoreTask:
-        return ScoreTask("score", self.prompts, window, window - 1, None, self._shard)
+    def as_score(self) -> ScoreTask:
+        """Only for reading its records: a network scores each one whole, in no windows."""
+        return ScoreTask("score", self.prompts, 0, 0, None, self._shard)
 
     @property
     def _shard(self) -> Shard | None:

@@ -1,0 +1,1 @@
+"""task=network, and what task=evolve shares with it."""

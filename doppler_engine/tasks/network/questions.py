@@ -1,0 +1,91 @@
+"""A record as a network takes it, and as one expert gets to see it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from doppler_engine.config.network_views import Expert, ExpertsTask
+from doppler_engine.errors import InputError
+from doppler_engine.runtime.records import Record, located
+from doppler_engine.tasks.score import answer_of
+from doppler_engine.tasks.source import RecordSource
+from doppler_engine.text.chat import Message
+
+BETWEEN_TEXTS = "\n\n"
+_MARK = re.compile(r"\{(prompt|input)\}")
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    origin: str
+    id: str | int
+    record: Record
+    prompt: str  # the record's `prompt`, `context` or last message
+
+    @property
+    def continuations(self) -> list[str]:
+        """With task.mode=score."""
+        return list(self.record.get("choices") or [self.record["continuation"]])
+
+    def put_to(self, expert: Expert, given: str, chat: bool) -> Record:
+        """The prompt record of a plain generation. `given` is the prompt, or the outputs of a node's parents."""
+        values = {"prompt": self.prompt, "input": given}
+        # In one pass, so that a mark inside the prompt or an output stays as it is.
+        text = _MARK.sub(lambda mark: values[mark[1]], expert.template) if expert.template else given
+        kept = {"id": self.id} | {key: self.record[key] for key in ("expected", "metadata") if key in self.record}
+        if not chat and "messages" not in self.record:
+            return kept | {"prompt": expert.system + BETWEEN_TEXTS + text if expert.system else text}
+        *earlier, last = self.record.get("messages") or [{"role": "user"}]
+        messages: list[Message] = [*earlier, {**last, "content": text}]
+        if expert.system:
+            own = {"role": "system", "content": expert.system}
+            messages = [own, *messages[bool(earlier) and earlier[0]["role"] == "system" :]]
+        return kept | {"messages": messages}
+
+
+class Questions:
+    """Making one checks every record. Like its source, it never holds a file in memory."""
+
+    def __init__(self, task: ExpertsTask) -> None:
+        self._source = RecordSource(task.as_generate() if task.mode == "generate" else task.as_score())
+        self.files = self._source.files
+        self._mode = task.mode
+        embeddings = [each.embedding for each in task.experts] + [each.embedding for each in task.ensembles]
+        vectors = (embedding for embedding in embeddings if isinstance(embedding, tuple))
+        self._width = len(next(vectors)) if task.router and task.router.vectors == "given" else None
+        self.lacking_choices = sum("choices" not in question.record for question in self)
+
+    def __iter__(self) -> Iterator[Question]:
+        for origin, number, record in self._source:
+            with located(origin):
+                prompt = _context(record) if self._mode == "score" else _prompt(record)
+                if self._width:
+                    _refuse_bad_vector(record.get("metadata"), self._width)
+            yield Question(origin, record.get("id", number), record, prompt)
+
+
+def _prompt(record: Record) -> str:
+    if "token_ids" in record:
+        raise InputError("a network passes texts from node to node; give `prompt` or `messages`, not `token_ids`")
+    if "adapters" in record:
+        raise InputError("in a network, adapters belong to experts; remove `adapters` from the record")
+    prompt = record["prompt"] if "prompt" in record else record["messages"][-1].get("content")
+    if not isinstance(prompt, str):
+        raise InputError("the last message is the network's prompt, so its `content` must be a text")
+    return prompt
+
+
+def _context(record: Record) -> str:
+    if "context" not in record:
+        raise InputError("task.mode=score sends a `context` through the network, and this record has none")
+    answer_of(record)
+    return str(record["context"])
+
+
+def _refuse_bad_vector(metadata: Any, width: int) -> None:
+    vector = metadata.get("embedding") if isinstance(metadata, dict) else None
+    if not isinstance(vector, list) or not all(type(each) in (int, float) and abs(each) < 1e308 for each in vector):
+        raise InputError("task.router.vectors=given needs a list of numbers in each record's `metadata.embedding`")
+    if len(vector) != width:
+        raise InputError(f"`metadata.embedding` has {len(vector)} numbers, but the experts' embeddings have {width}")

@@ -1,0 +1,47 @@
+"""What a walk through a network asks for. Equal requests get equal replies, so each is worked out once."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from doppler_engine.runtime.ensembles.agreement import Agreed
+from doppler_engine.runtime.results import Result, Score
+from doppler_engine.tasks.network.questions import Question
+
+
+@dataclass(frozen=True)
+class Write:
+    question: Question
+    voice: str
+    given: str
+    temperature: float
+    stream: int
+    sample: int
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Score one of the question's continuations."""
+
+    question: Question
+    voice: str
+    given: str
+    choice: int
+
+
+@dataclass(frozen=True)
+class Route:
+    """Compare a text with the embedding of each voice that has one. The reply maps their names to cosines."""
+
+    question: Question
+    text: str
+
+
+class Said(NamedTuple):
+    """The reply to a `Write` or a `Rate`."""
+
+    line: Result | Score
+    agreements: list[Agreed] | None
+
+
+Request = Write | Rate | Route
+Reply = Said | dict[str, float]
