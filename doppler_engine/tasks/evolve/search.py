@@ -1,0 +1,63 @@
+"""The genetic algorithm. It knows nothing of models: its history follows from the seed and the scores alone."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from doppler_engine.config.network_views import Network, Search, Space
+from doppler_engine.tasks.evolve.breeding import Breeder
+from doppler_engine.tasks.evolve.dice import Dice
+from doppler_engine.tasks.evolve.genome import Genome, network_of
+
+# A place is wasted on a network that has been seen. After this many tries, few others can be within reach.
+_TRIES_FOR_A_NEW_ONE = 20
+
+# Higher is better. None, for a network that could not be scored, ranks last.
+Evaluate = Callable[[list[Network]], Sequence[float | None]]
+
+
+class Ranked(NamedTuple):
+    genome: Genome
+    network: Network
+    born: int
+    score: float | None
+
+
+class Evolution:
+    def __init__(self, space: Space, search: Search, experts: Sequence[str], generates_last: bool, seed: int) -> None:
+        self._space, self._search, self._generates_last = space, search, generates_last
+        self._dice = Dice(seed)
+        self._breeder = Breeder(space, search, experts, self._dice)
+        self._born: dict[Network, int] = {}
+        self._scores: dict[Network, float | None] = {}
+
+    def generations(self, evaluate: Evaluate) -> Iterator[list[Ranked]]:
+        """Each one best first. `evaluate` gets a generation's new networks together, and none twice."""
+        search = self._search
+        ranked: list[Ranked] = []
+        for generation in range(search.generations + 1):
+            members = [(elite.genome, elite.network) for elite in ranked[: search.elites]]
+            members += [self._newcomer(ranked, generation) for _ in range(search.population - len(members))]
+            new = list(dict.fromkeys(network for _, network in members if network not in self._scores))
+            self._scores |= zip(new, evaluate(new), strict=True)
+            ranked = [Ranked(genome, own, self._born[own], self._scores[own]) for genome, own in members]
+            # The sort is stable, so a newcomer must do better than an elite to pass it.
+            ranked.sort(key=lambda member: math.inf if member.score is None else -member.score)
+            yield ranked
+
+    def _newcomer(self, parents: list[Ranked], generation: int) -> tuple[Genome, Network]:
+        for _ in range(_TRIES_FOR_A_NEW_ONE):
+            genome = self._child(parents) if parents else self._breeder.random()
+            if (network := network_of(genome, self._space, self._generates_last)) not in self._born:
+                self._born[network] = generation
+                break
+        return genome, network
+
+    def _child(self, ranked: list[Ranked]) -> Genome:
+        genome = self._winner(ranked)
+        if self._dice.chance(self._search.crossover_rate):
+            genome = self._breeder.cross(genome, self._winner(ranked))
+        return self._breeder.mutate(genome)
+
+    def _winner(self, ranked: list[Ranked]) -> Genome:
+        return ranked[min(self._dice.below(len(ranked)) for _ in range(self._search.tournament))].genome
