@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from doppler_engine.experiments.run import Run, Watcher
-from doppler_engine.runtime.results import Outcome, StructuredResult
+from doppler_engine.runtime.results import Outcome, Result, StructuredResult
 
 _FIGURES = (
     ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
@@ -33,7 +33,7 @@ _BENCH_FIGURES = (
 class RunDisplay(Watcher):
     def __init__(self, task: str) -> None:
         self._task = task
-        self._shows_text = task in ("generate", "structured")
+        self._shows_text = task in ("generate", "structured", "network")
         self._total = self._finished = 0
         self._line_is_open = False
         self._progress: Progress | None = None
@@ -55,7 +55,7 @@ class RunDisplay(Watcher):
         print(piece, end="", flush=True)
 
     def result(self, result: Outcome) -> None:
-        if self._shows_text:
+        if isinstance(result, Result):
             self.text("\n")
         if isinstance(result, StructuredResult) and not result.valid:
             print(f"not valid: {result.error}", file=sys.stderr)
@@ -76,7 +76,7 @@ class RunDisplay(Watcher):
             if name in metrics:
                 error = metrics[f"{name}_stderr"]
                 print(f"{name} {metrics[name]:{form}}" + ("" if error is None else f" +/- {error:{form}}"))
-        tokens = metrics["generated_tokens" if self._shows_text else "prompt_tokens"]
+        tokens = metrics["generated_tokens"] or metrics["prompt_tokens"]
         validity = [f"{metrics['valid_rate']:.1%} valid"] if "valid_rate" in metrics else []
         print("; ".join([*validity, f"{tokens:,} tokens", *speeds]), file=sys.stderr)
 

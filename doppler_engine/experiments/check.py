@@ -1,5 +1,6 @@
 """What can be known about a valid config without touching the model. Slow imports are made only if needed."""
 
+from doppler_engine.config.network_views import ExpertsTask
 from doppler_engine.config.root import Config
 from doppler_engine.config.views import CompletionTask, ScoreTask
 
@@ -14,6 +15,7 @@ def check_device(config: Config) -> None:
 
 def check_input(*configs: Config) -> None:
     _check_records(*configs)
+    _check_questions(*configs)
     _check_forms(*configs)
     _check_references(*configs)
 
@@ -27,6 +29,13 @@ def _check_records(*configs: Config) -> None:
         from doppler_engine.tasks.source import RecordSource
 
         RecordSource(task)
+
+
+def _check_questions(*configs: Config) -> None:
+    for task in dict.fromkeys(config.task for config in configs if isinstance(config.task, ExpertsTask)):
+        from doppler_engine.tasks.network.questions import Questions
+
+        Questions(task)
 
 
 def _check_forms(*configs: Config) -> None:
