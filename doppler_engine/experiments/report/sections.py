@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.report.evolution import evolution
+from doppler_engine.experiments.report.network import network
 from doppler_engine.experiments.report.training import training
 
 
@@ -15,6 +17,8 @@ class Section(NamedTuple):
 
 _SECTIONS: dict[str, tuple[str, str, Callable[[StoredRun], Any]]] = {
     "train": ("Training", "training.html", training),
+    "network": ("Network", "network.html", network),
+    "evolve": ("Evolution", "evolution.html", evolution),
 }
 
 
