@@ -100,7 +100,7 @@ class Merger(ABC):
 
     @abstractmethod
     def draw(self, step: Step, merges: Sequence[Merge]) -> Draws:
-        """The step has an output for each merge, and computes nothing else."""
+        """The step has an output for each merge, and computes nothing else. There are no more terms than seats."""
 
     @abstractmethod
     def close(self) -> None: ...

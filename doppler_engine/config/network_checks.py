@@ -147,6 +147,14 @@ def _wiring_suits_topology(fields: Fields) -> Iterator[Fault]:
         yield Fault("task.network.combiner", f"must choose among the outputs of {', '.join(finals)}")
 
 
+def _temperatures_act(fields: Fields) -> Iterator[Fault]:
+    network: Network = to_view(Network, fields["task.network"])
+    scoring = final_nodes(network) if fields["task.mode"] == "score" else ()
+    for index, node in enumerate(network.nodes):
+        if node.id in scoring and node.temperature is not None:
+            yield Fault(f"task.network.nodes.{index}.temperature", "has no effect on a node that only scores; use null")
+
+
 def _fitness_can_be_measured(fields: Fields) -> Iterator[Fault]:
     metric, mode = fields["task.fitness.metric"], fields["task.mode"]
     if metric not in (known := _METRICS_OF_MODE[mode]):
@@ -172,6 +180,7 @@ NETWORK_CHECKS: tuple[Callable[[Fields], Iterator[Fault]], ...] = (
     _names_are_known,
     _wiring_suits_topology,
     _nodes_have_experts,
+    _temperatures_act,
     _fitness_can_be_measured,
     _search_has_room,
 )

@@ -102,6 +102,7 @@ class Evolve(WithExperts):
         shared["name"] = "network"
         network = to_view(Network, _best(results).network)
         task = NetworkTask(**shared, network=network, shard=None)
+        log.info("the best network goes to %s in the run folder, for `doppler run`", BEST)
         return {BEST: config_yaml(replace(self.roster.config, task=task, output=Output("auto")))}
 
     def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
