@@ -4,7 +4,6 @@ import hashlib
 from dataclasses import astuple, replace
 from statistics import fmean
 
-
 from doppler_engine.config.network_checks import NETWORK_CHECKS
 from doppler_engine.config.network_shape import links
 from doppler_engine.config.network_views import Interval, Search, Space
@@ -23,7 +22,7 @@ DIAMOND = {("n0", "n1"), ("n0", "n2"), ("n1", "n3"), ("n2", "n3")}
 
 
 def likeness(network):
-    """8 for a diamond of the experts f, a, c and e: a point for each of them and each edge, less one for a wrong edge."""
+    """8 for a diamond of f, a, c and e: a point for each expert and each edge, less one for each wrong edge."""
     edges = {(edge.parent, edge.child) for edge in links(network)}
     placed = sum(node.expert == wanted for node, wanted in zip(network.nodes, "face", strict=False))
     return float(placed + len(edges & DIAMOND) - len(edges - DIAMOND))
