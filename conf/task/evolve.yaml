@@ -8,7 +8,8 @@ chat: true
 samples: 1
 chat_date: auto
 match: contains
-experts: ???
+experts:
+  - {id: plain, model: null, adapters: [], system: null, template: null, sampling: {}, embedding: null}
 ensembles: []
 router: null
 fitness:

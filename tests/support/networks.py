@@ -55,13 +55,9 @@ def lone(name):
 
 @functools.cache
 def _stock(folder, name, overrides):
-    needed = ["task.prompts=[a]", f"task.experts=[{_flow(expert('a'))}]"] if name == "evolve" else []
+    needed = ["task.prompts=[a]"] if name == "evolve" else []
     own = ["task.window=256", "task.stride=100"] if name == "score" else ["task.chat=false", "sampling.max_tokens=6"]
     return de.load_config(None, [f"task={name}", *tiny.overrides(folder), *own, *needed, *overrides])
-
-
-def _flow(fields):
-    return "{" + ",".join(f"{key}:{json.dumps(value)}" for key, value in fields.items()) + "}"
 
 
 def config(folder, name, records, *overrides, **task):
