@@ -9,9 +9,14 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, Seating
+from doppler_engine.backends.energy import Relaxation, RelaxationSpec
 from doppler_engine.backends.merging import Merge
 from doppler_engine.backends.step import Draws, Step
+from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
+from doppler_engine.config.rules import MatrixFacts
+from doppler_engine.config.views import Kernels
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
 
 # For each of a pool's arrays, a row for each page.
@@ -40,6 +45,7 @@ class Timing(NamedTuple):
     variant: str
     start: int
     end: int
+    matrix: MatrixFacts | None = None
 
 
 class Observations(NamedTuple):
@@ -106,6 +112,31 @@ class Merger(ABC):
     def close(self) -> None: ...
 
 
+class Trainer(ABC):
+    """A training graph compiled for a capacity. Every slot starts as zeros."""
+
+    device: DeviceInfo
+    memory: Memory
+    kernel_digests: dict[str, str]
+
+    @abstractmethod
+    def losses(self, batch: Batch, learns: bool) -> Floats:
+        """Of each output. If it learns, it adds the gradient of their sum to `gradients`."""
+
+    @abstractmethod
+    def update(self, step: AdamStep) -> float:
+        """Moves the parameters and clears the gradients. Gives the scaled gradient's norm before clipping."""
+
+    @abstractmethod
+    def read(self, slot: Slot) -> Floats: ...
+
+    @abstractmethod
+    def write(self, slot: Slot, values: Floats) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     """Holds weights, so that several plans can share one load of them."""
 
@@ -114,6 +145,16 @@ class Backend(ABC):
 
     @abstractmethod
     def merger(self, seating: Seating, capacity: Capacity) -> Merger: ...
+
+    @abstractmethod
+    def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer: ...
+
+    def adopt(self, kernels: Kernels | None) -> bool:
+        """Compile with other kernels from now on, if the loaded weights suit them."""
+        return False
+
+    @abstractmethod
+    def relaxation(self, spec: RelaxationSpec) -> Relaxation: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from doppler_engine.config import views
+from doppler_engine.config.energy_views import EnergyTask
 from doppler_engine.config.network_views import EvolveTask, NetworkTask
 from doppler_engine.config.train_views import TrainTask
+from doppler_engine.config.tune_views import TuneTask
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,15 @@ class InferenceConfig:
 
     schema_version: int
     seed: int
-    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask | NetworkTask | EvolveTask
+    task: (
+        views.GenerateTask
+        | views.StructuredTask
+        | views.ScoreTask
+        | views.BenchTask
+        | NetworkTask
+        | EvolveTask
+        | TuneTask
+    )
     model: views.Model
     adapters: tuple[views.AdapterUse, ...]
     backend: views.Backend
@@ -42,4 +52,17 @@ class TrainConfig:
     output: views.Output
 
 
-Config = InferenceConfig | TrainConfig
+@dataclass(frozen=True)
+class EnergyConfig:
+    schema_version: int
+    seed: int
+    task: EnergyTask
+    backend: views.Backend
+    output: views.Output
+
+    @property
+    def kernels(self) -> None:
+        """Its kernels have one form, and need no optional feature."""
+
+
+Config = InferenceConfig | TrainConfig | EnergyConfig

@@ -3,10 +3,11 @@
 from doppler_engine.config.network_views import ExpertsTask
 from doppler_engine.config.root import Config
 from doppler_engine.config.views import CompletionTask, ScoreTask
+from doppler_engine.errors import InputError
 
 
 def check_device(config: Config) -> None:
-    if config.backend.name == "wgpu" or config.kernels.name == "wgsl":
+    if config.backend.name == "wgpu" or (config.kernels and config.kernels.name == "wgsl"):
         from doppler_engine.runtime.decisions import Decisions
         from doppler_engine.runtime.devices import ONLY_WORKER, resolve_device
 
@@ -16,8 +17,10 @@ def check_device(config: Config) -> None:
 def check_input(*configs: Config) -> None:
     _check_records(*configs)
     _check_questions(*configs)
+    _check_training_data(*configs)
     _check_forms(*configs)
     _check_references(*configs)
+    _check_energy_input(*configs)
 
 
 def _check_records(*configs: Config) -> None:
@@ -38,6 +41,17 @@ def _check_questions(*configs: Config) -> None:
         Questions(task)
 
 
+def _check_training_data(*configs: Config) -> None:
+    tasks = [config.task for config in configs if config.task.name == "train"]
+    named = {path: key for task in tasks for key, path in (("data", task.data), ("validation", task.validation))}
+    for path, key in named.items():
+        if isinstance(path, str):
+            from doppler_engine.tasks.train.examples import checked_records
+
+            if not sum(1 for _ in checked_records(f"task.{key}", path)):
+                raise InputError(f"task.{key}: {path} holds no records")
+
+
 def _check_forms(*configs: Config) -> None:
     for task in dict.fromkeys(config.task for config in configs if config.task.name == "structured"):
         from doppler_engine.runtime.constraint import form_of
@@ -52,3 +66,11 @@ def _check_references(*configs: Config) -> None:
         from doppler_engine.experiments.reference import reference_run
 
         reference_run(task)
+
+
+def _check_energy_input(*configs: Config) -> None:
+    for task in dict.fromkeys(config.task for config in configs if config.task.name == "energy"):
+        if task.problem.name == "row_head":
+            from doppler_engine.tasks.energy.head_files import read_input
+
+            read_input(task.problem, task.dtype)

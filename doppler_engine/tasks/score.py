@@ -19,7 +19,7 @@ from doppler_engine.tasks.divergence import Divergence, compared
 from doppler_engine.tasks.inference import InferenceTask
 from doppler_engine.tasks.source import RecordSource
 from doppler_engine.text.stream import Detokenizer
-from doppler_engine.text.tokenizer import Tokenizer
+from doppler_engine.text.tokenizer import Tokenizer, shared_length
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,7 @@ def answer_of(record: Record) -> int | None:
 def continued(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], int]:
     """Tokenised together, as the model would meet them. A token that spans the join is the first to be scored."""
     alone, joined = encode(context.rstrip(" ")), encode(context + continuation)
-    shared = next(
-        (index for index, pair in enumerate(zip(alone, joined, strict=False)) if pair[0] != pair[1]), len(alone)
-    )
+    shared = shared_length(alone, joined)
     if not shared:
         raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
     return joined, shared

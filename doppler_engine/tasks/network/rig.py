@@ -91,7 +91,7 @@ class Rig:
         ]
         parts = {use: (setup, backends[use.model][0], graphs[use]) for use, setup in self._setups.items()}
         shapes = {use: (setup.capacity, setup.spec, backend) for use, (setup, backend, _) in parts.items()}
-        key = shapes, merging, config.kv_cache, config.scheduler, config.diagnostics
+        key = shapes, merging, config.kernels, config.kv_cache, config.scheduler, config.diagnostics
         held = roster.residences[0].machine(key, lambda: _Machines(parts, merging))
         self.machines, self.locksteps = held.by_use, held.by_vocabulary
         for use, machine in self.machines.items():
