@@ -1,15 +1,16 @@
 """The seam between the runtime and a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.energy import Relaxation, RelaxationSpec
+from doppler_engine.backends.merging import Merge
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.config.rules import MatrixFacts
@@ -78,12 +79,34 @@ class Plan(ABC):
         """The logits of the last step, which must have been collected."""
 
     @abstractmethod
+    def logits_in_place(self) -> Any:
+        """Those of the last step, in the form that this backend's `Merger` takes."""
+
+    @abstractmethod
     def read_pages(self, pool: int, pages: Ints) -> SavedPages:
         """A copy on the host. No step may be in flight."""
 
     @abstractmethod
     def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
         """Put such a copy back, into any pages, ahead of the next step."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Merger(ABC):
+    """Draws the tokens of ensembles, from the logits of any plans on its device."""
+
+    kernel_digests: dict[str, str]
+    device_bytes: int
+
+    @abstractmethod
+    def seat(self, logits: Any, seats: Mapping[int, int]) -> None:
+        """Keep some rows of a plan's logits, each at its seat."""
+
+    @abstractmethod
+    def draw(self, step: Step, merges: Sequence[Merge]) -> Draws:
+        """The step has an output for each merge, and computes nothing else. There are no more terms than seats."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -119,6 +142,9 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
+
+    @abstractmethod
+    def merger(self, seating: Seating, capacity: Capacity) -> Merger: ...
 
     @abstractmethod
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer: ...

@@ -10,7 +10,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.cli.energy_display import print_energy_run
 from doppler_engine.experiments.run import Run, Watcher
-from doppler_engine.runtime.results import Outcome, StructuredResult, TrainingStep
+from doppler_engine.runtime.results import Outcome, Result, StructuredResult, TrainingStep
 from doppler_engine.tasks.tune.task import TUNED
 
 _FIGURES = (
@@ -36,7 +36,7 @@ _BENCH_FIGURES = (
 class RunDisplay(Watcher):
     def __init__(self, task: str) -> None:
         self._task = task
-        self._shows_text = task in ("generate", "structured")
+        self._shows_text = task in ("generate", "structured", "network")
         self._total = self._finished = 0
         self._line_is_open = False
         self._progress: Progress | None = None
@@ -58,7 +58,7 @@ class RunDisplay(Watcher):
         print(piece, end="", flush=True)
 
     def result(self, result: Outcome) -> None:
-        if self._shows_text:
+        if isinstance(result, Result):
             self.text("\n")
         if isinstance(result, StructuredResult) and not result.valid:
             print(f"not valid: {result.error}", file=sys.stderr)
@@ -100,7 +100,7 @@ class RunDisplay(Watcher):
             if name in metrics:
                 error = metrics[f"{name}_stderr"]
                 print(f"{name} {metrics[name]:{form}}" + ("" if error is None else f" +/- {error:{form}}"))
-        tokens = metrics["generated_tokens" if self._shows_text else "prompt_tokens"]
+        tokens = metrics["generated_tokens"] or metrics["prompt_tokens"]
         validity = [f"{metrics['valid_rate']:.1%} valid"] if "valid_rate" in metrics else []
         print("; ".join([*validity, f"{tokens:,} tokens", *speeds]), file=sys.stderr)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from doppler_engine.config import views
 from doppler_engine.config.energy_views import EnergyTask
+from doppler_engine.config.network_views import EvolveTask, NetworkTask
 from doppler_engine.config.train_views import TrainTask
 from doppler_engine.config.tune_views import TuneTask
 
@@ -14,7 +15,15 @@ class InferenceConfig:
 
     schema_version: int
     seed: int
-    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask | TuneTask
+    task: (
+        views.GenerateTask
+        | views.StructuredTask
+        | views.ScoreTask
+        | views.BenchTask
+        | NetworkTask
+        | EvolveTask
+        | TuneTask
+    )
     model: views.Model
     adapters: tuple[views.AdapterUse, ...]
     backend: views.Backend

@@ -1,5 +1,6 @@
 """What can be known about a valid config without touching the model. Slow imports are made only if needed."""
 
+from doppler_engine.config.network_views import ExpertsTask
 from doppler_engine.config.root import Config
 from doppler_engine.config.views import CompletionTask, ScoreTask
 from doppler_engine.errors import InputError
@@ -15,6 +16,7 @@ def check_device(config: Config) -> None:
 
 def check_input(*configs: Config) -> None:
     _check_records(*configs)
+    _check_questions(*configs)
     _check_training_data(*configs)
     _check_forms(*configs)
     _check_references(*configs)
@@ -30,6 +32,13 @@ def _check_records(*configs: Config) -> None:
         from doppler_engine.tasks.source import RecordSource
 
         RecordSource(task)
+
+
+def _check_questions(*configs: Config) -> None:
+    for task in dict.fromkeys(config.task for config in configs if isinstance(config.task, ExpertsTask)):
+        from doppler_engine.tasks.network.questions import Questions
+
+        Questions(task)
 
 
 def _check_training_data(*configs: Config) -> None:

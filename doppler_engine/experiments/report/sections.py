@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.energy import energy
+from doppler_engine.experiments.report.evolution import evolution
+from doppler_engine.experiments.report.network import network
 from doppler_engine.experiments.report.training import training
 
 
@@ -17,6 +19,8 @@ class Section(NamedTuple):
 _SECTIONS: dict[str, tuple[str, str, Callable[[StoredRun], Any]]] = {
     "energy": ("Energy", "energy.html", energy),
     "train": ("Training", "training.html", training),
+    "network": ("Network", "network.html", network),
+    "evolve": ("Evolution", "evolution.html", evolution),
 }
 
 
