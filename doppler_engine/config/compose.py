@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
+from hydra._internal.defaults_list import create_defaults_list
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.object_type import ObjectType
-from hydra.core.plugins import Plugins
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -61,19 +64,24 @@ def _compose_stock(chosen: tuple[tuple[str, str], ...], primary: str) -> Tree:
 
 
 def _compose(file: Path, chosen: dict[str, str], primary: str) -> Tree:
-    Plugins.instance().register(_Source)
+    # Hydra's own config and its search for plugins take half a second, and nothing here needs them.
+    for source in (_Source, StructuredConfigSource):
+        SourcesRegistry.instance().register(source)
     # A loader of our own leaves Hydra's global state alone, so this works inside another Hydra application.
     search = ConfigSearchPathImpl()
-    search.append("hydra", "pkg://hydra.conf")
     search.append("main", f"{_Source.scheme()}://{file}")
     search.append("schema", "structured://")
     try:
-        overrides = [f"{group}='{choice}'" for group, choice in chosen.items()]
-        composed = ConfigLoaderImpl(search).load_configuration(primary, overrides, RunMode.RUN, from_shell=False)
+        loader = ConfigLoaderImpl(search)
+        overrides = OverridesParser.create().parse_overrides(
+            [f"{group}='{choice}'" for group, choice in chosen.items()]
+        )
+        files = CachingConfigRepository(loader.repository)
+        defaults = create_defaults_list(files, primary, overrides, prepend_hydra=False, skip_missing=False)
+        composed = loader._compose_config_from_defaults_list(defaults.defaults, files)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise _explained(error, file) from error
     tree: Any = OmegaConf.to_container(composed)
-    del tree["hydra"]
     _replace_leaves(tree, _QUESTION_MARKS, "???")
     return dict(tree)
 

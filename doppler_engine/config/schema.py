@@ -33,9 +33,19 @@ def load_schema(name: str) -> dict[str, Any]:
     return schema
 
 
+def _referenced(name: str, found: set[str]) -> set[str]:
+    for path, target in leaves(load_schema(name)):
+        if path[-1] == "$ref" and (other := target.partition("#")[0]) and other not in found:
+            found.add(other)
+            _referenced(other, found)
+    return found
+
+
 @cache
 def _validator(name: str) -> Draft202012Validator:
-    registry: Registry[Any] = Registry(retrieve=lambda uri: Resource.from_contents(load_schema(uri)))  # type: ignore[call-arg]
+    # A registry that fetched schemas on demand would search them anew at every reference.
+    resources = ((other, Resource.from_contents(load_schema(other))) for other in _referenced(name, set()))
+    registry: Registry[Any] = Registry().with_resources(resources).crawl()
     return Draft202012Validator(
         load_schema(name), registry=registry, format_checker=Draft202012Validator.FORMAT_CHECKER
     )

@@ -33,6 +33,7 @@ class WgslCandidates:
 
 @dataclass(frozen=True)
 class NumpyCandidates:
+    row_tile: tuple[int, ...]
     row_band_bytes: tuple[int, ...]
     tile_tokens: tuple[int, ...]
     tile_rows: tuple[int, ...]

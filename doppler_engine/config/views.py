@@ -134,6 +134,7 @@ class AutoKernels:
 @dataclass(frozen=True)
 class NumpyKernels:
     name: Literal["numpy"]
+    row_tile: int | Auto
     row_band_bytes: int
     tile_tokens: int
     tile_rows: int

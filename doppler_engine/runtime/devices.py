@@ -25,6 +25,7 @@ class Worker(NamedTuple):
     of: int
 
 
+_AVX_512_BUILDS = ("skylakex", "cooperlake", "sapphirerapids")
 ONLY_WORKER = Worker(0, 1)
 C = TypeVar("C", bound=Config)
 
@@ -47,6 +48,8 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
             backend = replace(backend, threads=threads)
         if kernels and kernels.name == "auto":
             kernels = bundled_choice("kernels", decisions.note("kernels", "numpy", "for the CPU"), views.Kernels)
+        if isinstance(kernels, views.NumpyKernels) and kernels.row_tile == "auto":
+            kernels = replace(kernels, row_tile=decisions.note("kernels.row_tile", *_row_tile()))
         return _on_device(config, backend, kernels)
 
     adapter = _adapter(backend)
@@ -68,6 +71,14 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
     if lacking := sorted(set(kernels.requires) - adapter.features):
         raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
     return _on_device(config, backend, kernels)
+
+
+def _row_tile() -> tuple[int, str]:
+    from doppler_engine.backends.numpy.workers import blas_build
+
+    if blas_build().lower().endswith(_AVX_512_BUILDS):
+        return 4, "this BLAS has kernels for small matrices"
+    return 1, "this BLAS is quickest with one token at a time"
 
 
 def _on_device(config: C, backend: views.Backend, kernels: views.Kernels | None) -> C:

@@ -25,7 +25,9 @@ class HeldAdaptation:
                 if (matrices := adaptation.matrices(part.site))
             ]
         matrices_held = [matrix for updates in self.updates.values() for _, *both in updates for matrix in both]
-        self.tile_rows = alike_rows({(len(matrix), matrix.shape[1]) for matrix in matrices_held}, tile_tokens)
+        self.tile_rows = alike_rows(
+            {(len(matrix), matrix.shape[1]) for matrix in matrices_held}, tile_tokens, times_tiles
+        )
         self.bytes = sum(matrix.nbytes for matrix in matrices_held)
 
 

@@ -29,7 +29,7 @@ from doppler_engine.backends.numpy.program import Frame, Program
 from doppler_engine.backends.numpy.readout import Readout
 from doppler_engine.backends.numpy.relaxation import NumpyRelaxation
 from doppler_engine.backends.numpy.training.trainer import NumpyTrainer
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.workers import Workers, blas_build
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.config.views import NumpyKernels
@@ -67,7 +67,7 @@ class NumpyBackend(Backend):
         return NumpyRelaxation(spec, self.workers, self.device_info(), source_digests("*.py"))
 
     def device_info(self) -> DeviceInfo:
-        return DeviceInfo(_processor_name(), self.workers.blas_build())
+        return DeviceInfo(_processor_name(), blas_build())
 
     def close(self) -> None:
         self.matrices.clear()

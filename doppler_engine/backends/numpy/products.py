@@ -7,16 +7,16 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import Tensor, row_ranges
-from doppler_engine.backends.numpy.tiling import Tiling, times_tiles
+from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, blocks_times_tiles, times_tiles
 from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.config.views import NumpyKernels
+from doppler_engine.config.views import NumpyKernels, decided
 
 _GIL_RELEASE_OUTPUTS = 500
 
 
 def bands(length: int, least: int) -> list[slice]:
     """An even number of equal ones, which keeps two threads equally busy."""
-    height = round_up(ceil_div(length, round_up(least, 2)), 16)
+    height = round_up(ceil_div(length, round_up(least, 2)), BLOCK_ROWS)
     return [slice(*band) for band in row_ranges(0, length, height)]
 
 
@@ -24,13 +24,18 @@ class Matrix:
     """Weight matrices stacked into one float32 array, and cut into bands of rows that threads share out."""
 
     def __init__(self, tensors: Sequence[Tensor], kernels: NumpyKernels) -> None:
-        self.rows = np.empty((sum(tensor.shape[0] for tensor in tensors), tensors[0].shape[1]), np.float32)
+        height = sum(tensor.shape[0] for tensor in tensors)
+        self._whole_blocks = np.zeros((round_up(height, BLOCK_ROWS), tensors[0].shape[1]), np.float32)
+        self.rows = self._whole_blocks[:height]
         first = 0
         for tensor in tensors:
             for start, stop in tensor.pieces():
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
             first += tensor.shape[0]
         self.row_bands = bands(len(self.rows), ceil_div(self.rows.nbytes, kernels.row_band_bytes))
+        # Fewer rows would not release the GIL.
+        least = round_up(_GIL_RELEASE_OUTPUTS // decided(kernels.row_tile) + 1, BLOCK_ROWS)
+        self._block_bands = bands(len(self._whole_blocks), max(1, min(len(self.row_bands), height // least // 2 * 2)))
         self.tile_bands = bands(len(self.rows), ceil_div(len(self.rows), kernels.tile_rows))
 
     def times_rows(self, x: Floats, workers: Workers) -> Floats:
@@ -47,6 +52,16 @@ class Matrix:
         else:
             for token in range(len(x)):
                 weights.dot(x[token], out[token, band])
+
+    def times_row_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
+        tiles, weights = tiling.scatter(x), self._whole_blocks
+        out = np.empty((*tiles.shape[:2], len(weights)), np.float32)
+
+        def work(band: slice) -> None:
+            out[:, :, band] = blocks_times_tiles(weights[band], tiles)
+
+        workers.each(self._block_bands, work)
+        return tiling.gather(out)[:, : len(self.rows)]
 
     def times_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
         tiles = tiling.scatter(x)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.numpy import rowwise
 from doppler_engine.backends.numpy.adapters import AdaptedTokens
@@ -15,9 +15,10 @@ from doppler_engine.backends.numpy.cache import Store, write_tiers
 from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts
 from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
 from doppler_engine.backends.numpy.rotation import Turns
-from doppler_engine.backends.numpy.tiling import Tiling, alike_rows
+from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, alike_rows, blocks_times_tiles, times_tiles
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import Step
+from doppler_engine.config.views import decided
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.parts import Columns, Value, stacked_bias
@@ -31,7 +32,7 @@ class Frame:
         step: Step,
         token_ids: Ints,
         capacity: Capacity,
-        tile_rows: list[Ints],
+        tile_rows: dict[TokenClass, list[Ints]],
         buffers: dict[Value, int],
         ledger_width: int,
     ) -> None:
@@ -39,7 +40,12 @@ class Frame:
         self.token_ids = token_ids
         self.cache_slots = step.cache_slots(capacity)
         self.token_slots = TokenSlots(step, self.cache_slots)
-        self.tiling = Tiling(step.positions, tile_rows) if step.token_class == "prompt" else None
+        self.tiling = Tiling(step.positions, tile_rows["prompt"]) if step.token_class == "prompt" else None
+        self.row_tilings = {
+            axis: Tiling(positions, tile_rows["generated"])
+            for axis, positions in (("tokens", step.positions), ("outputs", step.positions[step.outputs]))
+            if "generated" in tile_rows and len(positions)
+        }
         self.ledger = np.zeros((len(token_ids), ledger_width), np.float32)
         self.adapted: list[AdaptedTokens] = []
         self.turns = Turns(step.positions)
@@ -71,7 +77,12 @@ class Program:
         self._tiled_shapes: set[tuple[int, int]] = set()
         self.steps = [(op, self._compile(op)) for op in graph.ops]
         with workers.single_threaded_blas():
-            self.tile_rows = alike_rows(self._tiled_shapes, matrices.kernels.tile_tokens)
+            self.tile_rows: dict[TokenClass, list[Ints]] = {
+                "prompt": alike_rows(self._tiled_shapes, matrices.kernels.tile_tokens, times_tiles)
+            }
+            if (row_tile := decided(matrices.kernels.row_tile)) > 1:
+                blocks = {(BLOCK_ROWS, op.x.width) for op in graph.each(ops.Product)}
+                self.tile_rows["generated"] = alike_rows(blocks, row_tile, blocks_times_tiles)
 
     def stores(self) -> list[Store]:
         return [store for tiers in self._stores.values() for store in tiers]
@@ -150,6 +161,8 @@ class Program:
             return y if bias is None else y + bias[chosen]
         if frame.tiling and op.x.axis == "tokens":
             y = matrices[0].times_tiles(frame[op.x], frame.tiling, self._workers)
+        elif frame.row_tilings:
+            y = matrices[0].times_row_tiles(frame[op.x], frame.row_tilings[op.x.axis], self._workers)
         else:
             y = matrices[0].times_rows(frame[op.x], self._workers)
         for tokens in frame.adapted:

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
@@ -16,6 +17,15 @@ T = TypeVar("T")
 _BLAS_IN_USE = threading.Lock()
 
 
+@cache
+def blas_build() -> str:
+    # A wheel brings its own. SciPy's, loaded or not, has no bearing on our results.
+    loaded = ThreadpoolController().select(user_api="blas").info()
+    own = [lib for lib in loaded if any("numpy" in part for part in Path(lib["filepath"]).parts[-3:-1])] or loaded
+    builds = (f"{lib['internal_api']} {lib['version']} {lib.get('architecture', '')}" for lib in own)
+    return ", ".join(sorted({build.strip() for build in builds})) or "the system's BLAS"
+
+
 class Workers:
     """A decode step forks and joins over a hundred times, so this is kept lighter than a pool of futures."""
 
@@ -25,13 +35,6 @@ class Workers:
         self._blas = ThreadpoolController().select(user_api="blas")
         for _ in range(self._helpers):
             threading.Thread(target=_serve, args=(self._calls,), name="doppler-worker", daemon=True).start()
-
-    def blas_build(self) -> str:
-        # A wheel brings its own. SciPy's, loaded or not, has no bearing on our results.
-        loaded = self._blas.info()
-        own = [lib for lib in loaded if any("numpy" in part for part in Path(lib["filepath"]).parts[-3:-1])] or loaded
-        builds = (f"{lib['internal_api']} {lib['version']} {lib.get('architecture', '')}" for lib in own)
-        return ", ".join(sorted({build.strip() for build in builds})) or "the system's BLAS"
 
     @contextmanager
     def single_threaded_blas(self) -> Iterator[None]:

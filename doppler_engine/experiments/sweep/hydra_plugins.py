@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
@@ -38,6 +39,11 @@ def require_plugins(settings: SweepSettings) -> None:
 
 def launch(settings: Launcher, scratch: Path, function: Callable[[Any], None], units: Sequence[str]) -> None:
     """Call `function` for each unit, with an object whose `unit` is its name."""
+    if settings.name == "basic":
+        # Hydra's is this loop, after composing its own config anew for each job.
+        for unit in units:
+            function(SimpleNamespace(unit=unit))
+        return
     context, config = _compose(scratch, _launcher_overrides(settings))
     launcher = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=function, config=config)
     # submitit starts all the local jobs that it is given at once.

@@ -11,7 +11,7 @@ from doppler_engine.config.tune_views import TuneTask
 from doppler_engine.tasks.tune.timing import Measured, Part, Times
 
 TOKEN_CLASS_OF: dict[str, TokenClass] = {
-    **dict.fromkeys(("row_lanes", "row_product", "decode_attention", "row_band_bytes"), "generated"),
+    **dict.fromkeys(("row_lanes", "row_product", "decode_attention", "row_tile", "row_band_bytes"), "generated"),
     **dict.fromkeys(("tiled_product", "prefill_attention", "tile_tokens", "tile_rows"), "prompt"),
 }
 _PRODUCTS = ("row_product", "tiled_product")
