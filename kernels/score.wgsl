@@ -1,4 +1,4 @@
-// The log-probability of a given token, and the most likely token. A workgroup takes one output.
+// The log-probability of a given token, and the most likely tokens. A workgroup takes one output.
 {% include "fragments/logits.wgsl" %}
 {% include "fragments/report.wgsl" %}
 
@@ -24,7 +24,26 @@ fn main(invocation: Invocation) {
     sum = workgroup_sum(thread, sum);
     if thread == 0u {
         let given = batch.targets[output];
-        let tokens = array(Candidate(logits[row + given] - best.value, given), Candidate(0.0, best.id));
-        reports[output] = Report(u32(best.id < VOCABULARY), sum, tokens);
+        reports[output].is_finite = u32(best.id < VOCABULARY);
+        reports[output].sum = sum;
+        reports[output].tokens[0] = Candidate(logits[row + given] - best.value, given);
+        reports[output].tokens[1] = Candidate(0.0, best.id);
     }
+{% if top_logprobs > 1 %}
+
+    var winner = best;
+    for (var place = 2u; place <= {{ top_logprobs }}u; place++) {
+        var runner_up = NOBODY;
+        for (var id = thread; id < VOCABULARY; id += THREADS) {
+            let candidate = Candidate(logits[row + id], id);
+            if beats(winner, candidate) {
+                runner_up = better(candidate, runner_up);
+            }
+        }
+        winner = workgroup_best(thread, runner_up);
+        if thread == 0u {
+            reports[output].tokens[place] = Candidate(winner.value - best.value, winner.id);
+        }
+    }
+{% endif %}
 }
