@@ -46,6 +46,8 @@ class JsonForm(Form):
             fault = best_match(self._validator.iter_errors(value))
         except (ValueError, OverflowError, RecursionError) as error:
             raise InvalidOutputError(f"cannot be read as a JSON value: {error}") from error
+        except Exception as error:  # a $ref can lead to what only the grammar understands, such as its own patterns
+            raise InvalidOutputError(f"cannot be checked against the schema: {error}") from error
         if fault:
             raise InvalidOutputError(f"fails the schema at {pointer(fault.absolute_path)}: {fault.message}")
         return value
