@@ -12,6 +12,10 @@ from doppler_engine.text.chat import Message
 from doppler_engine.text.matching import Expected
 
 
+class PromptTooLongError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Prompt:
     id: str | int
@@ -30,7 +34,7 @@ def prepare_prompt(setup: Setup, task: CompletionTask, record: Record, index: in
         raise InputError("the prompt has no tokens")
     setup.refuse_foreign(token_ids)
     if len(token_ids) >= (context := setup.config.kv_cache.max_seq_len):
-        raise InputError(
+        raise PromptTooLongError(
             f"the prompt has {len(token_ids)} tokens, which leaves no room in kv_cache.max_seq_len={context}"
         )
     stream = int(record.get("stream", 0))
