@@ -10,6 +10,7 @@ defaults:
   - diagnostics: none
   - adapters: none
   - hot_swap: null
+  - server: null
   - task: generate
   - launcher: null
   - sweeper: null

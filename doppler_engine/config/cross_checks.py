@@ -1,6 +1,7 @@
 """Faults that lie between fields, which a schema cannot see."""
 
 from collections.abc import Iterator
+from ipaddress import ip_address
 from typing import Any
 
 from doppler_engine.config.tree import Tree, get_at
@@ -44,6 +45,8 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _tree_has_siblings,
         _ngrams_exist,
         _probes_are_usable,
+        _open_server_has_a_key,
+        _server_allows_the_config,
     ):
         try:
             faults.extend(check(_Fields(tree, known + faults)))
@@ -143,6 +146,17 @@ def _probes_are_usable(fields: _Fields) -> Iterator[Fault]:
         length := fields["kv_cache.max_seq_len"]
     ):
         yield Fault("diagnostics.probes", f"position {last} is past kv_cache.max_seq_len={length}")
+
+
+def _open_server_has_a_key(fields: _Fields) -> Iterator[Fault]:
+    if not ip_address(host := fields["server.host"]).is_loopback and fields["server.api_key_file"] is None:
+        yield Fault("server.api_key_file", f"is null, but other machines can reach server.host={host}; give a key file")
+
+
+def _server_allows_the_config(fields: _Fields) -> Iterator[Fault]:
+    for key, limit in (("task.samples", "server.max_choices"), ("sampling.top_logprobs", "server.max_top_logprobs")):
+        if fields[key] > fields[limit]:
+            yield Fault(limit, f"must be at least {key}={fields[key]}, which a request gets unless it says otherwise")
 
 
 def _gate_has_its_ratios(fields: _Fields) -> Iterator[Fault]:

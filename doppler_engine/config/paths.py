@@ -22,6 +22,7 @@ PATH_KEYS = (
     ("output", "dir"),
     ("hot_swap", "manifest"),
     ("hot_swap.trusted_signers.*", "public_key"),
+    ("server", "api_key_file"),
 )
 _PATH_FIELDS = {field for _, field in PATH_KEYS}
 _ORIGIN = "\0origin"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from doppler_engine.config import views
+from doppler_engine.config.server_views import Server
 from doppler_engine.config.train_views import TrainTask
 
 
@@ -24,6 +25,7 @@ class InferenceConfig:
     diagnostics: views.Diagnostics
     output: views.Output
     hot_swap: views.HotSwap | None
+    server: Server | None
 
     @property
     def reference(self) -> str | None:

@@ -18,6 +18,8 @@ def make_task(config: Config, residence: Residence) -> Task:
     assert isinstance(config, InferenceConfig)
     if config.hot_swap:
         raise refuse("hot_swap", "is for an Engine or a server; a run lists what it uses in `adapters`")
+    if config.server:
+        raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
     setup = prepare(config, residence)
     settings = setup.config.task
     if isinstance(settings, CompletionTask):

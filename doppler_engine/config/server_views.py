@@ -1,0 +1,28 @@
+"""The view of the `server` section."""
+
+from dataclasses import dataclass
+
+from doppler_engine.config.views import Reasoning
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    max_whitespace: int
+    max_output_chars: int
+    reasoning: Reasoning | None
+
+
+@dataclass(frozen=True)
+class Server:
+    host: str
+    port: int
+    api_key_file: str | None
+    model_name: str
+    max_body_bytes: int
+    max_queue: int
+    max_choices: int
+    max_top_logprobs: int
+    score_prompts: bool
+    response_format: ResponseFormat
+    stall_seconds: float
+    shutdown_seconds: float
