@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Plan
@@ -21,6 +21,12 @@ from doppler_engine.runtime.steps import ScheduledStep
 # Finished samples wait for earlier ones. This many for each slot keep the batch full and memory flat.
 _WINDOW_PER_SLOT = 64
 _IDLE_ADAPTATIONS = 32  # that stay on the device for later samples
+
+
+class Occupancy(NamedTuple):
+    running_samples: int
+    waiting_samples: int
+    pages_in_use: int  # not those that only the prefix cache keeps
 
 
 class Batcher:
@@ -47,7 +53,7 @@ class Batcher:
                 while not window or (len(self._scheduler.waiting) < slots and len(window) < slots * _WINDOW_PER_SLOT):
                     if (sample := next(source, None)) is None:
                         break
-                    self._add(sample)
+                    self.add(sample)
                     window.append(sample)
                 if not window:
                     break
@@ -61,24 +67,40 @@ class Batcher:
                     self._observer.hand_over(head.sequence, head.names)
                     yield head.result
                 elif head.failure:
-                    self.stop("NaN or infinity may have reached the prefix cache; make a new Engine")
-                    self._observer.hand_over(head.sequence, head.names)
-                    overflow = ", or try kv_cache.dtype=f32" if self._capacity.cache_dtype == "f16" else ""
-                    raise RunError(f"{head}: {head.failure}; check the weights{overflow}")
+                    self.give_up(head)
                 else:
-                    self._advance()
+                    self.advance()
         finally:
-            self._dropped += window
-            # The garbage collector may close a dropped stream at any moment, even while a step is being built.
-            if not self._unusable:
-                self._end_dropped()
+            self.drop(window)
+
+    def drop(self, samples: Iterable[Sample[Any]]) -> None:
+        """Compute no more of these. Their pages come back once their steps in flight have ended."""
+        self._dropped += samples
+        # The garbage collector may close a dropped stream at any moment, even while a step is being built.
+        if not self._unusable:
+            self._end_dropped()
+
+    def give_up(self, failed: Sample[Any]) -> NoReturn:
+        self.stop("NaN or infinity may have reached the prefix cache; make a new Engine")
+        self._observer.hand_over(failed.sequence, failed.names)
+        overflow = ", or try kv_cache.dtype=f32" if self._capacity.cache_dtype == "f16" else ""
+        raise RunError(f"{failed}: {failed.failure}; check the weights{overflow}")
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._samples or self._in_flight)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        scheduler = self._scheduler
+        return Occupancy(len(scheduler.running), len(scheduler.waiting), sum(scheduler.paging.pages_in_use))
 
     def start_over(self) -> bool:
         """Get ready for another run, with the prefix cache as it is. False if the last run left it unfit."""
         if self._unusable or self._samples:
             return False
         while self._in_flight:
-            self._advance()
+            self.advance()
         self.meter = Meter()
         self._observer.reset()
         return True
@@ -94,7 +116,8 @@ class Batcher:
             self._plan.hold(list(wanted.values()))
             self._held = wanted
 
-    def _add(self, sample: Sample[Any]) -> None:
+    def add(self, sample: Sample[Any]) -> None:
+        """For a loop other than `run`: call `advance` while it `is_busy`, and watch the sample."""
         if (adaptation := sample.sequence.adaptation) and adaptation.digest not in self._held:
             self.hold([*list(self._held.values())[-_IDLE_ADAPTATIONS:], adaptation])
         self._samples[sample.sequence] = sample
@@ -109,7 +132,7 @@ class Batcher:
             self._end(sample := self._dropped.pop())
             self._observer.forget(sample.sequence)
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         """Top up the steps in flight, then take the oldest one's tokens."""
         if self._unusable:
             raise RunError(self._unusable)

@@ -22,7 +22,17 @@ from doppler_engine.runtime.records import PROMPT_RECORD, Record, located
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.results import Result, StructuredResult
 from doppler_engine.runtime.sample import Completion
-from doppler_engine.runtime.setup import prepare
+from doppler_engine.runtime.setup import Setup, prepare
+
+
+def without_run_folder(config: Config) -> InferenceConfig:
+    """The config, if it is one that can answer prompts as they come."""
+    revalidate(config)
+    if not isinstance(config, InferenceConfig) or not isinstance(config.task, CompletionTask):
+        raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
+    if config.diagnostics.probes or config.diagnostics.trace:
+        raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
+    return config
 
 
 class Engine:
@@ -32,23 +42,22 @@ class Engine:
     """
 
     def __init__(self, config: Config) -> None:
-        revalidate(config)
         with ExitStack() as resources:
             residence = resources.enter_context(closing(Residence()))
-            if not isinstance(config, InferenceConfig) or not isinstance(config.task, CompletionTask):
-                problem = f"an Engine needs task=generate or structured; run task={config.task.name} with run()"
-                raise refuse("task", problem)
-            if config.diagnostics.probes or config.diagnostics.trace:
-                raise refuse("diagnostics", "probes and traces are saved in a run folder; use run()")
-            setup = prepare(config, residence)
+            setup = self._set_up(config := without_run_folder(config), residence)
             assert isinstance(setup.config.task, CompletionTask)
             self._task = setup.config.task
             self._completion = completion_maker(setup)
             self._model = LoadedModel(setup, residence)
-            self._swapper = HotSwapper(config.hot_swap, self._model) if config.hot_swap else None
+            self._swapper = HotSwapper(config.hot_swap) if config.hot_swap else None
             if config.hot_swap and config.hot_swap.manifest:
                 self.hot_swap(config.hot_swap.manifest)
             self._resources = resources.pop_all()
+
+    def _set_up(self, config: InferenceConfig, residence: Residence) -> Setup:
+        if config.server:
+            raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
+        return prepare(config, residence)
 
     @property
     def config(self) -> InferenceConfig:
@@ -78,7 +87,8 @@ class Engine:
         """Check a manifest at a path or URL, then put its adapters in place of the last one's. Returns their names."""
         if not self._swapper:
             raise refuse("hot_swap", "is missing; add hot_swap=signed, with your hot_swap.trusted_signers")
-        return self._swapper.apply(self._swapper.fetch(absolute("manifest", os.fspath(manifest), Path.cwd())))
+        bundle = self._swapper.fetch(absolute("manifest", os.fspath(manifest), Path.cwd()))
+        return self._swapper.apply(bundle, self._model)
 
     def generate(self, prompts: Iterable[str | Record]) -> list[Result]:
         """`task.samples` results for each prompt, in order."""

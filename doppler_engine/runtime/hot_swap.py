@@ -15,13 +15,12 @@ if TYPE_CHECKING:
 class HotSwapper:
     """`cryptography` is imported only once there is one of these."""
 
-    def __init__(self, policy: HotSwap, model: LoadedModel) -> None:
+    def __init__(self, policy: HotSwap) -> None:
         from doppler_engine.artifacts.adapters.signing import read_public_key
 
         for signer in policy.trusted_signers:
             read_public_key(Path(signer.public_key))
         self._policy = policy
-        self._model = model
         self.active: Bundle | None = None
 
     def fetch(self, location: str) -> "Bundle":
@@ -30,14 +29,14 @@ class HotSwapper:
 
         return fetch_bundle(location, self._policy)
 
-    def apply(self, bundle: "Bundle") -> list[str]:
+    def apply(self, bundle: "Bundle", model: LoadedModel) -> list[str]:
         """On the model's own thread. Returns the names of the bundle's adapters."""
         if self.active:
             _refuse_rollback(self.active, bundle)
         outgoing = self.active.adapters if self.active else ()
-        kept = {name: each for name, each in self._model.setup.adapters.named.items() if each[0] not in outgoing}
+        kept = {name: each for name, each in model.setup.adapters.named.items() if each[0] not in outgoing}
         incoming = {adapter.name: (adapter, self._policy.scale) for adapter in bundle.adapters}
-        self._model.use_adapters(AdapterSet(kept | incoming))
+        model.use_adapters(AdapterSet(kept | incoming))
         self.active = bundle
         return list(incoming)
 

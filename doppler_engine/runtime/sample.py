@@ -33,6 +33,20 @@ class Sample(ABC, Generic[R]):
     def accept(self, draws: Draws, row: int) -> None: ...
 
 
+class Token(NamedTuple):
+    id: int
+    text: str  # the whole characters that it adds
+    logprob: float
+    top: list[TopLogprob]
+
+    @classmethod
+    def of(cls, draws: Draws, row: int, text: str, top: int) -> "Token":
+        """A plan may report more of the likeliest tokens than the `top` that this sample wants."""
+        pairs = zip(draws.top_token_ids[row, :top].tolist(), draws.top_logprobs[row, :top].tolist(), strict=True)
+        likeliest = [TopLogprob(token_id=token, logprob=logprob) for token, logprob in pairs]
+        return cls(int(draws.token_ids[row]), text, float(draws.logprobs[row]), likeliest)
+
+
 class WindowScore(NamedTuple):
     logprobs: list[float]
     is_greedy: bool
@@ -69,28 +83,23 @@ class Completion(Sample[Result]):
         self._stop_token_ids = frozenset(sampling.stop_token_ids)
         self._detokenizer = Detokenizer(setup.tokenizer, tokens)
         self._stop_filter = StopFilter(sampling.stop)
-        self._token_ids: list[int] = []
-        self._token_texts: list[str] = []
-        self._logprobs: list[float] = []
-        self._top_logprobs: list[list[TopLogprob]] | None = [] if sampling.top_logprobs else None
+        self._top = sampling.top_logprobs
+        self.tokens: list[Token] = []
+        self.stop_token: Token | None = None
 
     def __str__(self) -> str:
-        return f"prompt {self.prompt.id!r}, after {len(self._token_ids)} tokens"
+        return f"prompt {self.prompt.id!r}, after {len(self.tokens)} tokens"
 
     def accept(self, draws: Draws, row: int) -> None:
         token = int(draws.token_ids[row])
         if token in self._stop_token_ids:
+            self.stop_token = Token.of(draws, row, "", self._top)
             self.result = self._result("stop")
             return
-        self._token_ids.append(token)
-        self._logprobs.append(float(draws.logprobs[row]))
-        if self._top_logprobs is not None:
-            pairs = zip(draws.top_token_ids[row].tolist(), draws.top_logprobs[row].tolist(), strict=True)
-            self._top_logprobs.append([TopLogprob(token_id=top, logprob=logprob) for top, logprob in pairs])
-        self._token_texts.append(self._detokenizer.push(token))
-        if reason := self._take(token, self._token_texts[-1]):
+        self.tokens.append(Token.of(draws, row, self._detokenizer.push(token), self._top))
+        if reason := self._take(token, self.tokens[-1].text):
             self.result = self._result(reason)
-        elif len(self._token_ids) == self.sequence.max_draws:
+        elif len(self.tokens) == self.sequence.max_draws:
             self.result = self._result("length")
 
     def _take(self, token: int, piece: str) -> FinishReason | None:
@@ -110,10 +119,10 @@ class Completion(Sample[Result]):
             sample=self._index,
             prompt=self.prompt.text,
             prompt_token_ids=list(self.prompt.token_ids),
-            token_ids=self._token_ids,
-            token_texts=self._token_texts,
-            logprobs=self._logprobs,
-            top_logprobs=self._top_logprobs,
+            token_ids=[token.id for token in self.tokens],
+            token_texts=[token.text for token in self.tokens],
+            logprobs=[token.logprob for token in self.tokens],
+            top_logprobs=[token.top for token in self.tokens] if self._top else None,
             text=text,
             finish_reason=reason,
             expected=expected.answers if expected else None,
