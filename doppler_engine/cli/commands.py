@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 from contextlib import closing
+from importlib.util import find_spec
 
 from doppler_engine.errors import InputError
 
@@ -39,6 +40,8 @@ def execute(name: str, options: argparse.Namespace) -> bool:
             "run": _run,
             "sweep": _sweep,
             "check": _check,
+            "serve": _serve,
+            "chat": _chat,
             "replay": _replay,
             "diff": _diff,
             "report": _report,
@@ -56,11 +59,15 @@ def execute(name: str, options: argparse.Namespace) -> bool:
 
 def _config_arguments(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:
     """The file, the overrides and the prompts."""
+    return *_file_and_overrides(options), options.prompt
+
+
+def _file_and_overrides(options: argparse.Namespace) -> tuple[str | None, list[str]]:
     arguments: list[str] = options.arguments
     first = arguments[0] if arguments else "="
     is_deletion = first.startswith("~") and "/" not in first
     has_file = os.path.isfile(first) if "=" in first else not is_deletion  # noqa: PTH113 (it accepts any length)
-    return first if has_file else None, arguments[has_file:], options.prompt
+    return first if has_file else None, arguments[has_file:]
 
 
 def _run(options: argparse.Namespace) -> bool:
@@ -119,6 +126,29 @@ def _check(options: argparse.Namespace) -> bool:
     check_input(*configs)
     print("---\n".join(map(config_yaml, configs)), end="")
     return True
+
+
+def _serve(options: argparse.Namespace) -> bool:
+    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
+        raise InputError(f"doppler serve needs {', '.join(missing)}; run: pip install 'doppler-engine[serve]'")
+    from doppler_engine.config.server_load import load_for_serving
+
+    config = load_for_serving(*_file_and_overrides(options))
+    from doppler_engine.server.serve import Listening
+
+    Listening(config).run(lambda url: print(f"{url}/v1", flush=True))
+    return True
+
+
+def _chat(options: argparse.Namespace) -> bool:
+    from doppler_engine.config.load import load_config
+
+    config = load_config(*_file_and_overrides(options))
+    from doppler_engine.cli.chat import Chat
+    from doppler_engine.runtime.conversation import Conversation
+
+    with Conversation(config) as conversation:
+        return Chat(conversation).run()
 
 
 def _replay(options: argparse.Namespace) -> bool:

@@ -18,6 +18,7 @@ examples:
   doppler run task=bench model.source=random:1b  speed, with nothing to download
   doppler sweep sampling.temperature=0.5,1.0 seed=0,1,2
   doppler replay runs/NAME                       is it still the same, bit for bit?
+  doppler serve runs/NAME/config.yaml            that config, behind OpenAI's API
   doppler convert ./model ./small model.quantize=q4_k
   doppler check > experiment.yaml                a complete config to edit
 
@@ -51,13 +52,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "sweep", "run a config at each combination of values", "[FILE.yaml] [key=a,b ...] [--dry-run] | --resume DIR"
     )
     check = command("check", "validate a config and print it in full; load nothing", config_usage)
-    for each in (run, sweep, check):
+    serve = command("serve", "answer OpenAI's API with a config's model", "[FILE.yaml] [key=value ...]")
+    chat = command("chat", "talk with a config's model in the terminal", "[FILE.yaml] [key=value ...]")
+    for each in (run, sweep, check, serve, chat):
         each.add_argument(
             "arguments",
             nargs="*",
             metavar="FILE.yaml, key=value",
             help="a config file (or none, for the stock config), then overrides such as seed=3 or backend=numpy",
         )
+    for each in (run, sweep, check):
         each.add_argument(
             "--prompt",
             action="append",

@@ -1,0 +1,130 @@
+"""The terminal of `doppler chat`. Answers go to stdout, and all else to stderr."""
+
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
+
+from doppler_engine.errors import InputError, RunError, did_you_mean
+from doppler_engine.experiments.files import write_text
+from doppler_engine.runtime.conversation import Conversation, Turn
+from doppler_engine.runtime.results import StructuredResult
+
+_COMMANDS = {
+    "/system": "TEXT   set the system message; without a text, remove it",
+    "/undo": "       forget the last turn",
+    "/clear": "       forget all turns",
+    "/save": "FILE   write the turns as a .jsonl prompts file",
+    "/help": "       show this",
+    "/exit": "       leave, as Ctrl-D does",
+}
+_KEYS = "Ctrl-C stops an answer. Alt-Enter starts a new line. To begin a message with a slash, type two."
+
+
+class Chat:
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._saved: set[Path] = set()
+
+    def run(self) -> bool:
+        """At a terminal, a mistake can be put right. Piped input goes on too, but then the command fails."""
+        is_terminal, is_flawless = sys.stdin.isatty(), True
+        for line in _typed_lines() if is_terminal else (line.removesuffix("\n") for line in sys.stdin):
+            try:
+                if line.strip() == "/exit":
+                    break
+                if line.startswith("/") and not line.startswith("//"):
+                    name, *rest = line.split(maxsplit=1)
+                    self._command(name, "".join(rest).strip())
+                elif line.strip():
+                    self._answer(line.removeprefix("/"))
+            except InputError as error:
+                _say(f"error: {error}")
+                is_flawless = False
+        return is_terminal or is_flawless
+
+    def _answer(self, question: str) -> None:
+        with _deferred_interrupt() as is_interrupted:
+            turn = self._conversation.ask(question, lambda text: print(text, end="", flush=True), is_interrupted)
+        print(flush=True)
+        counts = f"{turn.tokens} tokens; {turn.cached_tokens} of the prompt's {turn.prompt_tokens} were cached"
+        _say(f"[{self._ending(turn)}{counts}]")
+
+    def _ending(self, turn: Turn) -> str:
+        if not turn.result:
+            return "stopped; "
+        if isinstance(turn.result, StructuredResult) and not turn.result.valid:
+            return f"not valid: {turn.result.error}; "
+        if turn.result.finish_reason != "length":
+            return ""
+        is_full = turn.prompt_tokens + turn.tokens >= self._conversation.config.kv_cache.max_seq_len
+        return f"cut off by {'kv_cache.max_seq_len' if is_full else 'sampling.max_tokens'}; "
+
+    def _command(self, name: str, argument: str) -> None:
+        if name not in _COMMANDS:
+            raise InputError(f"there is no command {name}{did_you_mean(name, _COMMANDS) or '; try /help'}")
+        if name == "/system":
+            self._conversation.system = argument or None
+        elif name == "/save":
+            self._save(argument)
+        elif argument:
+            raise InputError(f"{name} takes nothing after it")
+        elif name == "/help":
+            _say("\n".join([*(f"{command:8}{meaning}" for command, meaning in _COMMANDS.items()), _KEYS]))
+        else:
+            del self._conversation.turns[-1 if name == "/undo" else 0 :]
+
+    def _save(self, name: str) -> None:
+        if not name.lower().endswith(".jsonl"):
+            raise InputError("/save needs the name of a .jsonl file")
+        if not (records := self._conversation.records()):
+            raise InputError("there is no turn to save yet")
+        try:
+            if (path := Path(name).expanduser().absolute()).exists() and path not in self._saved:
+                raise InputError(f"{path} exists, and is not from this chat; choose another name")
+            write_text(path, "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+        except (OSError, RuntimeError, RunError) as error:  # a mistyped name must not end the chat
+            raise InputError(str(error)) from error
+        self._saved.add(path)
+        _say(f"saved {path}")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    _say(f"/help lists the commands. {_KEYS}")
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            continue  # as in a shell, it drops the line
+        except EOFError:
+            return
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
+    """An exception in the middle of a step would ruin the engine, so Ctrl-C is only noted. A second one does raise."""
+    heard: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        heard.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    earlier = signal.signal(signal.SIGINT, note)
+    try:
+        yield lambda: bool(heard)
+    finally:
+        signal.signal(signal.SIGINT, earlier)

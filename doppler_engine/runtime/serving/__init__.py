@@ -1,0 +1,1 @@
+"""Answering requests that come and go while others run. Nothing here knows HTTP."""

@@ -1,0 +1,126 @@
+"""From a request to a job. It touches no device, so it may run on any thread while the engine steps."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from typing import Any
+
+from doppler_engine.config.server_views import Server
+from doppler_engine.config.tree import to_tree, to_view
+from doppler_engine.config.views import CompletionTask, Sampling, StructuredTask
+from doppler_engine.errors import ConfigError, InputError, did_you_mean
+from doppler_engine.runtime.constrained import ConstrainedCompletion
+from doppler_engine.runtime.constraint import Constraint, constraint_of
+from doppler_engine.runtime.prompts import Prompt, PromptTooLongError, prepare_prompt
+from doppler_engine.runtime.records import PROMPT_RECORD
+from doppler_engine.runtime.sample import Completion
+from doppler_engine.runtime.serving.identity import fingerprint
+from doppler_engine.runtime.serving.job import Choice, Job
+from doppler_engine.runtime.serving.request import Request, RequestError, TooLongError, UnknownModelError
+from doppler_engine.runtime.serving.scoring import ScoredPrompt
+from doppler_engine.runtime.setup import Setup
+
+_SEED_BITS = 53  # JavaScript could not send a wider one back
+
+
+class Intake:
+    def __init__(self, setup: Setup, server: Server) -> None:
+        task = setup.config.task
+        assert isinstance(task, CompletionTask)
+        self._setup = setup
+        self._server = server
+        self._task = replace(task, chat=False, match=None)
+        self._configured = constraint_of(setup, task) if isinstance(task, StructuredTask) else None
+
+    def job(self, request: Request, current: Setup, models: dict[str, list[str]], digest: bytes) -> Job:
+        """`current` has the adapters that `models` names."""
+        name = [*models][-1] if request.model is None else request.model
+        if name not in models:
+            known = f"(known: {', '.join(models)}){did_you_mean(name, models)}"
+            raise UnknownModelError("model", f"there is no model {name!r} {known}")
+        samples = self._task.samples if request.samples is None else request.samples
+        self._refuse_excess(request, samples)
+        seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
+        setup = replace(current, config=replace(self._setup.config, seed=seed, sampling=self._sampling(request)))
+        prompts = [self._prompt(setup, request, index, models[name]) for index in range(len(request.records))]
+        constraint = self._constraint(request)
+        scored = {
+            prompt.id: ScoredPrompt(prompt, setup.sampling.top_logprobs)
+            for prompt in prompts
+            if request.scores_prompts and len(prompt.token_ids) > 1
+        }
+        return Job(
+            model=name,
+            seed=seed,
+            fingerprint=fingerprint(digest, prompts[0].adaptation),
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
+            streams=request.streams,
+            scored=list(scored.values()),
+            choices=[
+                Choice(prompt, scored.get(prompt.id), _completion(setup, prompt, index, constraint))
+                for prompt in prompts
+                for index in range(samples)
+            ],
+        )
+
+    def _refuse_excess(self, request: Request, samples: int) -> None:
+        server = self._server
+        if (choices := len(request.records) * samples) > server.max_choices:
+            problem = f"{choices} samples in all are more than server.max_choices={server.max_choices}"
+            raise RequestError("samples" if samples > 1 else "records", problem)
+        if request.sampling.get("top_logprobs", 0) > server.max_top_logprobs:
+            raise RequestError("top_logprobs", f"is more than server.max_top_logprobs={server.max_top_logprobs}")
+        if request.scores_prompts and not server.score_prompts:
+            raise RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
+
+    def _sampling(self, request: Request) -> Sampling:
+        sampling: Sampling = to_view(Sampling, to_tree(self._setup.sampling) | dict(request.sampling))
+        if sampling.logit_bias:
+            with _blaming("logit_bias"):
+                self._setup.refuse_foreign(list(sampling.logit_bias))
+        return sampling
+
+    def _prompt(self, setup: Setup, request: Request, index: int, adapters: list[str]) -> Prompt:
+        with _blaming("records"):
+            record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
+            prompt = prepare_prompt(setup, self._task, record, index)
+        # The config's own limit is cut to the room that is left, as in a run. A request's is a promise.
+        length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
+        if length + wanted > (context := setup.config.kv_cache.max_seq_len):
+            problem = f"{wanted} tokens after a prompt of {length} are more than kv_cache.max_seq_len={context}"
+            raise TooLongError("max_tokens", problem)
+        return prompt
+
+    def _constraint(self, request: Request) -> Constraint | None:
+        if request.form is None:
+            constraint = self._configured
+        else:
+            constraint = None if request.form == "text" else self._compiled(request.form)
+        if constraint and request.sampling.get("stop"):
+            raise RequestError("stop", "cannot go with a structured output, which it would end half-way")
+        return constraint
+
+    def _compiled(self, schema: dict[str, Any]) -> Constraint:
+        assert isinstance(schema, dict), "a task takes a text for the path of a file"
+        common = {field.name: getattr(self._task, field.name) for field in fields(CompletionTask)}
+        settings: dict[str, Any] = common | vars(self._server.response_format) | {"name": "structured"}
+        with _blaming("form"):
+            return constraint_of(self._setup, StructuredTask(**settings, schema=schema, regex=None, choices=None))
+
+
+def _completion(setup: Setup, prompt: Prompt, index: int, constraint: Constraint | None) -> Completion | None:
+    if not setup.sampling.max_tokens:
+        return None
+    return ConstrainedCompletion(setup, prompt, index, constraint) if constraint else Completion(setup, prompt, index)
+
+
+@contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        key, problem = error.faults[0]
+        raise RequestError(part, problem if key == "task.schema" else f"the server's {key} {problem}") from error
+    except InputError as error:
+        raise (TooLongError if isinstance(error, PromptTooLongError) else RequestError)(part, str(error)) from error

@@ -1,0 +1,150 @@
+"""A loaded model that takes jobs and drops them between any two steps."""
+
+from collections import Counter
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from doppler_engine.config.root import InferenceConfig
+from doppler_engine.config.server_views import Server
+from doppler_engine.errors import RunError, refuse
+from doppler_engine.runtime.batcher import Batcher, Occupancy
+from doppler_engine.runtime.hot_swap import HotSwapper
+from doppler_engine.runtime.loaded_model import LoadedModel
+from doppler_engine.runtime.machine import Machine
+from doppler_engine.runtime.residence import Residence
+from doppler_engine.runtime.sample import Sample
+from doppler_engine.runtime.serving.identity import base_name, model_digest, model_names
+from doppler_engine.runtime.serving.intake import Intake
+from doppler_engine.runtime.serving.job import Job
+from doppler_engine.runtime.serving.request import Request
+from doppler_engine.runtime.serving.scoring import scoring_machine
+from doppler_engine.runtime.setup import Setup, prepare
+
+if TYPE_CHECKING:
+    from doppler_engine.artifacts.adapters.bundle import Bundle
+
+
+class Load(NamedTuple):
+    occupancy: Occupancy
+    totals: dict[str, int]  # since the start
+
+
+class Service:
+    """`models`, `prepare` and `fetch_bundle` are for any thread. All else is for one thread at a time."""
+
+    def __init__(self, config: InferenceConfig, server: Server) -> None:
+        self._server = server
+        self._scorer: Machine | None = None
+        self._earlier: Counter[str] = Counter()  # the totals of plans that were replaced
+        with ExitStack() as resources:
+            self._residence = resources.enter_context(closing(Residence()))
+            resources.callback(self._close_scorer)
+            setup = prepare(config, self._residence)
+            if server.max_top_logprobs > setup.spec.vocabulary:
+                raise refuse("server.max_top_logprobs", f"the model has only {setup.spec.vocabulary} tokens")
+            self.tokenizer, self._name = setup.tokenizer, server.model_name
+            if self._name == "auto":
+                self._name = setup.decisions.note("server.model_name", base_name(config.model.source), "its source")
+            self._intake = Intake(setup, server)
+            self._swapper = HotSwapper(config.hot_swap) if config.hot_swap else None
+            self._manifest = config.hot_swap and config.hot_swap.manifest
+            if config.hot_swap and not self._manifest:
+                raise refuse("hot_swap.manifest", "is null, but a server swaps only to the manifest that is named here")
+            model_names(self._name, list(setup.adapters.named))
+            # The plan finds as many alternatives as any request may ask for.
+            sampling = replace(setup.sampling, top_logprobs=server.max_top_logprobs)
+            self._load(replace(setup, config=replace(setup.config, sampling=sampling)))
+            self._digest = model_digest(self._model, self._residence.digests)
+            if self._manifest:
+                self.swap(self.fetch_bundle())
+            self._resources = resources.pop_all()
+
+    def _load(self, setup: Setup) -> None:
+        self._model = LoadedModel(setup, self._residence)
+        if self._server.score_prompts:
+            try:
+                self._scorer = scoring_machine(setup, self._residence)
+            except RunError as error:
+                raise RunError(f"{error}; server.score_prompts=false needs less memory") from error
+
+    @property
+    def models(self) -> list[str]:
+        return list(model_names(self._name, list(self._model.setup.adapters.named)))
+
+    def prepare(self, request: Request) -> Job:
+        """The job keeps the adapters that it gets here, whatever is swapped in later."""
+        setup = self._model.setup
+        return self._intake.job(request, setup, model_names(self._name, list(setup.adapters.named)), self._digest)
+
+    @property
+    def can_swap(self) -> bool:
+        return bool(self._manifest)
+
+    def fetch_bundle(self) -> "Bundle":
+        assert self._swapper
+        assert self._manifest
+        return self._swapper.fetch(self._manifest)
+
+    def swap(self, bundle: "Bundle") -> None:
+        assert self._swapper
+        model_names(self._name, [adapter.name for adapter in bundle.adapters])
+        self._swapper.apply(bundle, self._model)
+        if self._scorer:
+            self._scorer.batcher.hold([])
+
+    @property
+    def _batchers(self) -> list[Batcher]:
+        return [self._model.batcher, *([self._scorer.batcher] if self._scorer else [])]
+
+    def _shares(self, job: Job) -> list[tuple[Batcher, list[Sample[Any]]]]:
+        return list(zip(self._batchers, ([*job.completions], [*job.scored]), strict=False))
+
+    def start(self, job: Job) -> None:
+        """After a failure, as when its adapters do not fit the device, nothing of it has started."""
+        with ExitStack() as started:
+            for batcher, samples in self._shares(job):
+                for sample in samples:
+                    batcher.add(sample)
+                    started.callback(batcher.drop, [sample])
+            started.pop_all()
+
+    def drop(self, job: Job) -> None:
+        for batcher, samples in self._shares(job):
+            batcher.drop(samples)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(batcher.is_busy for batcher in self._batchers)
+
+    def step(self, jobs: list[Job]) -> None:
+        """Generating and scoring take turns. After an error, `restart` must follow."""
+        for batcher in self._batchers:
+            if batcher.is_busy:
+                batcher.advance()
+        for batcher, samples in (share for job in jobs for share in self._shares(job)):
+            if failed := next((sample for sample in samples if sample.failure), None):
+                batcher.give_up(failed)
+
+    def restart(self) -> None:
+        """New plans and empty caches, over the same weights and adapters. Every job is gone."""
+        self._earlier = Counter(self.load.totals)
+        self._close_scorer()
+        self._model.batcher.stop("it has been replaced")
+        self._load(self._model.setup)
+
+    @property
+    def load(self) -> Load:
+        totals = self._earlier.copy()
+        for meter in (batcher.meter for batcher in self._batchers):
+            totals.update(meter.counts(), decode_steps=meter.decode_steps, decode_rows=meter.decode_rows)
+        each = [batcher.occupancy for batcher in self._batchers]
+        return Load(Occupancy(*map(sum, zip(*each, strict=True))), dict(totals))
+
+    def _close_scorer(self) -> None:
+        scorer, self._scorer = self._scorer, None
+        if scorer:
+            scorer.close()
+
+    def close(self) -> None:
+        self._resources.close()

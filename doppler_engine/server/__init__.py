@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API over runtime/serving/. It needs the `serve` extra."""

@@ -1,0 +1,119 @@
+"""From the body of an OpenAI request to a Request."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from doppler_engine.config.schema import find_faults, load_schema
+from doppler_engine.config.views import Sampling
+from doppler_engine.errors import did_you_mean
+from doppler_engine.runtime.records import Record
+from doppler_engine.runtime.serving.request import Request, RequestError, TooLongError, UnknownModelError
+from doppler_engine.server.errors import ApiError, invalid
+
+Body = dict[str, Any]
+
+_SAMPLING = [field.name for field in fields(Sampling)]
+_PARAMETER_OF_PART = {"samples": "n", "form": "response_format", "scores_prompts": "echo"}
+
+
+@dataclass(frozen=True)
+class Asked:
+    """A request, and how its reply is to look."""
+
+    request: Request
+    echoes: bool
+    has_logprobs: bool
+    has_usage_chunk: bool
+    parameters: dict[str, str]  # what this route calls the parts of a Request
+
+    def refusal(self, error: RequestError) -> ApiError:
+        name = (_PARAMETER_OF_PART | self.parameters).get(error.part, error.part)
+        if isinstance(error, UnknownModelError):
+            return ApiError(404, "model_not_found", str(error), name)
+        if isinstance(error, TooLongError):
+            return ApiError(400, "context_length_exceeded", f"{name}: {error}", name)
+        return invalid(name, str(error))
+
+
+def read_chat(raw: bytes) -> Asked:
+    body = _checked(raw, "request.chat.json")
+    parameters = {"records": "messages"}
+    if "max_completion_tokens" in body:
+        if body.setdefault("max_tokens", body["max_completion_tokens"]) != body["max_completion_tokens"]:
+            raise invalid("max_tokens", "contradicts max_completion_tokens; give one of them")
+        parameters["max_tokens"] = "max_completion_tokens"
+    if "top_logprobs" in body and not body.get("logprobs"):
+        raise invalid("top_logprobs", "needs `logprobs: true`")
+    return _asked(body, [{"messages": body["messages"]}], body.get("logprobs", False), parameters)
+
+
+def read_completion(raw: bytes) -> Asked:
+    body = _checked(raw, "request.completion.json")
+    if body.get("max_tokens") == 0 and not body.get("echo"):
+        raise invalid("max_tokens", "can be 0 only with `echo`")
+    if "logprobs" in body:
+        body["top_logprobs"] = body["logprobs"]
+    given = body["prompt"]
+    prompts = given if isinstance(given, list) and isinstance(given[0], str | list) else [given]
+    records: list[Record] = [{"token_ids" if isinstance(each, list) else "prompt": each} for each in prompts]
+    return _asked(body, records, "logprobs" in body, {"records": "prompt", "top_logprobs": "logprobs"})
+
+
+def _asked(body: Body, records: list[Record], has_logprobs: bool, parameters: dict[str, str]) -> Asked:
+    streams, echoes = body.get("stream", False), body.get("echo", False)
+    if "stream_options" in body and not streams:
+        raise invalid("stream_options", "needs `stream: true`")
+    if isinstance(body.get("stop"), str):
+        body["stop"] = [body["stop"]]
+    request = Request(
+        model=body.get("model"),
+        records=records,
+        samples=int(body["n"]) if "n" in body else None,  # JSON Schema takes 2.0 for an integer
+        seed=int(body["seed"]) if "seed" in body else None,
+        sampling={name: body[name] for name in _SAMPLING if name in body},
+        form=_form(body["response_format"]) if "response_format" in body else None,
+        scores_prompts=echoes and has_logprobs,
+        streams=streams,
+    )
+    has_usage_chunk = body.get("stream_options", {}).get("include_usage", False)
+    return Asked(request, echoes, has_logprobs, has_usage_chunk, parameters)
+
+
+def _form(given: Body) -> dict[str, Any] | Literal["text"]:
+    if (given["type"] == "json_schema") != ("json_schema" in given):
+        raise invalid("response_format.json_schema", "goes with the type json_schema, and only with that")
+    if given["type"] == "text":
+        return "text"
+    return given["json_schema"]["schema"] if "json_schema" in given else {"type": "object"}
+
+
+def _checked(raw: bytes, schema: str) -> Body:
+    try:
+        if not isinstance(parsed := json.loads(raw), dict):
+            raise ValueError("it is not an object")
+        body: Body = _without_nulls(parsed)
+        faults = find_faults(body, schema)
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ApiError(400, "invalid_json", f"the body cannot be read as a JSON object: {reason}") from error
+    known = load_schema(schema)["properties"]
+    if unknown := [name for name in body if name not in known]:
+        name = unknown[0]
+        advice = did_you_mean(name, known) or f"; the parameters are {', '.join(known)}"
+        raise ApiError(400, "unsupported_parameter", f"{name}: is not implemented{advice}", name)
+    if faults:
+        raise ApiError(
+            400, "invalid_value", "; ".join(f"{key}: {problem}" for key, problem in faults[:8]), faults[0].key
+        )
+    return body
+
+
+def _without_nulls(node: Any) -> Any:
+    """Clients write null for what they leave out, also in a message that they send back. In a schema it is a value."""
+    if isinstance(node, list):
+        return [_without_nulls(item) if isinstance(item, dict) else item for item in node]
+    if not isinstance(node, dict):
+        return node
+    kept = {key: value for key, value in node.items() if value is not None}
+    return {key: value if key in ("schema", "tool_calls") else _without_nulls(value) for key, value in kept.items()}
