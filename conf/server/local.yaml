@@ -6,6 +6,7 @@ max_body_bytes: 1048576
 max_queue: 128
 max_choices: 128
 max_top_logprobs: 20
+max_schema_chars: 32768
 score_prompts: true
 response_format:
   max_whitespace: 8

@@ -32,7 +32,7 @@ class Chat:
     def run(self) -> bool:
         """At a terminal, a mistake can be put right. Piped input goes on too, but then the command fails."""
         is_terminal, is_flawless = sys.stdin.isatty(), True
-        for line in _typed_lines() if is_terminal else (line.removesuffix("\n") for line in sys.stdin):
+        for line in _typed_lines() if is_terminal else _piped_lines():
             try:
                 if line.strip() == "/exit":
                     break
@@ -94,6 +94,11 @@ class Chat:
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def _piped_lines() -> Iterator[str]:
+    """Bytes that are not UTF-8 get through, to be refused with their line."""
+    return (line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") for line in sys.stdin.buffer)
 
 
 def _typed_lines() -> Iterator[str]:

@@ -22,6 +22,7 @@ class Server:
     max_queue: int
     max_choices: int
     max_top_logprobs: int
+    max_schema_chars: int
     score_prompts: bool
     response_format: ResponseFormat
     stall_seconds: float

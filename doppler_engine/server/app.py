@@ -75,7 +75,7 @@ class Api:
         if job.streams:
             return _EventStream(self._events(request, job, reply))
         async with aclosing(self._updates(job)) as news:
-            updates = [update async for update in news]
+            updates = [update async for step in news for update in step]
         return await asyncio.to_thread(lambda: json_response(reply.whole(updates)))
 
     def _prepare(self, read: Callable[[bytes], Asked], body: bytes) -> tuple[Asked, Job]:
@@ -85,7 +85,8 @@ class Api:
         except RequestError as error:
             raise asked.refusal(error) from error
 
-    async def _updates(self, job: Job) -> AsyncGenerator[Update]:
+    async def _updates(self, job: Job) -> AsyncGenerator[list[Update]]:
+        """Those of one step come together."""
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update] | DopplerError]()
 
         def hear(news: list[Update] | DopplerError) -> None:
@@ -98,9 +99,9 @@ class Api:
             while unfinished:
                 if isinstance(news := await inbox.get(), DopplerError):
                     raise news
-                for update in news:
-                    unfinished -= update.is_last
-                    yield update
+                unfinished -= sum(update.is_last for update in news)
+                yield news
+                await asyncio.sleep(0)  # with a backlog, nothing else here would give other requests a turn
         finally:
             self._worker.cancel(job)
 
@@ -108,12 +109,13 @@ class Api:
         queued: float | None = time.perf_counter()
         try:
             async with aclosing(self._updates(job)) as news:
-                async for update in news:
+                async for step in news:
                     if queued:
                         self._metrics.first_chunk_seconds.observe(time.perf_counter() - queued)
                         queued = None
-                    is_long = bool(update.prompt_scores)
-                    yield _event(await asyncio.to_thread(reply.chunk, update) if is_long else reply.chunk(update))
+                    chunks = (_event(reply.chunk(update)) for update in step)
+                    is_long = any(update.prompt_scores for update in step)
+                    yield await asyncio.to_thread("".join, chunks) if is_long else "".join(chunks)
         except Exception as error:  # the status has gone out, so the error is an event, as with OpenAI
             failure = ApiError.of(error)
             request.state.failed_with = failure.status

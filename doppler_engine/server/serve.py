@@ -95,4 +95,7 @@ def _listen(settings: Server) -> socket.socket:
         raise refuse(key, f"cannot listen on {settings.host}, port {settings.port}: {reason}") from error
     # Connections inherit this. Without it, each small chunk would wait for the last one's acknowledgement.
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a client that never reads would keep its connection and its reply
+        milliseconds = min(math.ceil(1000 * settings.stall_seconds), 2**31 - 1)
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
     return listening

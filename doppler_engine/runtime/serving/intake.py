@@ -1,5 +1,6 @@
 """From a request to a job. It touches no device, so it may run on any thread while the engine steps."""
 
+import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 from doppler_engine.config.server_views import Server
 from doppler_engine.config.tree import to_tree, to_view
 from doppler_engine.config.views import CompletionTask, Sampling, StructuredTask
-from doppler_engine.errors import ConfigError, InputError, did_you_mean
+from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.runtime.constrained import ConstrainedCompletion
 from doppler_engine.runtime.constraint import Constraint, constraint_of
 from doppler_engine.runtime.prompts import Prompt, PromptTooLongError, prepare_prompt
@@ -32,6 +33,12 @@ class Intake:
         self._server = server
         self._task = replace(task, chat=False, match=None)
         self._configured = constraint_of(setup, task) if isinstance(task, StructuredTask) else None
+        if server.response_format.reasoning:
+            try:
+                self._compiled({})  # so that an end which the model cannot write is not left for a client to find
+            except ConfigError as error:
+                faults = (Fault(key.replace("task.", "server.response_format."), why) for key, why in error.faults)
+                raise ConfigError(faults) from error
 
     def job(self, request: Request, current: Setup, models: dict[str, list[str]], digest: bytes) -> Job:
         """`current` has the adapters that `models` names."""
@@ -93,20 +100,27 @@ class Intake:
         return prompt
 
     def _constraint(self, request: Request) -> Constraint | None:
-        if request.form is None:
-            constraint = self._configured
+        if isinstance(schema := request.form, dict):  # and so never a text, which a task takes for a path
+            size, most = (
+                len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))),
+                self._server.max_schema_chars,
+            )
+            if size > most:
+                raise RequestError(
+                    "form", f"the schema has {size} characters, more than server.max_schema_chars={most}"
+                )
+            with _blaming("form"):
+                constraint: Constraint | None = self._compiled(schema)
         else:
-            constraint = None if request.form == "text" else self._compiled(request.form)
+            constraint = None if request.form == "text" else self._configured
         if constraint and request.sampling.get("stop"):
             raise RequestError("stop", "cannot go with a structured output, which it would end half-way")
         return constraint
 
     def _compiled(self, schema: dict[str, Any]) -> Constraint:
-        assert isinstance(schema, dict), "a task takes a text for the path of a file"
         common = {field.name: getattr(self._task, field.name) for field in fields(CompletionTask)}
         settings: dict[str, Any] = common | vars(self._server.response_format) | {"name": "structured"}
-        with _blaming("form"):
-            return constraint_of(self._setup, StructuredTask(**settings, schema=schema, regex=None, choices=None))
+        return constraint_of(self._setup, StructuredTask(**settings, schema=schema, regex=None, choices=None))
 
 
 def _completion(setup: Setup, prompt: Prompt, index: int, constraint: Constraint | None) -> Completion | None:
