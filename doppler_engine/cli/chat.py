@@ -9,9 +9,9 @@ from pathlib import Path
 from types import FrameType
 
 from doppler_engine.errors import InputError, RunError, did_you_mean
-from doppler_engine.experiments.files import write_text
 from doppler_engine.runtime.conversation import Conversation, Turn
 from doppler_engine.runtime.results import StructuredResult
+from doppler_engine.storage import write_text
 
 _COMMANDS = {
     "/system": "TEXT   set the system message; without a text, remove it",

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from doppler_engine.config import views
+from doppler_engine.config.energy_views import EnergyTask
 from doppler_engine.config.server_views import Server
 from doppler_engine.config.train_views import TrainTask
+from doppler_engine.config.tune_views import TuneTask
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,7 @@ class InferenceConfig:
 
     schema_version: int
     seed: int
-    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask
+    task: views.GenerateTask | views.StructuredTask | views.ScoreTask | views.BenchTask | TuneTask
     model: views.Model
     adapters: tuple[views.AdapterUse, ...]
     backend: views.Backend
@@ -43,4 +45,17 @@ class TrainConfig:
     output: views.Output
 
 
-Config = InferenceConfig | TrainConfig
+@dataclass(frozen=True)
+class EnergyConfig:
+    schema_version: int
+    seed: int
+    task: EnergyTask
+    backend: views.Backend
+    output: views.Output
+
+    @property
+    def kernels(self) -> None:
+        """Its kernels have one form, and need no optional feature."""
+
+
+Config = InferenceConfig | TrainConfig | EnergyConfig
