@@ -87,6 +87,8 @@ def test_echoed_text_has_its_offsets_and_a_stop_token_has_an_entry(server):
     assert choice["logprobs"]["text_offset"] == [0, 0, 1, 1, 2, 3]
     streamed, _ = events(server.send("POST", COMPLETIONS, asked | {"stream": True})[1])
     assert json.loads(streamed)["choices"] == [choice]
+    odd = server.complete(prompt=[0, 255, 276], echo=True, max_tokens=0, logprobs=0)["choices"][0]
+    assert odd["logprobs"]["tokens"] == ["\0", r"bytes:\xff", ""]  # the last only pads the head
     assert server.complete(prompt="aé!", echo=True, max_tokens=0)["choices"][0]["text"] == "aé!"
 
 

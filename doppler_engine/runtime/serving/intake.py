@@ -33,10 +33,11 @@ class Intake:
         self._server = server
         self._task = replace(task, chat=False, match=None)
         self._configured = constraint_of(setup, task) if isinstance(task, StructuredTask) else None
-        if server.response_format.reasoning:
-            try:
-                self._compiled({})  # so that an end which the model cannot write is not left for a client to find
-            except ConfigError as error:
+        try:
+            self._compiled({})  # reads the vocabulary now, or the first requests with a schema would each read it
+        except ConfigError as error:
+            # Where no grammar can work, plain requests still do, and one with a schema is told why.
+            if server.response_format.reasoning:
                 faults = (Fault(key.replace("task.", "server.response_format."), why) for key, why in error.faults)
                 raise ConfigError(faults) from error
 
