@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from doppler_engine.config.energy_checks import ENERGY_CHECKS
+from doppler_engine.config.network_checks import NETWORK_CHECKS
 from doppler_engine.config.tree import Tree, get_at
 from doppler_engine.errors import Fault
 
@@ -50,6 +51,7 @@ def cross_faults(tree: Tree, known: list[Fault]) -> list[Fault]:
         _probes_are_usable,
         _open_server_has_a_key,
         _server_allows_the_config,
+        *NETWORK_CHECKS,
     ):
         try:
             faults.extend(check(_Fields(tree, known + faults)))

@@ -9,16 +9,23 @@ from doppler_engine.runtime.setup import prepare
 from doppler_engine.tasks.bench import Bench
 from doppler_engine.tasks.energy.problems import energy_task
 from doppler_engine.tasks.energy.results import ENERGY_OUTCOMES
+from doppler_engine.tasks.evolve.results import Individual
+from doppler_engine.tasks.evolve.task import Evolve
 from doppler_engine.tasks.generate import Generate
+from doppler_engine.tasks.network.results import NetworkResult, NetworkScore
+from doppler_engine.tasks.network.task import RunNetwork
 from doppler_engine.tasks.score import ScoreTexts
 from doppler_engine.tasks.task import Task
 from doppler_engine.tasks.train.task import Train
 from doppler_engine.tasks.tune.task import Tune
 
 OUTCOMES: tuple[type[Outcome], ...] = (Result, StructuredResult, Score, TrainingStep, Trial, *ENERGY_OUTCOMES)
+OUTCOMES += (NetworkResult, NetworkScore, Individual)
 
 
 def make_task(config: Config, residence: Residence) -> Task:
+    if config.task.name not in ("network", "evolve"):
+        residence.guests(0)
     if isinstance(config, TrainConfig):
         return Train(config, residence)
     if isinstance(config, EnergyConfig):
@@ -27,10 +34,15 @@ def make_task(config: Config, residence: Residence) -> Task:
         raise refuse("hot_swap", "is for an Engine or a server; a run lists what it uses in `adapters`")
     if config.server:
         raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
+    if config.task.name == "network":
+        return RunNetwork(config, config.task, residence)
+    if config.task.name == "evolve":
+        return Evolve(config, config.task, residence)
     setup = prepare(config, residence)
     settings = setup.config.task
     if isinstance(settings, CompletionTask):
         return Generate(setup, settings)
     if settings.name == "tune":
         return Tune(setup, settings)
+    assert settings.name in ("score", "bench")
     return ScoreTexts(setup, settings) if settings.name == "score" else Bench(setup, settings)
