@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from doppler_engine.config import views
 from doppler_engine.config.energy_views import EnergyTask
 from doppler_engine.config.network_views import EvolveTask, NetworkTask
+from doppler_engine.config.server_views import Server
 from doppler_engine.config.train_views import TrainTask
 from doppler_engine.config.tune_views import TuneTask
 
@@ -35,6 +36,7 @@ class InferenceConfig:
     diagnostics: views.Diagnostics
     output: views.Output
     hot_swap: views.HotSwap | None
+    server: Server | None
 
     @property
     def reference(self) -> str | None:

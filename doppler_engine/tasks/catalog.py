@@ -32,6 +32,8 @@ def make_task(config: Config, residence: Residence) -> Task:
         return energy_task(config, residence)
     if config.hot_swap:
         raise refuse("hot_swap", "is for an Engine or a server; a run lists what it uses in `adapters`")
+    if config.server:
+        raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
     if config.task.name == "network":
         return RunNetwork(config, config.task, residence)
     if config.task.name == "evolve":
