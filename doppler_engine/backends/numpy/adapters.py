@@ -6,7 +6,7 @@ from itertools import accumulate
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.numpy.tiling import Tiling, alike_rows, times_tiles
+from doppler_engine.backends.numpy.tiling import Tiling, alike_rows, by_tiles
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
@@ -25,9 +25,7 @@ class HeldAdaptation:
                 if (matrices := adaptation.matrices(part.site))
             ]
         matrices_held = [matrix for updates in self.updates.values() for _, *both in updates for matrix in both]
-        self.tile_rows = alike_rows(
-            {(len(matrix), matrix.shape[1]) for matrix in matrices_held}, tile_tokens, times_tiles
-        )
+        self.tile_rows = alike_rows({(len(matrix), matrix.shape[1]) for matrix in matrices_held}, tile_tokens, by_tiles)
         self.bytes = sum(matrix.nbytes for matrix in matrices_held)
 
 
@@ -45,7 +43,7 @@ class AdaptedTokens:
         own = self._tiling.scatter(x[self._tokens]) if self._tiling else x[self._tokens, :, None]
         for outputs, a, b in updates:
             if self._tiling:
-                y[self._tokens, outputs] += self._tiling.gather(times_tiles(b, times_tiles(a, own).copy()))
+                y[self._tokens, outputs] += self._tiling.gather(self._tiling.times(b, self._tiling.times(a, own)))
             else:
                 y[self._tokens, outputs] += (b @ (a @ own))[:, :, 0]
 

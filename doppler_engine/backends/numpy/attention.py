@@ -19,6 +19,8 @@ from doppler_engine.graph.ops import Attend
 _KEYS, _VALUES = 0, 1
 _WORTH_A_THREAD = 50_000  # cached numbers; with fewer, two threads mostly wait for the GIL
 _KEY_BLOCK = 16
+_QUERY_TILE = 16
+_GROUP_SCORES = 200_000  # of the heads that are worked on together, so that they stay in a core's cache
 _GROUP_KEYS = 1024  # so that a group's keys and values stay in a core's cache
 
 
@@ -108,13 +110,13 @@ class Attention:
             work(_VALUES)
         return np.asarray(weights[0] @ wide[_VALUES].swapaxes(1, 2))
 
-    def of_prompt(self, queries: Floats, step: Step, tile: int) -> Floats:
+    def of_prompt(self, queries: Floats, step: Step) -> Floats:
         """Queries go in tiles at fixed positions, each against all keys that any place in the tile can see."""
         grouped = queries.reshape(len(queries), self._head_shape[0], -1, self._head_shape[1])
         out = np.empty_like(grouped)
         for start, stop in step.spans():
             page_tables = step.page_tables[step.sequences[start]]
-            out[start:stop] = self._of_span(grouped[start:stop], int(step.positions[start]), page_tables, tile)
+            out[start:stop] = self._of_span(grouped[start:stop], int(step.positions[start]), page_tables)
         return out.reshape(queries.shape)
 
     def _read_span(self, store: Store, page_tables: Ints, wanted: range, reach: range) -> Floats:
@@ -125,8 +127,8 @@ class Attention:
             half.read(slots, out[start : start + len(slots)])
         return wide.swapaxes(1, 2)
 
-    def _of_span(self, queries: Floats, first: int, page_tables: Ints, tile: int) -> Floats:
-        count, heads, group, head_dim = queries.shape
+    def _of_span(self, queries: Floats, first: int, page_tables: Ints) -> Floats:
+        (count, heads, group, head_dim), tile = queries.shape, _QUERY_TILE
         skipped, origin = first % tile, first - first % tile
         padded = np.zeros((heads, round_up(skipped + count, tile), group, head_dim), np.float32)
         padded[:, skipped : skipped + count] = queries.transpose(1, 0, 2, 3)
@@ -140,7 +142,7 @@ class Attention:
             )
             tiers.append((store.tier, reach.start, self._read_span(store, page_tables, wanted, reach)))
 
-        def work(job: tuple[int, int]) -> None:
+        def work(job: tuple[int, slice]) -> None:
             index, head = job
             start, scores, values = origin + index * tile, [], []
             for tier, oldest, stored in tiers:
@@ -150,10 +152,12 @@ class Attention:
                         _masked(self._scores(tiles[head, index], both[_KEYS]), tier, start + places, seen, tile)
                     )
                     values.append(both[_VALUES])
-            sinks = None if self._sinks is None else np.tile(self._sinks[head], (tile, 1))
-            tiles[head, index] = _softmax(_joined(scores, 1), sinks) @ _joined(values, 0)
+            sinks = None if self._sinks is None else np.tile(self._sinks[head], (1, tile, 1))
+            tiles[head, index] = _softmax(_joined(scores, 2), sinks) @ _joined(values, 1)
 
-        self._workers.each(list(product(reversed(range(tiles.shape[1])), range(heads))), work)
+        together = max(1, _GROUP_SCORES // (tile * group * (first + count)))
+        head_groups = [slice(*each) for each in row_ranges(0, heads, together)]
+        self._workers.each(list(product(reversed(range(tiles.shape[1])), head_groups)), work)
         return padded[:, skipped : skipped + count].transpose(1, 0, 2, 3)
 
     def _scores(self, queries: Floats, keys: Floats) -> Floats:
@@ -168,9 +172,9 @@ def _joined(parts: list[Floats], axis: int) -> Floats:
 def _masked(scores: Floats, tier: Tier, positions: Ints, seen: range, tile: int) -> Floats:
     """Only a tile's worth of keys at either end can be too young or too old for one of its queries."""
     keys = np.arange(seen.start, seen.stop)
-    np.copyto(scores[:, -tile:], -np.inf, where=keys[-tile:] > positions - tier.youngest)
+    np.copyto(scores[..., -tile:], -np.inf, where=keys[-tile:] > positions - tier.youngest)
     if tier.window:
-        np.copyto(scores[:, :tile], -np.inf, where=keys[:tile] <= positions - tier.window)
+        np.copyto(scores[..., :tile], -np.inf, where=keys[:tile] <= positions - tier.window)
     return scores
 
 

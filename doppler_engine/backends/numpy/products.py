@@ -1,19 +1,22 @@
 """Matrix products whose bits do not depend on the batch: BLAS only ever sees the same shapes."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import Tensor, row_ranges
-from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, blocks_times_tiles, times_tiles
+from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, at_once, by_blocks, by_tiles, is_same_at_once
 from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.config.views import NumpyKernels, decided
+from doppler_engine.config.views import NumpyKernels
 
 _GIL_RELEASE_OUTPUTS = 500
+_TOKENS_STEP = 16  # so that few shapes need probing
 
 
+@cache
 def bands(length: int, least: int) -> list[slice]:
     """An even number of equal ones, which keeps two threads equally busy."""
     height = round_up(ceil_div(length, round_up(least, 2)), BLOCK_ROWS)
@@ -33,10 +36,8 @@ class Matrix:
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
             first += tensor.shape[0]
         self.row_bands = bands(len(self.rows), ceil_div(self.rows.nbytes, kernels.row_band_bytes))
-        # Fewer rows would not release the GIL.
-        least = round_up(_GIL_RELEASE_OUTPUTS // decided(kernels.row_tile) + 1, BLOCK_ROWS)
-        self._block_bands = bands(len(self._whole_blocks), max(1, min(len(self.row_bands), height // least // 2 * 2)))
         self.tile_bands = bands(len(self.rows), ceil_div(len(self.rows), kernels.tile_rows))
+        self.tile_shapes = {(len(self.rows[band]), self.rows.shape[1]) for band in self.tile_bands}
 
     def times_rows(self, x: Floats, workers: Workers) -> Floats:
         """A matrix-vector product for each band and token. A band stays in cache while the tokens pass."""
@@ -55,23 +56,21 @@ class Matrix:
 
     def times_row_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
         tiles, weights = tiling.scatter(x), self._whole_blocks
-        out = np.empty((*tiles.shape[:2], len(weights)), np.float32)
-
-        def work(band: slice) -> None:
-            out[:, :, band] = blocks_times_tiles(weights[band], tiles)
-
-        workers.each(self._block_bands, work)
+        out = np.empty((len(tiles), len(weights)), np.float32)
+        workers.each(
+            bands(len(weights), workers.threads),
+            lambda band: by_blocks(weights[band], tiles, tiling.size, out[:, band]),
+        )
         return tiling.gather(out)[:, : len(self.rows)]
 
     def times_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
-        tiles = tiling.scatter(x)
-        out = np.empty((len(x), len(self.rows)), np.float32)
-
-        def work(band: slice) -> None:
-            out[:, band] = tiling.gather(times_tiles(self.rows[band], tiles))
-
-        workers.each(self.tile_bands, work)
-        return out
+        tiles, product = tiling.scatter(x), by_tiles
+        tokens = min(len(tiles), round_up(len(x), _TOKENS_STEP))
+        if tiling.is_in_order and all(is_same_at_once(*shape, tiling.size, tokens) for shape in self.tile_shapes):
+            tiles, product = tiles[:tokens], at_once
+        out = np.empty((len(tiles), len(self.rows)), np.float32)
+        workers.each(self.tile_bands, lambda band: product(self.rows[band], tiles, tiling.size, out[:, band]))
+        return tiling.gather(out)
 
 
 class Matrices:

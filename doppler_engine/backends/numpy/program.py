@@ -1,11 +1,13 @@
 """A graph as a list of functions, with the caches and states that they use."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.numpy import rowwise
@@ -15,7 +17,7 @@ from doppler_engine.backends.numpy.cache import Store, write_tiers
 from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts
 from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
 from doppler_engine.backends.numpy.rotation import Turns
-from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, alike_rows, blocks_times_tiles, times_tiles
+from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, alike_rows, by_blocks, by_tiles
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.step import Step
 from doppler_engine.config.views import decided
@@ -64,6 +66,12 @@ class Frame:
 Compute = Callable[[Frame], Floats]
 
 
+def _stacked_weights(graph: Graph) -> list[tuple[Tensor, ...]]:
+    """The largest first, so that the threads that load them finish together."""
+    stacks = {tuple(part.weight for part in stack): None for op in graph.each(ops.Product) for stack in op.stacks}
+    return sorted(stacks, key=lambda tensors: -sum(math.prod(tensor.shape) for tensor in tensors))
+
+
 class Program:
     def __init__(self, graph: Graph, capacity: Capacity, matrices: Matrices, workers: Workers) -> None:
         self._matrices = matrices
@@ -75,14 +83,15 @@ class Program:
         self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self._share_read: dict[Matrix, float] = {}
         self._tiled_shapes: set[tuple[int, int]] = set()
+        workers.each(_stacked_weights(graph), lambda tensors: matrices.of(*tensors))
         self.steps = [(op, self._compile(op)) for op in graph.ops]
         with workers.single_threaded_blas():
             self.tile_rows: dict[TokenClass, list[Ints]] = {
-                "prompt": alike_rows(self._tiled_shapes, matrices.kernels.tile_tokens, times_tiles)
+                "prompt": alike_rows(self._tiled_shapes, matrices.kernels.tile_tokens, by_tiles)
             }
             if (row_tile := decided(matrices.kernels.row_tile)) > 1:
                 blocks = {(BLOCK_ROWS, op.x.width) for op in graph.each(ops.Product)}
-                self.tile_rows["generated"] = alike_rows(blocks, row_tile, blocks_times_tiles)
+                self.tile_rows["generated"] = alike_rows(blocks, row_tile, by_blocks)
 
     def stores(self) -> list[Store]:
         return [store for tiers in self._stores.values() for store in tiers]
@@ -107,17 +116,17 @@ class Program:
                 return lambda frame: table.rows[frame.step.positions if op.by_position else frame.token_ids] * op.scale
             case ops.Normalize():
                 normalize = rowwise.normalizer(op.norm)
-                return lambda frame: normalize(frame[op.x])
+                return lambda frame: self._by_tokens(op, normalize, frame[op.x])
             case ops.Product():
                 matrices = [self._matrices.of(*(part.weight for part in stack)) for stack in op.stacks]
                 self._share_read |= dict.fromkeys(matrices, op.out.depth / len(matrices))
                 if op.x.axis == "tokens" and not op.choices:
-                    self._tiled_shapes |= {matrices[0].rows[band].shape for band in matrices[0].tile_bands}
+                    self._tiled_shapes |= matrices[0].tile_shapes
                 return partial(self._product, op, matrices, stacked_bias(op.stacks))
             case ops.Activate():
                 return lambda frame: rowwise.activate(frame[op.x], op.function)
             case ops.Gate():
-                return lambda frame: rowwise.gate(frame[op.x], op.function)
+                return lambda frame: self._by_tokens(op, partial(rowwise.gate, function=op.function), frame[op.x])
             case ops.Add():
                 return lambda frame: frame[op.residual] + (frame[op.x] if op.scale == 1 else frame[op.x] * op.scale)
             case ops.SelectOutputs():
@@ -147,6 +156,9 @@ class Program:
                 return lambda frame: self._note(op, frame, rowwise.not_finite(frame[op.x]))
         raise NotImplementedError(type(op).__name__)
 
+    def _by_tokens(self, op: ops.Op, compute: Callable[[Floats], Floats], x: Floats) -> Floats:
+        return self._workers.by_rows(compute, self._matrices.kernels.tile_tokens, op.out.width, x)
+
     def _note(self, op: ops.Op, frame: Frame, out: Floats) -> Floats:
         place = self._ledger[op.out]
         frame.ledger[frame.step.outputs if op.out.axis == "outputs" else slice(None), place] = out[
@@ -173,23 +185,27 @@ class Program:
         self, op: ops.RotateAndStore, norms: list[Callable[[Floats], Floats]], frame: Frame
     ) -> Floats:
         x, cache = frame[op.x], op.cache
-        heads = x[:, : op.out.width + cache.heads * cache.head_dim].reshape(len(x), -1, cache.head_dim).copy()
-        queries, keys, values = (
-            heads[:, : -2 * cache.heads],
-            heads[:, -2 * cache.heads : -cache.heads],
-            heads[:, -cache.heads :],
-        )
-        for normalize, part in zip(norms, (queries, keys), strict=False):
-            part[...] = normalize(part)
-        if op.rotation:
-            frame.turns.rotate(heads[:, : -cache.heads], op.rotation, backwards=False)
-        write_tiers(self._stores[cache], frame.cache_slots, (keys, values))
-        return heads[:, : -cache.heads].reshape(len(x), -1)
+        out, size = np.empty((len(x), op.out.width), np.float32), self._matrices.kernels.tile_tokens
+
+        def work(first: int) -> None:
+            own = slice(first, first + size)
+            heads = x[own, : op.out.width + cache.heads * cache.head_dim].reshape(len(x[own]), -1, cache.head_dim)
+            turned, values = heads[:, : -cache.heads], heads[:, -cache.heads :]
+            if norms:
+                parts = zip(norms, np.split(turned, [-cache.heads], axis=1), strict=True)
+                turned = np.concatenate([normalize(part) for normalize, part in parts], axis=1)
+            if op.rotation:
+                turned = frame.turns.turned(turned, op.rotation, own, backwards=False)
+            out[own] = turned.reshape(len(turned), -1)
+            write_tiers(self._stores[cache], frame.cache_slots[own], (turned[:, -cache.heads :], values))
+
+        self._workers.each(range(0, len(x), size), work)
+        return out
 
     def _attend(self, op: ops.Attend, attention: Attention, frame: Frame) -> Floats:
         queries = frame[op.rotated][:, : op.out.width] * np.float32(op.scale)
         if frame.tiling:
-            out = attention.of_prompt(queries, frame.step, frame.tiling.size)
+            out = attention.of_prompt(queries, frame.step)
         else:
             out = attention.of_generated(queries, frame.token_slots)
         return rowwise.times_sigmoid(out, frame[op.gate]) if op.gate else out

@@ -11,18 +11,24 @@ class Turns:
 
     def __init__(self, positions: Ints) -> None:
         self._positions = positions
-        self._factors: dict[Rotation, tuple[Floats, Floats]] = {}
+        self._factors: dict[Rotation, tuple[Floats, Floats, Ints]] = {}
 
-    def rotate(self, heads: Floats, rotation: Rotation, *, backwards: bool) -> None:
-        """In place, on [token, head, element]."""
+    def turned(self, heads: Floats, rotation: Rotation, tokens: slice, *, backwards: bool) -> Floats:
+        """`heads` is [token, head, element], for those of the tokens."""
         if rotation not in self._factors:
-            cos, sin = rotation.table[self._positions, None].transpose(3, 0, 1, 2)
-            self._factors[rotation] = np.stack([cos, cos], axis=2), np.stack([-sin, sin], axis=2)
-        own, swapped = self._factors[rotation]
-        turned, rows = heads[..., : 2 * rotation.pairs], heads.shape[:2]
-        halves = (
-            turned.reshape(*rows, -1, 2).swapaxes(2, 3) if rotation.is_interleaved else turned.reshape(*rows, 2, -1)
-        )
-        crossed = halves[:, :, ::-1] * (-swapped if backwards else swapped)
-        halves *= own
-        halves += crossed
+            self._factors[rotation] = self._look_up(rotation, heads.shape[2])
+        own, crossed, partners = self._factors[rotation]
+        out = heads.take(partners, axis=2)
+        out *= -crossed[tokens] if backwards else crossed[tokens]
+        out += heads * own[tokens]
+        return out
+
+    def _look_up(self, rotation: Rotation, width: int) -> tuple[Floats, Floats, Ints]:
+        """What multiplies each element and its partner, and that partner."""
+        first, second = rotation.pair_order(width)[: 2 * rotation.pairs].reshape(-1, 2).T
+        cos, sin = rotation.table[self._positions, None].transpose(3, 0, 1, 2)
+        own, partners = np.ones((len(self._positions), 1, width), np.float32), np.arange(width)
+        crossed = np.zeros_like(own)
+        own[..., first], crossed[..., first], partners[first] = cos, -sin, second
+        own[..., second], crossed[..., second], partners[second] = cos, sin, first
+        return own, crossed, partners

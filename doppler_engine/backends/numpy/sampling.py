@@ -44,16 +44,16 @@ class SequenceSampler:
     def _gumbel_max(self, logits: Floats, position: int) -> int:
         sampler = self._sampler
         scores = np.maximum(logits - logits.max(), -MAX_LOGIT_GAP) * np.float32(sampler.inverse_temperature)
-        kept = np.arange(len(logits))
-        if top_k := sampler.top_k(len(logits)):
-            kept = kept[logits >= np.partition(logits, -top_k)[-top_k]]
-        if top_p := sampler.top_p:
-            weights = np.exp(scores)
-            masses = np.rint(weights[kept] * (MASS_UNITS / weights.sum())).astype(np.int64)
-            kept = kept[logits[kept] >= _threshold(logits[kept], masses, top_p)]
         # Noise is the costly part, and cannot lift a token that lies too far behind the best.
         hopeless = gumbel(sampler.key, position, np.array([logits.argmax()], np.uint32))[0] - MAX_NOISE
-        kept = kept[scores[kept] >= max(sampler.score_floor, float(hopeless))]
+        lowest = np.float32(-np.inf)
+        if top_k := sampler.top_k(len(logits)):
+            lowest = np.partition(logits, -top_k)[-top_k]
+        if top_p := sampler.top_p:
+            weights, within = np.exp(scores), np.flatnonzero(logits >= lowest) if top_k else slice(None)
+            masses = np.rint(weights[within] * (MASS_UNITS / weights.sum())).astype(np.int64)
+            lowest = _threshold(logits[within], masses, top_p)
+        kept = np.flatnonzero((logits >= lowest) & (scores >= max(sampler.score_floor, float(hopeless))))
         return int(kept[(scores[kept] + gumbel(sampler.key, position, kept.astype(np.uint32))).argmax()])
 
 

@@ -12,6 +12,8 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from doppler_engine.arrays import Floats
+
 T = TypeVar("T")
 # BLAS's thread count belongs to the process, so steps of different engines take turns.
 _BLAS_IN_USE = threading.Lock()
@@ -30,6 +32,7 @@ class Workers:
     """A decode step forks and joins over a hundred times, so this is kept lighter than a pool of futures."""
 
     def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._helpers = threads - 1
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._blas = ThreadpoolController().select(user_api="blas")
@@ -43,6 +46,9 @@ class Workers:
 
     def each(self, items: Sequence[T], work: Callable[[T], None]) -> None:
         """Call `work` on every item. Threads, this one among them, take the next item as they come free."""
+        if len(items) == 1:
+            work(items[0])
+            return
         remaining = deque(items)
         reports: SimpleQueue[int | Exception] = SimpleQueue()
 
@@ -69,6 +75,18 @@ class Workers:
             if isinstance(report := reports.get(), Exception):
                 raise report
             unfinished -= report
+
+    def by_rows(self, compute: Callable[..., Floats], size: int, width: int, *inputs: Floats) -> Floats:
+        """`size` rows at a time, so that intermediate results stay in cache."""
+        if len(inputs[0]) <= size:
+            return compute(*inputs)
+        out = np.empty((len(inputs[0]), width), np.float32)
+
+        def work(first: int) -> None:
+            out[first : first + size] = compute(*(rows[first : first + size] for rows in inputs))
+
+        self.each(range(0, len(out), size), work)
+        return out
 
     def close(self) -> None:
         for _ in range(self._helpers):

@@ -22,7 +22,7 @@ def _normed_heads(x: Floats, heads: Heads) -> list[Floats]:
 
 def _rotate(x: Floats, turning: Turning, turns: Turns, backwards: bool) -> None:
     heads = x.reshape(len(x), -1, turning.heads.width)[:, : -turning.heads.keys]
-    turns.rotate(heads, turning.rotation, backwards=backwards)
+    heads[...] = turns.turned(heads, turning.rotation, slice(None), backwards=backwards)
 
 
 def turn(x: Floats, turning: Turning, turns: Turns) -> Floats:

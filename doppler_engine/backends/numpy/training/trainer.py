@@ -140,14 +140,7 @@ class NumpyTrainer(Trainer):
         raise NotImplementedError(type(op).__name__)
 
     def _by_blocks(self, op: ops.Op, compute: Callable[..., Floats], *inputs: Floats) -> Floats:
-        """A few tokens at a time, so that intermediate results stay in cache."""
-        out, size = np.empty((len(inputs[0]), op.out.width), np.float32), self._matrices.kernels.tile_tokens
-
-        def work(first: int) -> None:
-            out[first : first + size] = compute(*(rows[first : first + size] for rows in inputs))
-
-        self._workers.each(range(0, len(out), size), work)
-        return out
+        return self._workers.by_rows(compute, self._matrices.kernels.tile_tokens, op.out.width, *inputs)
 
     def _by_examples(self, op: ops.Op, frame: _Frame, compute: Callable[..., None]) -> Floats:
         """`compute` gets one example's rows of the op's inputs and then of its result."""
