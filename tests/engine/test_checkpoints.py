@@ -169,9 +169,8 @@ def test_a_hub_revision_is_saved_as_a_commit_and_a_cached_model_needs_no_network
         == de.run(tiny.config(checkpoints("tied_f16_sharded"))).results
     )
     assert len(fake_hub) == 2
-    assert {"key": "model.revision", "value": COMMIT}.items() <= json.loads((run.dir / "receipt.json").read_text())[
-        "decisions"
-    ][1].items()
+    decisions = json.loads((run.dir / "receipt.json").read_text())["decisions"]
+    assert {each["key"]: each["value"] for each in decisions}["model.revision"] == COMMIT
 
 
 def test_a_partly_cached_model_is_completed(fake_hub, tmp_path):

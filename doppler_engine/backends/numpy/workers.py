@@ -44,7 +44,7 @@ class Workers:
         with _BLAS_IN_USE, self._blas.limit(limits=1):
             yield
 
-    def each(self, items: Sequence[T], work: Callable[[T], None]) -> None:
+    def each(self, items: Sequence[T], work: Callable[[T], object]) -> None:
         """Call `work` on every item. Threads, this one among them, take the next item as they come free."""
         if len(items) == 1:
             work(items[0])
