@@ -1,13 +1,16 @@
 """The one way in which users' text files are read."""
 
 import codecs
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from doppler_engine.errors import InputError
+from doppler_engine.limits import MAX_FILE_BYTES, MAX_LINE_CHARACTERS
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _ENCODING_BY_MARK = {
@@ -23,11 +26,14 @@ _PIECE_CHARACTERS = 1 << 20
 def _opened(path: Path) -> Iterator[TextIO]:
     """A UTF-8 file, or any Unicode file with a byte-order mark. Line ends become LF."""
     try:
+        # A file is read more than once, and a pipe would be empty the second time.
+        if path.exists() and not path.is_file() and not path.is_dir():
+            raise InputError(f"cannot read {path}: it is a pipe or a device; save the text as a file")
         with path.open("rb") as raw:
-            head = raw.read(4)
-        encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig")
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            yield file
+            head = raw.peek(4)
+            encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig")
+            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+                yield file
     except UnicodeError as error:
         raise InputError(f"{path}: damaged text ({error}); save the file as UTF-8") from error
     except OSError as error:
@@ -40,14 +46,18 @@ def _is_text(text: str) -> bool:
 
 def read_lines(path: Path) -> Iterator[str]:
     with _opened(path) as file:
-        for number, line in enumerate(file, start=1):
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), start=1):
             if not _is_text(line):
                 raise InputError(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
+            if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
+                raise InputError(f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters")
             yield line
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     with _opened(path) as file:
+        if path.stat().st_size > most_bytes:
+            raise InputError(f"{path} is larger than {most_bytes:,} bytes, the limit for a file of its kind")
         pieces = []
         # Piece by piece, so that a large binary file is refused at once.
         while piece := file.read(_PIECE_CHARACTERS):

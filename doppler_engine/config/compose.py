@@ -1,6 +1,7 @@
 """Hydra's composition of `defaults:` lists, over the bundled groups and those beside the user's file."""
 
 import re
+from collections.abc import Callable
 from copy import deepcopy
 from functools import cache, lru_cache
 from pathlib import Path
@@ -34,6 +35,8 @@ HYDRA_IS_FIXED = (
 _PRIMARY = "__primary__"
 # OmegaConf drops a `???` when it merges, even one that was quoted to be text.
 _QUESTION_MARKS = "\0???"
+# And it resolves, with no bound, an interpolation that it merges over.
+_OPENING = "\0{"
 
 
 @cache
@@ -81,8 +84,10 @@ def _compose(file: Path, chosen: dict[str, str], primary: str) -> Tree:
         composed = loader._compose_config_from_defaults_list(defaults.defaults, files)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise _explained(error, file) from error
+    except RecursionError as error:
+        raise refuse("defaults", f"the files that {file} builds on include one another") from error
     tree: Any = OmegaConf.to_container(composed)
-    _replace_leaves(tree, _QUESTION_MARKS, "???")
+    _edit_texts(tree, _shown)
     return dict(tree)
 
 
@@ -96,10 +101,18 @@ def _explained(error: Exception, file: Path) -> InputError:
     return InputError(f"cannot compose {file}: {reason}")
 
 
-def _replace_leaves(tree: Tree, old: str, new: str) -> None:
+def _edit_texts(tree: Tree, edit: Callable[[str], str]) -> None:
     for path, value in list(leaves(tree)):
-        if value == old:
-            set_at(tree, path, new)
+        if isinstance(value, str) and path[0] != "defaults":
+            set_at(tree, path, edit(value))
+
+
+def _hidden(text: str) -> str:
+    return _QUESTION_MARKS if text == "???" else text.replace("${", _OPENING)
+
+
+def _shown(text: str) -> str:
+    return "???" if text == _QUESTION_MARKS else text.replace(_OPENING, "${")
 
 
 def _hydra_defaults(entries: Any, is_top_level: bool) -> list[Any]:
@@ -151,7 +164,7 @@ class _Source(ConfigSource):
             raise ConfigError(faults, f"These are in {path}.")
         if "defaults" in tree:
             tree["defaults"] = _hydra_defaults(tree["defaults"], is_top_level="/" not in config_path)
-        _replace_leaves(tree, "???", _QUESTION_MARKS)
+        _edit_texts(tree, _hidden)
         mark_origins(tree, path.parent)
         header = self._get_header_dict(read_text(path))
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(tree), header)

@@ -16,6 +16,7 @@ from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.paths import make_absolute, mark_origins, take_origins
 from doppler_engine.config.root import Config
 from doppler_engine.config.schema import find_faults
+from doppler_engine.config.size import Tally
 from doppler_engine.config.tree import Tree, dotted, leaves, to_tree, to_view
 from doppler_engine.config.yaml_io import UNSET, read_yaml
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
@@ -153,5 +154,6 @@ def with_schema_faults(tree: Tree, schema: str, faults: list[Fault]) -> list[Fau
 
 
 def _with_validation(tree: Tree, faults: list[Fault]) -> list[Fault]:
+    Tally("the config").count_tree(tree)  # or its run would save a config.yaml that cannot be read
     faults = with_schema_faults(tree, "config.json", faults)
     return faults + cross_faults(tree, faults)

@@ -16,8 +16,8 @@ from doppler_engine.config.compose import HYDRA_IS_FIXED, choices, groups, unkno
 from doppler_engine.config.interpolate import check_interpolations, escape
 from doppler_engine.config.tree import Tree, to_tree
 from doppler_engine.errors import Fault
+from doppler_engine.limits import MAX_JOBS
 
-MAX_JOBS = 10_000
 _DELETE = "\0delete"
 
 
@@ -66,13 +66,15 @@ def parse_overrides(arguments: Sequence[str], file: Path, prompts: Sequence[str]
             key = override.get_key_element().lstrip("+~")
             if key.startswith(("hydra.", "hydra/")):
                 parsed.faults.append(Fault(key, HYDRA_IS_FIXED))
+            elif getattr(override.value(), "shuffle", False):
+                parsed.faults.append(Fault(key, "shuffle() would give another order each time; leave it out"))
             elif override.is_sweep_override():
                 parsed.axes.append(Axis(key, _listed(override), argument.partition("=")[2]))
             elif override.is_delete():
                 parsed.values.append((key, _DELETE))
             else:
                 parsed.add(key, to_tree(override.value()), file)
-        except HydraException:
+        except (HydraException, RecursionError, ValueError):
             parsed.faults.append(_unreadable(argument, "cannot be read as it stands"))
     if prompts:
         if "task.prompts" in (*dict(parsed.values), *(axis.key for axis in parsed.axes)):
@@ -84,12 +86,12 @@ def parse_overrides(arguments: Sequence[str], file: Path, prompts: Sequence[str]
 def _listed(override: Override) -> list[Any] | None:
     if override.is_interval_sweep():
         return None
+    if override.is_range_sweep():
+        # Steps of 0.1 would otherwise pass through 0.30000000000000004.
+        numbers = islice(override.sweep_iterator(), MAX_JOBS + 1)
+        return [float(f"{number:.12g}") if isinstance(number, float) else number for number in numbers]
     spellings = islice(override.sweep_string_iterator(), MAX_JOBS + 1)
-    values = [to_tree(_parser().parse_overrides([f"key={spelling}"])[0].value()) for spelling in spellings]
-    # Steps of 0.1 would otherwise pass through 0.30000000000000004.
-    return [
-        float(f"{value:.12g}") if override.is_range_sweep() and isinstance(value, float) else value for value in values
-    ]
+    return [to_tree(_parser().parse_overrides([f"key={spelling}"])[0].value()) for spelling in spellings]
 
 
 def apply_values(tree: Tree, origins: dict[str, str], values: Sequence[tuple[str, Any]]) -> list[Fault]:

@@ -29,7 +29,14 @@ _BOUND_WORDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<="}
 
 @cache
 def load_schema(name: str) -> dict[str, Any]:
-    schema: dict[str, Any] = json.loads((SCHEMAS / name).read_text(encoding="utf-8"))
+    schema: dict[str, Any] = json.loads((SCHEMAS / name).read_text(encoding="utf-8"), object_hook=_anchored)
+    return schema
+
+
+def _anchored(schema: dict[str, Any]) -> dict[str, Any]:
+    """In JSON Schema `$` is the end. Python's also passes a last newline, which would end a line of a Slurm script."""
+    if isinstance(pattern := schema.get("pattern"), str) and pattern.endswith("$"):
+        schema["pattern"] = pattern + r"(?!\n)"
     return schema
 
 
@@ -54,7 +61,14 @@ def _validator(name: str) -> Draft202012Validator:
 def find_faults(value: Any, schema_name: str) -> list[Fault]:
     """Every fault of `value`, one per key. NaN and broken text pass a schema, so they are looked for here."""
     problems = dict(_unstorable(value))
-    for error in _validator(schema_name).iter_errors(value):
+    errors = list(_validator(schema_name).iter_errors(value))
+    # What is amiss inside a part that must go does not matter.
+    unwanted = {
+        error.absolute_path[0] for error in errors if error.validator == "not" and len(error.absolute_path) == 1
+    }
+    for error in errors:
+        if error.validator != "not" and error.absolute_path and error.absolute_path[0] in unwanted:
+            continue
         for key, problem in _worded(error):
             problems.setdefault(key, problem)
     return [Fault(key, problem) for key, problem in problems.items()]

@@ -13,7 +13,7 @@ from typing import Any
 from doppler_engine.bundled import CONF
 from doppler_engine.config.compose import groups
 from doppler_engine.config.load import SWEEP_SECTIONS, Draft, File, draft, locate, unset_faults, with_schema_faults
-from doppler_engine.config.overrides import MAX_JOBS, Axis, Overrides, apply_values, parse_overrides
+from doppler_engine.config.overrides import Axis, Overrides, apply_values, parse_overrides
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.schema import load_schema
 from doppler_engine.config.sweep_space import Dimension, Point, Space, draft_key, swept_choices
@@ -22,6 +22,7 @@ from doppler_engine.config.tree import Tree, to_view
 from doppler_engine.config.views import CompletionTask
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
+from doppler_engine.limits import MAX_JOBS
 
 log = logging.getLogger(__name__)
 _NUMBER = r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?"
@@ -128,10 +129,16 @@ def _dimensions(settings: SweepSettings, parsed: Overrides, path: Path) -> tuple
     ]
     if settings.sweeper.name == "grid":
         faults += [Fault(each.keys[0], "an interval needs sweeper=optuna") for each in dimensions if each.interval]
-        if math.prod(len(dimension.steps) for dimension in dimensions) > MAX_JOBS:
-            faults.append(Fault(", ".join(keys), f"make more than {MAX_JOBS:,} jobs"))
-    elif not dimensions:
-        faults.append(Fault("sweep.grid", "a search needs at least one key to vary"))
+        jobs = math.prod(len(dimension.steps) for dimension in dimensions)
+    else:
+        faults += [] if dimensions else [Fault("sweep.grid", "a search needs at least one key to vary")]
+        # Each listed value, with each combination of groups, is validated as a job before the search begins.
+        combinations = math.prod(len(each.steps) for each in dimensions if set(each.keys) & set(groups()))
+        jobs = max(settings.sweeper.trials, combinations, *(len(dimension.steps) for dimension in dimensions))
+    if jobs > MAX_JOBS:
+        faults.append(Fault(", ".join(keys), f"make more than {MAX_JOBS:,} jobs"))
+    elif jobs * settings.sweep.shards > MAX_JOBS:
+        faults.append(Fault("sweep.shards", f"would cut {jobs:,} jobs into more than {MAX_JOBS:,} parts"))
     if faults:
         raise ConfigError(faults)
     from_file = [

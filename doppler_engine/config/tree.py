@@ -49,6 +49,16 @@ def leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, node
 
 
+def is_deeper(node: Any, levels: int) -> bool:
+    """Level by level, so that no nesting can exhaust the stack."""
+    layer = [node]
+    for _ in range(levels):
+        holders = (each.values() if isinstance(each, dict) else each for each in layer)
+        if not (layer := [child for holder in holders for child in holder if isinstance(child, dict | list)]):
+            return False
+    return True
+
+
 def get_at(node: Any, path: Sequence[str | int]) -> Any:
     for key in path:
         node = node[key]

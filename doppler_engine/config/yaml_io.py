@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 
 import yaml
 
+from doppler_engine.config.size import Tally
 from doppler_engine.config.tree import Tree
 from doppler_engine.errors import InputError
+from doppler_engine.limits import MAX_CONFIG_BYTES
 from doppler_engine.textfile import read_text
 
 # An unquoted `???`: Hydra's mark for a value that must be given later. Files cannot hold a NUL.
@@ -32,6 +34,28 @@ class _Loader(yaml.SafeLoader):
         for tag, construct in yaml.SafeLoader.yaml_constructors.items()
         if tag is None or tag.removeprefix(_TAG) in ("null", "bool", "int", "float", "str", "seq", "map")
     } | {_TAG + "unset": lambda loader, node: UNSET}
+
+    def __init__(self, text: str, name: str) -> None:
+        super().__init__(text)
+        self._tally = Tally(name)
+        self._level = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Counts as it reads, so that a file is refused where it passes a limit."""
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._tally.count(0, self._level, values=int(not (is_key or is_alias)))
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        if is_alias:
+            self._count_again(node, self._level)
+        return node
+
+    def _count_again(self, node: Any, level: int) -> None:
+        self._tally.count(0, level)
+        for child in () if isinstance(node, yaml.ScalarNode) else node.value:
+            self._count_again(child[1] if isinstance(child, tuple) else child, level + 1)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -63,8 +87,9 @@ for _name, _pattern in _PLAIN_SCALARS.items():
 
 
 def read_yaml(path: Path) -> Tree:
+    name = f"{path}, with its aliases written out,"
     try:
-        tree = yaml.load(read_text(path), _Loader)
+        tree = _Loader(read_text(path, MAX_CONFIG_BYTES), name).get_single_data()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}") from error
@@ -74,28 +99,16 @@ def read_yaml(path: Path) -> Tree:
         return {}
     if not isinstance(tree, dict):
         raise InputError(f"{path}: expected `key: value` lines at the top level")
-    return _unshared(tree, path)
+    Tally(name).count_tree(tree)
+    return dict(_unshared(tree))
 
 
 def dump_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
 
 
-_MAX_NODES = 1_000_000
-_MAX_DEPTH = 32
-
-
-def _unshared(tree: Tree, path: Path) -> Tree:
+def _unshared(node: Any) -> Any:
     """Expand aliases into copies, so that overriding one use leaves the others alone."""
-    nodes = 0
-
-    def copy(node: Any, depth: int) -> Any:
-        nonlocal nodes
-        nodes += 1
-        if nodes > _MAX_NODES or depth > _MAX_DEPTH:
-            raise InputError(f"{path}: more than {_MAX_NODES:,} values or {_MAX_DEPTH} levels, with aliases expanded")
-        if isinstance(node, dict):
-            return {key: copy(child, depth + 1) for key, child in node.items()}
-        return [copy(child, depth + 1) for child in node] if isinstance(node, list) else node
-
-    return {key: copy(child, 1) for key, child in tree.items()}
+    if isinstance(node, dict):
+        return {key: _unshared(child) for key, child in node.items()}
+    return [_unshared(child) for child in node] if isinstance(node, list) else node

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from doppler_engine.config.schema import describe, load_schema
+from doppler_engine.config.tree import get_at
 
 PAGE = Path(__file__).parents[2] / "docs" / "config-reference.md"
 INTRODUCTION = """\
@@ -13,18 +14,33 @@ values. This page is generated from `schemas/` by `python -m tests.support.confi
 """
 
 
+def followed(field):
+    """With its references written out. Its own description wins."""
+    if "$ref" in field:
+        file, _, pointer = field["$ref"].partition("#")
+        target = get_at(load_schema(file), pointer.split("/")[1:])
+        return followed(target) | {key: value for key, value in field.items() if key != "$ref"}
+    return field | {"anyOf": list(map(followed, field["anyOf"]))} if "anyOf" in field else field
+
+
 def rows(schema, prefix):
     for name, field in schema["properties"].items():
-        if name == "name" or "$ref" in field or "allOf" in field:
+        # A mapping with a file of its own has a heading of its own, and a choice is named in its heading.
+        if (name == "name" and "const" in field) or field.get("$ref", "").endswith(".json") or "allOf" in field:
             continue
-        yield f"| `{prefix}{name}` | {describe(field)} | {field['description']} |"
-        if "properties" in field:
-            yield from rows(field, f"{prefix}{name}.")
-        elif "properties" in field.get("items", ()):
-            yield from rows(field["items"], f"{prefix}{name}.N.")
-        for choice in field.get("anyOf", ()):
-            if "properties" in choice:
-                yield from rows(choice, f"{prefix}{name}.")
+        yield f"| `{prefix}{name}` | {describe(followed(field))} | {field['description']} |"
+        yield from inner_rows(field, f"{prefix}{name}.")
+
+
+def inner_rows(field, prefix):
+    """Those behind a reference are listed where it leads."""
+    if "properties" in field:
+        yield from rows(field, prefix)
+    for key, mark in (("items", "N."), ("additionalProperties", "NAME.")):
+        if isinstance(field.get(key), dict):
+            yield from inner_rows(field[key], prefix + mark)
+    for choice in field.get("anyOf", ()):
+        yield from inner_rows(choice, prefix)
 
 
 def table(schema, prefix):
