@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from doppler_engine.config.schema import find_faults
+from doppler_engine.config.tree import is_deeper
 from doppler_engine.errors import InputError
+from doppler_engine.limits import MAX_JSON_LEVELS
 
 Record = Mapping[str, Any]
 
@@ -24,7 +26,9 @@ class RecordKind:
         fields = {self.shapes[0][0]: record} if isinstance(record, str) else record
         if not isinstance(fields, Mapping):
             raise InputError(f"expected a text or a record, not {type(record).__name__}")
-        if find_faults(_abridged(fields), self.schema):
+        if is_deeper(abridged := _abridged(fields), MAX_JSON_LEVELS):
+            raise InputError(f"the record has more than {MAX_JSON_LEVELS} levels")
+        if find_faults(abridged, self.schema):
             faults = find_faults(dict(fields), self.schema)
             raise InputError("; ".join(f"{key} {problem}" for key, problem in faults))
         if fields.keys() & {key for shape in self.shapes for key in shape} not in map(set, self.shapes):

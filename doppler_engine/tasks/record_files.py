@@ -2,20 +2,21 @@
 
 import csv
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.records import RecordKind
+from doppler_engine.limits import MAX_LINE_CHARACTERS
+from doppler_engine.runtime.records import RecordKind, located
 from doppler_engine.textfile import read_lines
 
 Numbered = Iterator[tuple[int, Any]]
 
 _DELIMITERS = ",;\t"
 _LINES_ABOVE_HEADER = 20
-_MAX_CELL_CHARACTERS = 1 << 26
 
 
 def read_records(path: Path, kind: RecordKind, key: str = "task.prompts") -> Numbered:
@@ -27,8 +28,13 @@ def read_records(path: Path, kind: RecordKind, key: str = "task.prompts") -> Num
     return reader(path, kind)
 
 
+def _lines(path: Path) -> Iterator[str]:
+    """Joining files that each begin with a byte-order mark leaves marks at the start of lines."""
+    return (line.removeprefix("\ufeff") for line in read_lines(path))
+
+
 def _read_txt(path: Path, kind: RecordKind) -> Numbered:
-    for number, line in enumerate(read_lines(path), start=1):
+    for number, line in enumerate(_lines(path), start=1):
         if line.strip():
             yield number, line.removesuffix("\n")
 
@@ -36,8 +42,7 @@ def _read_txt(path: Path, kind: RecordKind) -> Numbered:
 def _read_jsonl(path: Path, kind: RecordKind) -> Numbered:
     for number, line in _read_txt(path, kind):
         try:
-            # Joining files that each begin with a byte-order mark leaves marks at the start of lines.
-            record = json.loads(line.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
+            record = json.loads(line, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise InputError(f"{path}, line {number}: expected one JSON object on each line ({reason})") from error
@@ -47,15 +52,15 @@ def _read_jsonl(path: Path, kind: RecordKind) -> Numbered:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"the key {max(keys, key=keys.count)} appears twice")
+        [(repeated, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {repeated} appears twice")
     return record
 
 
 def _read_csv(path: Path, kind: RecordKind) -> Numbered:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     skipped, dialect, header = _find_header(path, kind)
-    rows = csv.reader(islice(read_lines(path), skipped, None), strict=True, **dialect)
+    rows = csv.reader(islice(_lines(path), skipped, None), strict=True, **dialect)
     number = skipped + 1
     try:
         for row in rows:
@@ -69,23 +74,39 @@ def _read_csv(path: Path, kind: RecordKind) -> Numbered:
 def _find_header(path: Path, kind: RecordKind) -> tuple[int, dict[str, Any], list[str]]:
     """The header's line, dialect and columns. Only titles, which fill one cell, may stand above it."""
     widest = dict.fromkeys(_DELIMITERS, 0)
-    for number, line in enumerate(islice(read_lines(path), _LINES_ABOVE_HEADER), start=1):
+    lone = None
+    for number, line in enumerate(islice(_lines(path), _LINES_ABOVE_HEADER), start=1):
         for delimiter in _DELIMITERS:
             dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
-            cells = [cell.strip() for cell in next(csv.reader([line], **dialect), [])]
-            header = [
-                cell.lower() if cell.lower() in kind.text_columns + kind.other_columns else cell for cell in cells
-            ]
+            header = _columns(next(csv.reader([line], **dialect), []), kind)
+            filled = sum(map(bool, header))
             if set(kind.text_columns) & set(header) and widest[delimiter] <= 1:
-                if repeated := [name for name in header if name and header.count(name) > 1]:
-                    raise InputError(f"{path}, line {number}: the column {repeated[0]} appears twice")
-                if "continuation" in header and dialect["skipinitialspace"]:
-                    raise InputError(
-                        f"{path}, line {number}: a continuation's leading space counts; put none in the header"
-                    )
-                return number, dialect, header
-            widest[delimiter] = max(widest[delimiter], sum(map(bool, cells)))
+                if filled > 1:
+                    with located(f"{path}, line {number}"):
+                        _refuse_unusable(header, dialect)
+                    return number, dialect, header
+                lone = lone or (number, dialect, header)
+            widest[delimiter] = max(widest[delimiter], filled)
+        # A lone `Prompt` is a title only if the next line that holds anything is a header.
+        if lone and number > lone[0] and line.strip(_DELIMITERS + " \n"):
+            break
+    if lone:
+        return lone
     raise InputError(f"{path}: found no header with a `{'` or `'.join(kind.text_columns)}` column")
+
+
+def _columns(cells: list[str], kind: RecordKind) -> list[str]:
+    names = (cell.strip() for cell in cells)
+    return [name.lower() if name.lower() in kind.text_columns + kind.other_columns else name for name in names]
+
+
+def _refuse_unusable(header: list[str], dialect: dict[str, Any]) -> None:
+    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
+        raise InputError(f"the column {repeated[0]} appears twice")
+    if "continuation" in header and dialect["skipinitialspace"]:
+        raise InputError("a continuation's leading space counts; put none in the header")
+    if "adapters" in map(str.lower, header):
+        raise InputError("`adapters` is a list, which a cell cannot hold; use a .jsonl file, or rename the column")
 
 
 def _csv_record(header: list[str], row: list[str], kind: RecordKind) -> dict[str, Any]:
@@ -94,6 +115,8 @@ def _csv_record(header: list[str], row: list[str], kind: RecordKind) -> dict[str
         raise ValueError(
             f"{len(row)} cells under {len(header)} columns; put quotes around text that holds the delimiter"
         )
+    if _columns(row, kind) == header:
+        raise ValueError("this row repeats the header, as where two files were joined; remove it")
     cells = {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
     record: dict[str, Any] = {name: cells.pop(name) for name in kind.text_columns + kind.other_columns if name in cells}
     for name in kind.text_columns:
@@ -109,4 +132,5 @@ _READERS: dict[str, Callable[[Path, RecordKind], Numbered]] = {
     ".jsonl": _read_jsonl,
     ".csv": _read_csv,
     ".txt": _read_txt,
+    ".tsv": _read_csv,
 }

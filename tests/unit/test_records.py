@@ -47,12 +47,27 @@ def test_csv_as_spreadsheets_save_it(delimiter, tmp_path):
         ("p.csv", "prompt,Prompt\na,b", "appears twice"),
         ("p.csv", "question\nHi", "no header with a `prompt` column"),
         ("p.csv", "text,kind\nhello,prompt\nfoo,answer", "no header"),
+        ("p.csv", "id,prompt\n1,a\nID,Prompt\n2,b", "line 3: this row repeats the header"),
+        ("p.csv", "prompt,adapters\na,b", "line 1: `adapters` is a list"),
         ("p.xlsx", "", r"\.jsonl, \.csv, \.txt"),
     ],
 )
 def test_what_is_ambiguous_is_refused_with_its_line(name, content, words, tmp_path):
     with pytest.raises(de.InputError, match=words):
         records(tmp_path, name, content, "latin-1")
+
+
+def test_a_title_that_is_a_column_name_is_no_header(tmp_path):
+    assert records(tmp_path, "p.csv", "Prompt\n\nid;prompt\n1;Hi") == [(4, {"prompt": "Hi", "id": "1"})]
+    assert records(tmp_path, "p.csv", "Prompt\nHi\nid;prompt") == [(2, {"prompt": "Hi"}), (3, {"prompt": "id;prompt"})]
+
+
+def test_joined_files_leave_no_mark_in_a_prompt(tmp_path):
+    assert records(tmp_path, "p.txt", "\ufeffa\n\ufeffb") == [(1, "a"), (2, "b")]
+
+
+def test_a_tsv_file_is_read_as_csv_is(tmp_path):
+    assert records(tmp_path, "p.tsv", "id\tprompt\n1\tHi, you") == [(2, {"prompt": "Hi, you", "id": "1"})]
 
 
 def test_spaces_after_the_delimiter_count_as_they_do_in_the_header(tmp_path):
