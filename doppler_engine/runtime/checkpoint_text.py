@@ -10,7 +10,7 @@ from doppler_engine.errors import InputError, refuse
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.older_tokenizers import SentencePieceTokenizer, vocabulary_tokenizer
 from doppler_engine.text.tokenizer import Tokenizer
-from doppler_engine.textfile import read_text
+from doppler_engine.textfile import is_unicode, read_text
 
 # The jobs of a sweep nearly always have the same one, and that of a draft model.
 _tokenizer = lru_cache(maxsize=2)(Tokenizer)
@@ -92,4 +92,7 @@ def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     tokens = {
         name: value.get("content") if isinstance(value, dict) else value for name, value in (settings | older).items()
     }
-    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+    named = {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+    if broken := [name for name, token in named.items() if not is_unicode(token)]:
+        raise InputError(f"{checkpoint.source}: its {broken[0]} is not valid Unicode")
+    return named

@@ -9,11 +9,14 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from doppler_engine.errors import InputError, refuse
+from doppler_engine.text.sandbox import Sandbox, budgeted
 
 Message = Mapping[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class _GenerationTag(Extension):
@@ -33,11 +36,12 @@ class ChatTemplate:
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
+        environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = _to_json
-        return environment.from_string(self._source)
+        try:
+            return environment.bounded_template(self._source)
+        except (RecursionError, SyntaxError) as error:  # Python compiles no more than 20 nested loops
+            raise jinja2.TemplateSyntaxError("it is nested too deeply, or has a misplaced tag", 1) from error
 
     def refuse_bad_syntax(self, name: str) -> None:
         try:
@@ -54,16 +58,22 @@ class ChatTemplate:
             return datetime.fromisoformat(date).strftime(pattern)
 
         try:
-            return self._template.render(
-                messages=[_normalised(message) for message in messages],
-                tools=None,
-                documents=None,
-                add_generation_prompt=opens_answer,
-                strftime_now=strftime_now,
-                raise_exception=_raise_exception,
-                **self._special_tokens,
-            )
-        except (jinja2.TemplateError, ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+            template = self._template
+            with budgeted():
+                text = template.render(
+                    messages=[_normalised(message) for message in messages],
+                    tools=None,
+                    documents=None,
+                    add_generation_prompt=opens_answer,
+                    strftime_now=strftime_now,
+                    raise_exception=_raise_exception,
+                    **self._special_tokens,
+                )
+            text.encode()  # a template can spell half a character, which no tokenizer takes
+            return text
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template failed: {error}") from error
 
 
@@ -77,7 +87,12 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _normalised(message: Message) -> Message:
     """OpenAI writes a tool call's arguments as JSON text and its content as null. Templates expect neither."""
-    message = {**message, "content": _text_of(message)}
+    if (role := message["role"]) not in _ROLES and (meant := role.strip().lower()) in _ROLES:
+        raise InputError(f"write the role {role!r} as {meant!r}; a template may drop a message of a role it lacks")
+    # As in Transformers, a null key is absent, and reasoning is there under the names that templates read.
+    message = {key: value for key, value in message.items() if value is not None} | {"content": _text_of(message)}
+    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
+        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     if message.get("tool_calls"):
         message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
     return message

@@ -10,6 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from doppler_engine.errors import InputError
+from doppler_engine.text.patterns import Pattern
 
 _SPACE = r"[ \t\n\r\f\v]"
 
@@ -32,16 +33,21 @@ class RegexForm(Form):
     def __init__(self, pattern: str, max_whitespace: int) -> None:
         try:
             with warnings.catch_warnings(action="error"):  # Python warns of sets that llguidance reads otherwise
-                self._pattern = re.compile(pattern, re.ASCII)
+                re.compile(pattern, re.ASCII)
         except (re.error, OverflowError, ValueError, Warning) as error:
             raise InputError(f"is not a regular expression in Python's syntax: {error}") from error
+        self._pattern = Pattern(f"(?a){pattern}")
         wanted = regex_to_lark(pattern, use_ascii="dws")
         if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_regex(pattern)):
             raise InputError(f"cannot be enforced: {gist(problem)}")
         self.lark = f"start: TEXT\nTEXT: /{wanted}/ & ~/(?s:.*){_long_space(max_whitespace)}(?s:.*)/"
 
     def value_of(self, text: str) -> str:
-        if not self._pattern.fullmatch(text):
+        try:
+            matches = self._pattern.matches_all_of(text)
+        except InputError as error:
+            raise InvalidOutputError(f"cannot be checked: {error}") from error
+        if not matches:
             raise InvalidOutputError("does not match the regular expression")
         return text
 

@@ -1,16 +1,19 @@
 """JSON that a schema accepts."""
 
 import json
+from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from jsonschema import FormatChecker
+from jsonschema import FormatChecker, ValidationError
 from jsonschema.exceptions import best_match
+from jsonschema.validators import extend
 from referencing import Registry
 
 from doppler_engine.errors import InputError
 from doppler_engine.text.forms import Form, InvalidOutputError
 from doppler_engine.text.json_schema import Schema, dialect_of, pointer, schema_faults, subschemas
+from doppler_engine.text.patterns import Pattern
 
 # jsonschema checks other formats only if further packages happen to be installed, and no result may depend on that.
 _CHECKED_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
@@ -28,8 +31,11 @@ class JsonForm(Form):
         except RecursionError as error:
             raise InputError("is nested too deeply") from error
         # An empty registry retrieves nothing.
-        self._validator = dialect_of(schema)(
-            schema, registry=Registry(), format_checker=FormatChecker(_CHECKED_FORMATS)
+        # With `$schema`, a reference to the root would lead back to the stock validator.
+        self._validator = extend(dialect_of(schema), {"pattern": _pattern_faults})(  # type: ignore[no-untyped-call]
+            {keyword: value for keyword, value in schema.items() if keyword != "$schema"},
+            registry=Registry(),
+            format_checker=FormatChecker(_CHECKED_FORMATS),
         )
         spacing = (
             {"whitespace_pattern": rf"[ \t\n\r]{{1,{max_whitespace}}}"}
@@ -37,6 +43,9 @@ class JsonForm(Form):
             else {"whitespace_flexible": False}
         )
         enforced = _with_real_dates(schema) | {"x-guidance": spacing}
+        for _, part in subschemas(schema):
+            if "pattern" in part:
+                Pattern(part["pattern"])  # refused now, and not after a sample was generated
         self.lark = f"start: %json {json.dumps(enforced, ensure_ascii=False)}"
 
     def value_of(self, text: str) -> Any:
@@ -51,6 +60,11 @@ class JsonForm(Form):
         if fault:
             raise InvalidOutputError(f"fails the schema at {pointer(fault.absolute_path)}: {fault.message}")
         return value
+
+
+def _pattern_faults(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
+    if isinstance(value, str) and not Pattern(pattern).is_found_in(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _with_real_dates(schema: Schema) -> Schema:

@@ -8,8 +8,9 @@ import jsonschema
 from jsonschema.exceptions import best_match
 from llguidance import LLMatcher
 
-from doppler_engine.config.tree import KeyPath
+from doppler_engine.config.tree import KeyPath, is_deeper
 from doppler_engine.errors import InputError, did_you_mean
+from doppler_engine.limits import MAX_JSON_LEVELS, MAX_SCHEMA_CHARACTERS
 from doppler_engine.text.forms import gist
 
 Schema = dict[str, Any]
@@ -67,7 +68,15 @@ def subschemas(schema: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Schem
 
 def schema_faults(schema: Schema) -> list[str]:
     """Each check relies on those before it."""
-    return _malformed(schema) or list(_unenforceable(schema)) or _uncompilable(schema)
+    return _too_large(schema) or _malformed(schema) or list(_unenforceable(schema)) or _uncompilable(schema)
+
+
+def _too_large(schema: Schema) -> list[str]:
+    if is_deeper(schema, MAX_JSON_LEVELS):
+        return [f"is nested too deeply: it has more than {MAX_JSON_LEVELS} levels"]
+    if len(json.dumps(schema, ensure_ascii=False, separators=(",", ":"))) > MAX_SCHEMA_CHARACTERS:
+        return [f"has more than {MAX_SCHEMA_CHARACTERS:,} characters"]
+    return []
 
 
 def _malformed(schema: Schema) -> list[str]:
@@ -106,14 +115,26 @@ def _unenforceable_use(keyword: str, part: Schema) -> str | None:
 
 
 def _uncompilable(schema: Schema) -> list[str]:
-    """llguidance does not say where. The place is the deepest part that, on its own, fails in the same way."""
     if not (problem := _compiler_error(schema)):
         return []
-    shared = {keyword: schema[keyword] for keyword in ("$schema", *_DEFINITIONS) if keyword in schema}
-    deepest = max((path for path, part in subschemas(schema) if _compiler_error(shared | part) == problem), key=len)
+    deepest = _place_of(problem, schema)
     if "coerce_one_of" in problem:
         problem = "oneOf cannot be enforced where a value could fit two branches; use anyOf"
     return [f"{pointer(deepest)}: {problem}"]
+
+
+def _place_of(problem: str, schema: Schema) -> KeyPath:
+    """llguidance does not say where. The place is the deepest part that, on its own, fails in the same way."""
+    dialect = {"$schema": schema["$schema"]} if "$schema" in schema else {}
+    definitions = {keyword: schema[keyword] for keyword in _DEFINITIONS if keyword in schema}
+    # A part that refers needs all definitions. Trying each such part would take quadratic time.
+    tries = MAX_SCHEMA_CHARACTERS // len(json.dumps(definitions))
+    for path, part in sorted(subschemas(schema), key=lambda found: -len(found[0])):
+        refers = any("$ref" in inner for _, inner in subschemas(part))
+        tries -= refers
+        if (tries >= 0 or not refers) and _compiler_error(dialect | (definitions if refers else {}) | part) == problem:
+            return path
+    return ()
 
 
 def _compiler_error(schema: Schema) -> str:

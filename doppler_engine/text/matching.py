@@ -1,10 +1,9 @@
 """Whether generated text is a right answer."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
-from doppler_engine.errors import InputError
+from doppler_engine.text.patterns import Pattern
 
 
 @dataclass(frozen=True)
@@ -14,14 +13,11 @@ class Expected:
 
     def __post_init__(self) -> None:
         for pattern in self.answers if self.match == "regex" else ():
-            try:
-                re.compile(pattern)
-            except re.error as error:
-                raise InputError(f"expected {pattern!r} is not a regular expression: {error}") from error
+            Pattern(pattern)
 
     def matches(self, text: str) -> bool:
         if self.match == "exact":
             return any(text.strip() == answer.strip() for answer in self.answers)
         if self.match == "contains":
             return any(answer in text for answer in self.answers)
-        return any(re.search(pattern, text) for pattern in self.answers)
+        return any(Pattern(pattern).is_found_in(text) for pattern in self.answers)

@@ -36,6 +36,7 @@ def test_scales_follow_rslora_and_the_patterns_that_match_from_a_dot_on():
         return [updates[f"layers.{layer}.self_attn.{name}_proj"].scale for layer, name in ("0q", "1q", "0v")]
 
     assert scales() == [2, 2, 2]
+    assert scales(init_lora_weights="mica") == scales(init_lora_weights="nora") == [2, 2, 2]
     assert scales(use_rslora=True) == [8, 8, 8]
     assert scales(alpha_pattern={"_proj": 1, r"1\.self_attn.q_proj": 8, "q_proj": 64}) == [4, 0.5, 2]
 
@@ -57,6 +58,7 @@ def test_the_prefix_of_a_multimodal_model_makes_no_difference(outputs):
         ({"r": 8}, r"rank 8 needs A as \[8, inputs\]"),
         ({"r": "4"}, "r must be an integer"),
         ({"rank_pattern": {"(": 4}}, "not a regular expression"),
+        ({"target_modules": "((q{999}){999}){999}"}, "repeats written out"),
         ({"target_modules": ["q_proj"]}, "k_proj, which its target_modules leave out"),
         ({"edit": lambda tensors: tensors.pop(f"{QUERY}.lora_B.weight")}, "q_proj lacks its matrix lora_B"),
         ({"edit": lambda tensors: tensors.update({f"{QUERY}.lora_B.bias": np.ones(72)})}, "lora_B.bias is not"),

@@ -121,6 +121,8 @@ def test_tool_calls_in_openai_form_reach_the_template_as_mappings():
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{% if %}", "Expected"),
+        ("{{ 'a' | truncate(1) }}", "expected length"),
+        (r"{{ '\ud800' }}", "surrogates"),
     ],
 )
 def test_a_failing_template_is_reported(template, words):
@@ -131,3 +133,30 @@ def test_a_failing_template_is_reported(template, words):
 def test_text_parts_are_joined():
     message = {"role": "user", "content": [{"type": "text", "text": "Wh"}, {"type": "text", "text": "y?"}]}
     assert render("{{ messages[0].content }}", [message]) == "Why?"
+
+
+def test_messages_reach_the_template_as_in_transformers():
+    message = {"role": "assistant", "content": "Hi", "tool_calls": None, "reasoning": "Hm"}
+    template = "{% set m = messages[0] %}{{ 'tool_calls' in m }} {{ m.reasoning_content }} {{ m.thinking }}"
+    assert render(template, [message]) == "False Hm Hm"
+
+
+def test_a_special_token_of_half_a_character_is_refused(tmp_path):
+    tiny.write_small_files(tmp_path, tiny.SETTINGS)
+    tiny.write_json(tmp_path / "tokenizer_config.json", {"eos_token": "\ud800"})
+    with pytest.raises(de.InputError, match="eos_token is not valid Unicode"):
+        tiny.setup_of(tiny.config(tmp_path))
+
+
+def test_a_role_in_another_case_is_refused():
+    with pytest.raises(de.InputError, match="'User' as 'user'"):
+        render("", [{"role": "User", "content": "Hi"}])
+
+
+def test_bounded_operations_give_their_usual_values():
+    template = (
+        "{% for a, b in [(1, 'x'), (2, 'y')] if a > 1 %}{{ a ** 3 ~ b * 2 }}{% endfor %} {{ 'abc'[1:] + '%03d' % 7 }} "
+        "{{ '-'.join(['a', 'b'] | map('upper')) }} {{ [1, 2] | select | join(',') | replace(',', ';') }} "
+        "{% filter indent(2, true) %}{{ '{}!'.format('a').replace('!', '?') }}{% endfilter %}"
+    )
+    assert render(template) == "8yy bc007 A-B 1;2   a?"

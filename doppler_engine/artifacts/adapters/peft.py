@@ -15,6 +15,7 @@ from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.safetensors import read_arrays
 from doppler_engine.config.schema import find_faults, load_schema
 from doppler_engine.errors import InputError
+from doppler_engine.text.patterns import Pattern
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
@@ -28,7 +29,7 @@ _HARMLESS = {
     *("qalora_group_size", "revision", "runtime_config", "task_type"),
 }
 # The other ways change the base weights before training starts.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_updates(folder: Folder, settings: dict[str, Any]) -> tuple[dict[Target, LowRank], Path]:
@@ -70,9 +71,9 @@ def _refuse_variants(settings: dict[str, Any]) -> None:
 
 def _matches(pattern: str, module: str) -> bool:
     try:
-        return bool(re.fullmatch(pattern, module))
-    except re.error as error:
-        raise InputError(f"{CONFIG}: {pattern!r} is not a regular expression ({error.msg})") from error
+        return Pattern(pattern).matches_all_of(module)
+    except InputError as error:
+        raise InputError(f"{CONFIG}: {error}") from error
 
 
 def _is_targeted(module: str, targets: str | list[str] | None) -> bool:
