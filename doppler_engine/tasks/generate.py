@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from doppler_engine.backends.sampler import noise_key
 from doppler_engine.config.views import GenerateTask, StructuredTask, decided
 from doppler_engine.runtime.completions import completion_maker
@@ -27,9 +29,10 @@ class Generate(InferenceTask):
         self.input_files = self._source.files
         if settings.name == "structured" and isinstance(settings.schema, str):
             self.input_files += (Path(settings.schema),)
-        noises = [noise_key(0, prompt.token_ids, prompt.stream, 0) for prompt in self._prompts()]
+        keys = (noise_key(0, prompt.token_ids, prompt.stream, 0) for prompt in self._prompts())
+        noises = np.sort(np.fromiter((high << 32 | low for low, high in keys), np.uint64))  # 8 bytes a prompt
         self.sample_count = len(noises) * settings.samples
-        if (repeats := len(noises) - len(set(noises))) and decided(setup.sampling.temperature) > 0:
+        if (repeats := np.count_nonzero(noises[1:] == noises[:-1])) and decided(setup.sampling.temperature) > 0:
             log.warning(
                 "%d of the prompts repeat an earlier one and will get the same samples; "
                 "for different ones, use task.samples or give each record its own `stream`",
