@@ -70,7 +70,7 @@ fn main(invocation: Invocation) {
 {% for read in range(unroll) %}
         {{ "if chunk_%d < CHUNKS " % read if (columns + 7) // 8 % (unroll * lanes) }}{
 {% for row in range(tile_rows) %}
-            let row_{{ row }} = decode(stored_{{ read }}_{{ row }});
+            let row_{{ row }} = row_term(stored_{{ read }}_{{ row }});
 {% endfor %}
 {% if has_norm %}
             let gains = vectors.gain[chunk_{{ read }}];
@@ -82,9 +82,10 @@ fn main(invocation: Invocation) {
             {{ squares }} = add_chunk_dot({{ squares }}, x_{{ token }}, x_{{ token }});
             x_{{ token }} = with_gain(x_{{ token }}, gains);
 {% endif %}
+            let term_{{ token }} = token_term(x_{{ token }});
 {% for row in range(tile_rows) %}
 {% set sum = "sums[%d]" % (token * token_sums + row) %}
-            {{ sum }} = add_chunk_dot({{ sum }}, row_{{ row }}, x_{{ token }});
+            {{ sum }} = add_terms({{ sum }}, row_{{ row }}, term_{{ token }});
 {% endfor %}
 {% endfor %}
         }

@@ -10,6 +10,6 @@ row_product:
 tiled_product:
   - {when: [tokens <= 128], tokens: 32, rows: 32, depth: 16, thread_tokens: 4, thread_rows: 4}
   - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 4, thread_rows: 4}
-decode_attention: {keys: 64, heads: 4, shares_from: 0}
+decode_attention: {keys: 64, heads: 4}
 prefill_attention: {queries: 32, keys: 32}
 sampling_slice: 2048

@@ -1,12 +1,15 @@
-# For GPUs with subgroup operations and 32 KiB of workgroup memory. Tuned on NVIDIA's Hopper, at the 1B shape.
+# For GPUs with subgroup operations and 32 KiB of workgroup memory. Tuned on NVIDIA's Hopper, at the 1B and 8B shapes.
 name: wgsl
 requires: [subgroup]
 row_lanes:
+  - {when: [bits <= 8, inputs >= 4096, outputs >= 8192], lanes: 128}
+  - {when: [bits <= 8, inputs >= 4096], lanes: 256}
   - {when: [outputs >= 8192], lanes: 32}
   - {when: [], lanes: 128}
 row_product:
+  - {when: [tokens == 1, bits <= 8, inputs >= 4096, outputs >= 8192], variant: subgroup, tokens: 1, rows: 8, unroll: 1}
   - {when: [tokens == 1, outputs >= 8192], variant: subgroup, tokens: 1, rows: 4, unroll: 2}
-  - {when: [tokens == 1, bits <= 8], variant: subgroup, tokens: 1, rows: 4, unroll: 2}
+  - {when: [tokens == 1, bits <= 8], variant: subgroup, tokens: 1, rows: 4, unroll: 1}
   - {when: [tokens == 1], variant: subgroup, tokens: 1, rows: 2, unroll: 1}
   - {when: [tokens <= 8, outputs < 8192], variant: subgroup, tokens: 4, rows: 4, unroll: 1}
   - {when: [tokens <= 8], variant: subgroup, tokens: 4, rows: 8, unroll: 1}
@@ -16,9 +19,9 @@ tiled_product:
   - {when: [tokens <= 48, outputs < 8192], tokens: 16, rows: 32, depth: 64, thread_tokens: 2, thread_rows: 2}
   - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 32, thread_tokens: 4, thread_rows: 2}
   - {when: [tokens <= 32], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
-  - {when: [outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 8, thread_rows: 4}
+  - {when: [outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 8}
   - {when: [outputs < 4096], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 8}
   - {when: [], tokens: 64, rows: 128, depth: 16, thread_tokens: 8, thread_rows: 8}
-decode_attention: {keys: 64, heads: 4, shares_from: 56}
+decode_attention: {keys: 64, heads: 4}
 prefill_attention: {queries: 16, keys: 32}
 sampling_slice: 2048

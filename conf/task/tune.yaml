@@ -7,6 +7,7 @@ prompt_tokens: [32, 128, 512]
 sequences: [1, 4, 8, 32]
 context: 512
 repeats: 3
+warmup_seconds: 0.2
 min_gain: 0.02
 wgsl:
   row_lanes: [32, 64, 128, 256]
@@ -28,11 +29,10 @@ wgsl:
     - {tokens: 64, rows: 128, depth: 16, thread_tokens: 8, thread_rows: 8}
     - {tokens: 128, rows: 128, depth: 16, thread_tokens: 8, thread_rows: 8}
   decode_attention:
-    - {keys: 32, heads: 4, shares_from: 112}
-    - {keys: 64, heads: 2, shares_from: 56}
-    - {keys: 64, heads: 4, shares_from: 0}
-    - {keys: 64, heads: 4, shares_from: 56}
-    - {keys: 128, heads: 4, shares_from: 28}
+    - {keys: 32, heads: 4}
+    - {keys: 64, heads: 2}
+    - {keys: 64, heads: 4}
+    - {keys: 128, heads: 4}
   prefill_attention:
     - {queries: 16, keys: 32}
     - {queries: 32, keys: 32}

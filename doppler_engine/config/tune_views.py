@@ -46,6 +46,7 @@ class TuneTask:
     sequences: tuple[int, ...]
     context: int
     repeats: int
+    warmup_seconds: float
     min_gain: float
     wgsl: WgslCandidates
     numpy: NumpyCandidates

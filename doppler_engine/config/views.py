@@ -171,7 +171,6 @@ class TiledProductRule(Rule):
 class DecodeAttention:
     keys: int
     heads: int
-    shares_from: int
 
 
 @dataclass(frozen=True)

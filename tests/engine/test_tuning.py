@@ -16,6 +16,7 @@ from tests.support import tiny
 from tests.support.marks import hardware
 
 SMALL = ["task=tune", "task.prompt_tokens=[8,40]", "task.sequences=[1,3]", "task.context=20", "task.repeats=1"]
+SMALL += ["task.warmup_seconds=0"]
 WIDE, NARROW = MatrixFacts(64, 512, 16, 1, 1), MatrixFacts(512, 64, 4, 1, 1)
 
 
@@ -39,7 +40,7 @@ def test_each_matrix_gets_one_number_of_lanes_and_the_quickest_form_at_each_size
     given = [times([50, 99, 99], 99), times([99, 99, 99], 99), times([60, 70, 99], 99), times([99, 80, 50], 99)]
     timed = [Timed(*pair) for pair in zip(trials, given, strict=False)]
     timed += [
-        Timed({"decode_attention": {"keys": keys, "heads": 1, "shares_from": 0}}, own)
+        Timed({"decode_attention": {"keys": keys, "heads": 1}}, own)
         for keys, own in ((32, times([1] * 3, 1, 90)), (128, {}))
     ]
     best = to_view(WgslKernels, best_kernels(kernels, times([100] * 3, 100), timed, 0.02))

@@ -136,10 +136,10 @@ def _entries():
         )
     portable = KERNEL_SETS["portable"]
     smallest = replace(
-        portable, decode_attention=views.DecodeAttention(16, 1, 0), prefill_attention=views.PrefillAttention(4, 4)
+        portable, decode_attention=views.DecodeAttention(16, 1), prefill_attention=views.PrefillAttention(4, 4)
     )
     largest = replace(
-        portable, decode_attention=views.DecodeAttention(256, 3, 4), prefill_attention=views.PrefillAttention(20, 96)
+        portable, decode_attention=views.DecodeAttention(256, 3), prefill_attention=views.PrefillAttention(20, 96)
     )
     wide = replace(ATTENTIONS["f16"], head_dim=72, cache_dtype="f32")
     yield Entry("attention-smallest_tiles", wide, "generated", smallest)

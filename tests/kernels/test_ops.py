@@ -95,7 +95,7 @@ def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapt
     small_tiles = replace(
         kernels,
         prefill_attention=replace(kernels.prefill_attention, queries=8),
-        decode_attention=replace(kernels.decode_attention, shares_from=10**6),
+        decode_attention=replace(kernels.decode_attention, heads=1),
     )
     first = logits_of(on_gpu(kernels), *case.build("generated"))
     second = logits_of(on_gpu(small_tiles), *replace(case, chunk=19, page_size=64).build("generated"))

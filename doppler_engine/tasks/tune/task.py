@@ -45,7 +45,6 @@ class Tune(InferenceTask):
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Trial]:
         # A choice needs all the times, whichever lines are wanted.
-        self._times({}, TOKEN_CLASSES)  # a warm-up
         trials = []
         for number, changes in enumerate(self._candidates):
             try:
@@ -59,11 +58,9 @@ class Tune(InferenceTask):
             if number in wanted:
                 yield Trial(number, 0, changes, refusal)
         best = best_kernels(self._kernels, trials[0].times, trials[1:], self._settings.min_gain)
-        before, after = (self._times(changes, TOKEN_CLASSES) for changes in ({}, best))
+        before, after = (self._untraced_times(changes) for changes in ({}, best))
         for name, token_class in (("prefill", "prompt"), ("decode", "generated")):
-            steps = [
-                each for each in before if (each.token_class, each.part) == (token_class, "step") and each in after
-            ]
+            steps = [each for each in before if each.token_class == token_class]
             self._figures[f"{name}_speedup"] = geometric_mean(before[step] / after[step] for step in steps)
         self._figures["trials"] = [{str(what): time for what, time in trial.times.items()} for trial in trials]
         if folder:
@@ -79,6 +76,11 @@ class Tune(InferenceTask):
 
     def _times(self, changes: Tree, token_classes: Iterable[TokenClass]) -> Times:
         return measure(LoadedModel(self._setup_with(changes), self._residence), self._settings, token_classes)
+
+    def _untraced_times(self, changes: Tree) -> Times:
+        setup = self._setup_with(changes)
+        config = replace(setup.config, diagnostics=replace(setup.config.diagnostics, trace=None))
+        return measure(LoadedModel(replace(setup, config=config), self._residence), self._settings, TOKEN_CLASSES)
 
     def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
         return self._figures | {"load_seconds": self.model.load_seconds}

@@ -1,9 +1,10 @@
 """How long each part of a step takes, read from the trace."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -37,14 +38,24 @@ Times = dict[Measured, float]  # in microseconds
 
 
 def measure(model: LoadedModel, task: TuneTask, token_classes: Iterable[TokenClass]) -> Times:
-    samples = defaultdict(list)
+    """Without a trace, there are only whole steps, on the host's clock."""
+    warm_at, rounds = time.perf_counter() + task.warmup_seconds, count(1)
+    while time.perf_counter() < warm_at:
+        _run(model, random_prompts(model.setup, next(rounds), 1, max(task.prompt_tokens)), "prompt")
+    # One prompt for all that decode, so that a prefix cache spares the prefills.
+    shared, samples = random_prompts(model.setup, 0, 1, task.context), defaultdict(list)
     for token_class in token_classes:
-        for step in (_prefill_steps if token_class == "prompt" else _decode_steps)(model, task):
-            sums = Counter[Part]()
-            for timing in step.timings:
-                sums.update(dict.fromkeys(_parts(timing, token_class), timing.end - timing.start))
-            for part, nanoseconds in sums.items():
-                samples[Measured(token_class, part, step.tokens)].append(nanoseconds / 1000)
+        for size, _ in product(task.prompt_tokens if token_class == "prompt" else task.sequences, range(task.repeats)):
+            prompts = random_prompts(model.setup, next(rounds), 1, size) if token_class == "prompt" else shared * size
+            seconds, steps = _run(model, prompts, token_class)
+            if not model.setup.capacity.traced:
+                samples[Measured(token_class, "step", size)].append(seconds * 1e6)
+            for step in steps:
+                sums = Counter[Part]()
+                for timing in step.timings:
+                    sums.update(dict.fromkeys(_parts(timing, token_class), timing.end - timing.start))
+                for part, nanoseconds in sums.items():
+                    samples[Measured(token_class, part, step.tokens)].append(nanoseconds / 1000)
     return {measured: median(times) for measured, times in samples.items()}
 
 
@@ -56,26 +67,13 @@ def _parts(timing: Timing, token_class: TokenClass) -> Iterator[Part]:
         yield "attention"
 
 
-def _prefill_steps(model: LoadedModel, task: TuneTask) -> Iterator[TracedStep]:
-    rounds = count(1)
-    for tokens in task.prompt_tokens:
-        for _ in range(task.repeats):
-            yield from _traced(model, random_prompts(model.setup, next(rounds), 1, tokens), "prompt")
-
-
-def _decode_steps(model: LoadedModel, task: TuneTask) -> Iterator[TracedStep]:
-    # One prompt for all, so that a prefix cache spares the prefills.
-    prompt = random_prompts(model.setup, 0, 1, task.context)
-    for sequences in task.sequences:
-        yield from _traced(model, prompt * sequences, "generated")
-
-
-def _traced(model: LoadedModel, prompts: list[Prompt], token_class: TokenClass) -> list[TracedStep]:
+def _run(model: LoadedModel, prompts: list[Prompt], token_class: TokenClass) -> tuple[float, list[TracedStep]]:
     setup = model.setup
     if token_class == "prompt":
         setup = replace(setup, config=replace(setup.config, sampling=replace(setup.sampling, max_tokens=1)))
     for _ in model.batcher.run([Completion(setup, prompt, 0) for prompt in prompts]):
         pass
     steps = [step for step in model.observer.trace if step.token_class == token_class]
+    seconds = model.batcher.meter.seconds[token_class]
     model.batcher.start_over()
-    return steps
+    return seconds, steps

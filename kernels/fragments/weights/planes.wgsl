@@ -52,14 +52,3 @@ fn codes_of(stored: StoredChunk) -> vec2<u32> {
 {% endif %}
 {% endif %}
 }
-
-// scale * code - offset, with the one rounding that GGML has. A byte is converted where it stands, which spares a shift.
-fn dequantize(stored: StoredChunk, scale: f32, offset: f32) -> Chunk {
-    let codes = codes_of(stored);
-    let bytes = vec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u);
-    let scales = scale * vec4(1.0, 0x1p-8f, 0x1p-16f, 0x1p-24f);
-    return Chunk(
-        fma(vec4<f32>(vec4(codes.x) & bytes), scales, vec4(-offset)),
-        fma(vec4<f32>(vec4(codes.y) & bytes), scales, vec4(-offset)),
-    );
-}

@@ -1,8 +1,8 @@
 // 32 codes share an f16 scale, and the middle code is zero.
 {% set scale_planes = [("major", planes[3], 4, 2)] %}
-{% include "fragments/weights/planes.wgsl" %}
+{% include "fragments/weights/affine.wgsl" %}
 
-fn decode(stored: StoredChunk) -> Chunk {
+fn factors(stored: StoredChunk) -> vec2<f32> {
     let scale = unpack2x16float(stored.major).x;
-    return dequantize(stored, scale, scale * {{ 2 ** (code_bits - 1) }}.0);
+    return vec2(scale, scale * {{ 2 ** (code_bits - 1) }}.0);
 }

@@ -5,7 +5,7 @@ import numpy as np
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.wgpu.lowering.context import Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.wgpu.packing import vector_buffer
-from doppler_engine.backends.wgpu.program import Dispatch, StepShape, working_buffer
+from doppler_engine.backends.wgpu.program import StepShape, working_buffer
 from doppler_engine.graph import ops
 
 _COMPRESS_THREADS = 32
@@ -70,16 +70,12 @@ def attend(context: StepContext, op: ops.Attend) -> Dispatches:
     group = max(count for count in range(1, kernels.decode_attention.heads + 1) if heads // op.cache.heads % count == 0)
     size = capacity.tokens("generated") * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
-    operands |= given(splits=partial_sums, split_keys=split_keys, max_splits=most_splits)
-
-    def first_pass(group_heads: int, step_splits: range) -> Dispatch:
-        def workgroups(shape: StepShape) -> int:
-            return (count := shape.tokens * splits(shape)) * heads // group_heads * (count in step_splits)
-
-        form = operands | given(group_heads=group_heads)
-        return context.dispatch(f"{op.out.name} splits", "decode_attention", form, workgroups, flops)
-
-    every = range(1, capacity.tokens("generated") * most_splits + 1)
-    alone = max(0, kernels.decode_attention.shares_from - 1) if group > 1 else 0
-    yield from (first_pass(*form) for form in ((1, every[:alone]), (group, every[alone:])) if form[1])
+    operands |= given(splits=partial_sums, split_keys=split_keys, max_splits=most_splits, group_heads=group)
+    yield context.dispatch(
+        f"{op.out.name} splits",
+        "decode_attention",
+        operands,
+        lambda shape: shape.tokens * splits(shape) * heads // group,
+        flops,
+    )
     yield context.dispatch(op.out.name, "merge_attention", operands, lambda shape: shape.tokens * heads)

@@ -1,0 +1,51 @@
+// A format whose weights are scale * code - offset. It defines `factors`, which gives those two.
+{% include "fragments/weights/planes.wgsl" %}
+
+const BYTES = vec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u);
+const BYTE_VALUES = vec4(1.0, 0x1p8f, 0x1p16f, 0x1p24f);
+// Codes are converted where they stand in their word, which spares the shifts. This is what a 1 is worth there.
+const PLACE_VALUES = Chunk(BYTE_VALUES, BYTE_VALUES{{ " * 16.0" if code_bits == 4 }});
+const INVERSE_PLACE_VALUES = Chunk(1.0 / PLACE_VALUES.low, 1.0 / PLACE_VALUES.high);
+
+fn codes_in_place(stored: StoredChunk) -> Chunk {
+{% if code_bits == 4 %}
+    let words = vec4(stored.low) & BYTES;
+    return Chunk(vec4<f32>(words & vec4(0x0f0f0f0fu)), vec4<f32>(words & vec4(0xf0f0f0f0u)));
+{% else %}
+    let codes = codes_of(stored);
+    return Chunk(vec4<f32>(vec4(codes.x) & BYTES), vec4<f32>(vec4(codes.y) & BYTES));
+{% endif %}
+}
+
+// With the one rounding that GGML has.
+fn decode(stored: StoredChunk) -> Chunk {
+    let both = factors(stored);
+    let codes = codes_in_place(stored);
+    let scales = scaled(INVERSE_PLACE_VALUES, both.x);
+    return Chunk(fma(codes.low, scales.low, vec4(-both.y)), fma(codes.high, scales.high, vec4(-both.y)));
+}
+
+// The row product applies the two factors once to a chunk's sums, not to each weight.
+struct RowTerm {
+    codes: Chunk,
+    factors: vec2<f32>,
+}
+
+struct TokenTerm {
+    values: Chunk,
+    sum: f32,
+}
+
+fn row_term(stored: StoredChunk) -> RowTerm {
+    return RowTerm(codes_in_place(stored), factors(stored));
+}
+
+fn token_term(x: Chunk) -> TokenTerm {
+    let values = with_gain(x, INVERSE_PLACE_VALUES);
+    // With a factor of 1, a compiler would make plain additions of these, which it may then reorder.
+    return TokenTerm(values, 0.5 * add_chunk_dot(0.0, values, scaled(PLACE_VALUES, 2.0)));
+}
+
+fn add_terms(sum: f32, row: RowTerm, token: TokenTerm) -> f32 {
+    return fma(row.factors.x, add_chunk_dot(0.0, row.codes, token.values), fma(-row.factors.y, token.sum, sum));
+}
