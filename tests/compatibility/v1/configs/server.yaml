@@ -1,0 +1,80 @@
+schema_version: 1
+seed: 0
+task:
+  name: generate
+  prompts:
+  - What is the capital of France, and what is it known for?
+  chat: true
+  samples: 1
+  chat_date: auto
+  match: null
+  shard: null
+model:
+  source: HuggingFaceTB/SmolLM2-135M-Instruct
+  revision: auto
+  quantize: null
+  verify: true
+  tokenizer: null
+  chat_template: null
+  ignore_settings: []
+adapters: []
+backend:
+  name: auto
+kernels:
+  name: auto
+sampling:
+  max_tokens: 128
+  temperature: 0.0
+  top_k: null
+  top_p: null
+  min_p: null
+  repetition_penalty: 1.0
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
+  logit_bias: {}
+  stop: []
+  stop_token_ids: auto
+  top_logprobs: 0
+kv_cache:
+  name: contiguous
+  max_seq_len: 2048
+  dtype: f16
+scheduler:
+  max_batch: 32
+  prefill_chunk: 512
+  run_ahead: 4
+speculative:
+  name: ngram
+  num_draft_tokens: 3
+  min_ngram: 2
+  max_ngram: 4
+diagnostics:
+  probes: []
+  trace: null
+  finiteness_guard: false
+output:
+  dir: auto
+hot_swap:
+  manifest: null
+  trusted_signers: []
+  allow_unsigned_local: false
+  scale: 1.0
+  max_bytes: 2147483648
+  timeout_seconds: 30.0
+server:
+  host: 127.0.0.1
+  port: 8000
+  api_key_file: null
+  model_name: auto
+  max_body_bytes: 1048576
+  max_queue: 128
+  max_choices: 128
+  max_top_logprobs: 20
+  max_schema_chars: 32768
+  score_prompts: true
+  response_format:
+    max_whitespace: 8
+    max_output_chars: 65536
+    reasoning: null
+  stall_seconds: 30.0
+  shutdown_seconds: 20.0

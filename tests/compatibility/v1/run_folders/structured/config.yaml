@@ -1,0 +1,70 @@
+schema_version: 1
+seed: 0
+task:
+  name: structured
+  prompts:
+  - Hi
+  chat: false
+  samples: 1
+  chat_date: '2026-12-25'
+  match: null
+  shard: null
+  schema: null
+  regex: null
+  choices:
+  - ab
+  - cd
+  max_whitespace: 8
+  max_output_chars: 65536
+  reasoning: null
+model:
+  source: /samples/model
+  revision: null
+  quantize: null
+  verify: true
+  tokenizer: null
+  chat_template: null
+  ignore_settings: []
+adapters: []
+backend:
+  name: numpy
+  threads: 2
+kernels:
+  name: numpy
+  row_tile: 4
+  row_band_bytes: 786432
+  tile_tokens: 64
+  tile_rows: 384
+sampling:
+  max_tokens: 3
+  temperature: 0.0
+  top_k: null
+  top_p: null
+  min_p: null
+  repetition_penalty: 1.0
+  presence_penalty: 0.0
+  frequency_penalty: 0.0
+  logit_bias: {}
+  stop: []
+  stop_token_ids:
+  - 257
+  top_logprobs: 0
+kv_cache:
+  name: paged
+  max_seq_len: 128
+  dtype: f32
+  page_size: 16
+  num_pages: 1024
+  prefix_cache: true
+scheduler:
+  max_batch: 32
+  prefill_chunk: 512
+  run_ahead: 4
+speculative:
+  name: none
+diagnostics:
+  probes: []
+  trace: null
+  finiteness_guard: false
+output:
+  dir: /samples/run_folders/structured
