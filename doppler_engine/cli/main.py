@@ -1,6 +1,7 @@
 """Arguments and exit statuses. Commands are imported late, so that `--help` is instant."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -118,6 +119,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, options = _parse(sys.argv[1:] if arguments is None else arguments)
     # Schedulers and `timeout` end a process this way. It then leaves what Ctrl-C leaves.
     earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Imports make many objects and little garbage. At Python's own threshold, collecting takes a tenth of their time.
+    gc.set_threshold(20_000)
     try:
         from doppler_engine.cli import commands
 

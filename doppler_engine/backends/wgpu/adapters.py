@@ -1,5 +1,6 @@
 """The machine's WebGPU adapters."""
 
+import os
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -31,6 +32,17 @@ class Adapter:
         return int(min(self.handle.limits["max-storage-buffer-binding-size"], self.handle.limits["max-buffer-size"]))
 
 
+def _handles() -> list[Any]:
+    if "XDG_RUNTIME_DIR" in os.environ:
+        return list(wgpu.gpu.enumerate_adapters_sync())
+    # Drivers look for a Wayland display there, and print errors if it is not set. We need no display.
+    os.environ["XDG_RUNTIME_DIR"] = os.devnull
+    try:
+        return list(wgpu.gpu.enumerate_adapters_sync())
+    finally:
+        del os.environ["XDG_RUNTIME_DIR"]
+
+
 @cache
 def list_adapters() -> tuple[Adapter, ...]:
     """Best first. Cards of one model are told apart by a number after the name."""
@@ -44,7 +56,7 @@ def list_adapters() -> tuple[Adapter, ...]:
         )
 
     adapters, names = [], []
-    for handle in sorted(wgpu.gpu.enumerate_adapters_sync(), key=rank):
+    for handle in sorted(_handles(), key=rank):
         info = handle.info
         names.append(name := f"{info['device']} via {info['backend_type']}")
         numbered = name if names.count(name) == 1 else f"{name} #{names.count(name)}"
