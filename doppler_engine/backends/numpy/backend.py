@@ -12,6 +12,7 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.energy import Relaxation, RelaxationSpec
+from doppler_engine.backends.host_memory import memory_errors
 from doppler_engine.backends.interface import (
     Backend,
     DeviceInfo,
@@ -24,6 +25,7 @@ from doppler_engine.backends.interface import (
 )
 from doppler_engine.backends.numpy.adapters import HeldAdaptation, adapted_tokens
 from doppler_engine.backends.numpy.merger import NumpyMerger
+from doppler_engine.backends.numpy.needs import check_plan_fits, check_trainer_fits
 from doppler_engine.backends.numpy.products import Matrices
 from doppler_engine.backends.numpy.program import Frame, Program
 from doppler_engine.backends.numpy.readout import Readout
@@ -33,7 +35,6 @@ from doppler_engine.backends.numpy.workers import Workers, blas_build
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.config.views import NumpyKernels
-from doppler_engine.errors import RunError
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
@@ -47,19 +48,17 @@ class NumpyBackend(Backend):
         self.matrices = Matrices(kernels)
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
-        try:
+        check_plan_fits(graph, capacity, self.matrices)
+        with memory_errors("the weights in float32 and the cache"):
             return NumpyPlan(self, graph, capacity)
-        except MemoryError as error:
-            raise RunError(f"not enough memory for the weights in float32 and the cache: {error}") from error
 
     def merger(self, seating: Seating, capacity: Capacity) -> NumpyMerger:
         return NumpyMerger(seating, capacity, self.workers)
 
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
-        try:
+        check_trainer_fits(graph, capacity, self.matrices)
+        with memory_errors("the weights in float32 and the optimiser"):
             trainer = NumpyTrainer(graph, capacity, self.matrices, self.workers, self.device_info())
-        except MemoryError as error:
-            raise RunError(f"not enough memory for the weights in float32: {error}") from error
         trainer.kernel_digests = source_digests("**/*.py")
         return trainer
 
@@ -95,6 +94,7 @@ class NumpyPlan(Plan):
             f"{op.out.name}: {type(op).__name__} [{op.out.axis}, {op.out.width}]" for op in self._graph.ops
         )
 
+    @memory_errors("a step; lower scheduler.prefill_chunk or scheduler.max_batch")
     def submit(self, step: Step) -> None:
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._readout.last_drawn[step.sequences], step.token_ids)
         frame = Frame(step, token_ids, self._capacity, self._program.tile_rows, self._buffers, self._graph.ledger_width)
@@ -123,14 +123,11 @@ class NumpyPlan(Plan):
 
     def hold(self, adaptations: Sequence[Adaptation]) -> None:
         products, tile = self._graph.each(ops.Product), self._backend.matrices.kernels.tile_tokens
-        try:
-            with self._backend.workers.single_threaded_blas():
-                self._adaptations = {
-                    each.digest: self._adaptations.get(each.digest) or HeldAdaptation(each, products, tile)
-                    for each in adaptations
-                }
-        except MemoryError as error:
-            raise RunError("not enough memory for the adapters") from error
+        with memory_errors("the adapters"), self._backend.workers.single_threaded_blas():
+            self._adaptations = {
+                each.digest: self._adaptations.get(each.digest) or HeldAdaptation(each, products, tile)
+                for each in adaptations
+            }
         base = self._program.memory()
         self.memory = replace(base, weight_bytes=base.weight_bytes + sum(h.bytes for h in self._adaptations.values()))
 
@@ -146,10 +143,8 @@ class NumpyPlan(Plan):
         return [array[:slots].reshape(slots // size, -1) for array in arrays]
 
     def read_pages(self, pool: int, pages: Ints) -> SavedPages:
-        try:
+        with memory_errors("a copy of a sequence's pages"):
             return [array[pages] for array in self._arrays_of(pool)]
-        except MemoryError as error:
-            raise RunError("not enough memory for a copy of a sequence's pages") from error
 
     def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
         for array, rows in zip(self._arrays_of(pool), saved, strict=True):

@@ -80,6 +80,9 @@ class Matrices:
         self.kernels = kernels
         self._loaded: dict[tuple[Tensor, ...], Matrix] = {}
 
+    def __contains__(self, tensors: tuple[Tensor, ...]) -> bool:
+        return tensors in self._loaded
+
     def of(self, *tensors: Tensor) -> Matrix:
         if tensors not in self._loaded:
             self._loaded[tensors] = Matrix(tensors, self.kernels)

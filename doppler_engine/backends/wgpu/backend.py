@@ -114,17 +114,12 @@ class WgpuPlan(Plan):
         return {name: lower(context, self._readout, adaptations) for name, context in self._contexts.items()}
 
     def _open_queue(self) -> StepQueue:
-        # Only these two need wgpu's private names.
-        if self._is_traced:
-            from doppler_engine.backends.wgpu.traced_queue import TracedQueue
+        if not self._is_traced:
+            return self._gpu.open_queue(self._ring)
+        from doppler_engine.backends.wgpu.traced_queue import TracedQueue  # it needs wgpu's private names
 
-            # With adapters, a product is two dispatches.
-            return TracedQueue(self._device, self._ring, 2 * max(map(len, self._base.dispatches.values())))
-        if self._gpu.settings.encoding == "direct":
-            from doppler_engine.backends.wgpu.direct_queue import DirectQueue
-
-            return DirectQueue(self._device, self._ring)
-        return StepQueue(self._device, self._ring)
+        # With adapters, a product is two dispatches.
+        return TracedQueue(self._device, self._ring, 2 * max(map(len, self._base.dispatches.values())))
 
     def __str__(self) -> str:
         lines = []
@@ -197,7 +192,7 @@ class WgpuPlan(Plan):
                 migration.write_pages(self._device, buffer, page_bytes, pages, rows)
 
     def close(self) -> None:
-        self._device.wait()
+        self._device.settle()
         self._queue.close()
         self._queue = StepQueue(self._device, ())
         self._device.destroy(self._ring)

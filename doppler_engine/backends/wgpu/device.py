@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,13 +19,15 @@ from doppler_engine.errors import RunError
 
 TIMESTAMPS = "timestamp-query"
 _USAGE = wgpu.BufferUsage
+# A buffer that cannot be mapped, as on a lost device, is a plain RuntimeError in wgpu-py.
+_FAILURES = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)
 
 
 @contextmanager
 def gpu_errors(doing: str) -> Iterator[None]:
     try:
         yield
-    except (wgpu.GPUError, wgpu.GPUPipelineError) as error:
+    except _FAILURES as error:
         raise RunError(f"the GPU failed while {doing}: {' '.join(str(error).split())}") from error
 
 
@@ -81,6 +83,11 @@ class Device:
         self.handle.queue.submit([])
         self.handle._poll_wait()  # the public way, on_submitted_work_done_sync, frees nothing until a later poll
         self._staged_bytes = 0
+
+    def settle(self) -> None:
+        """Wait, in order to close. A lost device must neither keep its buffers nor hide the error that it caused."""
+        with suppress(*_FAILURES):
+            self.wait()
 
     def compile_all(self, shaders: Iterable[Shader]) -> None:
         # OpenGL has one context, which threads would only fight over.

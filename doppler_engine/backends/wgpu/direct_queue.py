@@ -57,6 +57,9 @@ class DirectQueue(StepQueue):
         libf.wgpuBufferMapAsync(readable, lib.WGPUMapMode_Read, 0, size, self._callback[0])
         self._in_flight.append((readable, size, ffi.new("WGPUSubmissionIndex *", index)))
 
+    def start(self, commands: Sequence[Command]) -> None:
+        self._submit_one(self.prepare(commands), (), None)
+
     def _submit_one(self, commands: Any, copies: Copies, readable: Any) -> int:
         # `libf` raises wgpu's errors and `lib` is quicker. Errors in a pass surface when its encoder finishes.
         set_pipeline, set_group = lib.wgpuComputePassEncoderSetPipeline, lib.wgpuComputePassEncoderSetBindGroup

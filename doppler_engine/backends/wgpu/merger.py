@@ -76,12 +76,11 @@ class WgpuMerger(Merger):
         ]
         terms = [tuple(term) for merge in merges for term in merge.terms]
         words, counts = self._layout.encode(step, {})
-        with gpu_errors(f"running {_PROGRAM}"):
-            for spec, offset, data in self._sampling.uploads(step):
-                programs.write(spec, data, offset)
-            programs.write(self._layout.buffer, words)
-            programs.write(self._buffers["merges"], np.array(described, _MERGE).view(np.uint32))
-            programs.write(self._buffers["terms"], np.array(terms, _TERM).view(np.uint32))
+        for spec, offset, data in self._sampling.uploads(step):
+            programs.write(spec, data, offset)
+        programs.write(self._layout.buffer, words)
+        programs.write(self._buffers["merges"], np.array(described, _MERGE).view(np.uint32))
+        programs.write(self._buffers["terms"], np.array(terms, _TERM).view(np.uint32))
         programs.run(_PROGRAM, StepShape._make((*counts, *self._sampling.needs(step))))
         return self._sampling.read(bytes(programs.read(self._sampling.reports)), len(merges))
 

@@ -1,16 +1,17 @@
 """Lists of dispatches on the device, with the buffers that they own."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.host_memory import refuse_excess
 from doppler_engine.backends.interface import DeviceInfo, Memory
 from doppler_engine.backends.wgpu.adapters import Adapter
 from doppler_engine.backends.wgpu.device import gpu_errors, open_device
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape
-from doppler_engine.backends.wgpu.step_queue import Command, encode_pass
+from doppler_engine.backends.wgpu.step_queue import Command, StepQueue
 from doppler_engine.config import views
 from doppler_engine.errors import ConfigError, Fault, refuse
 
@@ -34,10 +35,17 @@ class Gpu:
         )
         self.weights: dict[BufferSpec, Any] = {}
 
+    def open_queue(self, ring: Sequence[Any]) -> StepQueue:
+        if self.settings.encoding == "public":
+            return StepQueue(self.device, ring)
+        from doppler_engine.backends.wgpu.direct_queue import DirectQueue  # it needs wgpu's private names
+
+        return DirectQueue(self.device, ring)
+
     def close(self) -> None:
         self.device.destroy(self.weights.values())
         self.weights.clear()
-        self.device.wait()
+        self.device.settle()
 
 
 class Programs(Generic[K]):
@@ -51,12 +59,16 @@ class Programs(Generic[K]):
         lent = lender.buffers if lender else {}
         specs = list(dict.fromkeys([*lent, *(spec for dispatch in dispatches for spec in dispatch.buffers.values())]))
         self._refuse_excess(dispatches, specs)
+        if self._device.adapter.is_software:
+            new = sum(spec.size for spec in specs if spec not in lent and spec not in gpu.weights)
+            refuse_excess({"a software adapter's buffers": new}, "choose a smaller model, cache or batch")
         self.kernel_digests: dict[str, str] = (lender.kernel_digests if lender else {}) | {
             dispatch.shader.variant: dispatch.shader.sha256 for dispatch in dispatches
         }
         self.memory = _memory(specs, dispatches)
         self.buffers: dict[BufferSpec, Any] = dict(lent)
         self._owned: list[Any] = []
+        self._queue = gpu.open_queue(())
         self._bound: dict[K, list[tuple[Dispatch, Any, Any]]] = {}
         try:
             with gpu_errors("compiling the kernels"):
@@ -126,15 +138,14 @@ class Programs(Generic[K]):
         return batches
 
     def run(self, key: K, shape: StepShape) -> None:
-        """For work that is long beside its encoding. It does not wait."""
+        """For work that reports nothing. It does not wait."""
         with gpu_errors(f"running {key}"):
             for commands in self.submissions(key, shape, is_idle=False):
-                encoder = self._device.handle.create_command_encoder()
-                encode_pass(encoder, commands)
-                self._device.handle.queue.submit([encoder.finish()])
+                self._queue.start(commands)
 
     def write(self, spec: BufferSpec, data: NDArray[Any], offset: int = 0) -> None:
-        self._device.handle.queue.write_buffer(self.buffers[spec], offset, data)
+        with gpu_errors(f"writing {spec.label}"):
+            self._device.handle.queue.write_buffer(self.buffers[spec], offset, data)
 
     def read(self, spec: BufferSpec) -> memoryview:
         """It waits for all that has been submitted."""
@@ -142,7 +153,7 @@ class Programs(Generic[K]):
             return memoryview(self._device.handle.queue.read_buffer(self.buffers[spec]))
 
     def close(self) -> None:
-        self._device.wait()
+        self._device.settle()
         self._device.destroy(self._owned)
         for held in (self._owned, self.buffers, self._bound):
             held.clear()

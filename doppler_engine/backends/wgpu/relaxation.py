@@ -22,7 +22,6 @@ from doppler_engine.backends.wgpu.energy_layout import DeviceProgress, problem_w
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, working_buffer
 from doppler_engine.backends.wgpu.programs import Gpu, Programs
 from doppler_engine.backends.wgpu.shaders import specialise
-from doppler_engine.backends.wgpu.step_queue import StepQueue
 
 _FLOPS_PER_CELL = 32  # roughly, in one kernel
 # These dispatches have the same size at every step.
@@ -42,7 +41,7 @@ class WgpuRelaxation(Relaxation):
         try:
             with gpu_errors("making the read-back buffer"):
                 self._ring.append(gpu.device.create_readable(self._buffers["progress"].size))
-            self._queue = _open_queue(gpu, self._ring)
+            self._queue = gpu.open_queue(self._ring)
             self._step = self._programs.submissions("step", _NO_TOKENS, is_idle=False)
         except BaseException:
             self.close()
@@ -83,14 +82,6 @@ class WgpuRelaxation(Relaxation):
         self._programs.close()
         self._device.destroy(self._ring)
         self._ring.clear()
-
-
-def _open_queue(gpu: Gpu, ring: list[Any]) -> StepQueue:
-    if gpu.settings.encoding == "public":
-        return StepQueue(gpu.device, ring)
-    from doppler_engine.backends.wgpu.direct_queue import DirectQueue  # it needs wgpu's private names
-
-    return DirectQueue(gpu.device, ring)
 
 
 def _in_quads(values: State) -> State:

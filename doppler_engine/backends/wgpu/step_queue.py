@@ -53,6 +53,12 @@ class StepQueue:
             self._device.queue.submit([encoder.finish()])
         self._in_flight.append((readable, offset))
 
+    def start(self, commands: Sequence[Command]) -> None:
+        """One submission, from which nothing comes back."""
+        encoder = self._device.create_command_encoder()
+        encode_pass(encoder, commands)
+        self._device.queue.submit([encoder.finish()])
+
     def _encode(self, encoder: Any, commands: Sequence[Command]) -> None:
         encode_pass(encoder, commands)
 

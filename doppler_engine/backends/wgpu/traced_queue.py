@@ -21,12 +21,13 @@ class TracedQueue(StepQueue):
         super().__init__(device, ring)
         self._owner = device
         sets = ceil_div(2 * most_dispatches, _SET_STAMPS)
-        self._stamps = device.create_resolvable(sets * _SET_STAMPS * _STAMP_BYTES)
         self._sets = [self._device.create_query_set(type="timestamp", count=_SET_STAMPS) for _ in range(sets)]
         # wgpu-py has no public way to the length of a tick.
         self._tick_ns = float(lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal))
         self._encoded: list[Command] = []
         self._timings: deque[list[Timing]] = deque()
+        # Last, since a queue that was never made is never closed.
+        self._stamps = device.create_resolvable(sets * _SET_STAMPS * _STAMP_BYTES)
 
     def _encode(self, encoder: Any, commands: Sequence[Command]) -> None:
         for command in commands:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from doppler_engine.arrays import Floats, ceil_div
+from doppler_engine.backends.host_memory import memory_errors
 from doppler_engine.backends.interface import DeviceInfo, Memory, Trainer
 from doppler_engine.backends.numpy import rowwise
 from doppler_engine.backends.numpy.products import Matrices, Matrix, bands
@@ -15,7 +16,6 @@ from doppler_engine.backends.numpy.training import attention
 from doppler_engine.backends.numpy.training import rowwise as training_rowwise
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.backends.training import CLIP_EPS, SLOTS, AdamStep, Batch, Slot, TrainingCapacity
-from doppler_engine.errors import RunError
 from doppler_engine.graph import ops
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.gradients import TrainingGraph
@@ -56,15 +56,13 @@ class NumpyTrainer(Trainer):
         weight_bytes = sum(matrix.rows.nbytes for matrix in loaded)
         self.device, self.memory = device, Memory(weight_bytes, 0, None, weight_bytes)
 
+    @memory_errors("a batch; lower task.batch_size or task.loss_chunk")
     def losses(self, batch: Batch, learns: bool) -> Floats:
         frame = _Frame(batch, self._buffers)
-        try:
-            with self._workers.single_threaded_blas(), np.errstate(all="ignore"):
-                for phase, frame.chunk in batch.phases(learns, self._capacity.outputs):
-                    for op in self._graph.phases[phase]:
-                        frame[op.out] = self._compute(op, frame)
-        except MemoryError as error:
-            raise RunError("not enough memory for a batch; lower task.batch_size or task.loss_chunk") from error
+        with self._workers.single_threaded_blas(), np.errstate(all="ignore"):
+            for phase, frame.chunk in batch.phases(learns, self._capacity.outputs):
+                for op in self._graph.phases[phase]:
+                    frame[op.out] = self._compute(op, frame)
         return frame.losses
 
     def update(self, step: AdamStep) -> float:

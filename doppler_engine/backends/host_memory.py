@@ -1,0 +1,53 @@
+"""Whether a load fits the host. Linux grants memory that it lacks, and later kills the process without a word."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from doppler_engine.errors import RunError
+
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+# For cgroups 2 and 1, by controller: the limit's file, and the line of memory.stat that counts what cannot be dropped.
+_LIMITS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
+
+@contextmanager
+def memory_errors(purpose: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise RunError(f"not enough memory for {purpose}") from error
+
+
+def refuse_excess(needs: Mapping[str, int], cure: str) -> None:
+    """`needs` has the bytes that are yet to be allocated, by what they are for."""
+    if (needed := sum(needs.values())) > (free := free_bytes()):
+        parts = ", ".join(f"{size:,} for {purpose}" for purpose, size in needs.items() if size)
+        raise RunError(f"this needs {needed:,} bytes of memory ({parts}), but only {free:,} are free; {cure}")
+
+
+def free_bytes() -> int:
+    """Swap counts: a run that is merely slow is not refused."""
+    with warnings.catch_warnings(action="ignore"):  # of paging counters that some containers lack
+        memory, swap = psutil.virtual_memory(), psutil.swap_memory()
+    if sys.platform != "linux":  # other systems enlarge their swap as it fills
+        return memory.total + swap.total
+    return min([memory.available, *_room_in_groups()]) + swap.free
+
+
+def _room_in_groups() -> Iterator[int]:
+    """A container or a cluster's job has limits of its own, at any level above the process."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.is_file() else ():
+        _, controller, name = line.split(":", 2)
+        if controller not in _LIMITS:
+            continue
+        (limit, held), own = _LIMITS[controller], Path(name.lstrip("/"))
+        for group in (_GROUPS / controller / level for level in (own, *own.parents)):
+            with suppress(OSError, ValueError, KeyError):  # a level that is hidden, or whose limit is "max"
+                usage = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+                yield max(0, int((group / limit).read_text()) - int(usage[held]))
