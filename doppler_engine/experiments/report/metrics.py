@@ -57,6 +57,10 @@ class Metric:
         return "" if (stderr := self.stderr(row)) is None else f"± {number_text(stderr, 2)}"
 
 
+def has_errors(metrics: Iterable[Metric], rows: Sequence[Row]) -> bool:
+    return any(metric.stderr(row) is not None for metric in metrics for row in rows)
+
+
 def metrics_of(rows: Iterable[Row], keys: Sequence[str] = ()) -> list[Metric]:
     """Those that have a number in some row, quality first."""
     numeric = dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))

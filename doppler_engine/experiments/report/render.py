@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from doppler_engine.experiments.report import values
+from doppler_engine.experiments.report.metrics import has_errors
 from doppler_engine.experiments.report.tokens import SHADE_BOUNDS
 from doppler_engine.version import __version__
 
@@ -31,7 +32,7 @@ def render(template: str, **content: Any) -> str:
         "value": values.value_text,
         "thousands": _thousands,
     }
-    environment.globals |= {"shade_bounds": SHADE_BOUNDS, "version": __version__}
+    environment.globals |= {"shade_bounds": SHADE_BOUNDS, "version": __version__, "has_errors": has_errors}
     style, script = ((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
     # Only these two may run, so markup that slipped past the escaping could still do nothing.
     policy = (
