@@ -52,6 +52,10 @@ class LoadedModel:
         self.setup = replace(self.setup, adapters=adapters)
 
     @property
+    def kernel_digests(self) -> dict[str, str]:
+        return {name: digest for plan in self._plans for name, digest in plan.kernel_digests.items()}
+
+    @property
     def memory(self) -> Memory:
         parts = [plan.memory for plan in self._plans]
         return Memory(

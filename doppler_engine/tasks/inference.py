@@ -24,7 +24,7 @@ class InferenceTask(Task):
     def load(self, residence: Residence) -> Loaded:
         self.model = model = LoadedModel(self.setup, residence)
         files = self.setup.files() | dict.fromkeys(self.input_files, "input")
-        return Loaded(model.plan.device, model.plan.kernel_digests, files, model.observer)
+        return Loaded(model.plan.device, model.kernel_digests, files, model.observer)
 
     def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
         return figures(results)
