@@ -97,6 +97,8 @@ def _copy(source: str, target: Path, most: int, policy: HotSwap) -> int:
                 if (size := size + len(piece)) > most:
                     raise InputError(f"{source} is larger than the {most:,} bytes left for it (hot_swap.max_bytes)")
                 copy.write(piece)
+            if missing := getattr(original, "length", None):  # HTTP's client takes a closed connection for the end
+                raise InputError(f"cannot fetch {source}: the download broke off with {missing:,} bytes to go")
     except (OSError, HTTPException, ValueError) as error:
         raise InputError(f"cannot fetch {source}: {getattr(error, 'strerror', None) or error}") from error
     return size
