@@ -1,15 +1,24 @@
 """Files from the Hugging Face hub. The cache is asked first, so a cached model needs no network."""
 
+import errno
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
-from doppler_engine.errors import InputError, refuse
+from doppler_engine.errors import InputError, RunError, refuse
 
 log = logging.getLogger(__name__)
+
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
@@ -39,6 +48,12 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
         raise refuse("model.source", problem) from error
     except Exception as error:  # the hub's HTTP client has errors of its own
         reason = str(error).partition("\n")[0]
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            raise RunError(
+                f"cannot write {repository} to the hub's cache in {constants.HF_HUB_CACHE}: {error.strerror}"
+            ) from error
+        if not isinstance(error, LocalEntryNotFoundError):
+            raise RunError(f"the download of {repository} broke off: {reason}; run the command again") from error
         raise InputError(
             f"{repository} is not a folder, is not cached, and could not be downloaded: {reason}"
         ) from error

@@ -1,0 +1,88 @@
+"""Downloads that are cut short, with the real clients and a server on loopback."""
+
+import hashlib
+import json
+import threading
+import time
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import snapshot_download
+
+import doppler_engine as de
+from doppler_engine.artifacts import hub
+from tests.support import tiny
+
+COMMIT = "c" * 40
+
+
+@pytest.fixture
+def site(checkpoints):
+    """It serves the tiny checkpoint as the hub would, but only the first half of the file named `cut`."""
+    state = SimpleNamespace(files={path.name: path.read_bytes() for path in checkpoints("plain").iterdir()}, cut=None)
+
+    def digest(data):
+        return hashlib.sha1(data, usedforsecurity=False).hexdigest()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.partition("?")[0].rpartition("/")[2]
+            listing = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in state.files.items()]
+            about = listing if "/tree/" in self.path else {"id": "owner/tiny", "sha": COMMIT}
+            body = json.dumps(about).encode() if self.path.startswith("/api/") else state.files[name]
+            first = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            self.send_response(206 if first else 200)
+            for header in (("Content-Length", len(body) - first), ("ETag", digest(body)), ("X-Repo-Commit", COMMIT)):
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body[first : len(body) // 2 if name == state.cut else None])
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        state.url = f"http://127.0.0.1:{server.server_port}"
+        yield state
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
+def test_a_model_that_arrived_in_part_is_never_used_and_is_completed_later(
+    name, site, configure, tmp_path, monkeypatch
+):
+    download = partial(snapshot_download, endpoint=site.url, cache_dir=tmp_path / "cache", token=False)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between its attempts
+    config, site.cut = tiny.config("owner/tiny", "output.dir=out"), name
+    with pytest.raises(de.DopplerError, match=r"owner/tiny.* broke off.*again"):
+        de.run(config)
+    with monkeypatch.context() as offline:
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        with pytest.raises(de.DopplerError, match=r"owner/tiny .*could not be downloaded"):
+            de.run(config)
+    assert not (tmp_path / "out").exists()
+    site.cut = None
+    assert de.run(config).results == de.run(configure()).results
+
+
+def test_a_full_disk_is_not_blamed_on_the_model(monkeypatch):
+    def download(*arguments, local_files_only, **options):
+        raise FileNotFoundError if local_files_only else OSError(28, "No space left on device")
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    with pytest.raises(de.RunError, match=r"cannot write owner/tiny to the hub's cache .*No space left"):
+        de.run(tiny.config("owner/tiny"))
+
+
+def test_a_hot_swap_manifest_that_arrived_in_part_is_not_taken_for_a_bad_one(site, configure, doppler):
+    doppler("keygen", "key")
+    site.cut = "config.json"
+    trust = ["hot_swap=signed", "hot_swap.trusted_signers=[{id:me,public_key:key.public.jwk}]"]
+    with de.Engine(configure(*trust)) as engine, pytest.raises(de.InputError, match="the download broke off"):
+        engine.hot_swap(f"{site.url}/config.json")
