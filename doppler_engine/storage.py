@@ -2,10 +2,11 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError, RunError
@@ -18,6 +19,18 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
+
+
+def claim(file: IO[bytes]) -> bool:
+    """False if another writer holds the file. The claim ends when the file is closed, or its process dies."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems have no locks
+            return not isinstance(error, BlockingIOError)
+    return True
 
 
 def write_text(path: Path, text: str) -> None:

@@ -75,8 +75,12 @@ def _run(options: argparse.Namespace) -> bool:
 
     if options.resume and (options.arguments or options.prompt):
         raise InputError("--resume takes only the folder, whose config.yaml says what to run")
-    given = (options.resume / "config.yaml", [], []) if options.resume else _config_arguments(options)
-    config = load_with_prompts(*given)
+    if options.resume:
+        from doppler_engine.experiments.resume import saved_config
+
+        config = saved_config(options.resume)
+    else:
+        config = load_with_prompts(*_config_arguments(options))
     from doppler_engine.cli.run_display import RunDisplay
     from doppler_engine.experiments.resume import resume
     from doppler_engine.experiments.run import run_watched

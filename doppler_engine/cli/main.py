@@ -129,6 +129,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except DopplerError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        print("error: out of memory", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("\ninterrupted", file=sys.stderr)
         return 130

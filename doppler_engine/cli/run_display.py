@@ -1,5 +1,6 @@
 """What `doppler run` shows while it runs, and at the end."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Self
@@ -39,10 +40,11 @@ class RunDisplay(Watcher):
         self._shows_text = task in ("generate", "structured", "network")
         self._total = self._finished = 0
         self._line_is_open = False
+        self._folder: Path | None = None
         self._progress: Progress | None = None
 
     def started(self, device: str, sample_count: int, folder: Path) -> None:
-        self._total = sample_count
+        self._total, self._folder = sample_count, folder
         print(f"device: {device}\nrun folder: {folder}\n", file=sys.stderr)
         # A bar would tear text that streams to the same terminal.
         if sys.stderr.isatty() and sample_count > 1 and not (self._shows_text and sys.stdout.isatty()):
@@ -107,11 +109,14 @@ class RunDisplay(Watcher):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._progress:
             self._progress.stop()
         if self._line_is_open:
             print(file=sys.stderr)
+        # Other failures would only come again.
+        if self._folder and error and (isinstance(error, KeyboardInterrupt) or isinstance(error.__cause__, OSError)):
+            print(f"to go on from here: doppler run --resume {shlex.quote(str(self._folder))}", file=sys.stderr)
 
 
 def _summarise_training(run: Run) -> None:

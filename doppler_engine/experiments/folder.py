@@ -10,7 +10,7 @@ from datetime import datetime
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.artifacts.manifest import inside_name
@@ -20,7 +20,7 @@ from doppler_engine.config.save import config_sha256
 from doppler_engine.config.views import Probe
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.runtime.results import Outcome
-from doppler_engine.storage import read_stored, writing
+from doppler_engine.storage import claim, read_stored, writing
 from doppler_engine.tasks.catalog import OUTCOMES
 
 CONFIG = "config.yaml"
@@ -98,6 +98,13 @@ def read_results(path: Path) -> Iterator[Outcome]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
+def claim_results(file: IO[bytes], folder: Path) -> None:
+    """Two writers would leave some lines twice, under a receipt that calls them complete."""
+    if not claim(file):
+        file.close()
+        raise InputError(f"another process is still running in {folder}")
+
+
 class ResultsWriter:
     """Appends to the partial results. Unless it continues some, creating them claims the folder for this run."""
 
@@ -108,6 +115,7 @@ class ResultsWriter:
             self._file = self._path.open("ab" if continues else "xb", buffering=0)
         except OSError as error:
             raise refuse("output.dir", f"cannot write to {folder}: {error.strerror}") from error
+        claim_results(self._file, folder)
 
     def append(self, outcome: Outcome) -> None:
         line = memoryview(result_line(outcome))

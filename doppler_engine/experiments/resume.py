@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+from doppler_engine.config.load import load_config
 from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import compare
@@ -17,12 +18,25 @@ from doppler_engine.textfile import read_json_object
 _SAME_WORK = ("config_sha256", "files", "kernels", "packages", "device")
 
 
-def resume(folder: Path, config: Config, watcher: Watcher) -> Run:
-    """`doppler run --resume`. `config` is the folder's own."""
-    if (earlier := unfinished_receipt(folder)) is None:
+def saved_config(folder: Path) -> Config:
+    """Of a run that can be resumed."""
+    if (partial := folder / files.PARTIAL_RESULTS).is_file():
+        with partial.open("rb") as results:
+            files.claim_results(results, folder)
+        if not (folder / files.CONFIG).is_file():
+            raise InputError(f"the run in {folder} broke off before it began; delete the folder and start again")
+    if unfinished_receipt(folder) is None:
         raise InputError(f"{folder} holds no unfinished run")
+    return load_config(folder / files.CONFIG)
+
+
+def resume(folder: Path, config: Config, watcher: Watcher) -> Run:
+    """`doppler run --resume`. `config` is the `saved_config`."""
 
     def salvage(receipt: Receipt) -> int:
+        # Another process may have finished it while this one was loading.
+        if (earlier := unfinished_receipt(folder)) is None:
+            raise InputError(f"{folder} holds no unfinished run")
         if not is_same_work(earlier, receipt):
             changes = compare.file_changes(earlier, receipt) + compare.surroundings_changes(earlier, receipt)
             raise InputError(
@@ -67,6 +81,7 @@ def keep_whole_lines(folder: Path) -> int:
 def _trim_to_whole_lines(path: Path) -> int:
     lines = size = 0
     with path.open("r+b") as file:
+        files.claim_results(file, path.parent)
         for line in file:
             try:
                 json.loads(line)

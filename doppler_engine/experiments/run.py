@@ -85,6 +85,7 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                     write_text(path / name, text)
                 metrics = _metrics(ready, path, kept, host_memory.so_far())
                 write_json(path / folder.METRICS, metrics)
+                receipt = completed(ready.receipt, path)
             except BaseException as error:
                 with suppress(RunError):  # the disk may be what failed, and the first error says more
                     reason = str(error) or type(error).__name__
@@ -94,13 +95,14 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                     )
                     diagnostics.write_trace()
                 raise
-            _close_with(path, completed(ready.receipt, path))
+            _close_with(path, receipt)
     return Run(path, metrics)
 
 
 def _close_with(path: Path, receipt: Receipt) -> None:
     write_json(path / folder.RECEIPT, receipt)
-    (path / folder.PARTIAL_RECEIPT).unlink(missing_ok=True)
+    with suppress(OSError):  # the receipt stands, and is read first
+        (path / folder.PARTIAL_RECEIPT).unlink(missing_ok=True)
 
 
 def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[str, Any]:

@@ -1,0 +1,145 @@
+"""A full disk, a read-only folder, Ctrl-C and a kill, at each change that a run makes to a file."""
+
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import pytest
+
+import doppler_engine as de
+from doppler_engine.config.save import config_yaml
+from doppler_engine.config.views import Output
+from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.resume import resume, saved_config
+from doppler_engine.experiments.run import Watcher, run_watched
+from tests.support import sweeps
+from tests.support.faults import DISK_FAULTS, Killed, trap_disk
+from tests.support.marks import hardware
+
+ENDINGS = {
+    "full": (de.DopplerError, "cannot write .*No space left"),
+    "read-only": (de.DopplerError, "cannot write .*Read-only"),
+    "ctrl-c": (KeyboardInterrupt, None),
+    "kill": (Killed, None),
+}
+KINDS = ("generate", "score", "train", "energy", "network", "evolve", "tune")
+QUICK = {("generate", "full"), ("generate", "ctrl-c"), ("score", "kill"), ("energy", "read-only")}
+# These hold times, or the folder's own name.
+UNREPEATABLE = ("config.yaml", "metrics.json", "receipt.json", "tuned.yaml")
+
+
+def contents(folder):
+    """Of the files under their final names."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.name.endswith(".tmp"))
+    return {
+        str(path.relative_to(folder)): None if path.name in UNREPEATABLE else path.read_bytes()
+        for path in files
+        if ".partial." not in path.name
+    }
+
+
+class Counting(Watcher):
+    results = 0
+
+    def result(self, result):
+        self.results += 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault"),
+    [(kind, fault) if (kind, fault) in QUICK else hardware(kind, fault) for kind in KINDS for fault in DISK_FAULTS],
+)
+def test_nothing_unfinished_looks_whole_and_a_resume_gives_the_unbroken_bytes(kind, fault, small_run, monkeypatch):
+    config, folder = replace(small_run(kind), output=Output(str(Path("out").absolute()))), Path("out")
+    with monkeypatch.context() as patch:
+        counter = trap_disk(patch, fault, None)
+        de.run(config)
+    whole, kept = contents(folder), set()
+    for point in range(counter.calls):
+        shutil.rmtree(folder, ignore_errors=True)
+        with monkeypatch.context() as patch:
+            trap_disk(patch, fault, point)
+            with pytest.raises(ENDINGS[fault][0], match=ENDINGS[fault][1]):
+                run_watched(config, shown := Counting())
+        left = contents(folder)
+        assert all(whole[name] == data for name, data in left.items() if name != "checkpoint.safetensors")
+        assert fault in ("kill", "read-only") or not list(folder.rglob("*.tmp"))
+        with pytest.raises(de.InputError):
+            StoredRun(folder)
+        if "config.yaml" not in left:
+            with pytest.raises(de.InputError, match=r"before it began|no unfinished run"):
+                saved_config(folder)
+            continue
+        kept.add(resumed := resume(folder, saved_config(folder), Watcher()).metrics["resumed_samples"])
+        assert resumed == shown.results
+        assert (contents(folder), StoredRun(folder).edited_files()) == (whole, [])
+    assert kept == set(range(StoredRun(folder).metrics["samples"] + 1))
+
+
+@pytest.mark.parametrize(("fault", "shards"), [hardware(fault, shards) for fault in DISK_FAULTS for shards in (1, 2)])
+def test_a_sweep_ends_with_a_message_and_resumes(fault, shards, doppler, experiment, monkeypatch):
+    arguments = ["sweep", experiment, *sweeps.SAMPLED, "sampling.max_tokens=2", "seed=1,2", f"sweep.shards={shards}"]
+    doppler(*arguments, "output.dir=whole")
+    for point in count():
+        shutil.rmtree("out", ignore_errors=True)
+        with monkeypatch.context() as patch, suppress(Killed):
+            trap = trap_disk(patch, fault, point)
+            status, _, errors = doppler(*arguments, "output.dir=out")
+            if not trap.has_sprung:
+                break
+            assert (status, errors.splitlines()[-1].split()[0]) in ((1, "error:"), (130, "interrupted"))
+        if Path("out/sweep.json").exists():
+            assert doppler("sweep", "--resume", "out")[0] == 0
+            assert sweeps.results("out") == sweeps.results("whole")
+    assert point > 40
+
+
+def test_a_full_disk_says_how_to_go_on(doppler, experiment, monkeypatch):
+    with monkeypatch.context() as patch:
+        trap_disk(patch, "full", 8)
+        status, _, errors = doppler("run", experiment, "output.dir='my run'")
+    assert status == 1
+    assert errors.splitlines()[-2:] == [
+        f"to go on from here: doppler run --resume '{Path('my run').absolute()}'",
+        f"error: cannot write {Path('my run/results.partial.jsonl').absolute()}: No space left on device",
+    ]
+    assert doppler("run", "--resume", "my run")[0] == 0
+    assert "holds no unfinished run" in doppler("run", "--resume", "my run")[2]
+
+
+def test_a_run_that_is_still_going_cannot_be_resumed(small_run):
+    class Rival(Counting):
+        def result(self, result):
+            super().result(result)
+            for attempt in (lambda: saved_config(Path("out")), lambda: resume(Path("out"), config, Watcher())):
+                with pytest.raises(de.InputError, match="another process is still running"):
+                    attempt()
+
+    run = run_watched(config := small_run("generate", "output.dir=out"), rival := Rival())
+    assert (rival.results, [result.id for result in run.results]) == (3, [0, 1, 2])
+
+
+def test_a_resume_names_an_input_that_changed_and_touches_nothing(small_run, doppler, monkeypatch):
+    config = small_run("generate", "output.dir=out")
+    with monkeypatch.context() as patch:
+        trap_disk(patch, "ctrl-c", 10)
+        with pytest.raises(KeyboardInterrupt):
+            de.run(config)
+    before = Path("out/results.partial.jsonl").read_bytes()
+    Path("prompts.jsonl").write_text('"other"\n' * 3)
+    status, _, errors = doppler("run", "--resume", "out")
+    assert (status, "prompts.jsonl changed" in errors) == (2, True)
+    assert Path("out/results.partial.jsonl").read_bytes() == before
+
+
+def test_tuning_can_be_swept_and_a_job_that_lost_its_file_is_done_again(small_run, doppler):
+    Path("tune.yaml").write_text(config_yaml(small_run("tune")))
+    assert doppler("sweep", "tune.yaml", "task.context=8,9", "output.dir=out")[0] == 0
+    Path("out/1/kernels/tuned.yaml").unlink()
+    assert "job 1 is done again" in doppler("sweep", "--resume", "out")[2]
+    for job in (0, 1):
+        assert StoredRun(Path(f"out/{job}")).edited_files() == []
+        assert json.loads(Path(f"out/{job}/metrics.json").read_text())["decode_speedup"] > 0
