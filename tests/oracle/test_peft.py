@@ -9,7 +9,7 @@ import doppler_engine as de
 from doppler_engine.bundled import CONF
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.tasks.train.schedule import starting_values
-from tests.support import adapters, tiny, training
+from tests.support import adapters, gguf_files, tiny, training
 from tests.support.families import FAMILIES
 from tests.support.marks import hardware
 
@@ -53,6 +53,7 @@ def assert_scores_as_peft(folder, adapter, *changes):
         ("gpt2", "numpy", {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}),
         ("gemma2", "numpy", {}),
         ("qwen3", "numpy", {}),
+        ("gemma3_multimodal", "numpy", {"target_modules": r".*language_model.*_proj"}),
         *(hardware(name, "wgpu", {}) for name in ("gemma2", "qwen3")),
     ],
 )
@@ -67,10 +68,19 @@ def test_an_adapter_that_peft_saved(name, device, settings, checkpoints, tmp_pat
 
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
-@pytest.mark.parametrize("name", ["plain", "gemma3"])
+@pytest.mark.parametrize("name", ["plain", "gemma3", "gemma3_multimodal"])
 def test_peft_loads_an_adapter_that_we_trained(name, checkpoints):
     run = de.run(training.config(checkpoints(name), "task.epochs=3", "task.optimizer.learning_rate=0.02"))
     assert_scores_as_peft(checkpoints(name), run.dir / "adapter")
+
+
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+def test_peft_loads_one_that_we_trained_on_a_gguf_file(tmp_path):
+    original = tiny.write_checkpoint(tmp_path / "model", dtype="F32", **gguf_files.SETTINGS)
+    file = gguf_files.write(tmp_path / "model.gguf")
+    run = de.run(training.config(file, "task.epochs=3", "task.optimizer.learning_rate=0.02"))
+    assert_scores_as_peft(original, run.dir / "adapter")
+    assert_scores_as_peft(original, run.dir / "adapter", f"model.source='{file}'")
 
 
 def peft_twin(task, values):

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +86,13 @@ def _for_module(module: str, patterns: Mapping[str, Any] | None, common: Any) ->
     return next((value for key, value in (patterns or {}).items() if _matches(rf"(.*\.)?({key})", module)), common)
 
 
+def _targets(modules: Collection[str]) -> list[str] | str:
+    """Bare names would have PEFT adapt a multimodal model's vision tower too, and miss its matrices."""
+    names = sorted({module.rpartition(".")[2] for module in modules})
+    is_wrapped = all("language_model." in module for module in modules)
+    return rf".*language_model\..*\.({'|'.join(names)})" if is_wrapped else names
+
+
 def folder_files(
     matrices: Mapping[str, tuple[Floats, Floats]], rank: int, alpha: float, base_model: str, revision: str | None
 ) -> dict[str, bytes]:
@@ -99,7 +106,7 @@ def folder_files(
         "lora_alpha": alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({module.rpartition(".")[2] for module in matrices}),
+        "target_modules": _targets(matrices),
         "inference_mode": True,
     }
     tensors = {
