@@ -45,7 +45,8 @@ def read_chat(raw: bytes) -> Asked:
         parameters["max_tokens"] = "max_completion_tokens"
     if "top_logprobs" in body and not body.get("logprobs"):
         raise invalid("top_logprobs", "needs `logprobs: true`")
-    return _asked(body, [{"messages": body["messages"]}], body.get("logprobs", False), parameters)
+    messages = [{key: value for key, value in each.items() if key != "parsed"} for each in body["messages"]]
+    return _asked(body, [{"messages": messages}], body.get("logprobs", False), parameters)
 
 
 def read_completion(raw: bytes) -> Asked:

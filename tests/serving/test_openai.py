@@ -112,3 +112,18 @@ def test_errors_become_the_packages_own(server, changes, kind, code, param):
     with pytest.raises(kind) as raised:
         server.openai.chat.completions.create(**{"model": "tiny", "messages": HELLO} | changes)
     assert (raised.value.code, raised.value.param, raised.value.type) == (code, param, "invalid_request_error")
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
+def test_a_parsed_answer_can_be_sent_back_as_the_package_gives_it(server):
+    class Verdict(pydantic.BaseModel):
+        ok: bool
+
+    chat, question = server.openai.chat.completions, {"role": "user", "content": "Hi"}
+    answer = chat.parse(model="tiny", messages=[question], response_format=Verdict, max_tokens=99).choices[0].message
+    whole, plain = (
+        chat.create(model="tiny", messages=[question, earlier, question], seed=1).choices
+        for earlier in (answer, {"role": "assistant", "content": answer.content})
+    )
+    assert isinstance(answer.parsed, Verdict)
+    assert whole == plain

@@ -149,3 +149,9 @@ def test_the_fingerprint_follows_what_the_bits_depend_on(server, checkpoints, tm
     assert fingerprint(shutil.copytree(plain, tmp_path / "copy"), "kv_cache.page_size=8") == own
     other = tiny.write_checkpoint(tmp_path / "other", edit=lambda tensors: tensors["model.norm.weight"].fill(1))
     assert len({own, fingerprint(other), fingerprint(plain, "kernels.tile_tokens=32")}) == 3
+
+
+def test_a_seed_of_zero_is_a_seed_and_n_gives_different_samples(server):
+    first, again = (server.complete(prompt="Hi", seed=0, n=4, temperature=1.0) for _ in range(2))
+    assert (first["seed"], first["choices"]) == (0, again["choices"])
+    assert len({tuple(choice["token_ids"]) for choice in first["choices"]}) == 4
