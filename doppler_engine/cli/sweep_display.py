@@ -18,6 +18,9 @@ from doppler_engine.experiments.sweep.summary import Row
 from doppler_engine.experiments.sweep.sweep import best_row
 
 _HEADLINE_METRICS = (
+    "best_score",
+    "validation_loss",
+    "training_loss",
     "accuracy",
     "valid_rate",
     "kl_divergence",
