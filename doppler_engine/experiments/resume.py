@@ -11,6 +11,7 @@ from doppler_engine.experiments import compare
 from doppler_engine.experiments import folder as files
 from doppler_engine.experiments.receipt import Receipt
 from doppler_engine.experiments.run import Run, Watcher, record
+from doppler_engine.experiments.sweep.record import is_sweep
 from doppler_engine.experiments.workbench import Workbench
 from doppler_engine.storage import writing
 from doppler_engine.textfile import read_json_object
@@ -20,6 +21,8 @@ _SAME_WORK = ("config_sha256", "files", "kernels", "packages", "device")
 
 def saved_config(folder: Path) -> Config:
     """Of a run that can be resumed."""
+    if is_sweep(folder):
+        raise InputError(f"{folder} holds a sweep; use `doppler sweep --resume`")
     if (partial := folder / files.PARTIAL_RESULTS).is_file():
         with partial.open("rb") as results:
             files.claim_results(results, folder)
@@ -39,9 +42,9 @@ def resume(folder: Path, config: Config, watcher: Watcher) -> Run:
             raise InputError(f"{folder} holds no unfinished run")
         if not is_same_work(earlier, receipt):
             changes = compare.file_changes(earlier, receipt) + compare.surroundings_changes(earlier, receipt)
-            raise InputError(
-                f"{folder} cannot be resumed: {'; '.join(changes) or 'its config or files have moved or changed'}"
-            )
+            if earlier["config_sha256"] != receipt["config_sha256"]:
+                changes.append(f"its {files.CONFIG} was edited")
+            raise InputError(f"{folder} cannot be resumed: {'; '.join(changes) or 'its files have moved'}")
         if files.probes_of(config):
             raise InputError(f"{folder} cannot be resumed: what its probes saved is not in step with its results")
         return keep_whole_lines(folder)

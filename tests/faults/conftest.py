@@ -25,14 +25,12 @@ def small_run(checkpoints):
 
     def evolve(*changes):
         records = [{"prompt": "one", "expected": "a"}]
-        sizes = ("task.population=3", "task.generations=2", "task.elite=1", "task.tournament=2")
+        sizes = [f"task.search.{each}" for each in ("population=3", "generations=2", "elites=1", "tournament=2")]
         experts = [expert("a"), expert("b", template="Q: {input}")]
         return networks.config(folder, "evolve", records, *SAMPLED, *sizes, *changes, experts=experts)
 
     def tune(*changes):
-        lists = [
-            f"task.numpy.{each}" for each in ("row_tile=[1]", "row_band_bytes=[]", "tile_tokens=[]", "tile_rows=[]")
-        ]
+        lists = ["task.numpy={row_tile:[1],row_band_bytes:[],tile_tokens:[],tile_rows:[]}"]
         return de.load_config(None, [*tiny.overrides(folder), *TUNING, *lists, "sampling.max_tokens=3", *changes])
 
     kinds = {

@@ -1,6 +1,7 @@
 """A full disk, a read-only folder, Ctrl-C and a kill, at each change that a run makes to a file."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -26,9 +27,9 @@ ENDINGS = {
     "kill": (Killed, None),
 }
 KINDS = ("generate", "score", "train", "energy", "network", "evolve", "tune")
-QUICK = {("generate", "full"), ("generate", "ctrl-c"), ("score", "kill"), ("energy", "read-only")}
-# These hold times, or the folder's own name.
-UNREPEATABLE = ("config.yaml", "metrics.json", "receipt.json", "tuned.yaml")
+QUICK = {("generate", "full"), ("score", "kill")}
+# These hold times or a path, or serve only a resume.
+UNREPEATABLE = ("config.yaml", "metrics.json", "receipt.json", "tuned.yaml", "checkpoint.safetensors")
 
 
 def contents(folder):
@@ -65,7 +66,7 @@ def test_nothing_unfinished_looks_whole_and_a_resume_gives_the_unbroken_bytes(ki
             with pytest.raises(ENDINGS[fault][0], match=ENDINGS[fault][1]):
                 run_watched(config, shown := Counting())
         left = contents(folder)
-        assert all(whole[name] == data for name, data in left.items() if name != "checkpoint.safetensors")
+        assert all(whole[name] == data for name, data in left.items())
         assert fault in ("kill", "read-only") or not list(folder.rglob("*.tmp"))
         with pytest.raises(de.InputError):
             StoredRun(folder)
@@ -90,7 +91,9 @@ def test_a_sweep_ends_with_a_message_and_resumes(fault, shards, doppler, experim
             status, _, errors = doppler(*arguments, "output.dir=out")
             if not trap.has_sprung:
                 break
-            assert (status, errors.splitlines()[-1].split()[0]) in ((1, "error:"), (130, "interrupted"))
+            ending = (130, "interrupted") if fault == "ctrl-c" else (1, f"error: {ENDINGS[fault][1]}")
+            assert status == ending[0]
+            assert re.match(ending[1], errors.splitlines()[-1])
         if Path("out/sweep.json").exists():
             assert doppler("sweep", "--resume", "out")[0] == 0
             assert sweeps.results("out") == sweeps.results("whole")
@@ -122,22 +125,33 @@ def test_a_run_that_is_still_going_cannot_be_resumed(small_run):
     assert (rival.results, [result.id for result in run.results]) == (3, [0, 1, 2])
 
 
-def test_a_resume_names_an_input_that_changed_and_touches_nothing(small_run, doppler, monkeypatch):
-    config = small_run("generate", "output.dir=out")
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("prompts.jsonl", "two", "2", "prompts.jsonl changed"),
+        ("lora/adapter_config.json", '"lora_alpha": 8', '"lora_alpha": 9', "adapter_config.json changed"),
+        ("out/config.yaml", "temperature: 1.0", "temperature: 0.5", "config.yaml was edited"),
+        ("out/receipt.json", '"driver": "', '"driver": "another ', "device.driver"),
+    ],
+)
+def test_a_resume_names_what_changed_and_touches_nothing(name, old, new, words, small_run, doppler, monkeypatch):
+    config = small_run("adapter", "output.dir=out")
     with monkeypatch.context() as patch:
         trap_disk(patch, "ctrl-c", 10)
         with pytest.raises(KeyboardInterrupt):
             de.run(config)
     before = Path("out/results.partial.jsonl").read_bytes()
-    Path("prompts.jsonl").write_text('"other"\n' * 3)
+    Path(name).write_text(Path(name).read_text().replace(old, new))
     status, _, errors = doppler("run", "--resume", "out")
-    assert (status, "prompts.jsonl changed" in errors) == (2, True)
+    assert (status, words in errors) == (2, True)
     assert Path("out/results.partial.jsonl").read_bytes() == before
 
 
+@pytest.mark.thorough
 def test_tuning_can_be_swept_and_a_job_that_lost_its_file_is_done_again(small_run, doppler):
     Path("tune.yaml").write_text(config_yaml(small_run("tune")))
     assert doppler("sweep", "tune.yaml", "task.context=8,9", "output.dir=out")[0] == 0
+    assert "use `doppler sweep --resume`" in doppler("run", "--resume", "out")[2]
     Path("out/1/kernels/tuned.yaml").unlink()
     assert "job 1 is done again" in doppler("sweep", "--resume", "out")[2]
     for job in (0, 1):

@@ -40,7 +40,8 @@ def site(checkpoints):
             if self.command == "GET":
                 self.wfile.write(body[first : len(body) // 2 if name == state.cut else None])
 
-        do_HEAD = do_GET
+        def do_HEAD(self):
+            self.do_GET()
 
         def log_message(self, *arguments):
             pass
@@ -53,9 +54,7 @@ def site(checkpoints):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
-def test_a_model_that_arrived_in_part_is_never_used_and_is_completed_later(
-    name, site, configure, tmp_path, monkeypatch
-):
+def test_a_model_that_arrived_in_part_is_not_used_until_it_is_whole(name, site, configure, tmp_path, monkeypatch):
     download = partial(snapshot_download, endpoint=site.url, cache_dir=tmp_path / "cache", token=False)
     monkeypatch.setattr(hub, "snapshot_download", download)
     monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between its attempts

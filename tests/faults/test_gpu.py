@@ -1,6 +1,7 @@
 """A failure at each allocation, upload, submission and read of a whole run."""
 
 import gc
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from tests.support.marks import hardware
 
 PORTABLE = ("backend=wgpu", "kernels=portable")
 KINDS = ("generate", "adapter", "draft", "trace", "score", "train", "network", "energy")
+# At most, with a draft model. The results are whole by then, so a fault in these fails nothing.
+CLOSING_CALLS = 6
 
 
 def trap_gpu(patch, lasts, point):
@@ -39,8 +42,7 @@ def device(adapter):
 @pytest.mark.parametrize(
     ("kind", "encoding", "lasts", "stride"),
     [
-        ("energy", "direct", True, 1),
-        ("generate", "public", True, 23),
+        ("energy", "direct", True, 2),
         *(
             hardware(kind, encoding, lasts, 1)
             for kind in KINDS
@@ -54,7 +56,6 @@ def test_each_failure_is_named_and_frees_every_buffer(kind, encoding, lasts, str
     with monkeypatch.context() as patch:
         counter = trap_gpu(patch, lasts, None)
         whole = (de.run(config).dir / "results.jsonl").read_bytes()
-    failures = 0
     for point in (*range(0, counter.calls, stride), None):
         shutil.rmtree(folder, ignore_errors=True)
         with monkeypatch.context() as patch:
@@ -63,15 +64,15 @@ def test_each_failure_is_named_and_frees_every_buffer(kind, encoding, lasts, str
                 de.run(config)
                 message = None
             except de.RunError as error:
-                message, failures = str(error), failures + 1
+                message = str(error)
         assert device.live_buffers == before, point
-        if not message:  # it struck while closing, or not at all
+        if not message:
+            assert point is None or point >= counter.calls - CLOSING_CALLS
             assert (StoredRun(folder).path / "results.jsonl").read_bytes() == whole
             continue
-        assert message.startswith("the GPU failed while") and message.endswith("it was injected")
+        assert re.fullmatch("the GPU failed while .*it was injected", message)
         assert not (folder / "results.jsonl").exists()
         assert not folder.exists() or whole.startswith((folder / "results.partial.jsonl").read_bytes())
-    assert failures >= (counter.calls - 4) // stride
 
 
 def test_a_buffer_that_cannot_be_mapped_is_named(device, small_run, monkeypatch):

@@ -15,6 +15,7 @@ from doppler_engine.experiments.sweep.record import Job, SweepRecord
 from doppler_engine.experiments.sweep.search import Search
 from doppler_engine.experiments.sweep.summary import Row, summary_row, write_summary
 from doppler_engine.experiments.sweep.worker import process_workbench
+from doppler_engine.storage import writing
 
 
 def create_sweep(plan: SweepPlan) -> SweepRecord:
@@ -32,7 +33,7 @@ def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[Row]:
     """Do whatever is not done yet, and return the summary."""
     require_plugins(sweep.settings)
     sweeper = sweep.settings.sweeper
-    with ExitStack() as held:
+    with writing(sweep.path), ExitStack() as held:
         try:
             held.enter_context(FileLock(sweep.path / ".lock").acquire(blocking=False))
         except Timeout as error:
