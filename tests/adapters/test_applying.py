@@ -10,7 +10,7 @@ import pytest
 import doppler_engine as de
 from doppler_engine.backends.wgpu import device as device_module
 from doppler_engine.backends.wgpu.backend import WgpuPlan
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 from tests.support.adapters import matrices, using, write_peft
 
 PROMPTS = [tiny.token_prompt(length) for length in (3, 21, 40)]
@@ -186,3 +186,10 @@ def test_an_unknown_name_lists_the_loaded_adapters(configure):
             engine.unload_adapter("german")
         with pytest.raises(de.InputError, match="finite number, not nan"):
             engine.load_adapter(source, float("nan"))
+
+
+def test_an_adapter_acts_alike_on_a_gguf_file_whose_query_and_key_rows_are_reordered(tmp_path):
+    bases = gguf_files.write(tmp_path / "m.gguf"), tiny.write_checkpoint(tmp_path / "m", "F32", **gguf_files.SETTINGS)
+    lora = using(write_peft("lora", targets=("q_proj", "k_proj"), model=gguf_files.SETTINGS))
+    from_gguf, original = (tiny.generate(tiny.config(base, lora), PROMPTS) for base in bases)
+    assert from_gguf == original != tiny.generate(tiny.config(bases[1]), PROMPTS)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from threadpoolctl import threadpool_info
 
 import doppler_engine as de
 from doppler_engine.config.schema import find_faults
@@ -153,3 +154,9 @@ def test_a_prompts_file_edited_during_the_run_fails_it(configure):
 
     with pytest.raises(de.RunError, match=r"edited during the run: .*prompts\.jsonl"):
         run_watched(configure(write_records(RECORDS)), Editing())
+
+
+def test_the_receipt_of_a_run_on_the_cpu_names_the_build_of_blas(configure):
+    driver = read_json(de.run(configure()).dir, "receipt.json")["device"]["driver"]
+    builds = [f"{each['internal_api']} {each['version']}" for each in threadpool_info() if each["user_api"] == "blas"]
+    assert driver.startswith(tuple(builds) or "the system's BLAS")

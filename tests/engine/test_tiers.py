@@ -15,6 +15,7 @@ from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.setup import prepare
 from tests.support import tiny
+from tests.support.families import write_family
 
 TIERED = ["kv_cache=tiered", "kv_cache.tiering.hot_window=4"]
 AUTO = [*TIERED, "kv_cache.tiering.gating.mode=auto", "kv_cache.tiering.gating.min_alu_bw_ratio=5"]
@@ -126,3 +127,18 @@ def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, co
         assert device.live_buffers == buffers
         assert [result.logprobs for result in engine.generate(prompts)] == expected
         assert len(calls) > 3
+
+
+def test_with_qwen2s_large_key_biases_the_keys_need_more_bits_than_the_values(tmp_path):
+    def enlarge(tensors):
+        for name in (name for name in tensors if name.endswith("k_proj.bias")):
+            tensors[name][5] = 60
+
+    folder, text = write_family(tmp_path / "model", "qwen2", edit=enlarge), tiny.write_records([tiny.token_prompt(60)])
+    reference = f"task.reference='{de.run(tiny.score_config(folder, text)).dir}'"
+
+    def divergence(keys, values):
+        formats = f"kv_cache.tiering.compression={{keys:{keys},values:{values}}}"
+        return de.run(tiny.score_config(folder, text, *TIERED, formats, reference)).metrics["kl_divergence"]
+
+    assert divergence("int4", "none") > 10 * divergence("none", "int4") > 0

@@ -3,8 +3,10 @@
 import csv
 import json
 import shutil
+import sys
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +17,7 @@ from doppler_engine.experiments.sweep import worker
 from doppler_engine.runtime import devices, residence
 from doppler_engine.runtime.decisions import Decisions
 from tests.engine.test_devices import DISCRETE, INTEGRATED
-from tests.support import tiny
+from tests.support import tiny, training
 from tests.support.sweeps import SAMPLED, column, results, summary
 
 SEARCH = ["sweeper=optuna", "sweeper.metric=accuracy", "sweeper.direction=maximize"]
@@ -239,3 +241,30 @@ def test_a_mapping_overrides_a_swept_key_and_ranges_are_round(doppler):
     _, out, err = doppler("sweep", "experiment=temperature", "sampling={temperature:0}", "--dry-run")
     assert (out, "sweeping seed changes no sample" in err) == ("0: seed=0\n1: seed=1\n2: seed=2\n", True)
     assert "2: sampling.top_p=0.3\n" in doppler("sweep", "sampling.top_p=range(0.1,0.35,0.1)", "--dry-run")[1]
+
+
+def test_peak_memory_is_each_jobs_own(doppler, experiment, monkeypatch):
+    resident, record = [3_000_000], worker.record
+    monkeypatch.setattr("psutil.Process.memory_info", lambda process: SimpleNamespace(rss=resident[-1]))
+    monkeypatch.setattr(worker, "record", lambda *arguments: (record(*arguments), resident.append(2_000_000)))
+    doppler("sweep", experiment, "seed=1,2", "output.dir=out")
+    assert column("out", "peak_host_bytes") == [3_000_000, 2_000_000]
+
+
+def test_a_comma_in_a_prompt_never_becomes_a_sweep_unnoticed(doppler):
+    for prompt in (["--prompt", "Well, hello"], ["task.prompts=['Well, hello']"]):
+        assert doppler("sweep", "seed=1,2", *prompt, "--dry-run")[:2] == (0, "0: seed=1\n1: seed=2\n")
+    for command, cure in (("run", 'task.prompts="Well,hello"'), ("sweep", "--prompt")):
+        status, _, errors = doppler(command, "task.prompts=Well,hello")
+        assert (status, cure in errors) == (2, True)
+
+
+def test_no_command_builds_hydras_own_parser_which_fails_on_python_3_14(doppler, experiment, monkeypatch):
+    monkeypatch.delattr("hydra._internal.utils.get_args_parser")
+    monkeypatch.delattr(sys.modules["hydra.main"], "get_args_parser")
+    assert doppler("sweep", experiment, "sampling=creative", "sampling.max_tokens=1")[0] == 0
+
+
+def test_a_sweep_of_training_shows_its_losses(doppler, checkpoints):
+    _, table, _ = doppler("sweep", *training.overrides(checkpoints("plain")), "task.validation=0.2", "task.max_steps=1")
+    assert table.splitlines()[0].split()[-2:] == ["validation_loss", "training_loss"]

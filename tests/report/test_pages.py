@@ -91,3 +91,8 @@ def test_a_sweep_with_no_complete_job_shows_its_errors_and_what_was_left_out(mon
     ]:
         assert expected in page.text
     assert (page.tags.count("tr"), page.tags.count("svg")) == (1 + 3, 0)
+
+
+def test_the_standard_error_is_explained_only_where_a_figure_has_one(configure):
+    one, two = (run_report(StoredRun(de.run(configure(f"task.prompts={each}")).dir)) for each in ("[a]", "[a,b]"))
+    assert ("±" in one, "± is one standard error" in two) == (False, True)
