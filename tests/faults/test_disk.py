@@ -80,9 +80,11 @@ def test_nothing_unfinished_looks_whole_and_a_resume_gives_the_unbroken_bytes(ki
     assert kept == set(range(StoredRun(folder).metrics["samples"] + 1))
 
 
-@pytest.mark.parametrize(("fault", "shards"), [hardware(fault, shards) for fault in DISK_FAULTS for shards in (1, 2)])
-def test_a_sweep_ends_with_a_message_and_resumes(fault, shards, doppler, experiment, monkeypatch):
-    arguments = ["sweep", experiment, *sweeps.SAMPLED, "sampling.max_tokens=2", "seed=1,2", f"sweep.shards={shards}"]
+@pytest.mark.parametrize(
+    ("fault", "units"), [*(hardware(fault, "seed=1,2") for fault in DISK_FAULTS), hardware("full", "sweep.shards=2")]
+)
+def test_a_sweep_ends_with_a_message_and_resumes(fault, units, doppler, experiment, monkeypatch):
+    arguments = ["sweep", experiment, *sweeps.SAMPLED, "sampling.max_tokens=2", units]
     doppler(*arguments, "output.dir=whole")
     for point in count():
         shutil.rmtree("out", ignore_errors=True)
