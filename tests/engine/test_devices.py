@@ -47,9 +47,11 @@ def resolve(monkeypatch):
 )
 def test_each_choice_is_recorded_and_saved_as_its_value(adapters, overrides, chosen, resolve):
     config, decisions = resolve(adapters, *overrides)
-    assert {made["key"]: made["value"] for made in decisions if made["key"] != "backend.threads"} == chosen
+    values = {made["key"]: made["value"] for made in decisions if made["key"] != "backend.threads"}
+    of_this_cpu = [f"kernels.row_tile={values.pop('kernels.row_tile')}"] if chosen["kernels"] == "numpy" else []
+    assert values == chosen
     assert all(made["reason"] for made in decisions)
-    assert config.kernels == de.load_config(None, [f"kernels={chosen['kernels']}"]).kernels
+    assert config.kernels == de.load_config(None, [f"kernels={chosen['kernels']}", *of_this_cpu]).kernels
     assert devices.resolve_device(config, again := Decisions(), devices.ONLY_WORKER) == config
     assert again.made == []
 
