@@ -45,8 +45,8 @@ def test_the_table_covers_every_kernel_of_a_model():
         dispatch.shader.kernel
         for dispatch in dispatches_of(*ATTENTIONS["grouped"].build("prompt")[:2], KERNEL_SETS["portable"], "prompt")
     }
-    tested_through_the_engine = {"score", "record", "check_finite", "shrink"}
-    assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_through_the_engine
+    tested_elsewhere = {"score", "record", "check_finite", "shrink", "merge_logits"}
+    assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_elsewhere
 
 
 def test_a_plan_prints_its_kernels(adapter):

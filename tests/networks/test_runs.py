@@ -174,6 +174,7 @@ def test_a_network_that_cannot_run_is_recorded_and_only_all_of_them_fail_a_searc
 
 
 @pytest.mark.hardware
+@pytest.mark.hub
 def test_the_examples_do_what_their_pages_say_on_the_stock_model():
     answered = de.run(de.load_config(None, ["experiment=network"]))
     assert answered.metrics["accuracy"] > 0.8
