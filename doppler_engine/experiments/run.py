@@ -14,7 +14,7 @@ from doppler_engine.config.views import Output
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import folder
 from doppler_engine.experiments.diagnostics_files import DiagnosticsFiles
-from doppler_engine.experiments.host_memory import PeakMemory
+from doppler_engine.experiments.peak_memory import PeakMemory
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
 from doppler_engine.experiments.workbench import Ready, Workbench
 from doppler_engine.runtime.results import Outcome
@@ -58,7 +58,7 @@ def run_watched(config: Config, watcher: Watcher) -> Run:
 
 def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]) -> Run:
     """`salvage` sees the new receipt before anything is written, and says how many partial results stay."""
-    with closing(PeakMemory()) as host_memory:
+    with closing(PeakMemory()) as peak_memory:
         ready = bench.ready(replace(config, output=Output(str(path))))
         kept = salvage(ready.receipt)
         with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
@@ -83,7 +83,7 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                 results.publish()
                 for name, text in ready.task.documents(folder.read_results(path / folder.RESULTS)).items():
                     write_text(path / name, text)
-                metrics = _metrics(ready, path, kept, host_memory.so_far())
+                metrics = _metrics(ready, path, kept, peak_memory.so_far())
                 write_json(path / folder.METRICS, metrics)
                 receipt = completed(ready.receipt, path)
             except BaseException as error:
