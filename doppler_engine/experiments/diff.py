@@ -29,5 +29,5 @@ def diff_runs(old: StoredRun, new: StoredRun) -> Diff:
 
 
 def _rounded(run: StoredRun) -> dict[str, object]:
-    scalars = {name: value for name, value in run.metrics.items() if not isinstance(value, list)}
+    scalars = run.scalar_metrics
     return {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in scalars.items()}

@@ -154,6 +154,12 @@ class StoredRun:
         return read_stored(self.path / METRICS, "metrics.json", METRICS_VERSION)
 
     @property
+    def scalar_metrics(self) -> dict[str, Any]:
+        """Those that fit a cell of a table."""
+        figures = self.metrics.items()
+        return {name: value for name, value in figures if name != "format_version" and not isinstance(value, list)}
+
+    @property
     def probes(self) -> tuple[Probe, ...]:
         return probes_of(self.config)
 

@@ -22,12 +22,9 @@ def summary_row(sweep: SweepRecord, job: Job, outdated: Container[int] = ()) -> 
     if (error := sweep.folder(job) / ERROR).is_file():
         return row | {"status": "failed", "error": error.read_text(encoding="utf-8").rstrip()}
     try:
-        metrics = StoredRun(sweep.folder(job)).metrics
+        scalars = StoredRun(sweep.folder(job)).scalar_metrics
     except InputError:
         return row
-    scalars = {
-        name: value for name, value in metrics.items() if name != "format_version" and not isinstance(value, list)
-    }
     return row if job.number in outdated else row | {"status": "complete"} | scalars
 
 
