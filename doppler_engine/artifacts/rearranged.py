@@ -18,9 +18,7 @@ class _Rows(Tensor):
     order: Ints
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
-        rows = self.order[start:stop]
-        first = int(rows.min())
-        return np.asarray(self.original.stored(first, int(rows.max()) + 1)[rows - first])
+        return self.original.stored_at(self.order[start:stop])
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import Floats
+from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.formats import STORAGE, Format, stored_shape, widen
 
 PIECE_BYTES = 16 << 20
@@ -24,6 +24,11 @@ class Tensor(ABC):
     @abstractmethod
     def stored(self, start: int, stop: int) -> NDArray[Any]:
         """Entries `start` to `stop` of the first axis, as stored: see `stored_shape`."""
+
+    def stored_at(self, rows: Ints) -> NDArray[Any]:
+        """It reads all that lies between them, so they should be close together."""
+        first = int(rows.min())
+        return np.asarray(self.stored(first, int(rows.max()) + 1)[rows - first])
 
     def widened(self, start: int, stop: int) -> Floats:
         return np.ascontiguousarray(widen(self.stored(start, stop), self.format)[..., : self.shape[-1]])

@@ -37,8 +37,7 @@ class _Runs(_View):
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
         run, place = np.divmod(np.arange(start, stop), self.length)
-        rows = self.first + run * self.period + place
-        return np.asarray(self.whole_tensor.stored(int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]])
+        return self.whole_tensor.stored_at(self.first + run * self.period + place)
 
 
 def entry(tensor: Tensor, index: int) -> Tensor:
