@@ -1,6 +1,5 @@
 """Where a checkpoint's files are: in a folder of the user's, or in the hub's cache."""
 
-import glob
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,4 +69,4 @@ class HubFolder(Folder):
     def _snapshot(self, revision: str, names: Sequence[str]) -> Path:
         from doppler_engine.artifacts.hub import fetch  # slow to import, and a local folder does not need it
 
-        return fetch(self._repository, revision, [glob.escape(f"{self._below}/{name}".lstrip("/")) for name in names])
+        return fetch(self._repository, revision, [f"{self._below}/{name}".lstrip("/") for name in names])

@@ -1,12 +1,14 @@
 """Files from the Hugging Face hub. The cache is asked first, so a cached model needs no network."""
 
 import errno
+import glob
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
     GatedRepoError,
     HFValidationError,
     LocalEntryNotFoundError,
@@ -25,12 +27,13 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
     """The snapshot folder, named after its commit, with those of `names` that the repository has."""
 
     def snapshot(cached_only: bool) -> Path:
+        patterns = list(map(glob.escape, names))
         return Path(
-            snapshot_download(repository, revision=revision, allow_patterns=list(names), local_files_only=cached_only)
+            snapshot_download(repository, revision=revision, allow_patterns=patterns, local_files_only=cached_only)
         )
 
     try:
-        if _is_complete(folder := snapshot(cached_only=True), names):
+        if not _in_doubt(repository, folder := snapshot(cached_only=True), names):
             return folder
     except HFValidationError as error:
         raise refuse("model.source", f"{repository!r} is neither a folder nor a hub id such as owner/name") from error
@@ -38,7 +41,7 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
         pass  # not cached, or only in part
     log.info("downloading from %s", repository)
     try:
-        return snapshot(cached_only=False)
+        folder = snapshot(cached_only=False)
     except GatedRepoError as error:
         raise InputError(f"{repository} is gated: accept its terms on the hub, then run `hf auth login`") from error
     except RevisionNotFoundError as error:
@@ -57,12 +60,18 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
         raise InputError(
             f"{repository} is not a folder, is not cached, and could not be downloaded: {reason}"
         ) from error
+    # Without the hub and without a listing, snapshot_download returns whatever is cached.
+    if doubtful := _in_doubt(repository, folder, names):
+        log.warning("cannot ask the hub whether %s has %s; using only what is cached", repository, ", ".join(doubtful))
+    return folder
 
 
-def _is_complete(snapshot: Path, names: Sequence[str]) -> bool:
-    """Another program may have cached only some files. One that is not here must be known not to exist."""
-    repository, commit = snapshot.parents[1], snapshot.name
-    # With a cached listing of the repository, snapshot_download has checked this already.
-    return (repository / "trees" / f"{commit}.json").is_file() or all(
-        (snapshot / name).is_file() or (repository / ".no_exist" / commit / name).is_file() for name in names
-    )
+def _in_doubt(repository: str, snapshot: Path, names: Sequence[str]) -> list[str]:
+    """Another program may have cached only some files. These are neither here nor known not to exist."""
+    cached, commit = snapshot.parents[1], snapshot.name
+    absent = [name for name in names if not (snapshot / name).is_file()]
+    try:
+        listed = {file.path for file in get_cached_repo_tree(repository, revision=commit, cache_dir=cached.parent)}
+    except CachedRepoTreeNotFoundError:
+        return [name for name in absent if not (cached / ".no_exist" / commit / name).is_file()]
+    return [name for name in absent if name in listed]

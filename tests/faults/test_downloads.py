@@ -7,6 +7,7 @@ import time
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -28,7 +29,7 @@ def site(checkpoints):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            name = self.path.partition("?")[0].rpartition("/")[2]
+            name = unquote(self.path.partition("?")[0].rpartition("/")[2])
             listing = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in state.files.items()]
             about = listing if "/tree/" in self.path else {"id": "owner/tiny", "sha": COMMIT}
             body = json.dumps(about).encode() if self.path.startswith("/api/") else state.files[name]
@@ -85,3 +86,30 @@ def test_a_hot_swap_manifest_that_arrived_in_part_is_not_taken_for_a_bad_one(sit
     trust = ["hot_swap=signed", "hot_swap.trusted_signers=[{id:me,public_key:key.public.jwk}]"]
     with de.Engine(configure(*trust)) as engine, pytest.raises(de.InputError, match="the download broke off"):
         engine.hot_swap(f"{site.url}/config.json")
+
+
+@pytest.fixture
+def cached(site, tmp_path, monkeypatch):
+    """The repository's folder in a cache that holds only its config.json."""
+    download = partial(snapshot_download, endpoint=site.url, cache_dir=tmp_path / "cache", token=False)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    site.files["a[1].txt"] = b"a"
+    # Elsewhere at first, since the client remembers each listing by its path.
+    download("owner/tiny", allow_patterns="config.json", cache_dir=tmp_path / "earlier")
+    return (tmp_path / "earlier").rename(tmp_path / "cache") / "models--owner--tiny"
+
+
+def test_a_listing_that_the_hubs_client_cannot_read_vouches_for_nothing(cached):
+    (cached / "trees" / f"{COMMIT}.json").write_text("{")
+    assert (hub.fetch("owner/tiny", "main", ["generation_config.json"]) / "generation_config.json").is_file()
+
+
+def test_files_that_the_hub_cannot_be_asked_for_are_named(cached, monkeypatch, caplog):
+    (cached / "trees" / f"{COMMIT}.json").unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hub.fetch("owner/tiny", "main", ["config.json", "generation_config.json"])
+    assert "whether owner/tiny has generation_config.json;" in caplog.text
+
+
+def test_a_name_is_no_pattern(cached):
+    assert (hub.fetch("owner/tiny", "main", ["a[1].txt"]) / "a[1].txt").read_bytes() == b"a"
