@@ -13,8 +13,10 @@ from hypothesis import strategies as st
 
 import doppler_engine as de
 from doppler_engine.artifacts import hub
+from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.artifacts.gguf.header import read_header
 from doppler_engine.artifacts.rearranged import columns_in_order
+from doppler_engine.text.definitions import PieceKind
 from tests.support import gguf_files, tiny
 from tests.support.artifacts import LFS_POINTER, check_fully, checkpoint_of, sample, seeded
 
@@ -187,3 +189,28 @@ def test_a_damaged_header_loads_or_is_refused(plain, tmp_path, data):
     (path := tmp_path / "m.gguf").write_bytes(content)
     with suppress(de.InputError):
         check_fully(path)
+
+
+def test_block_sizes_and_kinds_of_token_are_the_packages():
+    assert {name: gguf.GGML_QUANT_SIZES[Type[name.upper()]] for name in BLOCKS} == BLOCKS
+    assert {kind.name: kind.value for kind in PieceKind} == {kind.name: kind.value for kind in gguf.TokenType}
+
+
+def test_metadata_of_every_type_is_read_as_the_package_wrote_it(tmp_path):
+    def written(values):
+        writer = gguf.GGUFWriter(tmp_path / "a.gguf", "llama")
+        for key, (value, kind) in values.items():
+            writer.add_key_value(key, value, gguf.GGUFValueType[kind])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        return read_header(tmp_path / "a.gguf", "a.gguf").metadata
+
+    values = {f"UINT{bits}": 2**bits - 1 for bits in (8, 16, 32, 64)} | {f"INT{bits}": -2 for bits in (8, 16, 32, 64)}
+    values |= {"FLOAT32": 1e-5, "FLOAT64": 0.1, "BOOL": True, "STRING": "é", "ARRAY": [[1, 2], [3]]}
+    assert values.keys() == {kind.name for kind in gguf.GGUFValueType}
+    assert written({kind: (value, kind) for kind, value in values.items()}) == values | {
+        "general.architecture": "llama"
+    }
+    with pytest.raises(de.InputError, match="nested more than 8 deep"):
+        written({"deep": ([[[[[[[[[1]]]]]]]]], "ARRAY")})

@@ -20,6 +20,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _USUAL_ALIGNMENT = 32
 _MAX_AXES = 4
+_MAX_NESTING = 8
 # Ten times the longest list of merges. A wrong count in a file of many gigabytes would otherwise be believed.
 _MAX_COUNT = 5_000_000
 
@@ -80,13 +81,21 @@ class _Reader:
             raise _DamageError(f"the text before byte {self.position:,} is not UTF-8") from error
 
     def value(self, key: str) -> Any:
-        kind = self.scalar("I")
-        if is_list := kind == _ARRAY:
-            kind = self.scalar("I")
-        if kind != _STRING and kind not in _SCALARS:
+        if (kind := self._kind(key)) == _ARRAY:
+            return self._list(key, 1)
+        return self.string() if kind == _STRING else self.scalar(_SCALARS[kind])
+
+    def _kind(self, key: str) -> int:
+        kind: int = self.scalar("I")
+        if kind not in (_STRING, _ARRAY) and kind not in _SCALARS:
             raise _DamageError(f"{key} has the unknown type {kind}")
-        if not is_list:
-            return self.string() if kind == _STRING else self.scalar(_SCALARS[kind])
+        return kind
+
+    def _list(self, key: str, depth: int) -> list[Any]:
+        if (kind := self._kind(key)) == _ARRAY:
+            if depth == _MAX_NESTING:
+                raise _DamageError(f"{key} has lists nested more than {_MAX_NESTING} deep")
+            return [self._list(key, depth + 1) for _ in range(self.count(f"lists in {key}", 12))]
         size = _LENGTH.size if kind == _STRING else struct.calcsize(_SCALARS[kind])
         count = self.count(f"values in {key}", size)
         if kind == _STRING:
