@@ -198,3 +198,9 @@ def test_ctrl_c_inside_the_mapping_callback_is_not_lost(device, configure, monke
         monkeypatch.setattr("doppler_engine.backends.wgpu.direct_queue._mapped", Interrupted())
         with pytest.raises(KeyboardInterrupt):
             engine.generate(["Hi"])
+
+
+def test_a_kernel_with_more_buffers_than_the_device_binds_is_refused(device, configure, monkeypatch):
+    monkeypatch.setitem(device.limits, "max-storage-buffers-per-shader-stage", 2)
+    with pytest.raises(de.ConfigError, match=r"binds \d buffers, but the device allows 2"):
+        de.Engine(configure(*PORTABLE))

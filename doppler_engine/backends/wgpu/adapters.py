@@ -7,6 +7,8 @@ from typing import Any
 
 import wgpu
 
+# Every buffer is allocated in whole units of this many bytes, and bound whole.
+BUFFER_UNIT = 16
 _KINDS = {"DiscreteGPU": "discrete GPU", "IntegratedGPU": "integrated GPU", "Unknown": "GPU", "CPU": "software"}
 
 
@@ -29,7 +31,8 @@ class Adapter:
 
     @property
     def max_binding_bytes(self) -> int:
-        return int(min(self.handle.limits["max-storage-buffer-binding-size"], self.handle.limits["max-buffer-size"]))
+        limit = int(min(self.handle.limits["max-storage-buffer-binding-size"], self.handle.limits["max-buffer-size"]))
+        return limit - limit % BUFFER_UNIT
 
 
 def _handles() -> list[Any]:

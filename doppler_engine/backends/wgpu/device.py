@@ -12,7 +12,7 @@ import wgpu
 
 from doppler_engine.arrays import round_up
 from doppler_engine.artifacts.tensor import PIECE_BYTES
-from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.adapters import BUFFER_UNIT, Adapter
 from doppler_engine.backends.wgpu.program import BufferSpec
 from doppler_engine.backends.wgpu.shaders import Shader
 from doppler_engine.errors import RunError
@@ -58,7 +58,7 @@ class Device:
         return self._allocate("timestamps", size, _USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
 
     def _allocate(self, label: str, size: int, usage: int) -> Any:
-        buffer = self.handle.create_buffer(label=label, size=round_up(size, 16), usage=usage)
+        buffer = self.handle.create_buffer(label=label, size=round_up(size, BUFFER_UNIT), usage=usage)
         with self._lock:
             self.live_buffers += 1
         return buffer

@@ -83,6 +83,7 @@ class Programs(Generic[K]):
         limits, most_bytes = self._device.limits, self._gpu.max_binding_bytes
         most_threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
         most_shared = limits["max-compute-workgroup-storage-size"]
+        most_buffers = limits["max-storage-buffers-per-shader-stage"]
         faults = {
             spec.advice: Fault(
                 "backend", f"{spec.label} needs {spec.size:,} bytes, but a buffer holds {most_bytes:,}; {spec.advice}"
@@ -98,6 +99,9 @@ class Programs(Generic[K]):
                     f"memory, but the device has {most_threads} and {most_shared:,}; "
                     "use smaller tiles or kernels=portable",
                 )
+            elif len(shader.bindings) > most_buffers:
+                problem = f"{shader.kernel} binds {len(shader.bindings)} buffers, but the device allows {most_buffers}"
+                faults[shader.kernel] = Fault("backend", f"{problem}; use another adapter or backend=numpy")
         if faults:
             raise ConfigError(faults.values())
 

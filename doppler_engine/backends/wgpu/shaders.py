@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from doppler_engine.arrays import round_up
 from doppler_engine.bundled import KERNELS
 
 _BINDING = re.compile(r"var<storage, (read|read_write)> (\w+):")
@@ -58,8 +59,9 @@ def specialise(kernel: str, **parameters: Any) -> Shader:
         bindings=tuple(name for _, name in bindings),
         writable=tuple(access == "read_write" for access, _ in bindings),
         threads=int(_WORKGROUP_SIZE.findall(source)[0]),
+        # WebGPU counts each variable in whole units of 16 bytes.
         workgroup_bytes=sum(
-            (16 if "vec4" in kind else 4) * int(length) for kind, length in _SHARED_ARRAY.findall(source)
+            round_up((16 if "vec4" in kind else 4) * int(length), 16) for kind, length in _SHARED_ARRAY.findall(source)
         ),
         sha256=hashlib.sha256(source.encode()).hexdigest(),
     )
