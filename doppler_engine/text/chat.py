@@ -70,11 +70,19 @@ class ChatTemplate:
                     **self._special_tokens,
                 )
             text.encode()  # a template can spell half a character, which no tokenizer takes
+            self._refuse_dropped_instructions(messages, text)
             return text
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template failed: {error}") from error
+
+    def _refuse_dropped_instructions(self, messages: Sequence[Message], text: str) -> None:
+        """OpenAI's clients write `developer` for `system`. Many templates skip a role that they do not know."""
+        if "developer" not in self._source and any(
+            message["role"] == "developer" and _text_of(message).strip() not in text for message in messages
+        ):
+            raise InputError("the chat template drops a message of the role 'developer'; give it the role 'system'")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

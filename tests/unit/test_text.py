@@ -160,3 +160,12 @@ def test_bounded_operations_give_their_usual_values():
         "{% filter indent(2, true) %}{{ '{}!'.format('a').replace('!', '?') }}{% endfilter %}"
     )
     assert render(template) == "8yy bc007 A-B 1;2   a?"
+
+
+def test_instructions_that_a_template_would_drop_are_refused():
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    source = "{% for m in messages if m.role in ROLES %}{{ m.content }}{% endfor %}"
+    for roles in ("['developer', 'user']", "[m.role]"):
+        assert ChatTemplate(source.replace("ROLES", roles), {}).render(messages, None) == "Be brief.Hi"
+    with pytest.raises(de.InputError, match="give it the role 'system'"):
+        ChatTemplate(source.replace("ROLES", "['system', 'user']"), {}).render(messages, None)
