@@ -33,7 +33,8 @@ def prepare_prompt(setup: Setup, task: CompletionTask, record: Record, index: in
     if not token_ids:
         raise InputError("the prompt has no tokens")
     setup.refuse_foreign(token_ids)
-    if len(token_ids) >= (context := setup.config.kv_cache.max_seq_len):
+    room = 0 if setup.sampling.max_tokens == 0 else 1  # a request may ask only for its prompt's echo
+    if len(token_ids) + room > (context := setup.config.kv_cache.max_seq_len):
         raise PromptTooLongError(
             f"the prompt has {len(token_ids)} tokens, which leaves no room in kv_cache.max_seq_len={context}"
         )

@@ -17,6 +17,26 @@ RANDOM = {"model": "tiny", "temperature": 1, "seed": 5}
 def test_models(server):
     assert [model.id for model in server.openai.models.list()] == ["tiny"]
     assert server.openai.models.retrieve("tiny").object == "model"
+    openai.types.Model.model_validate(server.openai.models.retrieve("tiny").to_dict(), strict=True)
+
+
+def test_a_completion_has_the_packages_types(server):
+    reply = server.openai.completions.create(**RANDOM, prompt="Hello", logprobs=2)
+    assert openai.types.Completion.model_validate(reply.to_dict(), strict=True).choices[0].logprobs.tokens
+
+
+def test_a_prompt_that_is_only_echoed_may_fill_the_context(server, configure):
+    context, create = configure().kv_cache.max_seq_len, server.openai.completions.create
+    asked = {"model": "tiny", "echo": True, "logprobs": 0}
+    full, shorter = (
+        create(**asked, prompt=[65] * length, max_tokens=0).choices[0].logprobs.token_logprobs
+        for length in (context, context - 1)
+    )
+    assert (len(full), full[:-1]) == (context, shorter)
+    for length, max_tokens in ((context + 1, 0), (context, 1), (context, None)):
+        with pytest.raises(openai.BadRequestError) as raised:
+            create(**asked, prompt=[65] * length, max_tokens=max_tokens)
+        assert raised.value.code == "context_length_exceeded"
 
 
 def test_a_chat_takes_from_the_config_what_it_leaves_out(server, configure):
@@ -36,7 +56,11 @@ def test_a_chat_takes_from_the_config_what_it_leaves_out(server, configure):
 def test_a_stream_adds_up_to_the_whole_reply(server):
     asked = RANDOM | {"messages": HELLO, "n": 3, "logprobs": True, "top_logprobs": 2, "max_completion_tokens": 20}
     whole = server.openai.chat.completions.create(**asked)
-    chunks = list(server.openai.chat.completions.create(**asked, stream=True, stream_options={"include_usage": True}))
+    options = {"include_usage": True, "include_obfuscation": False}
+    chunks = list(server.openai.chat.completions.create(**asked, stream=True, stream_options=options))
+    for chunk in chunks:
+        openai.types.chat.ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True)
+    openai.types.chat.ChatCompletion.model_validate(whole.to_dict(), strict=True)
     assert (chunks[-1].choices, chunks[-1].usage) == ([], whole.usage)
     assert {(chunk.id, chunk.system_fingerprint) for chunk in chunks} == {(chunks[0].id, whole.system_fingerprint)}
     for choice in whole.choices:
