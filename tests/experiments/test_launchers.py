@@ -112,7 +112,7 @@ def test_a_search_survives_failed_trials_but_not_a_missing_objective(doppler, ex
 
 @pytest.mark.plugins
 def test_the_blas_that_optuna_brings_is_not_taken_for_ours():
-    report = "from doppler_engine.backends.numpy.workers import Workers; print(Workers(1).blas_build())"
+    report = "from doppler_engine.backends.numpy.workers import blas_build; print(blas_build())"
     assert in_new_process(f"import scipy.linalg; {report}").stdout == in_new_process(report).stdout != ""
 
 
