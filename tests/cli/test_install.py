@@ -25,7 +25,8 @@ def test_the_stock_config_runs_from_an_install(source, adapter, tmp_path):
     if source == "wheel":
         call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     # The newest of everything, so also the line of `tokenizers` that cannot share an environment with Transformers.
-    call(programs / "pip", "install", next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}")
+    wanted = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
+    call(programs / "pip", "install", "--no-compile", wanted)
 
     assert "Paris" in call(programs / "doppler", "run", "sampling.max_tokens=8", "output.dir=out").stdout
     assert json.loads(Path("out/receipt.json").read_text())["status"] == "complete"

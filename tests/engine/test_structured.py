@@ -46,6 +46,7 @@ def test_200_samples_over_10_schemas(stock):
 
 
 @pytest.mark.hub
+@pytest.mark.hardware
 def test_200_samples_over_10_schemas_on_smollm2():
     settings = ["task=structured", "task.schema={}", "task.samples=20", "sampling.temperature=1.0", "backend=numpy"]
     config = de.load_config(None, [*settings, "sampling.max_tokens=64", "task.max_whitespace=1"])

@@ -12,7 +12,7 @@ from doppler_engine.bundled import KERNELS
 from doppler_engine.config import views
 from tests.kernels.cases import ProductCase, embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
-from tests.support.marks import thorough
+from tests.support.marks import hardware, thorough
 from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, dispatches_of, logits_of, on_gpu, step
 
 # Between them, these have every kernel.
@@ -56,7 +56,7 @@ def test_a_plan_prints_its_kernels(adapter):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    "case", [PRODUCTS["store"], replace(EXPERTS, format="q4_k")], ids=["dense", "quantised_experts"]
+    "case", [PRODUCTS["store"], hardware(replace(EXPERTS, format="q4_k"))], ids=["dense", "quantised_experts"]
 )
 @pytest.mark.parametrize(("token_class", "rules_name"), [("generated", "row_product"), ("prompt", "tiled_product")])
 def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, case, require_kernels):
