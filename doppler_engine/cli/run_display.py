@@ -12,7 +12,6 @@ from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.cli.energy_display import print_energy_run
 from doppler_engine.experiments.run import Run, Watcher
 from doppler_engine.runtime.results import Outcome, Result, StructuredResult, TrainingStep
-from doppler_engine.tasks.tune.task import TUNED
 
 _FIGURES = (
     ("prefill_tokens_per_second", "prefill {:,.1f} tokens/s", 1),
@@ -85,6 +84,8 @@ class RunDisplay(Watcher):
             _summarise_training(run)
             return
         if self._task == "tune":
+            from doppler_engine.tasks.tune.task import TUNED
+
             print(*(f"{name} {run.metrics[name]:.3f}" for name in ("prefill_speedup", "decode_speedup")), sep="\n")
             print(f"kernels {run.dir / TUNED}")
             return

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Iterable
 
-from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.host_memory import refuse_excess
-from doppler_engine.backends.numpy.products import Matrices
+from doppler_engine.backends.numpy.products import Matrices, float32_bytes, weight_stacks
 from doppler_engine.backends.training import SLOTS, TrainingCapacity
 from doppler_engine.graph import ops
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.training_ops import Project
 
 _WEIGHTS = "the weights in float32"
 _ON_A_GPU = "or use backend=wgpu, which keeps weights as they are stored"
@@ -41,11 +39,4 @@ def check_trainer_fits(graph: TrainingGraph, capacity: TrainingCapacity, matrice
 
 
 def _weight_bytes(program: Iterable[ops.Op], loaded: Matrices) -> int:
-    stacks: set[tuple[Tensor, ...]] = set()
-    for op in program:
-        if isinstance(op, ops.Embed):
-            stacks.add((op.table,))
-        elif isinstance(op, ops.Product | Project):
-            own = op.stacks if isinstance(op, ops.Product) else (op.stack,)
-            stacks |= {tuple(part.weight for part in stack) for stack in own}
-    return sum(4 * math.prod(tensor.shape) for stack in stacks if stack not in loaded for tensor in stack)
+    return sum(float32_bytes(stack) for stack in weight_stacks(program) if stack not in loaded)

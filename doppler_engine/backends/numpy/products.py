@@ -1,6 +1,7 @@
 """Matrix products whose bits do not depend on the batch: BLAS only ever sees the same shapes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -11,6 +12,8 @@ from doppler_engine.artifacts.tensor import Tensor, row_ranges
 from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, at_once, by_blocks, by_tiles, is_same_at_once
 from doppler_engine.backends.numpy.workers import Workers
 from doppler_engine.config.views import NumpyKernels
+from doppler_engine.graph import ops
+from doppler_engine.graph.training_ops import Project
 
 _GIL_RELEASE_OUTPUTS = 500
 _TOKENS_STEP = 16  # so that few shapes need probing
@@ -21,6 +24,22 @@ def bands(length: int, least: int) -> list[slice]:
     """An even number of equal ones, which keeps two threads equally busy."""
     height = round_up(ceil_div(length, round_up(least, 2)), BLOCK_ROWS)
     return [slice(*band) for band in row_ranges(0, length, height)]
+
+
+def weight_stacks(program: Iterable[ops.Op]) -> list[tuple[Tensor, ...]]:
+    """Those that become a Matrix each. The largest come first, so that threads that load them finish together."""
+    stacks: list[tuple[Tensor, ...]] = []
+    for op in program:
+        if isinstance(op, ops.Embed):
+            stacks.append((op.table,))
+        elif isinstance(op, ops.Product | Project):
+            own = op.stacks if isinstance(op, ops.Product) else (op.stack,)
+            stacks += [tuple(part.weight for part in stack) for stack in own]
+    return sorted(dict.fromkeys(stacks), key=float32_bytes, reverse=True)
+
+
+def float32_bytes(stack: Sequence[Tensor]) -> int:
+    return sum(4 * math.prod(tensor.shape) for tensor in stack)
 
 
 class Matrix:

@@ -1,20 +1,18 @@
 """A graph as a list of functions, with the caches and states that they use."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.numpy import rowwise
 from doppler_engine.backends.numpy.adapters import AdaptedTokens
 from doppler_engine.backends.numpy.attention import Attention, TokenSlots
 from doppler_engine.backends.numpy.cache import Store, write_tiers
-from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts
+from doppler_engine.backends.numpy.products import Matrices, Matrix, times_experts, weight_stacks
 from doppler_engine.backends.numpy.recurrent import convolve, delta_scan
 from doppler_engine.backends.numpy.rotation import Turns
 from doppler_engine.backends.numpy.tiling import BLOCK_ROWS, Tiling, alike_rows, by_blocks, by_tiles
@@ -66,12 +64,6 @@ class Frame:
 Compute = Callable[[Frame], Floats]
 
 
-def _stacked_weights(graph: Graph) -> list[tuple[Tensor, ...]]:
-    """The largest first, so that the threads that load them finish together."""
-    stacks = {tuple(part.weight for part in stack): None for op in graph.each(ops.Product) for stack in op.stacks}
-    return sorted(stacks, key=lambda tensors: -sum(math.prod(tensor.shape) for tensor in tensors))
-
-
 class Program:
     def __init__(self, graph: Graph, capacity: Capacity, matrices: Matrices, workers: Workers) -> None:
         self._matrices = matrices
@@ -83,7 +75,7 @@ class Program:
         self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self._share_read: dict[Matrix, float] = {}
         self._tiled_shapes: set[tuple[int, int]] = set()
-        workers.each(_stacked_weights(graph), lambda tensors: matrices.of(*tensors))
+        workers.each(weight_stacks(graph.ops), lambda tensors: matrices.of(*tensors))
         self.steps = [(op, self._compile(op)) for op in graph.ops]
         with workers.single_threaded_blas():
             self.tile_rows: dict[TokenClass, list[Ints]] = {

@@ -6,12 +6,11 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import yaml
-
 from doppler_engine.backends.capacity import TOKEN_CLASSES, TokenClass
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.tree import Tree, to_tree, to_view
 from doppler_engine.config.tune_views import TuneTask
+from doppler_engine.config.yaml_io import dump_yaml
 from doppler_engine.errors import ConfigError
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.residence import Residence
@@ -66,7 +65,7 @@ class Tune(InferenceTask):
         if folder:
             with writing(folder / TUNED):
                 (folder / TUNED).parent.mkdir(exist_ok=True)
-            write_text(folder / TUNED, yaml.safe_dump(best, sort_keys=False, default_flow_style=None, width=120))
+            write_text(folder / TUNED, dump_yaml(best))
 
     def _setup_with(self, changes: Tree) -> Setup:
         config = self.setup.config

@@ -10,7 +10,7 @@ from doppler_engine.arrays import Floats, ceil_div
 from doppler_engine.backends.host_memory import memory_errors
 from doppler_engine.backends.interface import DeviceInfo, Memory, Trainer
 from doppler_engine.backends.numpy import rowwise
-from doppler_engine.backends.numpy.products import Matrices, Matrix, bands
+from doppler_engine.backends.numpy.products import Matrices, Matrix, bands, weight_stacks
 from doppler_engine.backends.numpy.rotation import Turns
 from doppler_engine.backends.numpy.training import attention
 from doppler_engine.backends.numpy.training import rowwise as training_rowwise
@@ -51,9 +51,7 @@ class NumpyTrainer(Trainer):
         self._buffers = graph.buffers()
         self._slots = {slot: np.zeros(graph.parameters.count, np.float32) for slot in SLOTS}
         forward = graph.phases["forward"] + graph.phases["loss"]
-        loaded = {self._matrix(op.stack) for op in forward if isinstance(op, training.Project)}
-        loaded |= {matrices.of(op.table) for op in forward if isinstance(op, ops.Embed)}
-        weight_bytes = sum(matrix.rows.nbytes for matrix in loaded)
+        weight_bytes = sum(matrices.of(*stack).rows.nbytes for stack in weight_stacks(forward))
         self.device, self.memory = device, Memory(weight_bytes, 0, None, weight_bytes)
 
     @memory_errors("a batch; lower task.batch_size or task.loss_chunk")
