@@ -31,6 +31,7 @@ def saved(doppler, experiment, checkpoints):
         "task.chat=true",
         "task.samples=2",
         "sampling.temperature=1",
+        "sampling.stop_token_ids=[]",  # the samples follow from today's date, so none may end early on some day
     ]
     assert doppler(*arguments, "output.dir=out")[0] == 0
     return arguments
