@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div
-from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Block, Format, decode_blocks, stored_shape
-from doppler_engine.artifacts.manifest import Entry, Span
+from doppler_engine.artifacts.formats import BLOCKS, STORAGE, BlockFormat, Format, decode_blocks, stored_shape
+from doppler_engine.artifacts.manifest import FileSpan, TensorEntry
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.artifacts.views import transposed
 from doppler_engine.errors import InputError
@@ -19,7 +19,7 @@ from doppler_engine.errors import InputError
 @dataclass(frozen=True, eq=False)
 class _InFiles(Tensor):
     folder: Path
-    spans: tuple[Span, ...]
+    spans: tuple[FileSpan, ...]
 
     def _bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         parts = []
@@ -43,7 +43,7 @@ class _Decoded(_InFiles):
     """Blocks that no backend can keep. They are padded after every `run` values."""
 
     dtype: str
-    block: Block
+    block: BlockFormat
     run: int
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
@@ -55,12 +55,16 @@ class _Decoded(_InFiles):
         return values[: (stop - start) * each].reshape(stop - start, *self.shape[1:])
 
 
-def open_tensor(name: str, entry: Entry, folder: Path) -> Tensor:
+def open_tensor(name: str, entry: TensorEntry, folder: Path) -> Tensor:
     """The caller has checked that the spans lie within their files."""
     where = f"{folder / entry.spans[0].file}: {name}"
     format = cast(Format, entry.dtype.lower())
     is_plain = format in STORAGE and format not in BLOCKS
-    block = Block(1, STORAGE[format].itemsize) if is_plain else BLOCKS.get(format) or _foreign_block(entry.dtype, where)
+    block = (
+        BlockFormat(1, STORAGE[format].itemsize)
+        if is_plain
+        else BLOCKS.get(format) or _foreign_block(entry.dtype, where)
+    )
     by_columns = entry.layout == "col" and not is_plain
     shape = entry.shape[::-1] if by_columns else entry.shape
     count = math.prod(shape)
@@ -77,11 +81,11 @@ def open_tensor(name: str, entry: Entry, folder: Path) -> Tensor:
     return transposed(tensor) if by_columns else tensor
 
 
-def _foreign_block(dtype: str, where: str) -> Block:
+def _foreign_block(dtype: str, where: str) -> BlockFormat:
     import gguf  # slow to import, and most checkpoints do not need it
 
     try:
-        block = Block(*gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]])
+        block = BlockFormat(*gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]])
         decode_blocks(np.zeros((1, block.size), np.uint8), dtype)
     except (KeyError, NotImplementedError) as error:
         raise InputError(f"{where} is stored as {dtype}, which the gguf package cannot decode") from error

@@ -11,19 +11,19 @@ from doppler_engine.arrays import Floats, ceil_div
 Format = Literal["f32", "f16", "bf16", "u8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "mxfp4"]
 
 
-class Block(NamedTuple):
+class BlockFormat(NamedTuple):
     values: int
     size: int
 
 
-BLOCKS: dict[Format, Block] = {
-    "q8_0": Block(32, 34),
-    "q4_0": Block(32, 18),
-    "q5_0": Block(32, 22),
-    "q4_k": Block(256, 144),
-    "q5_k": Block(256, 176),
-    "q6_k": Block(256, 210),
-    "mxfp4": Block(32, 17),
+BLOCKS: dict[Format, BlockFormat] = {
+    "q8_0": BlockFormat(32, 34),
+    "q4_0": BlockFormat(32, 18),
+    "q5_0": BlockFormat(32, 22),
+    "q4_k": BlockFormat(256, 144),
+    "q5_k": BlockFormat(256, 176),
+    "q6_k": BlockFormat(256, 210),
+    "mxfp4": BlockFormat(32, 17),
 }
 # NumPy has no bfloat16, so its bits travel as integers.
 STORAGE: dict[Format, np.dtype[Any]] = {
@@ -37,7 +37,7 @@ STORAGE: dict[Format, np.dtype[Any]] = {
 
 def bits_per_value(format: Format) -> float:
     """With the scales of its blocks."""
-    block = BLOCKS.get(format) or Block(1, STORAGE[format].itemsize)
+    block = BLOCKS.get(format) or BlockFormat(1, STORAGE[format].itemsize)
     return 8 * block.size / block.values
 
 

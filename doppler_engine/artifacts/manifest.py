@@ -21,19 +21,19 @@ class ListedFile(NamedTuple):
     digest: str | None
 
 
-class Span(NamedTuple):
+class FileSpan(NamedTuple):
     file: str
     offset: int
     size: int
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """`dtype` is GGML's name for it, and `shape` has the outermost axis first."""
 
     dtype: str
     shape: tuple[int, ...]
     layout: Layout
-    spans: tuple[Span, ...]
+    spans: tuple[FileSpan, ...]
 
     @property
     def size(self) -> int:
@@ -45,7 +45,7 @@ class Manifest:
     kind: Kind
     weights: tuple[ListedFile, ...]
     auxiliary: tuple[ListedFile, ...]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorEntry]
 
     @property
     def files(self) -> tuple[ListedFile, ...]:
@@ -59,7 +59,7 @@ def inside_name(name: str, named_by: object) -> str:
     return name
 
 
-def add_tensors(tensors: dict[str, Entry], more: dict[str, Entry], origin: object) -> None:
+def add_tensors(tensors: dict[str, TensorEntry], more: dict[str, TensorEntry], origin: object) -> None:
     if repeated := sorted(more.keys() & tensors.keys()):
         raise InputError(f"{origin} holds {repeated[0]}, which another shard holds too")
     tensors |= more

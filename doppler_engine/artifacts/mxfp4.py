@@ -13,7 +13,7 @@ _CODE_BYTES = 16
 
 
 @dataclass(frozen=True, eq=False)
-class _Joined(Tensor):
+class _BlocksAndScales(Tensor):
     codes: Tensor
     exponents: Tensor
 
@@ -39,5 +39,5 @@ def join_mxfp4(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
                 f"{name} is not MXFP4: that needs {scales}, with a byte for every {_CODE_BYTES} of its own"
             )
         shape = (*exponents.shape[:-1], exponents.shape[-1] * 2 * _CODE_BYTES)
-        joined[name] = _Joined(name, shape, "mxfp4", codes, exponents)
+        joined[name] = _BlocksAndScales(name, shape, "mxfp4", codes, exponents)
     return joined

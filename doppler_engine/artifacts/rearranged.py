@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.artifacts.formats import BLOCKS, Block
+from doppler_engine.artifacts.formats import BLOCKS, BlockFormat
 from doppler_engine.artifacts.tensor import Tensor
 
 
@@ -57,7 +57,7 @@ def rows_in_order(tensor: Tensor, order: Ints) -> Tensor:
 
 def columns_in_order(matrix: Tensor, order: Ints) -> Tensor:
     """With equal runs of columns put in `order`. Blocks stay if no run ends inside one."""
-    splits_blocks = matrix.shape[1] // len(order) % BLOCKS.get(matrix.format, Block(1, 1)).values
+    splits_blocks = matrix.shape[1] // len(order) % BLOCKS.get(matrix.format, BlockFormat(1, 1)).values
     return _Columns(matrix.name, matrix.shape, "f32" if splits_blocks else matrix.format, matrix, order)
 
 

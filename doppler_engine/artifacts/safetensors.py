@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.file_tensor import open_tensor
-from doppler_engine.artifacts.manifest import Entry, Manifest, Span, add_tensors, inside_name
+from doppler_engine.artifacts.manifest import FileSpan, Manifest, TensorEntry, add_tensors, inside_name
 from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint
 from doppler_engine.errors import InputError
 
@@ -22,7 +22,7 @@ class SafetensorsCheckpoint(StoredCheckpoint):
             raise InputError(
                 f"{self.source} lacks the file {_SINGLE}; only safetensors weights are read, never pickles"
             )
-        tensors: dict[str, Entry] = {}
+        tensors: dict[str, TensorEntry] = {}
         for name in names:
             path = self.folder.file(name)
             add_tensors(tensors, _read_header(path, name), path)
@@ -47,7 +47,7 @@ def read_arrays(path: Path) -> dict[str, Floats]:
     return {name: open_tensor(name, entry, path.parent).whole().copy() for name, entry in entries.items()}
 
 
-def _read_header(path: Path, file_name: str) -> dict[str, Entry]:
+def _read_header(path: Path, file_name: str) -> dict[str, TensorEntry]:
     try:
         with safe_open(path, framework="numpy"), path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
@@ -62,6 +62,6 @@ def _read_header(path: Path, file_name: str) -> dict[str, Entry]:
         if entry["dtype"] not in _DTYPES:
             raise InputError(f"{path}: {name} is stored as {entry['dtype']}; supported: {', '.join(_DTYPES)}")
         start, stop = entry["data_offsets"]
-        span = Span(file_name, 8 + header_bytes + start, stop - start)
-        tensors[name] = Entry(_DTYPES[entry["dtype"]], tuple(entry["shape"]), "row", (span,))
+        span = FileSpan(file_name, 8 + header_bytes + start, stop - start)
+        tensors[name] = TensorEntry(_DTYPES[entry["dtype"]], tuple(entry["shape"]), "row", (span,))
     return tensors

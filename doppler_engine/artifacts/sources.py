@@ -13,14 +13,14 @@ from doppler_engine.artifacts.rdrr.checkpoint import RdrrCheckpoint
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Document, read_document
 from doppler_engine.artifacts.safetensors import SafetensorsCheckpoint
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES, StoredCheckpoint
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.errors import InputError, refuse
 
 _GGUF = ".gguf"
 _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 
 
-def checkpoint_key(model: Model, seed: int) -> tuple[object, ...]:
+def checkpoint_key(model: ModelConfig, seed: int) -> tuple[object, ...]:
     """Equal for configs that have the same weights."""
     return model.source, model.revision, model.quantize, model.verify, seed if model.source.startswith(PREFIX) else None
 
@@ -30,7 +30,7 @@ def is_hub_id(source: str) -> bool:
     return not Path(source).is_absolute() and not source.startswith(PREFIX)
 
 
-def open_checkpoint(model: Model, seed: int, digests: Digests) -> Checkpoint:
+def open_checkpoint(model: ModelConfig, seed: int, digests: Digests) -> Checkpoint:
     checkpoint: Checkpoint
     if model.source.startswith(PREFIX):
         _refuse_revision(model)
@@ -40,7 +40,7 @@ def open_checkpoint(model: Model, seed: int, digests: Digests) -> Checkpoint:
     return QuantizedCheckpoint(checkpoint, model.quantize) if model.quantize else checkpoint
 
 
-def locate(model: Model) -> tuple[Folder, str | None]:
+def locate(model: ModelConfig) -> tuple[Folder, str | None]:
     """The source's folder and, if the source is one file, its name there."""
     if model.source.startswith(PREFIX):
         raise refuse("model.source", f"{model.source} has no files")
@@ -81,7 +81,7 @@ def open_stored(folder: Folder, file: str | None, digests: Digests | None) -> St
     return SafetensorsCheckpoint(folder, stored, digests)
 
 
-def _on_hub(model: Model) -> tuple[Folder, str | None]:
+def _on_hub(model: ModelConfig) -> tuple[Folder, str | None]:
     """The id may go on with a folder or a GGUF file in the repository."""
     if model.revision is None:
         raise refuse("model.revision", f"{model.source} is not a folder, and a hub id needs a revision or `auto`")
@@ -97,6 +97,6 @@ def _on_hub(model: Model) -> tuple[Folder, str | None]:
     return HubFolder(model.source, repository, "/".join(inner), revision, first), file
 
 
-def _refuse_revision(model: Model) -> None:
+def _refuse_revision(model: ModelConfig) -> None:
     if model.revision not in (None, "auto"):
         raise refuse("model.revision", f"only a hub id has revisions; use null with {model.source}")

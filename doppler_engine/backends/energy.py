@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats
-from doppler_engine.config.energy_views import Adam, Clamp, Descent, Loop, StateDtype
+from doppler_engine.config.energy_views import AdamConfig, ClampConfig, DescentConfig, LoopConfig, StateDtype
 
 if TYPE_CHECKING:
     from doppler_engine.backends.interface import DeviceInfo
@@ -101,9 +101,9 @@ class L2Rows(L2):
 class RelaxationSpec:
     energy: Quintel | L2
     dtype: StateDtype
-    optimizer: Descent | Adam
-    clamp: Clamp | None
-    loop: Loop
+    optimizer: DescentConfig | AdamConfig
+    clamp: ClampConfig | None
+    loop: LoopConfig
 
 
 class Progress(NamedTuple):

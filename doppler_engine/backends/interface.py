@@ -14,7 +14,7 @@ from doppler_engine.backends.merging import Merge
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.config.rules import MatrixFacts
-from doppler_engine.config.views import Kernels
+from doppler_engine.config.views import KernelsConfig
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
@@ -149,7 +149,7 @@ class Backend(ABC):
     @abstractmethod
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer: ...
 
-    def adopt(self, kernels: Kernels | None) -> bool:
+    def adopt(self, kernels: KernelsConfig | None) -> bool:
         """Compile with other kernels from now on, if the loaded weights suit them."""
         return False
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from doppler_engine.arrays import Floats
-from doppler_engine.config.views import Sampling, decided
+from doppler_engine.config.views import SamplingConfig, decided
 
 # With these two bounds a score stays finite at any temperature.
 MAX_INVERSE_TEMPERATURE = 1e30
@@ -21,7 +21,7 @@ MASS_UNITS = 2**31
 
 @dataclass(frozen=True)
 class Sampler:
-    settings: Sampling
+    settings: SamplingConfig
     prompt: Sequence[int]
     key: tuple[int, int]
 

@@ -11,7 +11,7 @@ from rich.progress import DownloadColumn, Progress
 from doppler_engine.artifacts.integrity import ALGORITHM_NAMES
 
 if TYPE_CHECKING:
-    from doppler_engine.conversion.verify import Verdict
+    pass
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
         bar.stop()
 
 
-def print_verdict(verdict: "Verdict") -> None:
+def print_verdict(verdict: "Verification") -> None:
     for file, digest, fault in verdict.findings:
         status = "BAD" if fault else "ok" if file.digest else "no digest"
         print(f"{status:9}  {digest or '':64}  {file.name}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import FrameType
 
 from doppler_engine.errors import InputError, RunError, did_you_mean
-from doppler_engine.runtime.conversation import Conversation, Turn
+from doppler_engine.runtime.conversation import ChatTurn, Conversation
 from doppler_engine.runtime.results import StructuredResult
 from doppler_engine.storage import write_text
 
@@ -53,7 +53,7 @@ class Chat:
         counts = f"{turn.tokens} tokens; {turn.cached_tokens} of the prompt's {turn.prompt_tokens} were cached"
         _say(f"[{self._ending(turn)}{counts}]")
 
-    def _ending(self, turn: Turn) -> str:
+    def _ending(self, turn: ChatTurn) -> str:
         if not turn.result:
             return "stopped; "
         if isinstance(turn.result, StructuredResult) and not turn.result.valid:

@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from doppler_engine.config.root import Config
 from doppler_engine.experiments.folder import probes_of
 from doppler_engine.experiments.run import Watcher
-from doppler_engine.runtime.results import Outcome, Result, StructuredResult, TrainingStep
+from doppler_engine.runtime.results import Result, Row, StructuredResult, TrainingStep
 
 
 class RunDisplay(Watcher):
@@ -41,7 +41,7 @@ class RunDisplay(Watcher):
         self._line_is_open = True
         print(piece, end="", flush=True)
 
-    def result(self, result: Outcome) -> None:
+    def result(self, result: Row) -> None:
         if self._shows_text and isinstance(result, Result):
             self.text("\n")
         if isinstance(result, StructuredResult) and not result.valid:

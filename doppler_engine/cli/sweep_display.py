@@ -14,7 +14,7 @@ from doppler_engine.config.sweep_space import Point
 from doppler_engine.experiments.compare import shown
 from doppler_engine.experiments.sweep.jobs import SweepWatcher
 from doppler_engine.experiments.sweep.record import SweepRecord
-from doppler_engine.experiments.sweep.summary import Row
+from doppler_engine.experiments.sweep.summary import SummaryRow
 from doppler_engine.experiments.sweep.sweep import best_row
 
 _HEADLINE_METRICS = (
@@ -84,7 +84,7 @@ class SweepDisplay(SweepWatcher):
         outcome = f"failed: {error}" if error else "done"
         print(f"[{self._done + self._skipped}/{self._units}] {name} {outcome}", file=sys.stderr)
 
-    def summarise(self, rows: list[Row]) -> None:
+    def summarise(self, rows: list[SummaryRow]) -> None:
         sweeper = self._sweep.settings.sweeper
         wanted = dict.fromkeys([*([sweeper.metric] if sweeper.name == "optuna" else []), *_HEADLINE_METRICS])
         metrics = [name for name in wanted if any(row.get(name) is not None for row in rows)][:_HEADLINES_SHOWN]

@@ -7,22 +7,22 @@ StateDtype = Literal["f32", "f16"]
 
 
 @dataclass(frozen=True)
-class RandomValues:
+class RandomValuesConfig:
     distribution: Literal["normal", "uniform"]
     scale: float
 
 
-Values = RandomValues | Literal["zeros"] | tuple[float, ...]
+Values = RandomValuesConfig | Literal["zeros"] | tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Descent:
+class DescentConfig:
     name: Literal["descent"]
     step_size: float
 
 
 @dataclass(frozen=True)
-class Adam:
+class AdamConfig:
     name: Literal["adam"]
     step_size: float
     beta1: float
@@ -31,23 +31,23 @@ class Adam:
 
 
 @dataclass(frozen=True)
-class Stall:
+class StallConfig:
     steps: int
     min_decrease: float
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopConfig:
     max_steps: int
     min_steps: int
     threshold: float | None
-    stall: Stall | None
+    stall: StallConfig | None
     history_every: int
     readback_every: int
 
 
 @dataclass(frozen=True)
-class Symmetry:
+class SymmetryConfig:
     weight: float
     mirror_x: bool
     mirror_y: bool
@@ -55,55 +55,55 @@ class Symmetry:
 
 
 @dataclass(frozen=True)
-class Count:
+class CountConfig:
     weight: float
     target: int | Literal["auto"]
 
 
 @dataclass(frozen=True)
-class Center:
+class CenterConfig:
     weight: float
     target: float
 
 
 @dataclass(frozen=True)
-class Binarize:
+class BinarizeConfig:
     weight: float
 
 
 @dataclass(frozen=True)
-class Clamp:
+class ClampConfig:
     min: float
     max: float
 
 
 @dataclass(frozen=True)
-class QuintelProblem:
+class QuintelConfig:
     name: Literal["quintel"]
     size: int
-    symmetry: Symmetry | None
-    count: Count | None
-    center: Center | None
-    binarize: Binarize | None
-    clamp: Clamp | None
+    symmetry: SymmetryConfig | None
+    count: CountConfig | None
+    center: CenterConfig | None
+    binarize: BinarizeConfig | None
+    clamp: ClampConfig | None
     initial: Values
-    optimizer: Descent | Adam
-    loop: Loop
+    optimizer: DescentConfig | AdamConfig
+    loop: LoopConfig
 
 
 @dataclass(frozen=True)
-class L2Problem:
+class L2Config:
     name: Literal["l2"]
     shape: tuple[int, ...]
     scale: float
     target: Values
     initial: Values
-    optimizer: Descent | Adam
-    loop: Loop
+    optimizer: DescentConfig | AdamConfig
+    loop: LoopConfig
 
 
 @dataclass(frozen=True)
-class RowHeadProblem:
+class RowHeadConfig:
     name: Literal["row_head"]
     manifest: str
     head: Literal["main", "local", "tree", "consistency"]
@@ -115,7 +115,7 @@ class RowHeadProblem:
 
 
 @dataclass(frozen=True)
-class EnergyTask:
+class EnergyConfig:
     name: Literal["energy"]
     dtype: StateDtype
-    problem: QuintelProblem | L2Problem | RowHeadProblem
+    problem: QuintelConfig | L2Config | RowHeadConfig

@@ -11,7 +11,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from omegaconf.grammar.gen.OmegaConfGrammarParser import OmegaConfGrammarParser
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from doppler_engine.config.size import Tally
+from doppler_engine.config.size import SizeCounter
 from doppler_engine.config.tree import KeyPath, Tree, dotted, get_at, leaves, set_at
 from doppler_engine.errors import Fault
 
@@ -60,7 +60,7 @@ class _Resolver:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._now = datetime.now()
-        self._tally = Tally("the config, with its interpolations written out,")
+        self._tally = SizeCounter("the config, with its interpolations written out,")
         self._parsed = cache(grammar_parser.parse)
 
     def value_at(self, key: KeyPath) -> Any:

@@ -16,8 +16,8 @@ from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.paths import make_absolute, make_edits_absolute, mark_origins, take_origins
 from doppler_engine.config.root import Config
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.size import Tally
-from doppler_engine.config.tree import Tree, dotted, leaves, to_tree, to_view
+from doppler_engine.config.size import SizeCounter
+from doppler_engine.config.tree import Tree, dotted, from_tree, leaves, to_tree
 from doppler_engine.config.yaml_io import UNSET, read_yaml
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 
@@ -30,7 +30,7 @@ _INHERITS_NOTHING = (
 
 
 @dataclass(frozen=True)
-class Draft:
+class Composed:
     """A composed tree, before overrides and interpolation. `origins` has the folder of each path that a file gave."""
 
     tree: Tree
@@ -68,16 +68,16 @@ def locate(file: File, overrides: Sequence[str]) -> tuple[Path, list[str]]:
     return CONF / "experiment" / f"{examples[0]}.yaml", others
 
 
-def draft(path: Path, chosen: dict[str, str]) -> Draft:
+def draft(path: Path, chosen: dict[str, str]) -> Composed:
     stated = read_yaml(path)
     inherits = "defaults" in stated
     tree = compose(path, chosen) if inherits else _standalone(stated, path, chosen)
     origins = take_origins(tree)
     migrate(tree)
-    return Draft(tree, origins, inherits)
+    return Composed(tree, origins, inherits)
 
 
-def finish(composed: Draft, values: Sequence[tuple[str, Any]], faults: list[Fault], cwd: Path) -> Config:
+def finish(composed: Composed, values: Sequence[tuple[str, Any]], faults: list[Fault], cwd: Path) -> Config:
     """Apply `values`, then interpolate and validate. `faults` are those found so far."""
     tree, origins = deepcopy(composed.tree), dict(composed.origins)
     faults = faults + apply_values(tree, origins, deepcopy(values))
@@ -87,7 +87,7 @@ def finish(composed: Draft, values: Sequence[tuple[str, Any]], faults: list[Faul
         lacks_fields = not composed.inherits and any(fault.problem == "is missing" for fault in faults)
         raise ConfigError(faults, _INHERITS_NOTHING if lacks_fields else "")
     make_absolute(tree, origins, cwd)
-    config: Config = to_view(Config, tree)
+    config: Config = from_tree(Config, tree)
     return config
 
 
@@ -110,7 +110,7 @@ def as_loaded(config: Config) -> Config:
     """A config that was edited in Python, as loading would give it: 1 may become 1.0, and a path absolute."""
     revalidate(config)
     make_edits_absolute(tree := to_tree(config), Path.cwd())
-    loaded: Config = to_view(Config, tree)
+    loaded: Config = from_tree(Config, tree)
     return loaded
 
 
@@ -119,13 +119,13 @@ def stored_config(tree: Tree) -> Config:
     migrate(tree := deepcopy(tree))
     if faults := _with_validation(tree, []):
         raise ConfigError(faults)
-    config: Config = to_view(Config, tree)
+    config: Config = from_tree(Config, tree)
     return config
 
 
 def bundled_choice(group: str, choice: str, view: Any) -> Any:
     """A bundled choice of a group as an instance of `view`: what an `auto` resolves to."""
-    return to_view(view, read_yaml(CONF / group / f"{choice}.yaml"))
+    return from_tree(view, read_yaml(CONF / group / f"{choice}.yaml"))
 
 
 def _standalone(tree: Tree, path: Path, chosen: dict[str, str]) -> Tree:
@@ -162,6 +162,6 @@ def with_schema_faults(tree: Tree, schema: str, faults: list[Fault]) -> list[Fau
 
 
 def _with_validation(tree: Tree, faults: list[Fault]) -> list[Fault]:
-    Tally("the config").count_tree(tree)  # or its run would save a config.yaml that cannot be read
+    SizeCounter("the config").count_tree(tree)  # or its run would save a config.yaml that cannot be read
     faults = with_schema_faults(tree, "config.json", faults)
     return faults + cross_faults(tree, faults)

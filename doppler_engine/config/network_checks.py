@@ -6,9 +6,9 @@ from graphlib import CycleError
 
 from doppler_engine.config.fields import Fields
 from doppler_engine.config.network_shape import final_nodes, levels
-from doppler_engine.config.network_views import Network
+from doppler_engine.config.network_views import GraphConfig
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.tree import to_view
+from doppler_engine.config.tree import from_tree
 from doppler_engine.errors import Fault, did_you_mean
 
 _METRICS_OF_MODE = {
@@ -121,7 +121,7 @@ def _nodes_have_experts(fields: Fields) -> Iterator[Fault]:
 
 
 def _wiring_suits_topology(fields: Fields) -> Iterator[Fault]:
-    network: Network = to_view(Network, fields["task.network"])
+    network: GraphConfig = from_tree(GraphConfig, fields["task.network"])
     if network.topology in ("chain", "mesh"):
         for name, off in (("edges", "[]"), ("depth", "null"), ("branching", "null")):
             if getattr(network, name):
@@ -142,7 +142,7 @@ def _wiring_suits_topology(fields: Fields) -> Iterator[Fault]:
 
 
 def _temperatures_act(fields: Fields) -> Iterator[Fault]:
-    network: Network = to_view(Network, fields["task.network"])
+    network: GraphConfig = from_tree(GraphConfig, fields["task.network"])
     scoring = final_nodes(network) if fields["task.mode"] == "score" else ()
     for index, node in enumerate(network.nodes):
         if node.id in scoring and node.temperature is not None:

@@ -4,17 +4,17 @@ from collections import Counter
 from graphlib import TopologicalSorter
 from itertools import pairwise
 
-from doppler_engine.config.network_views import Edge, Network
+from doppler_engine.config.network_views import EdgeConfig, GraphConfig
 
 
-def links(network: Network) -> tuple[Edge, ...]:
+def links(network: GraphConfig) -> tuple[EdgeConfig, ...]:
     """Heaviest first. A chain's follow from the order of its nodes."""
     if network.topology == "chain":
-        return tuple(Edge(parent.id, child.id, 1.0) for parent, child in pairwise(network.nodes))
+        return tuple(EdgeConfig(parent.id, child.id, 1.0) for parent, child in pairwise(network.nodes))
     return tuple(sorted(network.edges, key=lambda edge: -edge.weight))
 
 
-def levels(network: Network) -> dict[str, int]:
+def levels(network: GraphConfig) -> dict[str, int]:
     """The longest path from a root to each node. A cycle raises a CycleError."""
     edges = links(network)
     parents = {node.id: [edge.parent for edge in edges if edge.child == node.id] for node in network.nodes}
@@ -24,27 +24,27 @@ def levels(network: Network) -> dict[str, int]:
     return found
 
 
-def most_children(network: Network) -> int:
+def most_children(network: GraphConfig) -> int:
     return max(Counter(edge.parent for edge in links(network)).values(), default=0)
 
 
-def _within_depth(network: Network) -> set[str]:
+def _within_depth(network: GraphConfig) -> set[str]:
     return {name for name, level in levels(network).items() if network.depth is None or level < network.depth}
 
 
-def live_links(network: Network) -> list[Edge]:
+def live_links(network: GraphConfig) -> list[EdgeConfig]:
     """Those that `depth` does not cut."""
     within = _within_depth(network)
     return [edge for edge in links(network) if edge.child in within]
 
 
-def final_nodes(network: Network) -> list[str]:
+def final_nodes(network: GraphConfig) -> list[str]:
     """Those within `depth` that feed none within it."""
     finals = _within_depth(network) - {edge.parent for edge in live_links(network)}
     return [node.id for node in network.nodes if node.id in finals]
 
 
-def voting_nodes(network: Network) -> list[str]:
+def voting_nodes(network: GraphConfig) -> list[str]:
     """Those that a combiner chooses among, in the order in which they win ties: in a chain, the last stage first."""
     if network.topology == "chain" and network.combiner:
         return [node.id for node in reversed(network.nodes)]

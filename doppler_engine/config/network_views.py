@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from doppler_engine.config.views import AdapterUse, GenerateTask, Model, ScoreTask, Shard
+from doppler_engine.config.views import AdapterConfig, GenerateConfig, ModelConfig, ScoreConfig, ShardConfig
 
 Topology = Literal["chain", "mesh", "tree", "dag"]
 Combiner = Literal["voting", "weighted"]
@@ -12,10 +12,10 @@ Embedding = tuple[float, ...] | str | None
 
 
 @dataclass(frozen=True)
-class Expert:
+class ExpertConfig:
     id: str
-    model: Model | None
-    adapters: tuple[AdapterUse, ...]
+    model: ModelConfig | None
+    adapters: tuple[AdapterConfig, ...]
     system: str | None
     template: str | None
     sampling: Mapping[str, object]
@@ -23,30 +23,30 @@ class Expert:
 
 
 @dataclass(frozen=True)
-class Agreement:
+class AgreementConfig:
     top_k: int
     min_agreement: float
 
 
 @dataclass(frozen=True)
-class Ensemble:
+class EnsembleConfig:
     id: str
     members: tuple[str, ...]
     merge: Literal["weighted", "geometric", "max", "mixture", "agreement"]
     weights: tuple[float, ...] | None
     temperature: float
-    agreement: Agreement | None
+    agreement: AgreementConfig | None
     embedding: Embedding
 
 
 @dataclass(frozen=True)
-class Router:
+class RouterConfig:
     vectors: Literal["given", "hidden"]
     top_k: int
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeConfig:
     id: str
     expert: str
     temperature: float | None
@@ -54,24 +54,24 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Edge:
+class EdgeConfig:
     parent: str
     child: str
     weight: float
 
 
 @dataclass(frozen=True)
-class Network:
+class GraphConfig:
     topology: Topology
-    nodes: tuple[Node, ...]
-    edges: tuple[Edge, ...]
+    nodes: tuple[NodeConfig, ...]
+    edges: tuple[EdgeConfig, ...]
     depth: int | None
     branching: int | None
     combiner: Combiner | None
 
 
 @dataclass(frozen=True)
-class ExpertsTask:
+class ExpertsConfig:
     name: str
     mode: Literal["generate", "score"]
     prompts: tuple[str, ...] | str
@@ -79,52 +79,54 @@ class ExpertsTask:
     samples: int
     chat_date: str | None
     match: Literal["exact", "contains", "regex"] | None
-    experts: tuple[Expert, ...]
-    ensembles: tuple[Ensemble, ...]
-    router: Router | None
+    experts: tuple[ExpertConfig, ...]
+    ensembles: tuple[EnsembleConfig, ...]
+    router: RouterConfig | None
 
-    def as_generate(self) -> GenerateTask:
-        return GenerateTask("generate", self.prompts, self.chat, self.samples, self.chat_date, self.match, self._shard)
+    def as_generate(self) -> GenerateConfig:
+        return GenerateConfig(
+            "generate", self.prompts, self.chat, self.samples, self.chat_date, self.match, self._shard
+        )
 
-    def as_score(self) -> ScoreTask:
+    def as_score(self) -> ScoreConfig:
         """Only for reading its records: a network scores each one whole, in no windows."""
-        return ScoreTask("score", self.prompts, 0, 0, None, self._shard)
+        return ScoreConfig("score", self.prompts, 0, 0, None, self._shard)
 
     @property
-    def _shard(self) -> Shard | None:
-        return self.shard if isinstance(self, NetworkTask) else None
+    def _shard(self) -> ShardConfig | None:
+        return self.shard if isinstance(self, NetworkConfig) else None
 
 
 @dataclass(frozen=True)
-class NetworkTask(ExpertsTask):
+class NetworkConfig(ExpertsConfig):
     name: Literal["network"]
-    network: Network
-    shard: Shard | None
+    network: GraphConfig
+    shard: ShardConfig | None
 
 
 @dataclass(frozen=True)
-class Fitness:
+class FitnessConfig:
     metric: str
     goal: Literal["max", "min"]
     node_cost: float
 
 
 @dataclass(frozen=True)
-class Interval:
+class IntervalConfig:
     min: float
     max: float
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpaceConfig:
     topologies: tuple[Topology, ...]
     combiners: tuple[Combiner, ...]
     max_nodes: int
-    temperature: Interval | None
+    temperature: IntervalConfig | None
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchConfig:
     population: int
     generations: int
     elites: int
@@ -135,8 +137,8 @@ class Search:
 
 
 @dataclass(frozen=True)
-class EvolveTask(ExpertsTask):
+class EvolveConfig(ExpertsConfig):
     name: Literal["evolve"]
-    fitness: Fitness
-    space: Space
-    search: Search
+    fitness: FitnessConfig
+    space: SearchSpaceConfig
+    search: SearchConfig

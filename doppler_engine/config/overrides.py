@@ -23,7 +23,7 @@ _DELETE = "\0delete"
 
 
 @dataclass(frozen=True)
-class Axis:
+class SweptKey:
     """A key with several values. `values` is None for an interval, which only a search can sample."""
 
     key: str
@@ -38,7 +38,7 @@ class Axis:
 class Overrides:
     chosen: dict[str, str] = field(default_factory=dict)
     values: list[tuple[str, Any]] = field(default_factory=list)
-    axes: list[Axis] = field(default_factory=list)
+    axes: list[SweptKey] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
     def add(self, key: str, value: Any, file: Path) -> None:
@@ -70,7 +70,7 @@ def parse_overrides(arguments: Sequence[str], file: Path, prompts: Sequence[str]
             elif getattr(override.value(), "shuffle", False):
                 parsed.faults.append(Fault(key, "shuffle() would give another order each time; leave it out"))
             elif override.is_sweep_override():
-                parsed.axes.append(Axis(key, _listed(override), argument.partition("=")[2]))
+                parsed.axes.append(SweptKey(key, _listed(override), argument.partition("=")[2]))
             elif override.is_delete():
                 parsed.values.append((key, _DELETE))
             else:

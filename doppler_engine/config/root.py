@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from doppler_engine.config import views
-from doppler_engine.config.energy_views import EnergyTask
-from doppler_engine.config.network_views import EvolveTask, NetworkTask
-from doppler_engine.config.server_views import Server
-from doppler_engine.config.train_views import TrainTask
-from doppler_engine.config.tune_views import TuneTask
+from doppler_engine.config.energy_views import EnergyConfig
+from doppler_engine.config.network_views import EvolveConfig, NetworkConfig
+from doppler_engine.config.server_views import ServerConfig
+from doppler_engine.config.train_views import TrainConfig
+from doppler_engine.config.tune_views import TuneConfig
 
 
 @dataclass(frozen=True)
@@ -17,26 +17,26 @@ class InferenceConfig:
     schema_version: int
     seed: int
     task: (
-        views.GenerateTask
-        | views.StructuredTask
-        | views.ScoreTask
-        | views.BenchTask
-        | NetworkTask
-        | EvolveTask
-        | TuneTask
+        views.GenerateConfig
+        | views.StructuredConfig
+        | views.ScoreConfig
+        | views.BenchConfig
+        | NetworkConfig
+        | EvolveConfig
+        | TuneConfig
     )
-    model: views.Model
-    adapters: tuple[views.AdapterUse, ...]
-    backend: views.Backend
-    kernels: views.Kernels
-    sampling: views.Sampling | None  # None for a task that draws no tokens
-    kv_cache: views.PagedCache | views.ContiguousCache | views.TieredCache
-    scheduler: views.Scheduler
-    speculative: views.NoSpeculation | views.NgramSpeculation | views.DraftSpeculation | None
-    diagnostics: views.Diagnostics
-    output: views.Output
-    hot_swap: views.HotSwap | None
-    server: Server | None
+    model: views.ModelConfig
+    adapters: tuple[views.AdapterConfig, ...]
+    backend: views.BackendConfig
+    kernels: views.KernelsConfig
+    sampling: views.SamplingConfig | None  # None for a task that draws no tokens
+    kv_cache: views.PagedCacheConfig | views.ContiguousCacheConfig | views.TieredCacheConfig
+    scheduler: views.SchedulerConfig
+    speculative: views.NoSpeculationConfig | views.NgramSpeculationConfig | views.DraftSpeculationConfig | None
+    diagnostics: views.DiagnosticsConfig
+    output: views.OutputConfig
+    hot_swap: views.HotSwapConfig | None
+    server: ServerConfig | None
 
     @property
     def reference(self) -> str | None:
@@ -44,27 +44,27 @@ class InferenceConfig:
 
 
 @dataclass(frozen=True)
-class TrainConfig:
+class TrainRoot:
     schema_version: int
     seed: int
-    task: TrainTask
-    model: views.Model
-    backend: views.Backend
-    kernels: views.Kernels
-    output: views.Output
+    task: TrainConfig
+    model: views.ModelConfig
+    backend: views.BackendConfig
+    kernels: views.KernelsConfig
+    output: views.OutputConfig
 
 
 @dataclass(frozen=True)
-class EnergyConfig:
+class EnergyRoot:
     schema_version: int
     seed: int
-    task: EnergyTask
-    backend: views.Backend
-    output: views.Output
+    task: EnergyConfig
+    backend: views.BackendConfig
+    output: views.OutputConfig
 
     @property
     def kernels(self) -> None:
         """Its kernels have one form, and need no optional feature."""
 
 
-Config = InferenceConfig | TrainConfig | EnergyConfig
+Config = InferenceConfig | TrainRoot | EnergyRoot

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from doppler_engine.config.views import Reasoning
+from doppler_engine.config.views import ReasoningConfig
 
 
 @dataclass(frozen=True)
-class ResponseFormat:
+class ResponseFormatConfig:
     max_whitespace: int
     max_output_chars: int
-    reasoning: Reasoning | None
+    reasoning: ReasoningConfig | None
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerConfig:
     host: str
     port: int
     api_key_file: str | None
@@ -24,6 +24,6 @@ class Server:
     max_top_logprobs: int
     max_schema_chars: int
     score_prompts: bool
-    response_format: ResponseFormat
+    response_format: ResponseFormatConfig
     stall_seconds: float
     shutdown_seconds: float

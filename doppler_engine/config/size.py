@@ -8,7 +8,7 @@ from doppler_engine.limits import MAX_CONFIG_CHARACTERS, MAX_CONFIG_LEVELS, MAX_
 
 
 @dataclass
-class Tally:
+class SizeCounter:
     """Counts a shared part at each use, and stops at the first value past a limit."""
 
     what: str

@@ -9,9 +9,9 @@ from typing import Any
 
 from doppler_engine.config.compose import groups
 from doppler_engine.config.load import SWEEP_SECTIONS
-from doppler_engine.config.overrides import Axis, Overrides, keys_set, parse_overrides
-from doppler_engine.config.sweep_space import Dimension, Point, Space, swept_choices
-from doppler_engine.config.sweep_views import SweepSettings
+from doppler_engine.config.overrides import Overrides, SweptKey, keys_set, parse_overrides
+from doppler_engine.config.sweep_space import Dimension, Point, SweepSpace, swept_choices
+from doppler_engine.config.sweep_views import SweepConfig
 from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.limits import MAX_JOBS
 
@@ -19,7 +19,7 @@ _NUMBER = r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?"
 
 
 def dimensions_of(
-    settings: SweepSettings, parsed: Overrides, path: Path, origins: dict[str, str]
+    settings: SweepConfig, parsed: Overrides, path: Path, origins: dict[str, str]
 ) -> tuple[list[Dimension], dict[str, str]]:
     """With the folder of each key whose values a file gave. The command line wins, whether it sweeps or fixes a key."""
     fixed = {*parsed.chosen, *(leaf for key, value in parsed.values for leaf in keys_set(key, [value]))}
@@ -42,7 +42,7 @@ def dimensions_of(
     }
 
 
-def _clashes(axes: list[Axis], fixed: set[str]) -> list[Fault]:
+def _clashes(axes: list[SweptKey], fixed: set[str]) -> list[Fault]:
     varied = [leaf for axis in axes for leaf in keys_set(axis.key, axis.values or [None])]
     faults = [Fault(key, "is given twice") for key in dict.fromkeys(varied) if varied.count(key) > 1 or key in fixed]
     faults += [
@@ -54,7 +54,7 @@ def _clashes(axes: list[Axis], fixed: set[str]) -> list[Fault]:
     return faults
 
 
-def _unsweepable(settings: SweepSettings, dimensions: list[Dimension]) -> list[Fault]:
+def _unsweepable(settings: SweepConfig, dimensions: list[Dimension]) -> list[Fault]:
     keys = [key for dimension in dimensions for key in dimension.keys]
     faults = [
         Fault(key, "is one for the whole sweep") for key in keys if key.partition(".")[0] in (*SWEEP_SECTIONS, "output")
@@ -74,16 +74,16 @@ def _unsweepable(settings: SweepSettings, dimensions: list[Dimension]) -> list[F
     return faults
 
 
-def _axis(key: str, values: Any, path: Path) -> Axis:
+def _axis(key: str, values: Any, path: Path) -> SweptKey:
     if isinstance(values, list):
-        return Axis(key, values, "")
+        return SweptKey(key, values, "")
     parsed = parse_overrides([f"{key}={values}"], path)
     if not parsed.axes:
         raise refuse(f"sweep.grid.{key}", f"must be a list, or an expression such as range(3), not {values!r}")
     return parsed.axes[0]
 
 
-def _dimension(axes: list[Axis]) -> Dimension:
+def _dimension(axes: list[SweptKey]) -> Dimension:
     keys, lists = [axis.key for axis in axes], [axis.values for axis in axes if axis.values is not None]
     if len(axes) == 1 and not lists:
         return Dimension(keys, [], axes[0].expression, is_ordered=True)
@@ -110,7 +110,7 @@ def group_points(dimensions: list[Dimension], path: Path) -> Iterator[Point]:
         yield point
 
 
-def trial_points(space: Space) -> Iterator[Point]:
+def trial_points(space: SweepSpace) -> Iterator[Point]:
     """Each listed value and each interval's ends, one dimension at a time."""
     steps = [dimension.steps or _samples(dimension.keys[0], dimension.interval or "") for dimension in space.dimensions]
     first = dict(zip(space.keys, (value for each in steps for value in each[0]), strict=True))

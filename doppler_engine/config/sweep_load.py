@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.bundled import CONF
-from doppler_engine.config.load import SWEEP_SECTIONS, Draft, File, draft, locate, unset_faults, with_schema_faults
+from doppler_engine.config.load import SWEEP_SECTIONS, Composed, File, draft, locate, unset_faults, with_schema_faults
 from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.schema import load_schema
 from doppler_engine.config.sweep_dimensions import dimensions_of, group_points, trial_points
-from doppler_engine.config.sweep_space import Point, Space, draft_key, swept_choices
-from doppler_engine.config.sweep_views import SweepSettings
-from doppler_engine.config.tree import Tree, to_view
-from doppler_engine.config.views import CompletionTask
+from doppler_engine.config.sweep_space import Point, SweepSpace, choices_key, swept_choices
+from doppler_engine.config.sweep_views import SweepConfig
+from doppler_engine.config.tree import Tree, from_tree
+from doppler_engine.config.views import CompletionConfig
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
 
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 class SweepPlan:
     """For a search, `jobs` are only those by which its space was validated."""
 
-    settings: SweepSettings
-    space: Space
+    settings: SweepConfig
+    space: SweepSpace
     jobs: list[tuple[Point, Config]]
 
 
@@ -51,12 +51,12 @@ def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> 
 
     drafts = {}
     for point in group_points(dimensions, path):
-        drafts[draft_key(point)] = composed = draft(path, parsed.chosen | swept_choices(point))
+        drafts[choices_key(point)] = composed = draft(path, parsed.chosen | swept_choices(point))
         if _take_sweep_sections(composed) != stated:
             raise refuse(", ".join(point), "a swept choice changes the launcher or the sweep, too late to take effect")
         if faults := apply_values(composed.tree, composed.origins, job_values):
             raise ConfigError(faults)
-    space = Space(dimensions, drafts, origins, str(Path.cwd()))
+    space = SweepSpace(dimensions, drafts, origins, str(Path.cwd()))
     jobs = _validated_jobs(space, space.grid() if settings.sweeper.name == "grid" else trial_points(space))
     if settings.sweep.shards > 1 and any(getattr(config.task, "shard", True) for _, config in jobs):
         raise refuse("sweep.shards", "needs a task that reads records, with task.shard=null")
@@ -66,11 +66,11 @@ def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> 
     return SweepPlan(settings, space, jobs)
 
 
-def _warn_of_equal_jobs(space: Space, configs: list[Config]) -> None:
+def _warn_of_equal_jobs(space: SweepSpace, configs: list[Config]) -> None:
     idle = [key for key in space.keys if key in ("seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")]
     if idle and all(
         isinstance(config, InferenceConfig)
-        and isinstance(config.task, CompletionTask)
+        and isinstance(config.task, CompletionConfig)
         and config.sampling
         and not config.sampling.temperature
         for config in configs
@@ -82,11 +82,11 @@ def _section_of(key: str) -> str:
     return key.partition(".")[0]
 
 
-def _take_sweep_sections(composed: Draft) -> Tree:
+def _take_sweep_sections(composed: Composed) -> Tree:
     return {section: composed.tree.pop(section) for section in SWEEP_SECTIONS if section in composed.tree}
 
 
-def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) -> SweepSettings:
+def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) -> SweepConfig:
     stock = read_yaml(CONF / "sweep.yaml")
     tree = {"sweep": stock["sweep"]}
     for group in ("launcher", "sweeper"):
@@ -94,14 +94,14 @@ def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) 
     faults = faults + apply_values(tree, {}, [("sweep", stated["sweep"]), *values] if "sweep" in stated else values)
     if faults := with_schema_faults(tree, "sweep_settings.json", faults + unset_faults(tree)):
         raise ConfigError(faults)
-    settings: SweepSettings = to_view(SweepSettings, tree)
+    settings: SweepConfig = from_tree(SweepConfig, tree)
     metrics = load_schema("metrics.json")["properties"].keys() - {"format_version", "repeats", "experts"}
     if settings.sweeper.name == "optuna" and (metric := settings.sweeper.metric) not in metrics:
         raise refuse("sweeper.metric", f"metrics.json has no number {metric}{did_you_mean(metric, metrics)}")
     return settings
 
 
-def _validated_jobs(space: Space, points: Iterator[Point]) -> list[tuple[Point, Config]]:
+def _validated_jobs(space: SweepSpace, points: Iterator[Point]) -> list[tuple[Point, Config]]:
     jobs, refusals = [], []
     for point in points:
         try:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from doppler_engine.config.compose import groups
-from doppler_engine.config.load import Draft, finish
+from doppler_engine.config.load import Composed, finish
 from doppler_engine.config.migrate import migrate
 from doppler_engine.config.overrides import apply_values, keys_set
 from doppler_engine.config.root import Config
@@ -28,9 +28,9 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class Space:
+class SweepSpace:
     dimensions: list[Dimension]
-    drafts: dict[str, Draft]  # by `draft_key`, with the fixed overrides applied
+    drafts: dict[str, Composed]  # by `draft_key`, with the fixed overrides applied
     origins: dict[str, str]  # the folder of each swept key whose values a file gave
     cwd: str
 
@@ -44,7 +44,7 @@ class Space:
             yield dict(zip(self.keys, (value for step in steps for value in step), strict=True))
 
     def config(self, point: Point) -> Config:
-        composed = deepcopy(self.drafts[draft_key(point)])
+        composed = deepcopy(self.drafts[choices_key(point)])
         migrate(composed.tree)
         values = [(key, value) for key, value in point.items() if key not in swept_choices(point)]
         faults = apply_values(composed.tree, composed.origins, deepcopy(values))
@@ -60,7 +60,10 @@ class Space:
     def from_stored(cls, stored: dict[str, Any]) -> Self:
         dimensions = [Dimension(**dimension) for dimension in stored["dimensions"]]
         return cls(
-            dimensions, {key: Draft(**each) for key, each in stored["drafts"].items()}, stored["origins"], stored["cwd"]
+            dimensions,
+            {key: Composed(**each) for key, each in stored["drafts"].items()},
+            stored["origins"],
+            stored["cwd"],
         )
 
 
@@ -68,5 +71,5 @@ def swept_choices(point: Point) -> dict[str, str]:
     return {key: str(value) for key, value in point.items() if key in groups() and not isinstance(value, dict | list)}
 
 
-def draft_key(point: Point) -> str:
+def choices_key(point: Point) -> str:
     return json.dumps(swept_choices(point), sort_keys=True)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Sweep:
+class GridConfig:
     grid: Mapping[str, Any]
     paired: Mapping[str, Any]
     shards: int
@@ -14,25 +14,25 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class BasicLauncher:
+class BasicLauncherConfig:
     name: Literal["basic"]
 
 
 @dataclass(frozen=True)
-class JoblibLauncher:
+class JoblibLauncherConfig:
     name: Literal["joblib"]
     workers: int
 
 
 @dataclass(frozen=True)
-class LocalSubmititLauncher:
+class LocalSubmititLauncherConfig:
     name: Literal["submitit_local"]
     workers: int
     timeout_min: int
 
 
 @dataclass(frozen=True)
-class SlurmLauncher:
+class SlurmLauncherConfig:
     name: Literal["submitit_slurm"]
     workers: int
     timeout_min: int
@@ -46,12 +46,12 @@ class SlurmLauncher:
 
 
 @dataclass(frozen=True)
-class GridSweeper:
+class GridSweeperConfig:
     name: Literal["grid"]
 
 
 @dataclass(frozen=True)
-class OptunaSweeper:
+class OptunaSweeperConfig:
     name: Literal["optuna"]
     metric: str
     direction: Literal["minimize", "maximize"]
@@ -61,11 +61,11 @@ class OptunaSweeper:
     seed: int
 
 
-Launcher = BasicLauncher | JoblibLauncher | LocalSubmititLauncher | SlurmLauncher
+LauncherConfig = BasicLauncherConfig | JoblibLauncherConfig | LocalSubmititLauncherConfig | SlurmLauncherConfig
 
 
 @dataclass(frozen=True)
-class SweepSettings:
-    sweep: Sweep
-    launcher: Launcher
-    sweeper: GridSweeper | OptunaSweeper
+class SweepConfig:
+    sweep: GridConfig
+    launcher: LauncherConfig
+    sweeper: GridSweeperConfig | OptunaSweeperConfig

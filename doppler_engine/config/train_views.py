@@ -5,14 +5,14 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Lora:
+class LoraConfig:
     rank: int
     alpha: float
     target_modules: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class OptimizerConfig:
     learning_rate: float
     warmup_steps: int
     decay: Literal["cosine", "linear", "none"]
@@ -24,7 +24,7 @@ class Optimizer:
 
 
 @dataclass(frozen=True)
-class TrainTask:
+class TrainConfig:
     name: Literal["train"]
     data: str
     validation: str | float | None
@@ -32,8 +32,8 @@ class TrainTask:
     chat_date: str | None
     max_seq_len: int
     truncate: bool
-    lora: Lora
-    optimizer: Optimizer
+    lora: LoraConfig
+    optimizer: OptimizerConfig
     epochs: int
     max_steps: int | None
     shuffle: bool

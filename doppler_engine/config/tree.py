@@ -80,19 +80,19 @@ def to_tree(view: Any) -> Any:
     return view
 
 
-def to_view(kind: Any, node: Any) -> Any:
+def from_tree(kind: Any, node: Any) -> Any:
     """Build a value of the annotated type `kind` from a tree that its schema has accepted."""
     if kind is object and isinstance(node, dict | list):  # JSON of any shape, frozen all the way down
         kind = Mapping[str, object] if isinstance(node, dict) else tuple[object, ...]
     origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return to_view(next(choice for choice in arguments if _fits(choice, node)), node)
+        return from_tree(next(choice for choice in arguments if _fits(choice, node)), node)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{name: to_view(hint, node.get(name)) for name, hint in _hints(kind).items()})
+        return kind(**{name: from_tree(hint, node.get(name)) for name, hint in _hints(kind).items()})
     if origin is tuple:
-        return tuple(to_view(arguments[0], item) for item in node)
+        return tuple(from_tree(arguments[0], item) for item in node)
     if origin is Mapping:
-        return FrozenMap({to_view(arguments[0], key): to_view(arguments[1], value) for key, value in node.items()})
+        return FrozenMap({from_tree(arguments[0], key): from_tree(arguments[1], value) for key, value in node.items()})
     return kind(node) if kind in (int, float) else node
 
 

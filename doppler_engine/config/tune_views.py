@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from doppler_engine.config.views import DecodeAttention, PrefillAttention, RowForm, TiledForm
+from doppler_engine.config.views import DecodeAttentionConfig, PrefillAttentionConfig, RowTileConfig, TileConfig
 
 
 @dataclass(frozen=True)
-class WgslCandidates:
+class WgslCandidatesConfig:
     row_lanes: tuple[int, ...]
-    row_product: tuple[RowForm, ...]
-    tiled_product: tuple[TiledForm, ...]
-    decode_attention: tuple[DecodeAttention, ...]
-    prefill_attention: tuple[PrefillAttention, ...]
+    row_product: tuple[RowTileConfig, ...]
+    tiled_product: tuple[TileConfig, ...]
+    decode_attention: tuple[DecodeAttentionConfig, ...]
+    prefill_attention: tuple[PrefillAttentionConfig, ...]
 
 
 @dataclass(frozen=True)
-class NumpyCandidates:
+class CpuCandidatesConfig:
     row_tile: tuple[int, ...]
     row_band_bytes: tuple[int, ...]
     tile_tokens: tuple[int, ...]
@@ -24,7 +24,7 @@ class NumpyCandidates:
 
 
 @dataclass(frozen=True)
-class TuneTask:
+class TuneConfig:
     name: Literal["tune"]
     prompt_tokens: tuple[int, ...]
     sequences: tuple[int, ...]
@@ -32,5 +32,5 @@ class TuneTask:
     repeats: int
     warmup_seconds: float
     min_gain: float
-    wgsl: WgslCandidates
-    numpy: NumpyCandidates
+    wgsl: WgslCandidatesConfig
+    numpy: CpuCandidatesConfig

@@ -15,56 +15,56 @@ def decided(value: T | Auto) -> T:
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardConfig:
     index: int
     count: int
 
 
 @dataclass(frozen=True)
-class CompletionTask:
+class CompletionConfig:
     name: str
     prompts: tuple[str, ...] | str
     chat: bool
     samples: int
     chat_date: str | None
     match: Literal["exact", "contains", "regex"] | None
-    shard: Shard | None
+    shard: ShardConfig | None
 
 
 @dataclass(frozen=True)
-class GenerateTask(CompletionTask):
+class GenerateConfig(CompletionConfig):
     name: Literal["generate"]
 
 
 @dataclass(frozen=True)
-class Reasoning:
+class ReasoningConfig:
     end: str
     max_tokens: int | None
 
 
 @dataclass(frozen=True)
-class StructuredTask(CompletionTask):
+class StructuredConfig(CompletionConfig):
     name: Literal["structured"]
     schema: Mapping[str, object] | str | None
     regex: str | None
     choices: tuple[str, ...] | None
     max_whitespace: int
     max_output_chars: int | Auto
-    reasoning: Reasoning | None
+    reasoning: ReasoningConfig | None
 
 
 @dataclass(frozen=True)
-class ScoreTask:
+class ScoreConfig:
     name: Literal["score"]
     prompts: tuple[str, ...] | str
     window: int
     stride: int
     reference: str | None
-    shard: Shard | None
+    shard: ShardConfig | None
 
 
 @dataclass(frozen=True)
-class BenchTask:
+class BenchConfig:
     name: Literal["bench"]
     prompt_tokens: int
     sequences: int
@@ -73,7 +73,7 @@ class BenchTask:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelConfig:
     source: str
     revision: str | None
     quantize: Literal["q8_0", "q4_k"] | None
@@ -84,21 +84,21 @@ class Model:
 
 
 @dataclass(frozen=True)
-class AdapterUse:
+class AdapterConfig:
     source: str
     scale: float
 
 
 @dataclass(frozen=True)
-class Signer:
+class SignerConfig:
     id: str
     public_key: str
 
 
 @dataclass(frozen=True)
-class HotSwap:
+class HotSwapConfig:
     manifest: str | None
-    trusted_signers: tuple[Signer, ...]
+    trusted_signers: tuple[SignerConfig, ...]
     allow_unsigned_local: bool
     scale: float
     max_bytes: int
@@ -106,18 +106,18 @@ class HotSwap:
 
 
 @dataclass(frozen=True)
-class AutoBackend:
+class AutoBackendConfig:
     name: Auto
 
 
 @dataclass(frozen=True)
-class NumpyBackend:
+class CpuBackendConfig:
     name: Literal["numpy"]
     threads: int | Auto
 
 
 @dataclass(frozen=True)
-class WgpuBackend:
+class WgpuBackendConfig:
     name: Literal["wgpu"]
     adapter: str
     encoding: Literal["direct", "public"]
@@ -127,12 +127,12 @@ class WgpuBackend:
 
 
 @dataclass(frozen=True)
-class AutoKernels:
+class AutoKernelsConfig:
     name: Auto
 
 
 @dataclass(frozen=True)
-class NumpyKernels:
+class NumpyKernelsConfig:
     name: Literal["numpy"]
     row_tile: int | Auto
     row_band_bytes: int
@@ -141,7 +141,7 @@ class NumpyKernels:
 
 
 @dataclass(frozen=True)
-class CompiledKernels:
+class CompiledKernelsConfig:
     name: Literal["compiled"]
     row_tile: int | Auto
     tile_tokens: int
@@ -153,24 +153,24 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class RowLanesRule(Rule):
+class RowLanesRuleConfig(Rule):
     lanes: int
 
 
 @dataclass(frozen=True)
-class RowForm:
+class RowTileConfig:
     tokens: int
     rows: int
     unroll: int
 
 
 @dataclass(frozen=True)
-class RowProductRule(RowForm, Rule):
+class RowRuleConfig(RowTileConfig, Rule):
     variant: Literal["subgroup", "shared"]
 
 
 @dataclass(frozen=True)
-class TiledForm:
+class TileConfig:
     tokens: int
     rows: int
     depth: int
@@ -179,35 +179,35 @@ class TiledForm:
 
 
 @dataclass(frozen=True)
-class TiledProductRule(TiledForm, Rule): ...
+class TiledRuleConfig(TileConfig, Rule): ...
 
 
 @dataclass(frozen=True)
-class DecodeAttention:
+class DecodeAttentionConfig:
     keys: int
     heads: int
 
 
 @dataclass(frozen=True)
-class PrefillAttention:
+class PrefillAttentionConfig:
     queries: int
     keys: int
 
 
 @dataclass(frozen=True)
-class WgslKernels:
+class WgslKernelsConfig:
     name: Literal["wgsl"]
     requires: tuple[Literal["subgroup"], ...]
-    row_lanes: tuple[RowLanesRule, ...]
-    row_product: tuple[RowProductRule, ...]
-    tiled_product: tuple[TiledProductRule, ...]
-    decode_attention: DecodeAttention
-    prefill_attention: PrefillAttention
+    row_lanes: tuple[RowLanesRuleConfig, ...]
+    row_product: tuple[RowRuleConfig, ...]
+    tiled_product: tuple[TiledRuleConfig, ...]
+    decode_attention: DecodeAttentionConfig
+    prefill_attention: PrefillAttentionConfig
     sampling_slice: int
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingConfig:
     max_tokens: int | Auto
     temperature: float | Auto
     top_k: int | None
@@ -223,7 +223,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class PagedCache:
+class PagedCacheConfig:
     name: Literal["paged"]
     max_seq_len: int
     dtype: Literal["f16", "f32"]
@@ -233,50 +233,50 @@ class PagedCache:
 
 
 @dataclass(frozen=True)
-class ContiguousCache:
+class ContiguousCacheConfig:
     name: Literal["contiguous"]
     max_seq_len: int
     dtype: Literal["f16", "f32"]
 
 
 @dataclass(frozen=True)
-class ColdFormats:
+class CompressionConfig:
     keys: Literal["none", "int8", "int4"]
     values: Literal["none", "int8", "int4"]
 
 
 @dataclass(frozen=True)
-class Gating:
+class GatingConfig:
     mode: Literal["force_on", "force_off", "auto"]
     min_alu_bw_ratio: float | None
     alu_bw_ratio: float | Auto | None
 
 
 @dataclass(frozen=True)
-class Tiering:
+class TieringConfig:
     hot_window: int
-    compression: ColdFormats
-    gating: Gating
+    compression: CompressionConfig
+    gating: GatingConfig
 
 
 @dataclass(frozen=True)
-class TieredCache:
+class TieredCacheConfig:
     name: Literal["tiered"]
     max_seq_len: int
     dtype: Literal["f16", "f32"]
     page_size: int
     num_pages: int
     prefix_cache: bool
-    tiering: Tiering
+    tiering: TieringConfig
 
 
 @dataclass(frozen=True)
-class NoSpeculation:
+class NoSpeculationConfig:
     name: Literal["none"]
 
 
 @dataclass(frozen=True)
-class NgramSpeculation:
+class NgramSpeculationConfig:
     name: Literal["ngram"]
     num_draft_tokens: int
     min_ngram: int
@@ -284,7 +284,7 @@ class NgramSpeculation:
 
 
 @dataclass(frozen=True)
-class DraftModel:
+class DraftModelConfig:
     source: str
     revision: str | None
     quantize: Literal["q8_0", "q4_k"] | None
@@ -292,17 +292,17 @@ class DraftModel:
 
 
 @dataclass(frozen=True)
-class DraftSpeculation:
+class DraftSpeculationConfig:
     name: Literal["draft"]
     num_draft_tokens: int
     temperature: float
     tree_draft: bool
     max_rejection_retries: int
-    draft: DraftModel
+    draft: DraftModelConfig
 
 
 @dataclass(frozen=True)
-class Scheduler:
+class SchedulerConfig:
     max_batch: int
     prefill_chunk: int
     run_ahead: int
@@ -318,7 +318,7 @@ StageName = Literal[
 
 
 @dataclass(frozen=True)
-class Probe:
+class ProbeConfig:
     id: str
     stage: StageName
     layers: tuple[int, ...] | None
@@ -328,21 +328,21 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceConfig:
     max_steps: int
 
 
 @dataclass(frozen=True)
-class Diagnostics:
-    probes: tuple[Probe, ...]
-    trace: Trace | None
+class DiagnosticsConfig:
+    probes: tuple[ProbeConfig, ...]
+    trace: TraceConfig | None
     finiteness_guard: bool
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputConfig:
     dir: str
 
 
-Backend = AutoBackend | NumpyBackend | WgpuBackend
-Kernels = AutoKernels | NumpyKernels | CompiledKernels | WgslKernels
+BackendConfig = AutoBackendConfig | CpuBackendConfig | WgpuBackendConfig
+KernelsConfig = AutoKernelsConfig | NumpyKernelsConfig | CompiledKernelsConfig | WgslKernelsConfig

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from doppler_engine.config.size import Tally
+from doppler_engine.config.size import SizeCounter
 from doppler_engine.config.tree import Tree
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_CONFIG_BYTES
@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, text: str, name: str) -> None:
         super().__init__(text)
-        self._tally = Tally(name)
+        self._tally = SizeCounter(name)
         self._level = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
@@ -99,7 +99,7 @@ def read_yaml(path: Path) -> Tree:
         return {}
     if not isinstance(tree, dict):
         raise InputError(f"{path}: expected `key: value` lines at the top level")
-    Tally(name).count_tree(tree)
+    SizeCounter(name).count_tree(tree)
     return dict(_unshared(tree))
 
 

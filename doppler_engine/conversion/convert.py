@@ -12,7 +12,7 @@ import numpy as np
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.manifest import Entry, Manifest
+from doppler_engine.artifacts.manifest import Manifest, TensorEntry
 from doppler_engine.artifacts.quantize import QuantizedCheckpoint
 from doppler_engine.artifacts.rdrr.document import MANIFEST
 from doppler_engine.artifacts.rdrr.writing import document_text, spans_of, write_file, write_shards
@@ -21,7 +21,7 @@ from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, SE
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.artifacts.views import untransposed
 from doppler_engine.bundled import CONF
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.conversion.description import describe_model, needed_tensors
 from doppler_engine.errors import InputError
@@ -34,7 +34,7 @@ _MAX_SHARDS = 100_000
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
-def convert(model: Model, destination: Path, shard_bytes: int | None, progress: Progress) -> int:
+def convert(model: ModelConfig, destination: Path, shard_bytes: int | None, progress: Progress) -> int:
     """Returns the size of the weights. `shard_bytes` None takes it from conf/convert.yaml."""
     destination = Path(os.path.realpath(destination))  # resolve() raises on a loop of links
     if os.path.lexists(destination) and not (destination.is_dir() and not any(destination.iterdir())):
@@ -62,7 +62,7 @@ def convert(model: Model, destination: Path, shard_bytes: int | None, progress: 
     entries, start = {}, 0
     for name, tensor in written.items():
         spans, start = spans_of(start, sizes[name], shard_bytes), start + sizes[name]
-        entries[name] = Entry(
+        entries[name] = TensorEntry(
             tensor.format.upper(), tensors[name].shape, "row" if tensor is tensors[name] else "col", spans
         )
 
@@ -91,7 +91,7 @@ def _pieces(tensors: Mapping[str, Tensor], total: int, progress: Progress) -> It
             progress(done := done + len(piece), total)
 
 
-def _small_files(model: Model, source: Checkpoint) -> dict[str, bytes]:
+def _small_files(model: ModelConfig, source: Checkpoint) -> dict[str, bytes]:
     """Those that the source has are copied. Those that it only stands for, as GGUF does, are written out."""
     files, given = {}, given_files(model)
     for name in (*SETTINGS_FILES, *TOKENIZER_FILES, *OLDER_TOKENIZER_FILES):

@@ -9,7 +9,7 @@ from doppler_engine.artifacts.checkpoint import FULL, SLIDING
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Json
 from doppler_engine.artifacts.rdrr.inference import transformers_settings
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.errors import InputError
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
@@ -27,7 +27,7 @@ _TEMPLATE_MARKS = {
 }
 
 
-def needed_tensors(model: Model, checkpoint: StoredCheckpoint) -> list[str]:
+def needed_tensors(model: ModelConfig, checkpoint: StoredCheckpoint) -> list[str]:
     """In the order of the layers. A checkpoint that could not run is refused here."""
     spec, layout = read_architecture(text_settings(checkpoint.json("config.json")), model.ignore_settings)
     build_decoder(spec, Weights(checkpoint, layout, spec), 1, False)
@@ -37,7 +37,7 @@ def needed_tensors(model: Model, checkpoint: StoredCheckpoint) -> list[str]:
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(8), name))
 
 
-def describe_model(model: Model, checkpoint: StoredCheckpoint, files: Collection[str]) -> Json:
+def describe_model(model: ModelConfig, checkpoint: StoredCheckpoint, files: Collection[str]) -> Json:
     """`files` are the names of the small files that will be beside the manifest."""
     settings = text_settings(checkpoint.json("config.json"))
     spec, _ = read_architecture(settings, model.ignore_settings)

@@ -8,13 +8,13 @@ from doppler_engine.artifacts.integrity import examine
 from doppler_engine.artifacts.rdrr.document import MANIFEST, read_document
 from doppler_engine.artifacts.rdrr.writing import document_text
 from doppler_engine.artifacts.sources import is_hub_id, locate, open_stored
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.conversion.description import describe_model
 from doppler_engine.errors import InputError
 from doppler_engine.storage import write_text
 
 
-def materialize(model: Model) -> Path:
+def materialize(model: ModelConfig) -> Path:
     if is_hub_id(model.source):
         raise InputError(f"{model.source} is not here; for a hub model, first run `hf download ID --local-dir FOLDER`")
     folder, file = locate(model)

@@ -9,7 +9,7 @@ from doppler_engine.config.interpolate import escape
 from doppler_engine.config.load import draft, finish
 from doppler_engine.config.overrides import parse_overrides
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.errors import Fault
 
 _ACTING = {
@@ -19,7 +19,7 @@ _ACTING = {
 }
 
 
-def requested_model(command: str, source: str, overrides: Sequence[str]) -> Model:
+def requested_model(command: str, source: str, overrides: Sequence[str]) -> ModelConfig:
     parsed = parse_overrides(overrides, BASE)
     acting = [f"model.{key}" for key in _ACTING[command]]
     faults = parsed.faults + [axis.refusal() for axis in parsed.axes]

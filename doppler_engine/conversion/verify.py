@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.integrity import Finding, examine
 from doppler_engine.artifacts.sources import locate, open_stored
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.errors import InputError
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Verification:
     findings: list[Finding]
     faults: list[str]
 
 
-def verify(model: Model) -> Verdict:
+def verify(model: ModelConfig) -> Verification:
     checkpoint = open_stored(*locate(model), None)
     folder, stored = checkpoint.folder, checkpoint.stored
     # A stored manifest lists the files even if their own headers can no longer be read.
@@ -38,4 +38,4 @@ def verify(model: Model) -> Verdict:
             for name, entry in listed.items()
             if name not in found or found[name].spans != entry.spans
         ]
-    return Verdict(findings, faults)
+    return Verification(findings, faults)

@@ -1,17 +1,17 @@
 """What can be known about a valid config without touching the model. Slow imports are made only if needed."""
 
-from doppler_engine.config.network_views import ExpertsTask
+from doppler_engine.config.network_views import ExpertsConfig
 from doppler_engine.config.root import Config
-from doppler_engine.config.views import CompletionTask, ScoreTask
+from doppler_engine.config.views import CompletionConfig, ScoreConfig
 from doppler_engine.errors import InputError
 
 
 def check_device(config: Config) -> None:
     if config.backend.name == "wgpu" or (config.kernels and config.kernels.name == "wgsl"):
         from doppler_engine.runtime.decisions import Decisions
-        from doppler_engine.runtime.devices import ONLY_WORKER, resolve_device
+        from doppler_engine.runtime.devices import ONLY_RANK, resolve_device
 
-        resolve_device(config, Decisions(), ONLY_WORKER)
+        resolve_device(config, Decisions(), ONLY_RANK)
 
 
 def check_input(*configs: Config) -> None:
@@ -25,7 +25,7 @@ def check_input(*configs: Config) -> None:
 
 def _check_records(*configs: Config) -> None:
     """Each prompts file is read once for each way in which it is used. A list can only lack its `expected`."""
-    tasks = [config.task for config in configs if isinstance(config.task, CompletionTask | ScoreTask)]
+    tasks = [config.task for config in configs if isinstance(config.task, CompletionConfig | ScoreConfig)]
     uses = {(task.name, task.prompts, getattr(task, "match", None)): task for task in tasks}
     for (_, prompts, match), task in uses.items():
         if isinstance(prompts, str) or match:
@@ -35,7 +35,7 @@ def _check_records(*configs: Config) -> None:
 
 
 def _check_questions(*configs: Config) -> None:
-    for task in dict.fromkeys(config.task for config in configs if isinstance(config.task, ExpertsTask)):
+    for task in dict.fromkeys(config.task for config in configs if isinstance(config.task, ExpertsConfig)):
         from doppler_engine.tasks.network.questions import Questions
 
         Questions(task)

@@ -12,7 +12,7 @@ from doppler_engine.config.save import config_sha256
 from doppler_engine.config.tree import to_tree
 from doppler_engine.experiments.folder import result_line
 from doppler_engine.experiments.receipt import Receipt
-from doppler_engine.runtime.results import Outcome, Result, Score
+from doppler_engine.runtime.results import Result, Row, Score
 
 OTHER_PROBE_VALUES = "the probes saw other values"
 
@@ -74,7 +74,7 @@ def surroundings_changes(old: Receipt, new: Receipt) -> list[str]:
 
 
 @dataclass
-class Agreement:
+class ResultComparison:
     samples: int = 0
     differing: int = 0
     first_parting: str = ""
@@ -85,9 +85,9 @@ class Agreement:
         return f"{self.differing} of {self.samples} samples differ; the first is {self.first_parting}"
 
 
-def compare_results(old: Iterable[Outcome], new: Iterable[Outcome], tolerance: float | None) -> Agreement:
+def compare_results(old: Iterable[Row], new: Iterable[Row], tolerance: float | None) -> ResultComparison:
     """With no tolerance, lines must have the same bytes."""
-    agreement = Agreement()
+    agreement = ResultComparison()
     for first, second in zip_longest(old, new):
         agreement.samples += 1
         if first and second and result_line(first) == result_line(second):
@@ -102,7 +102,7 @@ def compare_results(old: Iterable[Outcome], new: Iterable[Outcome], tolerance: f
     return agreement
 
 
-def _parting(old: Outcome | None, new: Outcome | None, tolerance: float | None, agreement: Agreement) -> str | None:
+def _parting(old: Row | None, new: Row | None, tolerance: float | None, agreement: ResultComparison) -> str | None:
     if not (old and new):
         return f"which only the {'first' if old else 'second'} run has"
     before, after = vars(old), vars(new)
@@ -124,7 +124,7 @@ def _parting(old: Outcome | None, new: Outcome | None, tolerance: float | None, 
     return "where equal values are spelt differently, as 1 and 1.0 are" if tolerance is None else None
 
 
-def _drawn_to(old: Any, new: Any, tolerance: float, agreement: Agreement) -> Any:
+def _drawn_to(old: Any, new: Any, tolerance: float, agreement: ResultComparison) -> Any:
     """`new`, with each float that is within the tolerance of its counterpart in `old` replaced by that."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {key: _drawn_to(old.get(key), child, tolerance, agreement) for key, child in new.items()}
@@ -137,7 +137,7 @@ def _drawn_to(old: Any, new: Any, tolerance: float, agreement: Agreement) -> Any
 
 
 def _token_parting(
-    old: Result | Score, new: Result | Score, tolerance: float | None, agreement: Agreement
+    old: Result | Score, new: Result | Score, tolerance: float | None, agreement: ResultComparison
 ) -> str | None:
     gap_at = None
     for index in range(max(len(old.token_ids), len(new.token_ids))):

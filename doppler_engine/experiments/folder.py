@@ -17,9 +17,9 @@ from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.config.load import load_config
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.save import saved_sha256
-from doppler_engine.config.views import Probe
+from doppler_engine.config.views import ProbeConfig
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.storage import claim, read_stored, writing
 from doppler_engine.tasks.catalog import OUTCOMES
 
@@ -58,7 +58,7 @@ def output_path(config: Config, parent: str) -> Path:
     return path
 
 
-def probes_of(config: Config) -> tuple[Probe, ...]:
+def probes_of(config: Config) -> tuple[ProbeConfig, ...]:
     return config.diagnostics.probes if isinstance(config, InferenceConfig) else ()
 
 
@@ -80,11 +80,11 @@ def joint_sha256(digests: Iterable[str]) -> str | None:
     return hashlib.sha256(joined.encode()).hexdigest() if (joined := "".join(digests)) else None
 
 
-def result_line(outcome: Outcome) -> bytes:
+def result_line(outcome: Row) -> bytes:
     return json.dumps(vars(outcome), ensure_ascii=False, allow_nan=False).encode() + b"\n"
 
 
-def read_results(path: Path) -> Iterator[Outcome]:
+def read_results(path: Path) -> Iterator[Row]:
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
@@ -117,7 +117,7 @@ class ResultsWriter:
             raise refuse("output.dir", f"cannot write to {folder}: {error.strerror}") from error
         claim_results(self._file, folder)
 
-    def append(self, outcome: Outcome) -> None:
+    def append(self, outcome: Row) -> None:
         line = memoryview(result_line(outcome))
         with writing(self._path):
             while line:
@@ -160,10 +160,10 @@ class StoredRun:
         return {name: value for name, value in figures if name != "format_version" and not isinstance(value, list)}
 
     @property
-    def probes(self) -> tuple[Probe, ...]:
+    def probes(self) -> tuple[ProbeConfig, ...]:
         return probes_of(self.config)
 
-    def results(self) -> Iterator[Outcome]:
+    def results(self) -> Iterator[Row]:
         return read_results(self.path / RESULTS)
 
     def edited_files(self) -> list[str]:

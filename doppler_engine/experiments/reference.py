@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.views import Diagnostics, ScoreTask
+from doppler_engine.config.views import DiagnosticsConfig, ScoreConfig
 from doppler_engine.errors import ConfigError, InputError, refuse
 from doppler_engine.experiments import compare
 from doppler_engine.experiments.folder import CONFIG, RESULTS, StoredRun
@@ -23,13 +23,13 @@ from doppler_engine.tasks.score import ScoreTexts
 
 log = logging.getLogger(__name__)
 
-_UNWATCHED = Diagnostics(probes=(), trace=None, finiteness_guard=False)
+_UNWATCHED = DiagnosticsConfig(probes=(), trace=None, finiteness_guard=False)
 
 
 class Reference:
     """Making one checks all that can be checked before any weights load."""
 
-    def __init__(self, own: Setup, task: ScoreTask, residence: Residence) -> None:
+    def __init__(self, own: Setup, task: ScoreConfig, residence: Residence) -> None:
         self._run = run = reference_run(task)
         self._residence = residence
         assert isinstance(run.config, InferenceConfig)
@@ -60,7 +60,7 @@ class Reference:
         return model
 
 
-def reference_run(task: ScoreTask) -> StoredRun:
+def reference_run(task: ScoreConfig) -> StoredRun:
     """What can be checked without either model."""
     assert task.reference
     with _refusing(path := Path(task.reference)):

@@ -16,7 +16,7 @@ from doppler_engine.experiments.folder import CONFIG, StoredRun, probes_of
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
 from doppler_engine.experiments.workbench import Ready, Workbench
 from doppler_engine.runtime.devices import adapters
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,6 @@ def _wanted(run: StoredRun, sample: str | None) -> range | None:
     return range(lines[0], lines[-1] + 1)
 
 
-def _rerun(ready: Ready, wanted: range | None) -> Iterator[Outcome]:
+def _rerun(ready: Ready, wanted: range | None) -> Iterator[Row]:
     events = ready.task.run(wanted or range(ready.task.sample_count), None)
     return (event for event in events if not isinstance(event, str))

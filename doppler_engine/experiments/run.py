@@ -10,14 +10,14 @@ from typing import Any
 from doppler_engine.config.load import as_loaded
 from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_yaml
-from doppler_engine.config.views import Output
+from doppler_engine.config.views import OutputConfig
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import folder
 from doppler_engine.experiments.diagnostics_files import DiagnosticsFiles
 from doppler_engine.experiments.peak_memory import PeakMemory
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
 from doppler_engine.experiments.workbench import Ready, Workbench
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.storage import write_json, write_text
 
 
@@ -41,7 +41,7 @@ class Watcher:
 
     def text(self, piece: str) -> None: ...
 
-    def result(self, result: Outcome) -> None: ...
+    def result(self, result: Row) -> None: ...
 
 
 def run(config: Config) -> Run:
@@ -59,7 +59,7 @@ def run_watched(config: Config, watcher: Watcher) -> Run:
 def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]) -> Run:
     """`salvage` may amend the new receipt before anything is written, and says how many partial results stay."""
     with closing(PeakMemory()) as peak_memory:
-        ready = bench.ready(replace(config, output=Output(str(path))))
+        ready = bench.ready(replace(config, output=OutputConfig(str(path))))
         kept = salvage(ready.receipt)
         with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
             device = ready.receipt["device"]["name"]

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from doppler_engine.arrays import Floats
-from doppler_engine.artifacts.adapters.adapter import Adapter, LowRank, Target, bare_module
+from doppler_engine.artifacts.adapters.adapter import LoraAdapter, LowRank, Target, bare_module
 from doppler_engine.errors import InputError
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.parts import Site
@@ -17,7 +17,7 @@ from doppler_engine.graph.parts import Site
 class Adaptation:
     """The adapters that a sequence runs with, each at a scale. Their updates add up."""
 
-    parts: tuple[tuple[Adapter, float], ...]
+    parts: tuple[tuple[LoraAdapter, float], ...]
 
     @cached_property
     def digest(self) -> bytes:
@@ -52,7 +52,7 @@ def _targets(site: Site) -> list[tuple[Target, int]]:
     return [(bare_module(site.module), site.parts), ((site.layer, site.role), 1)]
 
 
-def refuse_misfit(adapter: Adapter, graph: Graph) -> None:
+def refuse_misfit(adapter: LoraAdapter, graph: Graph) -> None:
     """Every one of its tensors must have a place in the model."""
     shapes = {
         target: (parts * projection.outputs, projection.weight.shape[1])

@@ -33,7 +33,7 @@ def fuse(graph: Graph, norm_axes: Collection[Axis]) -> list[Fused]:
         op.out: op
         for op in graph.each(ops.Normalize)
         if op.out.axis in norm_axes and not op.norm.bias and readers[op.out]
-        if all(isinstance(reader, ops.Product) for reader in readers[op.out])
+        if all(isinstance(reader, ops.MatMul) for reader in readers[op.out])
     }
     followed = {
         readers[op.out][0]: op for op in graph.ops if len(readers[op.out]) == 1 and _can_follow(op, readers[op.out][0])
@@ -42,7 +42,7 @@ def fuse(graph: Graph, norm_axes: Collection[Axis]) -> list[Fused]:
 
     def fused(last: ops.Op) -> Fused:
         main = followed.get(last, last)
-        before = leading.get(main.x) if isinstance(main, ops.Product) else None
+        before = leading.get(main.x) if isinstance(main, ops.MatMul) else None
         return Fused(last.out, before, main, None if main is last else last)
 
     return [fused(op) for op in graph.ops if op.out not in absorbed]
@@ -50,7 +50,7 @@ def fuse(graph: Graph, norm_axes: Collection[Axis]) -> list[Fused]:
 
 def _can_follow(op: ops.Op, reader: ops.Op) -> bool:
     if isinstance(reader, ops.Add):
-        return reader.x is op.out and isinstance(op, ops.Product | ops.Normalize | ops.MixExperts | ops.Embed)
+        return reader.x is op.out and isinstance(op, ops.MatMul | ops.Normalize | ops.MixExperts | ops.Embed)
     # A head's norm needs the whole head, and a product's workgroup has only a few rows.
-    is_pairwise = isinstance(reader, ops.RotateAndStore) and not reader.norms
-    return isinstance(op, ops.Product) and (is_pairwise or isinstance(reader, ops.Gate | ops.Activate))
+    is_pairwise = isinstance(reader, ops.RopeAndCache) and not reader.norms
+    return isinstance(op, ops.MatMul) and (is_pairwise or isinstance(reader, ops.Gate | ops.Activate))

@@ -9,7 +9,7 @@ from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lifetimes import assign_buffers
 from doppler_engine.graph.lora import Parameters
-from doppler_engine.graph.parts import Plain, Squash, Value
+from doppler_engine.graph.parts import Activation, SoftCap, Value
 
 # For a batch: "forward"; for each chunk of its outputs, "loss" and "loss gradient"; then "backward".
 Phase = Literal["forward", "loss", "loss gradient", "backward"]
@@ -51,20 +51,20 @@ def _for_training(graph: Graph, parameters: Parameters) -> Iterator[ops.Op]:
     turned: dict[Value, Value] = {}
     for op in graph.ops:
         match op:
-            case ops.Product(choices=None):
+            case ops.MatMul(choices=None):
                 low = None
                 if lora := parameters.of_product.get(op):
                     low = replace(op.out, name=f"{op.out.name} low", width=lora.a.rows)
                     yield training.Shrink(low, op.x, lora)
-                yield training.Project(op.out, op.x, op.stacks[0], low, lora)
-            case ops.RotateAndStore() if op.rotation and not op.rotation.is_interleaved:
+                yield training.LoraMatMul(op.out, op.x, op.stacks[0], low, lora)
+            case ops.RopeAndCache() if op.rotation and not op.rotation.is_interleaved:
                 turned[op.out] = replace(op.out, width=op.x.width)
                 heads = training.Heads.of(op.x.width, op.cache)
-                yield training.Turn(turned[op.out], op.x, training.Turning(heads, op.norms, op.rotation))
-            case ops.Attend(sinks=None, gate=None) if op.rotated in turned:
+                yield training.Rope(turned[op.out], op.x, training.RopeParams(heads, op.norms, op.rotation))
+            case ops.Attention(sinks=None, gate=None) if op.rotated in turned:
                 heads = training.Heads.of(turned[op.rotated].width, op.cache)
-                attention = training.Attention(heads, op.cache.window, op.scale, op.cap)
-                yield training.SelfAttend(op.out, turned[op.rotated], attention)
+                attention = training.AttentionParams(heads, op.cache.window, op.scale, op.cap)
+                yield training.SelfAttention(op.out, turned[op.rotated], attention)
             case _:
                 yield op
 
@@ -117,24 +117,24 @@ class _Reverse:
         if isinstance(op, ops.Add) and op.scale == 1:
             yield from ((value, dy) for value in op.inputs if value in self._varying)
             return
-        if isinstance(op, training.Project) and op.lora and op.low:
+        if isinstance(op, training.LoraMatMul) and op.lora and op.low:
             dlow = self._emit(training.LoraGradient(_gradient_of(op.low), dy, again(op.x), again(op.low), op.lora))
         if (x := op.inputs[0]) not in self._varying:
             return
         dx = _gradient_of(x)
         match op:
-            case training.Project():
-                self._emit(training.ProjectGradient(dx, dy, op.stack, dlow, op.lora))
+            case training.LoraMatMul():
+                self._emit(training.MatMulGradient(dx, dy, op.stack, dlow, op.lora))
             case ops.Normalize() if not op.norm.bias:
                 self._emit(training.NormGradient(dx, dy, again(x), op.norm))
-            case training.Turn():
-                self._emit(training.TurnGradient(dx, dy, again(x), op.turning))
-            case training.SelfAttend():
-                self._emit(training.AttendGradient(dx, dy, again(x), again(op.out), op.attention))
-            case ops.Gate(function=Plain() as activation):
+            case training.Rope():
+                self._emit(training.RopeGradient(dx, dy, again(x), op.turning))
+            case training.SelfAttention():
+                self._emit(training.AttentionGradient(dx, dy, again(x), again(op.out), op.attention))
+            case ops.Gate(function=Activation() as activation):
                 self._emit(training.GateGradient(dx, dy, again(x), activation))
-            case ops.Activate(function=Squash() as squash):
-                self._emit(training.SquashGradient(dx, dy, again(op.out), squash))
+            case ops.Activate(function=SoftCap() as squash):
+                self._emit(training.SoftCapGradient(dx, dy, again(op.out), squash))
             case _:
                 raise NotImplementedError(f"{op.out.name} has no gradient rule")
         yield x, dx

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis, Cache, Columns, Norm, Projection, Site, Stack, State, Value
+from doppler_engine.graph.parts import Axis, Columns, KvCache, Norm, Projection, RecurrentState, Site, Stack, Value
 
 T = TypeVar("T", bound=ops.Op)
 
@@ -31,14 +31,14 @@ class Graph:
 
     @property
     def sites(self) -> dict[Site, Projection]:
-        return {part.site: part for op in self.each(ops.Product) for part in op.stacks[0] if part.site}
+        return {part.site: part for op in self.each(ops.MatMul) for part in op.stacks[0] if part.site}
 
     @property
-    def caches(self) -> list[Cache]:
-        return [op.cache for op in self.each(ops.Attend)]
+    def caches(self) -> list[KvCache]:
+        return [op.cache for op in self.each(ops.Attention)]
 
     @property
-    def states(self) -> list[State]:
+    def states(self) -> list[RecurrentState]:
         return [op.state for op in self.ops if isinstance(op, ops.Convolve | ops.DeltaScan)]
 
     @cached_property
@@ -46,8 +46,8 @@ class Graph:
         """The columns of the ledger that each op writes, by its `out`."""
         places, start = {}, 0
         for op in self.ops:
-            if isinstance(op, ops.Observe | ops.Route):
-                width = op.out.width // 2 if isinstance(op, ops.Route) else op.out.width
+            if isinstance(op, ops.Observe | ops.TopKRouter):
+                width = op.out.width // 2 if isinstance(op, ops.TopKRouter) else op.out.width
                 places[op.out] = slice(start, start + width)
                 start += width
         return places
@@ -94,7 +94,7 @@ class Builder:
 
     def product(self, name: str, x: Value, stacks: tuple[Stack, ...], choices: Value | None) -> Value:
         out = self.value(name, sum(part.outputs for part in stacks[0]), x.axis, choices.width // 2 if choices else 1)
-        return self.emit(ops.Product(out, x, stacks, choices))
+        return self.emit(ops.MatMul(out, x, stacks, choices))
 
     def select_outputs(self, name: str, x: Value) -> Value:
         return self.emit(ops.SelectOutputs(self.value(name, x.width, "outputs"), x))

@@ -45,7 +45,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Parameters:
-    of_product: dict[ops.Product, Lora]
+    of_product: dict[ops.MatMul, Lora]
     count: int
 
     def matrices(self, flat: Floats) -> dict[str, tuple[Floats, Floats]]:
@@ -60,7 +60,7 @@ class Parameters:
 def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: float) -> Parameters:
     """`targets` are the last parts of the modules' names."""
     of_product, count = {}, 0
-    for op in graph.each(ops.Product):
+    for op in graph.each(ops.MatMul):
         stops = accumulate(part.outputs for part in op.stacks[0])
         chosen = [
             (part.site.module, slice(stop - part.outputs, stop))

@@ -3,7 +3,18 @@
 from dataclasses import dataclass
 
 from doppler_engine.artifacts.tensor import Tensor
-from doppler_engine.graph.parts import Cache, ClampedSwiGlu, Columns, Norm, Plain, Rotation, Squash, Stack, State, Value
+from doppler_engine.graph.parts import (
+    Activation,
+    ClampedSwiGlu,
+    Columns,
+    KvCache,
+    Norm,
+    RecurrentState,
+    RopeTable,
+    SoftCap,
+    Stack,
+    Value,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +43,7 @@ class Normalize(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Product(Op):
+class MatMul(Op):
     """With `choices`, there is a stack for each expert, and a token meets only those chosen for it."""
 
     x: Value
@@ -43,7 +54,7 @@ class Product(Op):
 @dataclass(frozen=True, eq=False)
 class Activate(Op):
     x: Value
-    function: Plain | Squash
+    function: Activation | SoftCap
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +62,7 @@ class Gate(Op):
     """The activation of x's first half, times its second half."""
 
     x: Value
-    function: Plain | ClampedSwiGlu
+    function: Activation | ClampedSwiGlu
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +80,7 @@ class SelectOutputs(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class RotateAndStore(Op):
+class RopeAndCache(Op):
     """x begins with queries, keys and values. Each query and key head is normed and turned; `out` holds both.
 
     Keys and values go to the cache. A backend may reorder the elements of query and key heads alike.
@@ -77,19 +88,19 @@ class RotateAndStore(Op):
 
     x: Value
     norms: tuple[Norm, Norm] | None
-    rotation: Rotation | None
-    cache: Cache
+    rotation: RopeTable | None
+    cache: KvCache
 
 
 @dataclass(frozen=True, eq=False)
-class Attend(Op):
+class Attention(Op):
     """Causal grouped-query attention over the cache, which holds this step's keys already.
 
     A sink is a head's score for a key without a value. The result is multiplied by sigmoid(gate).
     """
 
     rotated: Value
-    cache: Cache
+    cache: KvCache
     scale: float
     cap: float | None
     sinks: Tensor | None
@@ -97,7 +108,7 @@ class Attend(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Route(Op):
+class TopKRouter(Op):
     """The ids of each token's best experts, best first and ties to the lowest id, and then their weights.
 
     The weights are a softmax over the chosen experts, or else over all. The ids also go to the ledger.
@@ -124,7 +135,7 @@ class Convolve(Op):
     bias: Tensor | None
     before: Columns | None
     after: Columns | None
-    state: State  # [age, channel]
+    state: RecurrentState  # [age, channel]
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +152,7 @@ class DeltaScan(Op):
     log_rates: Tensor
     step_bias: Tensor
     key_heads: int
-    state: State  # [value head, key width, value width]
+    state: RecurrentState  # [value head, key width, value width]
 
 
 UNIT_LENGTH_EPS = 1e-6

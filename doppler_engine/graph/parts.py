@@ -84,7 +84,7 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Rotation:
+class RopeTable:
     """RoPE: `table[position, i]` is the cosine and sine that turn a head's pair i. Later elements are not turned."""
 
     table: Floats
@@ -103,7 +103,7 @@ class Rotation:
 
 
 @dataclass(frozen=True, eq=False)
-class Cache:
+class KvCache:
     """One layer's keys and values. With a window, a token sees itself and the `window` - 1 before it."""
 
     name: str
@@ -113,7 +113,7 @@ class Cache:
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class RecurrentState:
     """What one recurrent op carries from a sequence's token to its next. At position 0 it is all zeros."""
 
     name: str
@@ -121,7 +121,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Plain:
+class Activation:
     """An activation without settings. GELU is its tanh approximation."""
 
     name: Literal["silu", "gelu"]
@@ -137,7 +137,7 @@ class ClampedSwiGlu:
 
 
 @dataclass(frozen=True)
-class Squash:
+class SoftCap:
     """z = x * scale; then cap * tanh(z / cap) if there is a cap."""
 
     name: Literal["squash"]

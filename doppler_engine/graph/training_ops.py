@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from doppler_engine.graph.lora import Lora
 from doppler_engine.graph.ops import Op
-from doppler_engine.graph.parts import Cache, Norm, Plain, Rotation, Squash, Stack, Value
+from doppler_engine.graph.parts import Activation, KvCache, Norm, RopeTable, SoftCap, Stack, Value
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,19 @@ class Heads:
     width: int
 
     @classmethod
-    def of(cls, row_width: int, cache: Cache) -> "Heads":
+    def of(cls, row_width: int, cache: KvCache) -> "Heads":
         return cls(row_width // cache.head_dim - 2 * cache.heads, cache.heads, cache.head_dim)
 
 
 @dataclass(frozen=True)
-class Turning:
+class RopeParams:
     heads: Heads
     norms: tuple[Norm, Norm] | None
-    rotation: Rotation
+    rotation: RopeTable
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionParams:
     heads: Heads
     window: int | None
     scale: float
@@ -44,7 +44,7 @@ class Shrink(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Project(Op):
+class LoraMatMul(Op):
     """The frozen product, plus B times `low` where it is adapted."""
 
     x: Value
@@ -54,19 +54,19 @@ class Project(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Turn(Op):
+class Rope(Op):
     """Norms and turns the query and key heads. Values pass through."""
 
     x: Value
-    turning: Turning
+    turning: RopeParams
 
 
 @dataclass(frozen=True, eq=False)
-class SelfAttend(Op):
+class SelfAttention(Op):
     """Causal attention among the tokens of each example."""
 
     x: Value
-    attention: Attention
+    attention: AttentionParams
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class LoraGradient(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class ProjectGradient(Op):
+class MatMulGradient(Op):
     dy: Value
     stack: Stack
     dlow: Value | None
@@ -113,29 +113,29 @@ class NormGradient(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class TurnGradient(Op):
+class RopeGradient(Op):
     dy: Value
     x: Value
-    turning: Turning
+    turning: RopeParams
 
 
 @dataclass(frozen=True, eq=False)
-class AttendGradient(Op):
+class AttentionGradient(Op):
     dy: Value
     x: Value
     y: Value
-    attention: Attention
+    attention: AttentionParams
 
 
 @dataclass(frozen=True, eq=False)
 class GateGradient(Op):
     dy: Value
     x: Value
-    function: Plain
+    function: Activation
 
 
 @dataclass(frozen=True, eq=False)
-class SquashGradient(Op):
+class SoftCapGradient(Op):
     dy: Value
     y: Value
-    function: Squash
+    function: SoftCap

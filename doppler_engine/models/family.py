@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.tree import to_tree, to_view
+from doppler_engine.config.tree import from_tree, to_tree
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.models.family_file import evaluate, model_types, read_family
 from doppler_engine.models.rope import read_rope
@@ -31,7 +31,7 @@ def read_architecture(settings: Settings, ignored: Collection[str]) -> tuple[Mod
     _refuse_layer_types(family, values, model["layers"])
     layers = [_layer(family, values | {"layer": index}, model["context"], ignored) for index in range(model["layers"])]
     stretched = (rope["context"] for layer in layers if (rope := layer["mixer"].get("rope")))
-    spec = to_view(ModelSpec, model | {"layers": layers, "context": min(stretched, default=model["context"])})
+    spec = from_tree(ModelSpec, model | {"layers": layers, "context": min(stretched, default=model["context"])})
     places = {
         role: [
             Place(entry) if isinstance(entry, str) else Place(**evaluate(entry, values))

@@ -23,7 +23,7 @@ def _dense(graph: Builder, spec: DenseSpec, weights: Weights, x: Value) -> Value
 
 def _experts(graph: Builder, spec: ExpertsSpec, weights: Weights, x: Value) -> Value:
     logits = graph.linear("router_logits", x, weights.projection("router", spec.count, x.width, spec.bias))
-    choices = graph.emit(ops.Route(graph.value("choices", 2 * spec.chosen), logits, spec.normalize))
+    choices = graph.emit(ops.TopKRouter(graph.value("choices", 2 * spec.chosen), logits, spec.normalize))
     ids, shares = choices.split(spec.chosen, spec.chosen)
     graph.label(expert_ids=ids, expert_weights=shares)
 

@@ -5,7 +5,7 @@ from functools import cache
 
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
-from doppler_engine.graph.parts import Cache, State, Value
+from doppler_engine.graph.parts import KvCache, RecurrentState, Value
 from doppler_engine.models.rope import Rope
 from doppler_engine.models.spec import AttentionSpec, DeltaNetSpec, ShortConvSpec
 from doppler_engine.models.weights import Weights
@@ -33,18 +33,18 @@ class Mixers:
         queries, keys, values, gate = projected.split(wide, narrow, narrow, wide)
         graph.label(q_proj=queries, k_proj=keys, v_proj=values)
 
-        kv = Cache(f"{graph.layer}.cache", spec.kv_heads, spec.head_dim, spec.window)
+        kv = KvCache(f"{graph.layer}.cache", spec.kv_heads, spec.head_dim, spec.window)
         norms = None
         if spec.head_norms:
             norms = weights.norm("query_norm", spec.head_dim), weights.norm("key_norm", spec.head_dim)
         rotation = self._rotation(spec.rope, self._positions) if spec.rope else None
-        rotated = graph.emit(ops.RotateAndStore(graph.value("rotated", wide + narrow), projected, norms, rotation, kv))
+        rotated = graph.emit(ops.RopeAndCache(graph.value("rotated", wide + narrow), projected, norms, rotation, kv))
         queries, keys = rotated.split(wide, narrow)
         graph.label(q_rope=queries, k_rope=keys)
 
         sinks = weights.tensor("sinks", spec.heads) if spec.sinks else None
         out = graph.value("attn_out", wide)
-        graph.emit(ops.Attend(out, rotated, kv, spec.scale, spec.cap, sinks, gate if spec.output_gate else None))
+        graph.emit(ops.Attention(out, rotated, kv, spec.scale, spec.cap, sinks, gate if spec.output_gate else None))
         return graph.linear("o_proj", out, weights.projection("attention_out", x.width, wide, spec.out_bias))
 
     def _short_conv(self, spec: ShortConvSpec, weights: Weights, x: Value) -> Value:
@@ -53,7 +53,7 @@ class Mixers:
         before, after, signal = projected.split(width, width, width)
         taps = weights.tensor("conv", width, 1, spec.taps)
         bias = weights.bias("conv", width) if spec.bias else None
-        state = State(f"{graph.layer}.history", (spec.taps - 1, width))
+        state = RecurrentState(f"{graph.layer}.history", (spec.taps - 1, width))
         out = graph.emit(ops.Convolve(graph.like("conv_out", x), signal, taps, bias, before, after, state))
         return graph.linear("o_proj", out, weights.projection("conv_out", width, width, spec.bias))
 
@@ -66,10 +66,10 @@ class Mixers:
         graph.label(linear_qkv_proj=qkv, linear_z_proj=gate, linear_b_proj=strengths, linear_a_proj=steps)
 
         taps = weights.tensor("conv", channels, 1, spec.taps)
-        history = State(f"{graph.layer}.history", (spec.taps - 1, channels))
+        history = RecurrentState(f"{graph.layer}.history", (spec.taps - 1, channels))
         mixed = graph.emit(ops.Convolve(graph.value("conv_out", channels), qkv, taps, None, None, None, history))
         rates, bias = weights.tensor("delta_log_rates", heads), weights.tensor("delta_step_bias", heads)
-        memory = State(f"{graph.layer}.memory", (heads, spec.key_dim, spec.value_dim))
+        memory = RecurrentState(f"{graph.layer}.memory", (heads, spec.key_dim, spec.value_dim))
         core = graph.value("linear_core_out", inner)
         graph.emit(ops.DeltaScan(core, mixed, strengths, steps, rates, bias, spec.key_heads, memory))
         # Unlike the model's other norms, this one stores its gain as it is.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.errors import InputError
-from doppler_engine.graph.parts import Rotation
+from doppler_engine.graph.parts import RopeTable
 
 _LARGEST = 1e30  # a context times this is still finite
 
@@ -24,12 +24,12 @@ class Rope:
     context: int
     is_interleaved: bool
 
-    def rotation(self, positions: int) -> Rotation:
+    def rotation(self, positions: int) -> RopeTable:
         angles = np.outer(np.arange(positions), self.frequencies)
         table = np.empty((*angles.shape, 2), np.float32)
         table[..., 0] = np.cos(angles) * self.amplitude
         table[..., 1] = np.sin(angles) * self.amplitude
-        return Rotation(table, self.is_interleaved)
+        return RopeTable(table, self.is_interleaved)
 
 
 class _Waves(NamedTuple):

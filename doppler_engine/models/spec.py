@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from doppler_engine.errors import InputError
-from doppler_engine.graph.parts import ClampedSwiGlu, Plain
+from doppler_engine.graph.parts import Activation, ClampedSwiGlu
 from doppler_engine.models.rope import Rope
 
 
@@ -59,7 +59,7 @@ class DenseSpec:
     width: int
     bias: bool
     is_gated: bool
-    activation: Plain
+    activation: Activation
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class ExpertsSpec:
     normalize: bool
     width: int
     bias: bool
-    activation: Plain | ClampedSwiGlu
+    activation: Activation | ClampedSwiGlu
 
     def __post_init__(self) -> None:
         if self.chosen > self.count:

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 
-from doppler_engine.artifacts.adapters.adapter import Adapter
+from doppler_engine.artifacts.adapters.adapter import LoraAdapter
 from doppler_engine.errors import InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation
 
 log = logging.getLogger(__name__)
 
-Scaled = tuple[Adapter, float]
+Scaled = tuple[LoraAdapter, float]
 
 
 class AdapterSet:
@@ -47,7 +47,7 @@ class AdapterSet:
                 raise InputError(f"there is no adapter {name!r} (loaded: {known}){did_you_mean(name, self.named)}")
 
 
-def warn_of_other_base(adapter: Adapter, source: str) -> None:
+def warn_of_other_base(adapter: LoraAdapter, source: str) -> None:
     """Only a warning, since a model's files may go by any name."""
     theirs = _letters(PurePath(adapter.base_model or "").name)
     if theirs not in _letters(source):

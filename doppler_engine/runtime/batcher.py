@@ -11,7 +11,7 @@ from doppler_engine.backends.step import Draws
 from doppler_engine.errors import MigrationError, RunError
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.diagnostics.observer import Observer
-from doppler_engine.runtime.meter import Meter
+from doppler_engine.runtime.meter import StepStats
 from doppler_engine.runtime.sample import R, Sample
 from doppler_engine.runtime.scheduler import Scheduler
 from doppler_engine.runtime.sequence import Sequence
@@ -41,7 +41,7 @@ class Batcher:
         self._dropped: list[Sample[Any]] = []
         self._unusable: str | None = None
         self._held: dict[bytes, Adaptation] = {}
-        self.meter = Meter()
+        self.meter = StepStats()
 
     def run(self, samples: Iterable[Sample[R]]) -> Iterator[str | R]:
         """For each sample in turn, the pieces of its text and then its result. Later samples run meanwhile."""
@@ -100,7 +100,7 @@ class Batcher:
         if self._unusable or self._samples:
             return False
         self.drain()
-        self.meter = Meter()
+        self.meter = StepStats()
         self._observer.reset()
         return True
 

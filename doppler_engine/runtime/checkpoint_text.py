@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.older_tokenizers import SentencePieceTokenizer, vocabulary_tokenizer
@@ -17,7 +17,7 @@ from doppler_engine.textfile import is_unicode, read_text
 _tokenizer = lru_cache(maxsize=2)(Tokenizer)
 
 
-def given_files(model: Model) -> dict[str, Path]:
+def given_files(model: ModelConfig) -> dict[str, Path]:
     """The files that stand in for the checkpoint's own, by the names that those would have."""
     files = {"chat_template.jinja": Path(model.chat_template)} if model.chat_template else {}
     if not model.tokenizer:
@@ -28,7 +28,7 @@ def given_files(model: Model) -> dict[str, Path]:
     return files | {"tokenizer.model" if ".model" in path.suffixes else "tokenizer.json": path}
 
 
-def load_tokenizer(model: Model, checkpoint: Checkpoint) -> Tokenizer:
+def load_tokenizer(model: ModelConfig, checkpoint: Checkpoint) -> Tokenizer:
     given = given_files(model)
     if path := given.get("tokenizer.json"):
         return _tokenizer(read_text(path), str(path))
@@ -55,7 +55,7 @@ def differing_tokens(first: Tokenizer, second: Tokenizer, count: int) -> Iterato
                 yield token, one, other
 
 
-def chat_template_text(model: Model, checkpoint: Checkpoint) -> str | None:
+def chat_template_text(model: ModelConfig, checkpoint: Checkpoint) -> str | None:
     source: Any = (
         read_text(Path(model.chat_template)) if model.chat_template else checkpoint.text("chat_template.jinja")
     )
@@ -69,13 +69,13 @@ def chat_template_text(model: Model, checkpoint: Checkpoint) -> str | None:
     return source if isinstance(source, str) else None
 
 
-def load_chat_template(model: Model, checkpoint: Checkpoint) -> ChatTemplate | None:
+def load_chat_template(model: ModelConfig, checkpoint: Checkpoint) -> ChatTemplate | None:
     if (source := chat_template_text(model, checkpoint)) is None:
         return None
     return ChatTemplate(source, _special_tokens(checkpoint) or _implied_tokens(model, checkpoint))
 
 
-def _implied_tokens(model: Model, checkpoint: Checkpoint) -> dict[str, str]:
+def _implied_tokens(model: ModelConfig, checkpoint: Checkpoint) -> dict[str, str]:
     """For a checkpoint that names no special tokens, as in RDRR. A template would print them as nothing."""
     tokenizer = load_tokenizer(model, checkpoint)
     ends = end_of_sequence_ids(checkpoint, checkpoint.json("config.json"), tokenizer)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from doppler_engine.config.tree import to_tree
-from doppler_engine.config.views import StructuredTask, decided
+from doppler_engine.config.views import StructuredConfig, decided
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.runtime.reasoning import ReasoningRule
 from doppler_engine.runtime.setup import Setup
@@ -25,7 +25,7 @@ class Constraint:
     reasoning: ReasoningRule | None
 
 
-def constraint_of(setup: Setup, task: StructuredTask) -> Constraint:
+def constraint_of(setup: Setup, task: StructuredConfig) -> Constraint:
     form = form_of(task)
     vocabulary = vocabulary_of(setup.tokenizer, setup.spec.vocabulary, decided(setup.sampling.stop_token_ids))
     with _blaming_the_form(task):
@@ -33,7 +33,7 @@ def constraint_of(setup: Setup, task: StructuredTask) -> Constraint:
     return Constraint(grammar, decided(task.max_output_chars), _reasoning_rule(setup, task))
 
 
-def form_of(task: StructuredTask) -> Form:
+def form_of(task: StructuredConfig) -> Form:
     """This needs no model."""
     with _blaming_the_form(task):
         if task.regex is not None:
@@ -45,7 +45,7 @@ def form_of(task: StructuredTask) -> Form:
 
 
 @contextmanager
-def _blaming_the_form(task: StructuredTask) -> Iterator[None]:
+def _blaming_the_form(task: StructuredConfig) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -53,7 +53,7 @@ def _blaming_the_form(task: StructuredTask) -> Iterator[None]:
         raise refuse(f"task.{key}", str(error)) from error
 
 
-def _reasoning_rule(setup: Setup, task: StructuredTask) -> ReasoningRule | None:
+def _reasoning_rule(setup: Setup, task: StructuredConfig) -> ReasoningRule | None:
     if task.reasoning is None:
         return None
     token_ids = setup.tokenizer.encode(task.reasoning.end, add_special_tokens=False)

@@ -13,7 +13,7 @@ from doppler_engine.runtime.results import Result
 from doppler_engine.runtime.setup import Setup
 
 
-class Turn(NamedTuple):
+class ChatTurn(NamedTuple):
     messages: list[dict[str, str]]  # up to its question
     answer: str
     result: Result | None  # None if it was interrupted
@@ -26,14 +26,14 @@ class Conversation(Engine):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.system: str | None = None
-        self.turns: list[Turn] = []
+        self.turns: list[ChatTurn] = []
 
     def _set_up(self, config: InferenceConfig, residence: Residence) -> Setup:
         setup = super()._set_up(config, residence)
         setup.template("choose a chat model")  # before the weights load
         return setup
 
-    def ask(self, question: str, show: Callable[[str], None], is_interrupted: Callable[[], bool]) -> Turn:
+    def ask(self, question: str, show: Callable[[str], None], is_interrupted: Callable[[], bool]) -> ChatTurn:
         """An answer stays as far as it got. A turn that was interrupted before any text is forgotten."""
         messages = [{"role": "system", "content": self.system}] if self.system else []
         for turn in self.turns:
@@ -54,7 +54,9 @@ class Conversation(Engine):
         finally:
             batcher.drop([sample])
         cached = batcher.meter.cached_prompt_tokens - cached
-        turn = Turn(messages, "".join(sample.pieces), sample.result, len(prompt.token_ids), cached, len(sample.tokens))
+        turn = ChatTurn(
+            messages, "".join(sample.pieces), sample.result, len(prompt.token_ids), cached, len(sample.tokens)
+        )
         if turn.result or turn.answer:
             self.turns.append(turn)
         return turn

@@ -14,7 +14,7 @@ from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import Projection
 from doppler_engine.runtime.devices import open_backend
 from doppler_engine.runtime.sequence import Sequence
-from doppler_engine.runtime.steps import Share, build_step
+from doppler_engine.runtime.steps import Chunk, build_step
 
 # The matrix grows until a step is long enough to time, and too large for a fast device's caches.
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
@@ -50,7 +50,7 @@ def _rate(backend: Backend, token_class: TokenClass) -> float:
         scoring=False,
         traced=False,
     )
-    share = Share(Sequence([], None, 0, [], None, slot=0), range(tokens), range(tokens), 0, 0, 0, {})
+    share = Chunk(Sequence([], None, 0, [], None, slot=0), range(tokens), range(tokens), 0, 0, 0, {})
     step = build_step(token_class, [share], np.zeros((1, 1, 1), np.int64), has_state=False).step
     for side in _SIDES:
         matrix, graph = random_matrix(side, side), Builder()

@@ -16,10 +16,10 @@ from doppler_engine.errors import refuse
 from doppler_engine.runtime.decisions import Decisions
 
 if TYPE_CHECKING:
-    from doppler_engine.backends.wgpu.adapters import Adapter
+    from doppler_engine.backends.wgpu.adapters import GpuAdapter
 
 
-class Worker(NamedTuple):
+class LocalRank(NamedTuple):
     """This process among those that share the machine. `auto` gives each its part."""
 
     number: int
@@ -27,18 +27,18 @@ class Worker(NamedTuple):
 
 
 _AVX_512_BUILDS = ("skylakex", "cooperlake", "sapphirerapids")
-ONLY_WORKER = Worker(0, 1)
+ONLY_RANK = LocalRank(0, 1)
 C = TypeVar("C", bound=Config)
 
 
-def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
+def resolve_device(config: C, decisions: Decisions, worker: LocalRank) -> C:
     """The config with a concrete backend and kernels that the device can run."""
-    backend: views.NumpyBackend | views.WgpuBackend
+    backend: views.CpuBackendConfig | views.WgpuBackendConfig
     kernels = config.kernels
     if config.backend.name != "auto":
         backend = config.backend
     else:
-        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), views.Backend)
+        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), views.BackendConfig)
         if kernels and kernels.name != "auto" and (wanted := BACKEND_OF_KERNELS[kernels.name]) != backend.name:
             raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
     if backend.name == "numpy":
@@ -61,22 +61,22 @@ def resolve_device(config: C, decisions: Decisions, worker: Worker) -> C:
     if kernels.name == "auto":
         choice, reason = ("subgroup", "has") if "subgroup" in adapter.features else ("portable", "lacks")
         kernels = bundled_choice(
-            "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), views.Kernels
+            "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), views.KernelsConfig
         )
-    assert isinstance(kernels, views.WgslKernels)
+    assert isinstance(kernels, views.WgslKernelsConfig)
     if lacking := sorted(set(kernels.requires) - adapter.features):
         raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
     return _on_device(config, backend, kernels)
 
 
-def _cpu_kernels(kernels: views.Kernels, task: str, decisions: Decisions) -> views.Kernels:
+def _cpu_kernels(kernels: views.KernelsConfig, task: str, decisions: Decisions) -> views.KernelsConfig:
     if kernels.name == "auto":
         obstacle = "they cannot train" if task == "train" else obstacle_to_compiling()
         choice, reason = ("numpy", f"not compiled ones: {obstacle}") if obstacle else ("compiled", "this CPU runs them")
-        kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), views.Kernels)
+        kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), views.KernelsConfig)
     elif kernels.name == "compiled" and (obstacle := obstacle_to_compiling()):
         raise refuse("kernels", f"compiled kernels cannot run here: {obstacle}; use kernels=numpy")
-    assert isinstance(kernels, views.NumpyKernels | views.CompiledKernels)
+    assert isinstance(kernels, views.NumpyKernelsConfig | views.CompiledKernelsConfig)
     if kernels.row_tile != "auto":
         return kernels
     return replace(kernels, row_tile=decisions.note("kernels.row_tile", *_row_tile(kernels.name)))
@@ -102,7 +102,7 @@ def _row_tile(kernels: str) -> tuple[int, str]:
     return 1, "this BLAS is quickest with one token at a time"
 
 
-def _on_device(config: C, backend: views.Backend, kernels: views.Kernels | None) -> C:
+def _on_device(config: C, backend: views.BackendConfig, kernels: views.KernelsConfig | None) -> C:
     sections: dict[str, Any] = {"backend": backend} | ({"kernels": kernels} if kernels else {})
     return cast(C, replace(cast(Config, config), **sections))
 
@@ -110,15 +110,17 @@ def _on_device(config: C, backend: views.Backend, kernels: views.Kernels | None)
 def open_backend(config: Config) -> Backend:
     """For a config that `resolve_device` has made concrete. One without kernels asks nothing of the device."""
     plainest = "numpy" if config.backend.name == "numpy" else "portable"
-    match config.backend, config.kernels or bundled_choice("kernels", plainest, views.Kernels):
-        case views.NumpyBackend(threads=int(threads)), (views.NumpyKernels() | views.CompiledKernels()) as cpu_kernels:
-            from doppler_engine.backends.numpy.backend import NumpyBackend
+    match config.backend, config.kernels or bundled_choice("kernels", plainest, views.KernelsConfig):
+        case views.CpuBackendConfig(threads=int(threads)), (
+            views.NumpyKernelsConfig() | views.CompiledKernelsConfig()
+        ) as cpu_kernels:
+            from doppler_engine.backends.numpy.backend import CpuBackend
 
-            return NumpyBackend(threads, cpu_kernels)
-        case views.WgpuBackend() as settings, views.WgslKernels() as kernels:
-            from doppler_engine.backends.wgpu.backend import WgpuBackend
+            return CpuBackend(threads, cpu_kernels)
+        case views.WgpuBackendConfig() as settings, views.WgslKernelsConfig() as kernels:
+            from doppler_engine.backends.wgpu.backend import GpuBackend
 
-            return WgpuBackend(_adapter(settings), settings, kernels)
+            return GpuBackend(_adapter(settings), settings, kernels)
     raise ValueError("the config's backend is not resolved")
 
 
@@ -127,7 +129,7 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def adapters() -> tuple["Adapter", ...]:
+def adapters() -> tuple["GpuAdapter", ...]:
     from doppler_engine.backends.wgpu.adapters import list_adapters
 
     return list_adapters()
@@ -142,7 +144,7 @@ def automatic_backend() -> tuple[str, str]:
     return "wgpu", "there is a hardware GPU"
 
 
-def _adapter(settings: views.WgpuBackend) -> "Adapter":
+def _adapter(settings: views.WgpuBackendConfig) -> "GpuAdapter":
     """The adapter with that name, or else the best whose name contains it."""
     if not adapters():
         raise refuse("backend", "there is no WebGPU adapter; install a Vulkan driver, or use backend=numpy")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.views import DraftSpeculation, Model
+from doppler_engine.config.views import DraftSpeculationConfig, ModelConfig
 from doppler_engine.errors import refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.runtime.checkpoint_text import differing_tokens, load_tokenizer
@@ -20,13 +20,13 @@ class DraftSetup(Architecture):
         return self.decoder(capacity.positions, scoring=False)
 
 
-def draft_model(config: InferenceConfig, settings: DraftSpeculation) -> Model:
+def draft_model(config: InferenceConfig, settings: DraftSpeculationConfig) -> ModelConfig:
     """As a `model` section. A tokenizer that the config gives stands for both models."""
     return replace(config.model, **vars(settings.draft))
 
 
 def prepare_draft(
-    config: InferenceConfig, settings: DraftSpeculation, tokenizer: Tokenizer, residence: Residence
+    config: InferenceConfig, settings: DraftSpeculationConfig, tokenizer: Tokenizer, residence: Residence
 ) -> DraftSetup:
     model = draft_model(config, settings)
     with standing_at("speculative.draft", vars(settings.draft)):

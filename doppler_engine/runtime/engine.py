@@ -11,7 +11,7 @@ from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.paths import absolute
 from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.views import CompletionTask
+from doppler_engine.config.views import CompletionConfig
 from doppler_engine.errors import InputError, RunError, refuse
 from doppler_engine.runtime.adapters import AdapterSet
 from doppler_engine.runtime.completions import completion_maker
@@ -28,7 +28,7 @@ from doppler_engine.runtime.setup import Setup, prepare
 def without_run_folder(config: Config) -> InferenceConfig:
     """The config, if it is one that can answer prompts as they come."""
     revalidate(config)
-    if not isinstance(config, InferenceConfig) or not isinstance(config.task, CompletionTask):
+    if not isinstance(config, InferenceConfig) or not isinstance(config.task, CompletionConfig):
         raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
     if config.diagnostics.probes or config.diagnostics.trace:
         raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
@@ -45,7 +45,7 @@ class Engine:
         with ExitStack() as resources:
             residence = resources.enter_context(closing(Residence()))
             setup = self._set_up(config := without_run_folder(config), residence)
-            assert isinstance(setup.config.task, CompletionTask)
+            assert isinstance(setup.config.task, CompletionConfig)
             self._task = setup.config.task
             self._completion = completion_maker(setup)
             self._model = LoadedModel(setup, residence)

@@ -8,7 +8,7 @@ from doppler_engine.config.root import InferenceConfig
 from doppler_engine.runtime.device_ratio import measure_ratio
 
 
-def decide_gating(config: InferenceConfig, gating: views.Gating) -> Iterator[tuple[str, float | None, str]]:
+def decide_gating(config: InferenceConfig, gating: views.GatingConfig) -> Iterator[tuple[str, float | None, str]]:
     """The fields of `gating` that change when it is resolved, with their values and reasons."""
     if gating.mode != "auto":
         for name in ("min_alu_bw_ratio", "alu_bw_ratio"):
@@ -39,7 +39,7 @@ def compression_of(config: InferenceConfig) -> Compression | None:
     )
 
 
-def _is_open(gating: views.Gating) -> bool:
+def _is_open(gating: views.GatingConfig) -> bool:
     if gating.mode != "auto":
         return gating.mode == "force_on"
     assert gating.alu_bw_ratio is not None

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from doppler_engine.config.views import HotSwap
+from doppler_engine.config.views import HotSwapConfig
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.adapters import AdapterSet
 from doppler_engine.runtime.loaded_model import LoadedModel
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class HotSwapper:
     """`cryptography` is imported only once there is one of these."""
 
-    def __init__(self, policy: HotSwap) -> None:
+    def __init__(self, policy: HotSwapConfig) -> None:
         from doppler_engine.artifacts.adapters.signing import read_public_key
 
         for signer in policy.trusted_signers:

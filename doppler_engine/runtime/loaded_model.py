@@ -8,7 +8,7 @@ from doppler_engine.backends.interface import Memory
 from doppler_engine.graph.adaptation import refuse_misfit
 from doppler_engine.runtime.adapters import AdapterSet, Scaled, warn_of_other_base
 from doppler_engine.runtime.machine import Machine
-from doppler_engine.runtime.meter import Meter
+from doppler_engine.runtime.meter import StepStats
 from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.setup import Setup
 
@@ -65,5 +65,5 @@ class LoadedModel:
             weight_bytes_per_step=parts[0].weight_bytes_per_step,
         )
 
-    def speeds(self, meter: Meter) -> dict[str, float | None]:
+    def speeds(self, meter: StepStats) -> dict[str, float | None]:
         return meter.speeds(self.observer.graph, self.memory, self.setup.capacity)

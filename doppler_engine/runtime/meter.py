@@ -13,7 +13,7 @@ from doppler_engine.graph.graph import Graph
 
 
 @dataclass
-class Meter:
+class StepStats:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
     first_tokens: int = 0

@@ -9,7 +9,7 @@ from typing import Any
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
-from doppler_engine.config.views import Model
+from doppler_engine.config.views import ModelConfig
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.decoder import build_decoder
@@ -56,7 +56,7 @@ class OpenedModel(Architecture):
             raise InputError(f"{self.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
         return self.chat_template
 
-    def model_files(self, model: Model) -> dict[Path, str]:
+    def model_files(self, model: ModelConfig) -> dict[Path, str]:
         """Those read so far, each with its role."""
         roles = {
             path: "tokenizer" if path.name in _TOKENIZER_FILES else "model"
@@ -65,13 +65,13 @@ class OpenedModel(Architecture):
         return roles | dict.fromkeys(given_files(model).values(), "tokenizer")
 
 
-def architecture_of(model: Model, checkpoint: Checkpoint) -> Architecture:
+def architecture_of(model: ModelConfig, checkpoint: Checkpoint) -> Architecture:
     settings = text_settings(checkpoint.json("config.json"))
     spec, layout = read_architecture(settings, model.ignore_settings)
     return Architecture(checkpoint, settings, layout, spec)
 
 
-def open_model(model: Model, checkpoint: Checkpoint) -> OpenedModel:
+def open_model(model: ModelConfig, checkpoint: Checkpoint) -> OpenedModel:
     architecture, tokenizer = architecture_of(model, checkpoint), load_tokenizer(model, checkpoint)
     return OpenedModel(**vars(architecture), tokenizer=tokenizer, chat_template=load_chat_template(model, checkpoint))
 

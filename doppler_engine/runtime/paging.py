@@ -19,7 +19,7 @@ class PageHolder(Protocol):
     def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None: ...
 
 
-class _Holdings:
+class _PoolTables:
     """One pool. With a window, a sequence is promised all that it may ever hold at once, so the pool cannot run out."""
 
     def __init__(self, capacity: Capacity, window: int | None, table: Ints) -> None:
@@ -97,14 +97,16 @@ class _Holdings:
         del self.held[slot], self._positions[slot]
 
 
-class Paging:
+class BlockManager:
     """Only the pool without a window can run out, so that is what parking frees. The rest stays with the slot."""
 
     def __init__(self, capacity: Capacity, holders: Sequence[PageHolder]) -> None:
         self._page_size = capacity.page_size
         self._holders = holders
         self.tables = np.zeros((capacity.sequences, len(capacity.pools), capacity.pages_per_sequence), np.int64)
-        self._pools = [_Holdings(capacity, window, self.tables[:, pool]) for pool, window in enumerate(capacity.pools)]
+        self._pools = [
+            _PoolTables(capacity, window, self.tables[:, pool]) for pool, window in enumerate(capacity.pools)
+        ]
         self._sliding = [pool for pool in self._pools if pool.window]
         self._growing = next((pool for pool in self._pools if not pool.window), None)
         self.parked: dict[int, tuple[int, list[SavedPages]]] = {}  # by slot: how many pages, and each holder's copy

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from doppler_engine.config.views import CompletionTask
+from doppler_engine.config.views import CompletionConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.records import Record
@@ -27,7 +27,7 @@ class Prompt:
     adaptation: Adaptation | None
 
 
-def prepare_prompt(setup: Setup, task: CompletionTask, record: Record, index: int) -> Prompt:
+def prepare_prompt(setup: Setup, task: CompletionConfig, record: Record, index: int) -> Prompt:
     """For a checked record. `index` is its id if it has none."""
     text, token_ids = _rendered(setup, task, record)
     if not token_ids:
@@ -43,7 +43,7 @@ def prepare_prompt(setup: Setup, task: CompletionTask, record: Record, index: in
     return Prompt(record.get("id", index), text, token_ids, stream, expected, record.get("metadata"), adaptation)
 
 
-def expected_of(task: CompletionTask, record: Record) -> Expected | None:
+def expected_of(task: CompletionConfig, record: Record) -> Expected | None:
     answers = record.get("expected")
     if task.match is None:
         if answers is not None:
@@ -54,7 +54,7 @@ def expected_of(task: CompletionTask, record: Record) -> Expected | None:
     return Expected([answers] if isinstance(answers, str) else list(answers), task.match)
 
 
-def _rendered(setup: Setup, task: CompletionTask, record: Record) -> tuple[str, list[int]]:
+def _rendered(setup: Setup, task: CompletionConfig, record: Record) -> tuple[str, list[int]]:
     if "token_ids" in record:
         token_ids = [int(token) for token in record["token_ids"]]
         return setup.tokenizer.decode(token_ids), token_ids

@@ -9,8 +9,8 @@ from doppler_engine.artifacts.digests import Digests, FileStamp, stamp
 from doppler_engine.artifacts.sources import checkpoint_key, open_checkpoint
 from doppler_engine.backends.interface import Backend
 from doppler_engine.config.root import Config
-from doppler_engine.config.views import Model
-from doppler_engine.runtime.devices import ONLY_WORKER, open_backend
+from doppler_engine.config.views import ModelConfig
+from doppler_engine.runtime.devices import ONLY_RANK, open_backend
 
 
 class Reusable(Protocol):
@@ -27,7 +27,7 @@ class Residence:
 
     def __init__(self, *, hash_afresh: bool = False) -> None:
         self.digests = Digests(afresh=hash_afresh)
-        self.worker = ONLY_WORKER
+        self.worker = ONLY_RANK
         self._checkpoint: tuple[Hashable, Checkpoint] | None = None
         self._backend: tuple[tuple[Hashable, Hashable], Backend] | None = None
         self._stamps: dict[Path, FileStamp] = {}
@@ -35,7 +35,7 @@ class Residence:
         self._draft: Residence | None = None
         self._guests: list[Residence] = []
 
-    def checkpoint(self, model: Model, seed: int) -> Checkpoint:
+    def checkpoint(self, model: ModelConfig, seed: int) -> Checkpoint:
         key = checkpoint_key(model, seed)
         if (
             not self._checkpoint

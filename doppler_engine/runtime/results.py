@@ -12,7 +12,7 @@ class TopLogprob(TypedDict):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Row:
     """Any line. `INEXACT` names the fields that are not compared when a run is replayed on another device."""
 
     id: str | int
@@ -22,7 +22,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Result(Outcome):
+class Result(Row):
     """One generated sample."""
 
     prompt: str
@@ -52,7 +52,7 @@ class StructuredResult(Result):
 
 
 @dataclass(frozen=True)
-class Score(Outcome):
+class Score(Row):
     """One scored text, continuation or choice."""
 
     text: str
@@ -70,7 +70,7 @@ class Score(Outcome):
 
 
 @dataclass(frozen=True)
-class TrainingStep(Outcome):
+class TrainingStep(Row):
     """One step of task=train. Its `id` counts from 1."""
 
     epoch: int
@@ -85,7 +85,7 @@ class TrainingStep(Outcome):
 
 
 @dataclass(frozen=True)
-class Trial(Outcome):
+class Trial(Row):
     """One candidate of task=tune."""
 
     changes: dict[str, Any]

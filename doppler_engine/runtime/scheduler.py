@@ -8,16 +8,16 @@ from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.step import LAST_DRAWN
 from doppler_engine.errors import MigrationError, RunError
 from doppler_engine.runtime.pages import prefix_keys
-from doppler_engine.runtime.paging import PageHolder, Paging
+from doppler_engine.runtime.paging import BlockManager, PageHolder
 from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.snapshots import Snapshots
-from doppler_engine.runtime.steps import ScheduledStep, Share, build_step
+from doppler_engine.runtime.steps import Chunk, ScheduledStep, build_step
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity, prefix_cache: bool, has_state: bool, holders: Items[PageHolder]) -> None:
         self.capacity = capacity
-        self.paging = Paging(capacity, holders)
+        self.paging = BlockManager(capacity, holders)
         self._prefix_cache = prefix_cache
         self._has_state = has_state
         self._snapshots = Snapshots(capacity)
@@ -74,16 +74,16 @@ class Scheduler:
         ]
         return self._start("generated", shares)
 
-    def _share(self, sequence: Sequence, span: range, token_ids: list[int], outputs: int) -> Share:
-        return Share(sequence, span, token_ids, outputs, sequence.state, self.capacity.own_state(sequence.slot, 0), {})
+    def _share(self, sequence: Sequence, span: range, token_ids: list[int], outputs: int) -> Chunk:
+        return Chunk(sequence, span, token_ids, outputs, sequence.state, self.capacity.own_state(sequence.slot, 0), {})
 
-    def _start(self, token_class: TokenClass, shares: list[Share]) -> ScheduledStep | None:
+    def _start(self, token_class: TokenClass, shares: list[Chunk]) -> ScheduledStep | None:
         for share in shares:
             share.sequence.steps_in_flight += 1
             self.advance(share.sequence, share.positions[-1] + 1, share.final_state)
         return self.build(token_class, shares) if shares else None
 
-    def build(self, token_class: TokenClass, shares: list[Share]) -> ScheduledStep:
+    def build(self, token_class: TokenClass, shares: list[Chunk]) -> ScheduledStep:
         return build_step(token_class, shares, self.paging.tables, self._has_state)
 
     def advance(self, sequence: Sequence, position: int, state: int) -> None:

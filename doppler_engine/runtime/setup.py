@@ -10,7 +10,7 @@ from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.views import AdapterUse, CompletionTask, Sampling
+from doppler_engine.config.views import AdapterConfig, CompletionConfig, SamplingConfig
 from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.models.spec import ModelSpec
@@ -32,7 +32,7 @@ class Setup(OpenedModel):
     adapters: AdapterSet
 
     @property
-    def sampling(self) -> Sampling:
+    def sampling(self) -> SamplingConfig:
         assert self.config.sampling is not None, "only a task that draws tokens asks for this"
         return self.config.sampling
 
@@ -125,10 +125,10 @@ def prepare(config: InferenceConfig, residence: Residence) -> Setup:
             decide("speculative.draft", "revision", draft.checkpoint.commit, revision_reason(draft.checkpoint))
     else:
         residence.close_draft()
-    if isinstance(config.task, CompletionTask) and config.task.chat_date == "auto":
+    if isinstance(config.task, CompletionConfig) and config.task.chat_date == "auto":
         decide("task", "chat_date", date.today().isoformat(), "today")
     adapters = [(open_adapter(use.source), use.scale) for use in config.adapters]
-    if (uses := tuple(AdapterUse(adapter.source, scale) for adapter, scale in adapters)) != config.adapters:
+    if (uses := tuple(AdapterConfig(adapter.source, scale) for adapter, scale in adapters)) != config.adapters:
         decisions.note(
             "adapters", [use.source for use in uses], "the commits that they name in the cache or on the hub"
         )
@@ -142,7 +142,7 @@ def _with_value(view: Any, key: str, value: Any) -> Any:
     return replace(view, **{name: _with_value(getattr(view, name), rest, value) if rest else value})
 
 
-def refuse_foreign_tokens(sampling: Sampling, vocabulary: int) -> None:
+def refuse_foreign_tokens(sampling: SamplingConfig, vocabulary: int) -> None:
     named = {
         "logit_bias": sampling.logit_bias,
         "stop_token_ids": () if sampling.stop_token_ids == "auto" else sampling.stop_token_ids,

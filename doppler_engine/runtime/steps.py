@@ -14,7 +14,7 @@ from doppler_engine.runtime.sequence import Sequence
 
 
 @dataclass(slots=True)
-class Share:
+class Chunk:
     sequence: Sequence
     positions: Items[int]
     token_ids: Items[int]
@@ -35,7 +35,7 @@ def flat(parts: Iterable[Iterable[int]]) -> Ints:
     return np.fromiter(chain.from_iterable(parts), np.int64)
 
 
-def build_step(token_class: TokenClass, shares: list[Share], page_tables: Ints, has_state: bool) -> ScheduledStep:
+def build_step(token_class: TokenClass, shares: list[Chunk], page_tables: Ints, has_state: bool) -> ScheduledStep:
     slots: list[int] = []
     outputs: list[int] = []
     targets: list[int] = []
@@ -66,7 +66,7 @@ def build_step(token_class: TokenClass, shares: list[Share], page_tables: Ints, 
     return ScheduledStep(step, members, drawing)
 
 
-def _state_slots(shares: list[Share]) -> StateSlots:
+def _state_slots(shares: list[Chunk]) -> StateSlots:
     return StateSlots(
         sources=np.array([share.source_state for share in shares]),
         finals=np.array([share.final_state for share in shares]),

@@ -12,15 +12,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from doppler_engine.config.server_views import Server
+from doppler_engine.config.server_views import ServerConfig
 from doppler_engine.errors import DopplerError, InputError
-from doppler_engine.runtime.serving.job import Job, Update
+from doppler_engine.runtime.serving.job import ServerJob, Update
 from doppler_engine.runtime.serving.request import RequestError
 from doppler_engine.runtime.serving.service import Service
-from doppler_engine.runtime.serving.worker import Worker
+from doppler_engine.runtime.serving.worker import EngineThread
 from doppler_engine.server.access import Access
 from doppler_engine.server.errors import ApiError, encoded, json_response
-from doppler_engine.server.guard import Guard
+from doppler_engine.server.guard import RequestLimits
 from doppler_engine.server.metrics import Metrics
 from doppler_engine.server.parameters import Asked, read_chat, read_completion
 from doppler_engine.server.replies import ChatReply, CompletionReply, Reply
@@ -42,7 +42,7 @@ class _EventStream(StreamingResponse):
 class Api:
     """Slow work goes to other threads: the event loop serves every stream."""
 
-    def __init__(self, service: Service, worker: Worker, settings: Server, access: Access) -> None:
+    def __init__(self, service: Service, worker: EngineThread, settings: ServerConfig, access: Access) -> None:
         self._service = service
         self._worker = worker
         self._spelling = Spelling(service.tokenizer)
@@ -61,7 +61,7 @@ class Api:
         self.app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
         for path, (method, endpoint) in routes.items():
             self.app.add_api_route(path, endpoint, methods=[method])
-        self.app.add_middleware(Guard, settings=settings, access=access, metrics=self._metrics)
+        self.app.add_middleware(RequestLimits, settings=settings, access=access, metrics=self._metrics)
 
     async def _chat(self, request: Request) -> Response:
         return await self._answer(request, read_chat, ChatReply)
@@ -78,14 +78,14 @@ class Api:
             updates = [update async for step in news for update in step]
         return await asyncio.to_thread(lambda: json_response(reply.whole(updates)))
 
-    def _prepare(self, read: Callable[[bytes], Asked], body: bytes) -> tuple[Asked, Job]:
+    def _prepare(self, read: Callable[[bytes], Asked], body: bytes) -> tuple[Asked, ServerJob]:
         asked = read(body)
         try:
             return asked, self._service.prepare(asked.request)
         except RequestError as error:
             raise asked.refusal(error) from error
 
-    async def _updates(self, job: Job) -> AsyncGenerator[list[Update]]:
+    async def _updates(self, job: ServerJob) -> AsyncGenerator[list[Update]]:
         """Those of one step come together."""
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update] | DopplerError]()
 
@@ -105,7 +105,7 @@ class Api:
         finally:
             self._worker.cancel(job)
 
-    async def _events(self, request: Request, job: Job, reply: Reply) -> AsyncGenerator[str]:
+    async def _events(self, request: Request, job: ServerJob, reply: Reply) -> AsyncGenerator[str]:
         queued: float | None = time.perf_counter()
         try:
             async with aclosing(self._updates(job)) as news:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from doppler_engine.config.server_views import Server
+from doppler_engine.config.server_views import ServerConfig
 from doppler_engine.server.access import Access
 from doppler_engine.server.errors import ApiError
 from doppler_engine.server.metrics import HUNG_UP, Metrics
@@ -20,7 +20,7 @@ class _HungUpError(Exception):
 class _Client:
     """One request's two directions, neither of which may stall."""
 
-    def __init__(self, receive: Receive, send: Send, settings: Server) -> None:
+    def __init__(self, receive: Receive, send: Send, settings: ServerConfig) -> None:
         self._receive = receive
         self._send = send
         self._settings = settings
@@ -57,10 +57,10 @@ class _Client:
         self.has_it_all = message["type"] == "http.response.body" and not message.get("more_body")
 
 
-class Guard:
+class RequestLimits:
     """Middleware. A route finds the body in `request.state.body`, and is cancelled if its client goes away."""
 
-    def __init__(self, app: ASGIApp, settings: Server, access: Access, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerConfig, access: Access, metrics: Metrics) -> None:
         self._app = app
         self._settings = settings
         self._access = access

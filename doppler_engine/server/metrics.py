@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from doppler_engine.runtime.serving.worker import Worker
+from doppler_engine.runtime.serving.worker import EngineThread
 
 HUNG_UP = 499  # as nginx logs it
 
@@ -28,7 +28,7 @@ _MEANINGS = {
 
 
 class _Engine(Collector):
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: EngineThread) -> None:
         self._worker = worker
 
     def collect(self) -> Iterator[Metric]:
@@ -40,7 +40,7 @@ class _Engine(Collector):
 
 
 class Metrics:
-    def __init__(self, worker: Worker, routes: Collection[str]) -> None:
+    def __init__(self, worker: EngineThread, routes: Collection[str]) -> None:
         self._routes = routes
         self.registry = registry = CollectorRegistry()
         registry.register(_Engine(worker))

@@ -5,15 +5,15 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from doppler_engine.config.schema import find_faults, load_schema
-from doppler_engine.config.views import Sampling
+from doppler_engine.config.views import SamplingConfig
 from doppler_engine.errors import did_you_mean
 from doppler_engine.runtime.records import Record
-from doppler_engine.runtime.serving.request import Request, RequestError, TooLongError, UnknownModelError
+from doppler_engine.runtime.serving.request import ClientRequest, RequestError, TooLongError, UnknownModelError
 from doppler_engine.server.errors import ApiError, invalid
 
 Body = dict[str, Any]
 
-_SAMPLING = [field.name for field in fields(Sampling)]
+_SAMPLING = [field.name for field in fields(SamplingConfig)]
 _PARAMETER_OF_PART = {"samples": "n", "form": "response_format", "scores_prompts": "echo"}
 
 
@@ -21,7 +21,7 @@ _PARAMETER_OF_PART = {"samples": "n", "form": "response_format", "scores_prompts
 class Asked:
     """A request, and how its reply is to look."""
 
-    request: Request
+    request: ClientRequest
     echoes: bool
     has_logprobs: bool
     has_usage_chunk: bool
@@ -67,7 +67,7 @@ def _asked(body: Body, records: list[Record], has_logprobs: bool, parameters: di
         raise invalid("stream_options", "needs `stream: true`")
     if isinstance(body.get("stop"), str):
         body["stop"] = [body["stop"]]
-    request = Request(
+    request = ClientRequest(
         model=body.get("model"),
         records=records,
         samples=int(body["n"]) if "n" in body else None,  # JSON Schema takes 2.0 for an integer

@@ -8,7 +8,7 @@ from typing import Any
 from doppler_engine.runtime.prompts import Prompt
 from doppler_engine.runtime.results import StructuredResult
 from doppler_engine.runtime.sample import Token
-from doppler_engine.runtime.serving.job import Job, Update
+from doppler_engine.runtime.serving.job import ServerJob, Update
 from doppler_engine.server.parameters import Asked
 from doppler_engine.text.spelling import Spelling
 from doppler_engine.text.stream import Detokenizer
@@ -23,7 +23,7 @@ class Reply(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, asked: Asked, job: Job, spelling: Spelling) -> None:
+    def __init__(self, asked: Asked, job: ServerJob, spelling: Spelling) -> None:
         self._asked = asked
         self._spelling = spelling
         self._prompt_tokens = job.prompt_tokens
@@ -90,7 +90,7 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, asked: Asked, job: Job, spelling: Spelling) -> None:
+    def __init__(self, asked: Asked, job: ServerJob, spelling: Spelling) -> None:
         super().__init__(asked, job, spelling)
         self._offsets: dict[int, int] = {}  # by choice: where its next token's text begins, counting the prompt's
 

@@ -13,11 +13,11 @@ from types import FrameType
 import uvicorn
 
 from doppler_engine.config.root import Config
-from doppler_engine.config.server_views import Server
+from doppler_engine.config.server_views import ServerConfig
 from doppler_engine.errors import refuse
 from doppler_engine.runtime.engine import without_run_folder
 from doppler_engine.runtime.serving.service import Service
-from doppler_engine.runtime.serving.worker import Worker
+from doppler_engine.runtime.serving.worker import EngineThread
 from doppler_engine.server.access import Access
 from doppler_engine.server.app import Api
 
@@ -25,7 +25,7 @@ from doppler_engine.server.app import Api
 class _Uvicorn(uvicorn.Server):
     """A signal is how a server is meant to end, so it is not raised again. A second one cuts the wait short."""
 
-    def __init__(self, config: uvicorn.Config, worker: Worker, settings: Server) -> None:
+    def __init__(self, config: uvicorn.Config, worker: EngineThread, settings: ServerConfig) -> None:
         super().__init__(config)
         self._worker = worker
         self._settings = settings
@@ -55,7 +55,7 @@ class Listening:
             # First, so that a port in use is found before the weights load.
             self._socket = resources.enter_context(_listen(settings))
             service = resources.enter_context(closing(Service(config, settings)))
-            self._worker = resources.enter_context(closing(Worker(service)))
+            self._worker = resources.enter_context(closing(EngineThread(service)))
             options = uvicorn.Config(
                 Api(service, self._worker, settings, access).app,
                 lifespan="off",
@@ -85,7 +85,7 @@ class Listening:
         self._server.handle_exit(signal.SIGTERM, None)
 
 
-def _listen(settings: Server) -> socket.socket:
+def _listen(settings: ServerConfig) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listening = socket.create_server((settings.host, settings.port), family=family)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from doppler_engine.config.views import BenchTask
-from doppler_engine.runtime.meter import Meter
+from doppler_engine.config.views import BenchConfig
+from doppler_engine.runtime.meter import StepStats
 from doppler_engine.runtime.prompts import Prompt
-from doppler_engine.runtime.results import Outcome, Result
+from doppler_engine.runtime.results import Result, Row
 from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.tasks.inference import InferenceTask
@@ -35,10 +35,10 @@ def random_prompts(setup: Setup, round_number: int, count: int, tokens: int) -> 
 
 
 class Bench(InferenceTask):
-    def __init__(self, setup: Setup, settings: BenchTask) -> None:
+    def __init__(self, setup: Setup, settings: BenchConfig) -> None:
         super().__init__(setup)
         self._settings = settings
-        self._meters: list[Meter] = []
+        self._meters: list[StepStats] = []
         self.sample_count = settings.sequences * settings.repeats
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Result]:
@@ -53,7 +53,7 @@ class Bench(InferenceTask):
             self._round(next(warmup_rounds))
         self.model.observer.expert_load.reset()
         for repeat in range(self._settings.repeats):
-            self.model.batcher.meter = Meter()
+            self.model.batcher.meter = StepStats()
             self._meters.append(self.model.batcher.meter)
             yield from self._round(repeat)
 
@@ -66,7 +66,7 @@ class Bench(InferenceTask):
             if isinstance(event, Result)
         ]
 
-    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def quality(self, results: Iterable[Row]) -> dict[str, Any]:
         return {}
 
     def work_done(self) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """The task of each name, and the kinds of line that tasks write. A run imports only its own task."""
 
-from doppler_engine.config.root import Config, EnergyConfig, TrainConfig
-from doppler_engine.config.views import CompletionTask
+from doppler_engine.config.root import Config, EnergyRoot, TrainRoot
+from doppler_engine.config.views import CompletionConfig
 from doppler_engine.errors import refuse
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult, TrainingStep, Trial
+from doppler_engine.runtime.results import Result, Row, Score, StructuredResult, TrainingStep, Trial
 from doppler_engine.runtime.setup import prepare
 from doppler_engine.tasks.bench import Bench
 from doppler_engine.tasks.energy.results import ENERGY_OUTCOMES
@@ -14,18 +14,18 @@ from doppler_engine.tasks.network.results import NetworkResult, NetworkScore
 from doppler_engine.tasks.score import ScoreTexts
 from doppler_engine.tasks.task import Task
 
-OUTCOMES: tuple[type[Outcome], ...] = (Result, StructuredResult, Score, TrainingStep, Trial, *ENERGY_OUTCOMES)
+OUTCOMES: tuple[type[Row], ...] = (Result, StructuredResult, Score, TrainingStep, Trial, *ENERGY_OUTCOMES)
 OUTCOMES += (NetworkResult, NetworkScore, Individual)
 
 
 def make_task(config: Config, residence: Residence) -> Task:
     if config.task.name not in ("network", "evolve"):
         residence.guests(0)
-    if isinstance(config, TrainConfig):
+    if isinstance(config, TrainRoot):
         from doppler_engine.tasks.train.task import Train
 
         return Train(config, residence)
-    if isinstance(config, EnergyConfig):
+    if isinstance(config, EnergyRoot):
         from doppler_engine.tasks.energy.problems import energy_task
 
         return energy_task(config, residence)
@@ -43,7 +43,7 @@ def make_task(config: Config, residence: Residence) -> Task:
         return Evolve(config, config.task, residence)
     setup = prepare(config, residence)
     settings = setup.config.task
-    if isinstance(settings, CompletionTask):
+    if isinstance(settings, CompletionConfig):
         return Generate(setup, settings)
     if settings.name == "tune":
         from doppler_engine.tasks.tune.task import Tune

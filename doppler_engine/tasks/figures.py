@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.runtime.results import Outcome, Result, Score, StructuredResult
+from doppler_engine.runtime.results import Result, Row, Score, StructuredResult
 
 
 class _Mean:
@@ -27,7 +27,7 @@ class _Mean:
         return math.sqrt(self._squares / (self._count - 1) / self._count) if self._count > 1 else None
 
 
-def figures(outcomes: Iterable[Outcome]) -> dict[str, Any]:
+def quality_metrics(outcomes: Iterable[Row]) -> dict[str, Any]:
     means: defaultdict[str, _Mean] = defaultdict(_Mean)
     is_scored = False
     for _, group in groupby(outcomes, key=lambda outcome: outcome.id):

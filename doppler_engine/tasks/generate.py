@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from doppler_engine.backends.sampler import noise_key
-from doppler_engine.config.views import GenerateTask, StructuredTask, decided
+from doppler_engine.config.views import GenerateConfig, StructuredConfig, decided
 from doppler_engine.runtime.completions import completion_maker
 from doppler_engine.runtime.prompts import Prompt, prepare_prompt
 from doppler_engine.runtime.records import located
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Generate(InferenceTask):
-    def __init__(self, setup: Setup, settings: GenerateTask | StructuredTask) -> None:
+    def __init__(self, setup: Setup, settings: GenerateConfig | StructuredConfig) -> None:
         super().__init__(setup)
         self._settings = settings
         self._source = RecordSource(settings)

@@ -7,9 +7,9 @@ from typing import Any
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.meter import acceptance
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.runtime.setup import Setup
-from doppler_engine.tasks.figures import figures
+from doppler_engine.tasks.figures import quality_metrics
 from doppler_engine.tasks.task import Loaded, Task, loading_figures
 
 
@@ -26,15 +26,15 @@ class InferenceTask(Task):
         files = self.setup.files() | dict.fromkeys(self.input_files, "input")
         return Loaded(model.plan.device, model.kernel_digests, files, model.observer)
 
-    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
-        return figures(results)
+    def quality(self, results: Iterable[Row]) -> dict[str, Any]:
+        return quality_metrics(results)
 
     def work_done(self) -> dict[str, Any]:
         """Token counts and speeds."""
         meter = self.model.batcher.meter
         return {**meter.counts(), **self.model.speeds(meter)}
 
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
         model, work = self.model, self.work_done()
         loading = loading_figures(model.load_seconds, model.weights_reused, model.memory)
         return self.quality(results) | work | acceptance(work) | model.observer.expert_load.figures() | loading

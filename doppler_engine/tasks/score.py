@@ -7,7 +7,7 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.views import ScoreTask
+from doppler_engine.config.views import ScoreConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.loaded_model import LoadedModel
@@ -38,7 +38,7 @@ class Item:
 class ScoreTexts(InferenceTask):
     reference: LoadedModel  # with task.reference, set once that is loaded
 
-    def __init__(self, setup: Setup, settings: ScoreTask) -> None:
+    def __init__(self, setup: Setup, settings: ScoreConfig) -> None:
         super().__init__(setup)
         self._settings = settings
         self._start_tokens = setup.tokenizer.start_tokens()

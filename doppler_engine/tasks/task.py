@@ -11,7 +11,7 @@ from doppler_engine.config.root import Config
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.diagnostics.observer import Observer
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 
 
 @dataclass(frozen=True)
@@ -37,21 +37,21 @@ class Task(ABC):
         """All that it loads belongs to the residence, which frees it."""
 
     @abstractmethod
-    def run(self, wanted: range, folder: Path | None) -> Iterator[str | Outcome]:
+    def run(self, wanted: range, folder: Path | None) -> Iterator[str | Row]:
         """The `wanted` lines in order, each after any pieces of its text that are to be shown.
 
         The folder may hold what an attempt that broke off has left. A replay has none, and writes nothing.
         """
 
-    def recall(self, kept: Iterable[Outcome]) -> None:  # noqa: B027
+    def recall(self, kept: Iterable[Row]) -> None:  # noqa: B027
         """Sees the lines that a resumed run keeps, for a task whose later lines follow from them."""
 
-    def documents(self, results: Iterable[Outcome]) -> dict[str, str]:
+    def documents(self, results: Iterable[Row]) -> dict[str, str]:
         """The text of those `outputs` that follow from the results, for the run to write."""
         return {}
 
     @abstractmethod
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
         """Once it has run. Figures of quality come from the results alone, so a resumed run has the same."""
 
 

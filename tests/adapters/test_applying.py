@@ -9,7 +9,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.backends.wgpu import device as device_module
-from doppler_engine.backends.wgpu.backend import WgpuPlan
+from doppler_engine.backends.wgpu.backend import GpuPlan
 from tests.support import gguf_files, tiny
 from tests.support.adapters import matrices, using, write_peft
 
@@ -89,7 +89,7 @@ def test_attaching_and_detaching_leaves_the_base_and_its_memory_as_they_were(bac
     with de.Engine(configure(backend, *SAMPLED, "kv_cache.prefix_cache=false")) as engine:
         plan = engine._model.plan
         before = engine.generate(PROMPTS), str(plan), plan.memory
-        live = plan._device.live_buffers if isinstance(plan, WgpuPlan) else None
+        live = plan._device.live_buffers if isinstance(plan, GpuPlan) else None
         for _ in range(100):
             engine.unload_adapter(engine.load_adapter("a", 1.0))
         engine.load_adapter("a", 1.0)
@@ -140,7 +140,7 @@ def test_a_product_with_norm_bias_rope_and_an_adapter_fits_eight_bindings(adapte
         with de.Engine(config) as engine:
             engine.load_adapter(source, 1.0)
             results.append(engine.generate(PROMPTS[1:2])[0])
-            if isinstance(plan := engine._model.plan, WgpuPlan):
+            if isinstance(plan := engine._model.plan, GpuPlan):
                 assert max(len(each.buffers) for each in plan._adapted.dispatches["generated"]) == 8
     assert results[0].logprobs == pytest.approx(results[1].logprobs, abs=5e-5)
 

@@ -8,12 +8,12 @@ import numpy as np
 
 import doppler_engine as de
 from doppler_engine.backends.energy import STORED_AS, Flag, RelaxationSpec, Stop
-from doppler_engine.config.energy_views import Adam, Descent, Loop
+from doppler_engine.config.energy_views import AdamConfig, DescentConfig, LoopConfig
 from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.devices import ONLY_WORKER, resolve_device
+from doppler_engine.runtime.devices import ONLY_RANK, resolve_device
 
-DESCENT = Descent("descent", 0.1)
-ADAM = Adam("adam", 0.1, 0.9, 0.999, 1e-8)
+DESCENT = DescentConfig("descent", 0.1)
+ADAM = AdamConfig("adam", 0.1, 0.9, 0.999, 1e-8)
 WITH_ADAM = "optimizer={name:adam,beta1:0.9,beta2:0.999,eps:1e-8}"
 ALL_FLAGS = Flag(63)
 
@@ -34,11 +34,11 @@ def config(*overrides, task="energy"):
 
 
 def resolved(*overrides):
-    return resolve_device(config(*overrides), Decisions(), ONLY_WORKER)
+    return resolve_device(config(*overrides), Decisions(), ONLY_RANK)
 
 
 def spec_of(energy, steps=0, optimizer=DESCENT, clamp=None, dtype="f32"):
-    return RelaxationSpec(energy, dtype, optimizer, clamp, Loop(steps, 0, None, None, 1, 64))
+    return RelaxationSpec(energy, dtype, optimizer, clamp, LoopConfig(steps, 0, None, None, 1, 64))
 
 
 def relax(device, spec, state):

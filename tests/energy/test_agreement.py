@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import doppler_engine as de
 from doppler_engine.backends.energy import GROUP_CELLS, L2, STORED_AS, L2Rows, Quintel, Terms
-from doppler_engine.config.energy_views import Clamp
+from doppler_engine.config.energy_views import ClampConfig
 from doppler_engine.runtime.devices import open_backend
 from tests.energy.support import ADAM, ALL_FLAGS, DESCENT, WITH_ADAM, assert_same, config, relax, resolved, spec_of
 from tests.support.marks import hardware
@@ -23,7 +23,7 @@ LARGE_BOARD = ("size=1024", "symmetry.diagonal=true", "count.weight=1e-6", "bina
 def board(size, steps, optimizer, dtype="f32"):
     energy = Quintel(size, ALL_FLAGS, Terms(1, 2 / size**2, 0.9, 0.01), size * size // 3, 1)
     state = np.random.default_rng(size).random(energy.cells)
-    return spec_of(energy, steps, OPTIMIZERS[optimizer], Clamp(0, 1), dtype), state
+    return spec_of(energy, steps, OPTIMIZERS[optimizer], ClampConfig(0, 1), dtype), state
 
 
 @pytest.mark.parametrize(

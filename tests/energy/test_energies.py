@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.energy import L2, STORED_AS, Flag, Quintel, Stop, Terms
-from doppler_engine.config.energy_views import Adam, Clamp, RandomValues
+from doppler_engine.config.energy_views import AdamConfig, ClampConfig, RandomValuesConfig
 from doppler_engine.tasks.energy.values import INITIAL_DRAWS, TARGET_DRAWS, mulberry32, values_of
 from tests.energy.support import ALL_FLAGS, plain_components, relax, spec_of
 from tests.support.marks import hardware
 
-NORMAL = RandomValues("normal", 1.0)
+NORMAL = RandomValuesConfig("normal", 1.0)
 STOCK_WEIGHTS = Terms(1, 0.2, 1, 0.01)
 STOCK_BOARD = Quintel(5, Flag.MIRROR_X | Flag.MIRROR_Y | Flag.COUNT | Flag.BINARIZE, STOCK_WEIGHTS, 12, 1)
 
@@ -20,7 +20,7 @@ def test_the_stream_is_mulberry32():
     draws = [0.1844118326, 0.1899892513, 0.8104719922]
     assert mulberry32(1337, 0, 3) == pytest.approx(draws, abs=1e-10)
     assert values_of(NORMAL, 3, 1337, INITIAL_DRAWS) == pytest.approx([0.6770211, -0.4013548, -0.9518890], abs=1e-7)
-    uniform = values_of(RandomValues("uniform", 3.0), 3, 1337, INITIAL_DRAWS)
+    uniform = values_of(RandomValuesConfig("uniform", 3.0), 3, 1337, INITIAL_DRAWS)
     assert uniform == pytest.approx([3 * (2 * draw - 1) for draw in draws], abs=1e-9)
     assert mulberry32(2**32 + 1337, 1, 2) == pytest.approx(draws[1:], abs=1e-10)
     assert mulberry32(0, 0, 3).tolist() == mulberry32(0x6D2B79F5, 0, 3).tolist()
@@ -41,7 +41,7 @@ def test_the_test_vector(device):
 
 def test_the_reference_run_of_doppler_javascript(device):
     """It does not clamp the initial state, and reports the energy one update before the last."""
-    found = relax(device, spec_of(STOCK_BOARD, 64, clamp=Clamp(0, 1)), values_of(NORMAL, 25, 1337, INITIAL_DRAWS))
+    found = relax(device, spec_of(STOCK_BOARD, 64, clamp=ClampConfig(0, 1)), values_of(NORMAL, 25, 1337, INITIAL_DRAWS))
     assert found.stop == Stop.MAX_STEPS
     assert found.energies[0] == pytest.approx(103.974, abs=5e-4)
     assert found.energies[63:] == pytest.approx([0.034714, 0.034676], abs=5e-7)
@@ -49,7 +49,7 @@ def test_the_reference_run_of_doppler_javascript(device):
 
 
 def test_the_reference_run_ends_in_a_local_minimum(cpu):
-    found = relax(cpu, spec_of(STOCK_BOARD, 2000, clamp=Clamp(0, 1)), values_of(NORMAL, 25, 1337, INITIAL_DRAWS))
+    found = relax(cpu, spec_of(STOCK_BOARD, 2000, clamp=ClampConfig(0, 1)), values_of(NORMAL, 25, 1337, INITIAL_DRAWS))
     assert found.energies[-1] == pytest.approx(0.0100, abs=5e-5)
 
 
@@ -110,7 +110,7 @@ def test_l2_has_its_closed_form(device):
 
 
 def test_adam_is_the_published_algorithm(device):
-    adam = Adam("adam", 0.05, 0.8, 0.99, 1e-3)
+    adam = AdamConfig("adam", 0.05, 0.8, 0.99, 1e-3)
     initial, target = np.random.default_rng(0).normal(size=(2, 30)).astype("f4")
     initial[0] = target[0]  # its moments stay zero
     state, mean, square = initial.astype(float), 0, 0

@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 import doppler_engine as de
-from doppler_engine.backends.numpy.backend import NumpyBackend
+from doppler_engine.backends.numpy.backend import CpuBackend
 from doppler_engine.experiments.folder import output_path
 from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.workbench import Workbench
@@ -209,13 +209,13 @@ def test_a_replay_names_a_changed_file_of_the_draft_model(checkpoints, doppler, 
 
 
 def test_the_receipt_has_the_draft_models_kernels(configure, checkpoints, monkeypatch):
-    compile_, numbers = NumpyBackend.compile, count()
+    compile_, numbers = CpuBackend.compile, count()
 
     def compile_apart(*arguments):
         plan = compile_(*arguments)
         plan.kernel_digests = {f"kernel of plan {next(numbers)}": "0" * 64}
         return plan
 
-    monkeypatch.setattr(NumpyBackend, "compile", compile_apart)
+    monkeypatch.setattr(CpuBackend, "compile", compile_apart)
     run = de.run(configure("speculative=draft", f"speculative.draft.source='{checkpoints('linear')}'"))
     assert [*json.loads((run.dir / "receipt.json").read_text())["kernels"]] == ["kernel of plan 0", "kernel of plan 1"]

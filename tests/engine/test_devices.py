@@ -13,7 +13,7 @@ import wgpu
 import doppler_engine as de
 from doppler_engine.backends.wgpu import device as device_module
 from doppler_engine.backends.wgpu import direct_queue
-from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.wgpu.step_queue import StepQueue
 from doppler_engine.config.save import config_yaml
 from doppler_engine.runtime import devices
@@ -22,9 +22,9 @@ from tests.support import tiny
 from tests.support.adapters import using, write_peft
 from tests.support.processes import in_new_process
 
-DISCRETE = Adapter("Big Card via Vulkan", "discrete GPU", "1", frozenset({"subgroup"}), None)
-INTEGRATED = Adapter("Small Chip via Vulkan", "integrated GPU", "1", frozenset(), None)
-SOFTWARE = Adapter("llvmpipe via Vulkan", "software", "1", frozenset({"subgroup"}), None)
+DISCRETE = GpuAdapter("Big Card via Vulkan", "discrete GPU", "1", frozenset({"subgroup"}), None)
+INTEGRATED = GpuAdapter("Small Chip via Vulkan", "integrated GPU", "1", frozenset(), None)
+SOFTWARE = GpuAdapter("llvmpipe via Vulkan", "software", "1", frozenset({"subgroup"}), None)
 PORTABLE = ["backend=wgpu", "kernels=portable"]
 
 
@@ -33,7 +33,7 @@ def resolve(monkeypatch):
     def resolve(adapters, *overrides):
         monkeypatch.setattr(devices, "adapters", lambda: adapters)
         return devices.resolve_device(
-            de.load_config(None, overrides), decisions := Decisions(), devices.ONLY_WORKER
+            de.load_config(None, overrides), decisions := Decisions(), devices.ONLY_RANK
         ), decisions.made
 
     return resolve
@@ -61,7 +61,7 @@ def test_each_choice_is_recorded_and_saved_as_its_value(adapters, overrides, cho
     assert values == chosen
     assert all(made["reason"] for made in decisions)
     assert config.kernels == de.load_config(None, [f"kernels={chosen['kernels']}", *of_this_cpu]).kernels
-    assert devices.resolve_device(config, again := Decisions(), devices.ONLY_WORKER) == config
+    assert devices.resolve_device(config, again := Decisions(), devices.ONLY_RANK) == config
     assert again.made == []
 
 

@@ -10,7 +10,7 @@ import pytest
 import doppler_engine as de
 from doppler_engine.config.save import config_sha256, config_yaml
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.views import Reasoning
+from doppler_engine.config.views import ReasoningConfig
 from doppler_engine.experiments.compare import config_changes
 from tests.support import tiny
 from tests.support.forms import SCHEMAS, closed, count_stops, integer, sample_together
@@ -137,7 +137,7 @@ def test_a_stream_gives_the_answer_and_fails_if_it_is_cut_off(stock):
 
 
 def thinking(stock, end, budget, **sampling):
-    task = {"choices": ("yes", "no"), "max_output_chars": 3, "reasoning": Reasoning(end, budget)}
+    task = {"choices": ("yes", "no"), "max_output_chars": 3, "reasoning": ReasoningConfig(end, budget)}
     return one(stock, task=task, sampling={"max_tokens": 40, **sampling})
 
 
@@ -170,8 +170,8 @@ def test_reasoning_that_runs_out_is_closed_by_force_or_leaves_no_answer(stock):
         ({"task": {"regex": "a"}, "sampling": {"stop": ("}",)}}, "sampling.stop: must be []"),
         ({"task": {"regex": "a"}, "sampling": {"stop_token_ids": ()}}, "sampling.stop_token_ids: is empty"),
         ({"task": {"regex": "a"}, "sampling": {"stop_token_ids": (10,)}}, "token 10 is ordinary text"),
-        ({"task": {"regex": "a", "reasoning": Reasoning("</s>", None)}}, "holds the stop token 257"),
-        ({"task": {"regex": "a", "reasoning": Reasoning("x", 12)}}, "leaves none of sampling.max_tokens=12"),
+        ({"task": {"regex": "a", "reasoning": ReasoningConfig("</s>", None)}}, "holds the stop token 257"),
+        ({"task": {"regex": "a", "reasoning": ReasoningConfig("x", 12)}}, "leaves none of sampling.max_tokens=12"),
         ({"task": {"regex": "a", "max_output_chars": "auto"}}, "has no structured_json_head.max_output_chars"),
     ],
 )

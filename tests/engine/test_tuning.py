@@ -8,8 +8,8 @@ import pytest
 import doppler_engine as de
 from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.tree import to_tree, to_view
-from doppler_engine.config.views import WgslKernels
+from doppler_engine.config.tree import from_tree, to_tree
+from doppler_engine.config.views import WgslKernelsConfig
 from doppler_engine.tasks.tune.choosing import Timed, best_kernels, candidates
 from doppler_engine.tasks.tune.timing import Measured
 from tests.support import tiny
@@ -43,7 +43,7 @@ def test_each_matrix_gets_one_number_of_lanes_and_the_quickest_form_at_each_size
         Timed({"decode_attention": {"keys": keys, "heads": 1}}, own)
         for keys, own in ((32, times([1] * 3, 1, 90)), (128, {}))
     ]
-    best = to_view(WgslKernels, best_kernels(kernels, times([100] * 3, 100), timed, 0.02))
+    best = from_tree(WgslKernelsConfig, best_kernels(kernels, times([100] * 3, 100), timed, 0.02))
     assert [WIDE.match(best.row_product, tokens).rows for tokens in (1, 4, 5, 99)] == [2, 2, 6, 6]
     assert [matrix.match(best.row_lanes, 1).lanes for matrix in (WIDE, NARROW)] == [32, 64]
     assert NARROW.match(best.row_product, 9) == NARROW.match(config.kernels.row_product, 9)

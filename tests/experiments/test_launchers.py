@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from doppler_engine.config.load import bundled_choice
-from doppler_engine.config.sweep_views import Launcher
+from doppler_engine.config.sweep_views import LauncherConfig
 from doppler_engine.experiments.sweep import hydra_plugins
 from tests.support import tiny
 from tests.support.processes import in_new_process
@@ -66,7 +66,7 @@ def test_a_worker_that_dies_fails_only_what_was_running(experiment):
 
 @pytest.mark.plugins
 def test_the_slurm_settings_reach_hydras_launcher(tmp_path):
-    overrides = hydra_plugins._launcher_overrides(bundled_choice("launcher", "submitit_slurm", Launcher))
+    overrides = hydra_plugins._launcher_overrides(bundled_choice("launcher", "submitit_slurm", LauncherConfig))
     launcher = hydra_plugins._compose(tmp_path, overrides)[1].hydra.launcher
     assert (launcher.array_parallelism, launcher.gpus_per_node, launcher.mem_gb) == (64, 1, 32)
     assert launcher.submitit_folder.startswith(str(tmp_path))

@@ -258,7 +258,9 @@ def test_local_workers_share_out_gpus_of_one_model_and_cores(monkeypatch):
 
     def backends(*overrides):
         config = de.load_config(None, overrides)
-        return [devices.resolve_device(config, Decisions(), devices.Worker(number, 3)).backend for number in range(3)]
+        return [
+            devices.resolve_device(config, Decisions(), devices.LocalRank(number, 3)).backend for number in range(3)
+        ]
 
     assert [backend.adapter for backend in backends()] == [DISCRETE.name, twin.name, DISCRETE.name]
     assert [backend.threads for backend in backends("backend=numpy")] == [2, 2, 2]

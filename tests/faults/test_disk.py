@@ -13,7 +13,7 @@ import pytest
 import doppler_engine as de
 from doppler_engine.cli.run_display import RunDisplay
 from doppler_engine.config.save import config_yaml
-from doppler_engine.config.views import Output
+from doppler_engine.config.views import OutputConfig
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.resume import resume, saved_config
 from doppler_engine.experiments.run import Watcher, run_watched
@@ -55,7 +55,7 @@ class Counting(Watcher):
     [(kind, fault) if (kind, fault) in QUICK else hardware(kind, fault) for kind in KINDS for fault in DISK_FAULTS],
 )
 def test_nothing_unfinished_looks_whole_and_a_resume_gives_the_unbroken_bytes(kind, fault, small_run, monkeypatch):
-    config, folder = replace(small_run(kind), output=Output(str(Path("out").absolute()))), Path("out")
+    config, folder = replace(small_run(kind), output=OutputConfig(str(Path("out").absolute()))), Path("out")
     with monkeypatch.context() as patch:
         counter = trap_disk(patch, fault, None)
         de.run(config)

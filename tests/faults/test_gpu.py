@@ -13,7 +13,7 @@ from wgpu.backends.wgpu_native import GPUBuffer, GPUDevice, GPUQueue
 import doppler_engine as de
 from doppler_engine.backends.wgpu.device import open_device
 from doppler_engine.backends.wgpu.direct_queue import DirectQueue
-from doppler_engine.config.views import Output
+from doppler_engine.config.views import OutputConfig
 from doppler_engine.experiments.folder import StoredRun
 from tests.support.faults import Trap
 from tests.support.marks import hardware
@@ -52,7 +52,7 @@ def device(adapter):
 )
 def test_each_failure_is_named_and_frees_every_buffer(kind, encoding, lasts, stride, device, small_run, monkeypatch):
     config = small_run(kind, *PORTABLE[: 1 if kind == "energy" else 2], f"backend.encoding={encoding}")
-    config, before = replace(config, output=Output(str(folder := Path("out").absolute()))), device.live_buffers
+    config, before = replace(config, output=OutputConfig(str(folder := Path("out").absolute()))), device.live_buffers
     with monkeypatch.context() as patch:
         counter = trap_gpu(patch, lasts, None)
         whole = (de.run(config).dir / "results.jsonl").read_bytes()

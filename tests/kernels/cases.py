@@ -8,12 +8,12 @@ from doppler_engine.artifacts.formats import BLOCKS, stored_shape
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
-from doppler_engine.graph.parts import Cache, Norm, Plain, Projection, State
+from doppler_engine.graph.parts import Activation, KvCache, Norm, Projection, RecurrentState
 from doppler_engine.models.rope import read_rope
 from tests.support.plans import GREEDY, ArrayTensor, capacity, step, tensor
 from tests.support.tiny import uniform
 
-SILU = Plain("silu")
+SILU = Activation("silu")
 # Where a block keeps its f16 scales.
 _SCALE_BYTES = {"q8_0": [0], "q4_0": [0], "q5_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208]}
 
@@ -125,7 +125,7 @@ class ExpertsCase:
         x = graph.normalize("normed", source, norm(2, self.hidden))
         router = Projection(tensor(uniform(3, self.experts, self.hidden) * (not self.all_tied) / 4), None)
         logits = graph.linear("logits", x, router)
-        choices = graph.emit(ops.Route(graph.value("choices", 2 * self.chosen), logits, self.normalize))
+        choices = graph.emit(ops.TopKRouter(graph.value("choices", 2 * self.chosen), logits, self.normalize))
 
         def stacks(parts, outputs, inputs):
             return tuple(
@@ -166,18 +166,18 @@ class AttentionCase:
 
     def build(self, token_class):
         graph, x = embedded(tensor(uniform(1, 97, 20)))
-        cache, positions = Cache("cache", self.kv_heads, self.head_dim, self.window), max(self.lengths) + 2
+        cache, positions = KvCache("cache", self.kv_heads, self.head_dim, self.window), max(self.lengths) + 2
         widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)]
         stack = [projection(2 * n, width, 20, "bf16", bias=True) for n, width in enumerate(widths[: 3 + self.gate])]
         parts = graph.linear("parts", x, *stack)
         rope = read_rope(None, 100.0, self.turned, self.is_interleaved, self.head_dim, positions, ())
         norms = (norm(8, self.head_dim), norm(9, self.head_dim)) if self.head_norms else None
         rotated = graph.value("rotated", sum(widths[:2]))
-        graph.emit(ops.RotateAndStore(rotated, parts, norms, rope.rotation(positions), cache))
+        graph.emit(ops.RopeAndCache(rotated, parts, norms, rope.rotation(positions), cache))
         sinks = tensor(uniform(10, self.heads) * 5) if self.sinks else None
         gate = parts.split(*widths)[3] if self.gate else None
         scale, out = self.sharpness * self.head_dim**-0.5, graph.value("attended", widths[0])
-        graph.select_outputs("out", graph.emit(ops.Attend(out, rotated, cache, scale, self.cap, sinks, gate)))
+        graph.select_outputs("out", graph.emit(ops.Attention(out, rotated, cache, scale, self.cap, sinks, gate)))
         settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,)}
         return sequences(graph, token_class, self.lengths, self.chunk, self.page_size, **settings)
 
@@ -205,10 +205,10 @@ class TieredCase:
         parts = np.hstack([uniform(0, 97, 4 * self.head_dim), self._heads(1, keys), self._heads(4, values)])
         graph, x = embedded(tensor(parts))
         x = graph.linear("same", x, Projection(tensor(np.eye(x.width)), None))
-        cache, rotated = Cache("cache", 2, self.head_dim, self.window), graph.value("rotated", 6 * self.head_dim)
-        graph.emit(ops.RotateAndStore(rotated, x, None, None, cache))
+        cache, rotated = KvCache("cache", 2, self.head_dim, self.window), graph.value("rotated", 6 * self.head_dim)
+        graph.emit(ops.RopeAndCache(rotated, x, None, None, cache))
         out = graph.value("attended", 4 * self.head_dim)
-        graph.select_outputs("out", graph.emit(ops.Attend(out, rotated, cache, 0.5, None, None, None)))
+        graph.select_outputs("out", graph.emit(ops.Attention(out, rotated, cache, 0.5, None, None, None)))
         settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,), "compression": self.compression}
         return sequences(graph, token_class, (2, 150), 45, 7, **settings)
 
@@ -225,7 +225,7 @@ class ConvolutionCase:
         graph, x = embedded(tensor(uniform(1, 97, 3 * self.channels)))
         before, after, signal = x.split(*[self.channels] * 3)
         taps, bias = tensor(uniform(2, self.channels, 1, self.taps)), tensor(uniform(3, self.channels))
-        out, state = graph.value("mixed", self.channels), State("history", (self.taps - 1, self.channels))
+        out, state = graph.value("mixed", self.channels), RecurrentState("history", (self.taps - 1, self.channels))
         graph.select_outputs("out", graph.emit(ops.Convolve(out, signal, taps, bias, before, after, state)))
         return sequences(graph, token_class, self.lengths, self.chunk, 64)
 
@@ -245,11 +245,11 @@ class DeltaCase:
         widths = [2 * self.key_heads * self.key_dim + inner, inner, self.heads, self.heads]
         graph, x = embedded(tensor(uniform(1, 97, sum(widths)) * 3))
         qkv, gate, strengths, steps = x.split(*widths)
-        taps, history = tensor(uniform(2, qkv.width, 1, 4)), State("history", (3, qkv.width))
+        taps, history = tensor(uniform(2, qkv.width, 1, 4)), RecurrentState("history", (3, qkv.width))
         mixed = graph.emit(ops.Convolve(graph.value("mixed", qkv.width), qkv, taps, None, None, None, history))
         # From heads that forget at once to heads that hardly do.
         rates, bias = tensor(uniform(3, self.heads) + 1), tensor(np.linspace(-12, 3, self.heads))
-        core, memory = graph.value("core", inner), State("memory", (self.heads, self.key_dim, self.value_dim))
+        core, memory = graph.value("core", inner), RecurrentState("memory", (self.heads, self.key_dim, self.value_dim))
         graph.emit(ops.DeltaScan(core, mixed, strengths, steps, rates, bias, self.key_heads, memory))
         gated = ops.GatedHeadNorm(graph.like("gated", core), core, gate, norm(4, self.value_dim))
         graph.select_outputs("out", graph.emit(gated))

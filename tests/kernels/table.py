@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.config import views
-from doppler_engine.graph.parts import ClampedSwiGlu, Plain, Squash
+from doppler_engine.graph.parts import Activation, ClampedSwiGlu, SoftCap
 from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase, TieredCase
 from tests.support.plans import KERNEL_SETS
 
@@ -15,7 +15,7 @@ class Entry:
     name: str
     case: object
     token_class: str
-    kernels: views.WgslKernels
+    kernels: views.WgslKernelsConfig
     limits: dict = field(default_factory=dict)
 
 
@@ -59,10 +59,14 @@ _SMALL = AttentionCase(heads=4, kv_heads=2, head_dim=16, lengths=(2, 150), chunk
 BLOCK_CASES = {
     "layer_norm": ProductCase(inputs=1203, outputs=9, tokens=3, norm="layer"),
     "sandwich": ProductCase(inputs=77, outputs=77, tokens=3, epilogue="sandwich"),
-    "gelu": ProductCase(inputs=40, outputs=201, tokens=3, epilogue="activate", function=Plain("gelu"), magnitude=30),
-    "huge_gelu": ProductCase(inputs=8, outputs=33, tokens=3, epilogue="gate", function=Plain("gelu"), magnitude=1e15),
+    "gelu": ProductCase(
+        inputs=40, outputs=201, tokens=3, epilogue="activate", function=Activation("gelu"), magnitude=30
+    ),
+    "huge_gelu": ProductCase(
+        inputs=8, outputs=33, tokens=3, epilogue="gate", function=Activation("gelu"), magnitude=1e15
+    ),
     "soft_cap": ProductCase(
-        inputs=8, outputs=201, tokens=3, epilogue="activate", function=Squash("squash", 3, 30.0), magnitude=20
+        inputs=8, outputs=201, tokens=3, epilogue="activate", function=SoftCap("squash", 3, 30.0), magnitude=20
     ),
     "clamped": ProductCase(
         inputs=40, outputs=33, tokens=3, epilogue="gate", function=ClampedSwiGlu("clamped_swiglu", 1.7, 0.5)
@@ -136,10 +140,14 @@ def _entries():
         )
     portable = KERNEL_SETS["portable"]
     smallest = replace(
-        portable, decode_attention=views.DecodeAttention(16, 1), prefill_attention=views.PrefillAttention(4, 4)
+        portable,
+        decode_attention=views.DecodeAttentionConfig(16, 1),
+        prefill_attention=views.PrefillAttentionConfig(4, 4),
     )
     largest = replace(
-        portable, decode_attention=views.DecodeAttention(256, 3), prefill_attention=views.PrefillAttention(20, 96)
+        portable,
+        decode_attention=views.DecodeAttentionConfig(256, 3),
+        prefill_attention=views.PrefillAttentionConfig(20, 96),
     )
     wide = replace(ATTENTIONS["f16"], head_dim=72, cache_dtype="f32")
     yield Entry("attention-smallest_tiles", wide, "generated", smallest)
@@ -153,7 +161,7 @@ def _entries():
         {"encoding": "public", "max_submit_gflop": 1e-9},
     )
     one_pair_each = only(
-        portable, row_product=views.RowProductRule((), 1, 2, 1, "shared"), row_lanes=views.RowLanesRule((), 4)
+        portable, row_product=views.RowRuleConfig((), 1, 2, 1, "shared"), row_lanes=views.RowLanesRuleConfig((), 4)
     )
     for workgroups in (65535, 65536, 65537):
         case = ProductCase(inputs=8, outputs=2 * workgroups, tokens=1)

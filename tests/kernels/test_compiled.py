@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.config.views import CompiledKernels
+from doppler_engine.backends.numpy.workers import ThreadPool
+from doppler_engine.config.views import CompiledKernelsConfig
 from tests.kernels.cases import ProductCase
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, LONG_CONTEXT, PRODUCTS
 from tests.support.plans import STOCK, logits_of
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.usefixtures("compiler")
 
 from doppler_engine.backends.numpy.compiled import curves  # noqa: E402
 from doppler_engine.backends.numpy.compiled.code import F32, I64  # noqa: E402
-from doppler_engine.backends.numpy.compiled.crew import Crew  # noqa: E402
+from doppler_engine.backends.numpy.compiled.crew import SpinPool  # noqa: E402
 
-COMPILED = replace(STOCK, kernels=CompiledKernels("compiled", row_tile=8, tile_tokens=96))
+COMPILED = replace(STOCK, kernels=CompiledKernelsConfig("compiled", row_tile=8, tile_tokens=96))
 CASES = PRODUCTS | ATTENTIONS | BLOCK_CASES
 CASES |= {
     "experts": EXPERTS,
@@ -48,7 +48,9 @@ def test_attention_bits_do_not_depend_on_chunks_or_pages(name):
 def test_no_tile_or_number_of_threads_changes_a_bit():
     work = CASES["even_bf16"].build("prompt")
     configs = (
-        replace(STOCK, kernels=CompiledKernels("compiled", *tiles), backend=replace(STOCK.backend, threads=threads))
+        replace(
+            STOCK, kernels=CompiledKernelsConfig("compiled", *tiles), backend=replace(STOCK.backend, threads=threads)
+        )
         for *tiles, threads in ((8, 96, 2), (1, 2, 5), (6, 37, 1))
     )
     assert len({logits_of(config, *work).tobytes() for config in configs}) == 1
@@ -63,8 +65,8 @@ def test_code_for_narrow_registers_gives_the_same_bits(monkeypatch):
 
 
 def run(emit, items, *arguments):
-    with closing(Workers(4)) as workers:
-        Crew(workers).run(jit.compile_kernel(emit), items, 10**9, *arguments)
+    with closing(ThreadPool(4)) as workers:
+        SpinPool(workers).run(jit.compile_kernel(emit), items, 10**9, *arguments)
 
 
 def test_exp_and_tanh_are_within_three_units_of_the_last_place():
@@ -86,8 +88,8 @@ def test_each_item_of_each_job_is_done_once_before_the_job_returns():
         [counts] = code.takes_arrays(I64)
         counts[code.item] += 1
 
-    with closing(Workers(4)) as workers:
-        crew, kernel = Crew(workers), jit.compile_kernel(count)
+    with closing(ThreadPool(4)) as workers:
+        crew, kernel = SpinPool(workers), jit.compile_kernel(count)
         for job in range(20_000):
             crew.run(kernel, items := job % 50, 10**9, counts := np.zeros(50, np.int64))
             assert counts.tolist() == [1] * items + [0] * (50 - items)

@@ -61,7 +61,7 @@ def test_a_plan_prints_its_kernels(adapter):
 @pytest.mark.parametrize(("token_class", "rules_name"), [("generated", "row_product"), ("prompt", "tiled_product")])
 def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, case, require_kernels):
     require_kernels("subgroup")
-    work, lanes = case.build(token_class), views.RowLanesRule((), 64)
+    work, lanes = case.build(token_class), views.RowLanesRuleConfig((), 64)
     outputs = {
         logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)
     }

@@ -71,10 +71,10 @@ def test_a_nodes_noise_follows_from_its_id_and_not_its_place(lines):
 
 
 def test_the_independent_nodes_of_all_records_share_their_steps(build, monkeypatch):
-    from doppler_engine.backends.numpy.backend import NumpyPlan
+    from doppler_engine.backends.numpy.backend import CpuPlan
 
-    rows, submit = [], NumpyPlan.submit
-    monkeypatch.setattr(NumpyPlan, "submit", lambda plan, step: (rows.append(len(step.outputs)), submit(plan, step)))
+    rows, submit = [], CpuPlan.submit
+    monkeypatch.setattr(CpuPlan, "submit", lambda plan, step: (rows.append(len(step.outputs)), submit(plan, step)))
     experts = [expert(name, system=name) for name in "abc"]
     dag = network("dag", "abc", ["ac", "bc"])
     networks.outcome(build("network", ["x", "y", "z"], "sampling.max_tokens=2", experts=experts, network=dag))

@@ -6,18 +6,18 @@ from statistics import fmean
 
 from doppler_engine.config.network_checks import NETWORK_CHECKS
 from doppler_engine.config.network_shape import links
-from doppler_engine.config.network_views import Interval, Search, Space
+from doppler_engine.config.network_views import IntervalConfig, SearchConfig, SearchSpaceConfig
 from doppler_engine.config.tree import get_at, to_tree
 from doppler_engine.tasks.evolve.breeding import Breeder
-from doppler_engine.tasks.evolve.dice import Dice
+from doppler_engine.tasks.evolve.dice import Rng
 from doppler_engine.tasks.evolve.genome import network_of
 from doppler_engine.tasks.evolve.search import Evolution
 from tests.support.networks import expert
 
 EXPERTS = "abcdef"
-SPACE = Space(("chain", "mesh", "tree", "dag"), ("voting", "weighted"), 4, Interval(0.0, 2.0))
+SPACE = SearchSpaceConfig(("chain", "mesh", "tree", "dag"), ("voting", "weighted"), 4, IntervalConfig(0.0, 2.0))
 # Those of conf/task/evolve.yaml, with more generations.
-SEARCH = Search(20, 20, 2, 3, 0.7, 0.1, 0.2)
+SEARCH = SearchConfig(20, 20, 2, 3, 0.7, 0.1, 0.2)
 DIAMOND = {("n0", "n1"), ("n0", "n2"), ("n1", "n3"), ("n2", "n3")}
 
 
@@ -40,7 +40,7 @@ def evolve(seed, score=likeness, space=SPACE, **changes):
 
 
 def random_best(seed, evaluations):
-    breeder, seen = Breeder(SPACE, SEARCH, EXPERTS, Dice(seed)), set()
+    breeder, seen = Breeder(SPACE, SEARCH, EXPERTS, Rng(seed)), set()
     while len(seen) < evaluations:
         seen.add(network_of(breeder.random(), SPACE, True))
     return max(map(likeness, seen))
@@ -80,7 +80,7 @@ def test_selection_is_what_lifts_a_population():
 
 
 def test_crossover_takes_genes_from_both_parents_and_from_nowhere_else():
-    breeder = Breeder(SPACE, SEARCH, EXPERTS, Dice(0))
+    breeder = Breeder(SPACE, SEARCH, EXPERTS, Rng(0))
     four = next(genome for genome in iter(breeder.random, None) if len(genome.nodes) == 4)
     parents = [replace(four, nodes=tuple(replace(node, expert=name) for node in four.nodes)) for name in "ab"]
     children = {"".join(node.expert for node in breeder.cross(*parents).nodes) for _ in range(150)}
@@ -89,7 +89,7 @@ def test_crossover_takes_genes_from_both_parents_and_from_nowhere_else():
 
 
 def test_mutation_alone_reaches_every_part_of_a_network_and_breaks_none():
-    breeder = Breeder(SPACE, replace(SEARCH, mutation_rate=0.3), EXPERTS, Dice(0))
+    breeder = Breeder(SPACE, replace(SEARCH, mutation_rate=0.3), EXPERTS, Rng(0))
     genome, networks = breeder.random(), []
     for _ in range(400):
         networks.append(network_of(genome := breeder.mutate(genome), SPACE, True))
@@ -115,7 +115,7 @@ def test_mutation_alone_reaches_every_part_of_a_network_and_breaks_none():
 
 
 def test_a_space_smaller_than_the_population_is_scored_once():
-    history, scored = evolve(0, space=Space(("mesh",), ("voting",), 1, None), generations=1)
+    history, scored = evolve(0, space=SearchSpaceConfig(("mesh",), ("voting",), 1, None), generations=1)
     assert sorted(network.nodes[0].expert for network in scored) == list(EXPERTS)
     assert list(map(len, history)) == [20, 20]
 

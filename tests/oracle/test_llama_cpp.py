@@ -12,7 +12,7 @@ import doppler_engine as de
 from doppler_engine.artifacts.formats import widen
 from doppler_engine.artifacts.gguf.header import read_header
 from doppler_engine.artifacts.gguf.metadata import Metadata
-from doppler_engine.artifacts.gguf.vocabulary import Vocabulary
+from doppler_engine.artifacts.gguf.vocabulary import GgufVocabulary
 from doppler_engine.artifacts.quantize import encode
 from doppler_engine.artifacts.roles import role_of
 from doppler_engine.text.tokenizer import Tokenizer
@@ -116,7 +116,7 @@ def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, 
 @pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"])
 def test_real_vocabularies_give_the_ids_that_llama_cpp_records(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = Tokenizer(Vocabulary(Metadata(read_header(path, "").metadata, path, "")).definition(), name)
+    tokenizer = Tokenizer(GgufVocabulary(Metadata(read_header(path, "").metadata, path, "")).definition(), name)
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     # Qwen's own tokenizers compose accents, as ours do. llama.cpp's record has them left apart.

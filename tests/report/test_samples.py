@@ -30,7 +30,7 @@ def test_context_is_unshaded_and_a_split_character_has_the_sum_of_its_tokens(sco
 
 
 def test_less_likely_tokens_are_darker():
-    assert [tokens.Span("a", logprob, 1).shade for logprob in (0, -0.3, -1, -7, -900)] == [0, 1, 3, 5, 6]
+    assert [tokens.TokenSpan("a", logprob, 1).shade for logprob in (0, -0.3, -1, -7, -900)] == [0, 1, 3, 5, 6]
 
 
 def test_a_long_text_is_cut(score):

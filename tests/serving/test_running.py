@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from doppler_engine.backends.numpy.backend import NumpyPlan
+from doppler_engine.backends.numpy.backend import CpuPlan
 from tests.support import tiny
 from tests.support.adapters import using, write_peft
 from tests.support.serving import COMPLETIONS, events, read_reply, serving, serving_apart, tiny_overrides
@@ -102,7 +102,7 @@ def test_after_nan_or_a_broken_step_later_requests_get_a_sound_engine(tmp_path, 
             server.openai.completions.create(model="tiny", prompt=[7] * 40)
         assert server.complete(**asked)["choices"] == before
         with monkeypatch.context() as broken:
-            broken.setattr(NumpyPlan, "collect", lambda plan: 1 / 0)
+            broken.setattr(CpuPlan, "collect", lambda plan: 1 / 0)
             with pytest.raises(openai.APIError, match="a step failed"):
                 list(server.openai.completions.create(**asked, stream=True))
         assert server.complete(**asked)["choices"] == before

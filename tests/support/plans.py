@@ -12,7 +12,7 @@ from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
 from doppler_engine.backends.wgpu.lowering.context import StepContext
 from doppler_engine.backends.wgpu.lowering.lower import lower
-from doppler_engine.backends.wgpu.sampling import Sampling
+from doppler_engine.backends.wgpu.sampling import SamplingReadout
 from doppler_engine.config import views
 from doppler_engine.config.load import bundled_choice, load_config
 from doppler_engine.runtime.devices import open_backend
@@ -20,7 +20,7 @@ from tests.support import tiny
 
 STOCK = load_config(None, ["backend=numpy", "backend.threads=2", "kernels=numpy", "kernels.row_tile=1"])
 GREEDY = Sampler(STOCK.sampling, (), (0, 0))
-KERNEL_SETS = {name: bundled_choice("kernels", name, views.Kernels) for name in ("subgroup", "portable")}
+KERNEL_SETS = {name: bundled_choice("kernels", name, views.KernelsConfig) for name in ("subgroup", "portable")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ def capacity(**changes):
 
 def on_gpu(kernels, **settings):
     return replace(
-        STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", views.Backend), **settings)
+        STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", views.BackendConfig), **settings)
     )
 
 
@@ -71,7 +71,7 @@ def dispatches_of(graph, sizes, kernels, token_class):
     """What a plan would run, found without a device."""
     return lower(
         StepContext(graph, token_class, sizes, kernels, 2**31),
-        Sampling(graph.logits.width, sizes, kernels.sampling_slice),
+        SamplingReadout(graph.logits.width, sizes, kernels.sampling_slice),
         (),
     )
 

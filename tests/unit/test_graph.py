@@ -10,7 +10,7 @@ from doppler_engine.config.load import load_config
 from doppler_engine.graph import ops
 from doppler_engine.graph.fusion import fuse
 from doppler_engine.graph.lifetimes import assign_buffers
-from doppler_engine.graph.parts import Cache
+from doppler_engine.graph.parts import KvCache
 from doppler_engine.models.rope import read_rope
 from tests.kernels.cases import embedded, projection
 from tests.support.plans import KERNEL_SETS, capacity, dispatches_of, tensor
@@ -35,7 +35,7 @@ def test_a_value_with_two_readers_is_not_fused_away():
     graph, x = embedded(tensor(uniform(0, 4, 8)))
     y = graph.linear("y", x, projection(0, 8, 8, "f32"))
     graph.add("twice", graph.add("once", x, y, 1.0), y, 1.0)
-    assert [type(op.main) for op in fuse(graph.graph(), ())] == [ops.Embed, ops.Product, ops.Add, ops.Add]
+    assert [type(op.main) for op in fuse(graph.graph(), ())] == [ops.Embed, ops.MatMul, ops.Add, ops.Add]
 
 
 def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
@@ -79,7 +79,7 @@ def test_the_cpu_cache_reads_back_every_finite_f16_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     values = halves[np.isfinite(halves)].astype(np.float32)
     sizes, slots, out = capacity(cache_dtype="f16"), np.array([0]), np.empty((1, 1, len(values)), np.float32)
-    keys = Store(Cache("cache", 1, len(values), None), *sizes.tiers(None), sizes).halves[0]
+    keys = Store(KvCache("cache", 1, len(values), None), *sizes.tiers(None), sizes).halves[0]
     keys.write(slots, values[None, None])
     keys.read(slots, out)
     assert out.tobytes() == values.tobytes()
@@ -89,7 +89,7 @@ def test_the_cpu_cache_reads_back_every_finite_f16_exactly():
 def test_a_cold_value_is_the_nearest_multiple_of_its_heads_scale(format, largest):
     values, slots, out = uniform(0, 3, 2, 12), np.arange(3), np.empty((3, 2, 12), np.float32)
     values[1] = 0
-    keys = Store(Cache("cache", 2, 12, None), Tier(1, None, format, format), capacity()).halves[0]
+    keys = Store(KvCache("cache", 2, 12, None), Tier(1, None, format, format), capacity()).halves[0]
     with np.errstate(all="raise"):
         keys.write(slots, values)
     keys.read(slots, out)

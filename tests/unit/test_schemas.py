@@ -10,7 +10,7 @@ import doppler_engine as de
 from doppler_engine.bundled import SCHEMAS
 from doppler_engine.config import migrate
 from doppler_engine.config.schema import load_schema
-from doppler_engine.config.sweep_views import SweepSettings
+from doppler_engine.config.sweep_views import SweepConfig
 from doppler_engine.config.tree import get_at
 from tests.support import config_reference
 
@@ -81,7 +81,7 @@ def test_a_configs_view_has_the_sections_of_its_tasks(view):
 
 
 def test_the_sweep_settings_have_their_schemas_fields():
-    assert_same_fields(SweepSettings, load_schema("sweep_settings.json"))
+    assert_same_fields(SweepConfig, load_schema("sweep_settings.json"))
 
 
 @pytest.mark.parametrize(("view", "name"), [(de.Result, "result.json"), (de.Score, "score.json")])

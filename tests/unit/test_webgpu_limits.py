@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.wgpu import shaders
-from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.wgpu.traced_queue import nanoseconds
 from doppler_engine.backends.wgpu.training.context import TrainingContext
 from doppler_engine.backends.wgpu.training.lower import lower
@@ -22,7 +22,7 @@ from tests.support.plans import KERNEL_SETS
 @pytest.mark.parametrize(("limit", "usable"), [(2**27, 2**27), (2**31 - 4, 2**31 - 16), (2**31 - 1, 2**31 - 16)])
 def test_the_largest_buffer_still_fits_a_binding_once_it_is_rounded_up(limit, usable):
     handle = SimpleNamespace(limits={"max-storage-buffer-binding-size": limit, "max-buffer-size": 2**40})
-    assert Adapter("card", "GPU", "driver", frozenset(), handle).max_binding_bytes == usable
+    assert GpuAdapter("card", "GPU", "driver", frozenset(), handle).max_binding_bytes == usable
 
 
 def test_each_workgroup_variable_takes_whole_units_of_16_bytes(monkeypatch):

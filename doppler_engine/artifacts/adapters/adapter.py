@@ -38,7 +38,7 @@ class LowRank:
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class LoraAdapter:
     name: str
     source: str  # with its commit, if it is on the hub
     base_model: str | None

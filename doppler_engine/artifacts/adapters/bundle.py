@@ -12,14 +12,14 @@ from urllib.parse import quote, urljoin
 from urllib.request import urlopen
 
 from doppler_engine.artifacts.adapters import peft
-from doppler_engine.artifacts.adapters.adapter import Adapter
+from doppler_engine.artifacts.adapters.adapter import LoraAdapter
 from doppler_engine.artifacts.adapters.signing import is_signed_by, read_public_key
 from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.artifacts.digests import file_digest
 from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.config.paths import is_url
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.views import HotSwap
+from doppler_engine.config.views import HotSwapConfig
 from doppler_engine.errors import InputError, RunError
 from doppler_engine.storage import cache_folder
 from doppler_engine.textfile import read_json_object
@@ -34,7 +34,7 @@ _PIECE_BYTES = 1 << 20
 class Bundle:
     id: str
     version: str
-    adapters: tuple[Adapter, ...]
+    adapters: tuple[LoraAdapter, ...]
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -42,7 +42,7 @@ class Bundle:
         return tuple(map(int, re.sub(r"(\.0+)+$", "", self.version).split(".")))
 
 
-def fetch_bundle(location: str, policy: HotSwap) -> Bundle:
+def fetch_bundle(location: str, policy: HotSwapConfig) -> Bundle:
     """It works on a private copy, so a file cannot change between its check and its use."""
     with _private_folder() as scratch:
         described, folder = Path(scratch, "manifest"), Path(scratch, "files")
@@ -69,7 +69,7 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
         raise RunError(f"cannot write {parent}: {error.strerror}; set XDG_CACHE_HOME to another folder") from error
 
 
-def _refuse_untrusted(manifest: dict[str, Any], location: str, policy: HotSwap) -> None:
+def _refuse_untrusted(manifest: dict[str, Any], location: str, policy: HotSwapConfig) -> None:
     if "signature" not in manifest:
         if is_url(location):
             raise InputError("it is not signed, and one from a URL must be")
@@ -83,7 +83,7 @@ def _refuse_untrusted(manifest: dict[str, Any], location: str, policy: HotSwap) 
         raise InputError(f"its signature is not {signer}'s: it was changed, or signed with another key")
 
 
-def _copy_artifacts(manifest: dict[str, Any], location: str, folder: Path, policy: HotSwap) -> list[str]:
+def _copy_artifacts(manifest: dict[str, Any], location: str, folder: Path, policy: HotSwapConfig) -> list[str]:
     names, room = [], policy.max_bytes
     for artifact in manifest["artifacts"]:
         names.append(name := inside_name(artifact["path"], "it"))
@@ -95,7 +95,7 @@ def _copy_artifacts(manifest: dict[str, Any], location: str, folder: Path, polic
     return names
 
 
-def _copy(source: str, target: Path, most: int, policy: HotSwap) -> int:
+def _copy(source: str, target: Path, most: int, policy: HotSwapConfig) -> int:
     size = 0
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -114,7 +114,7 @@ def _copy(source: str, target: Path, most: int, policy: HotSwap) -> int:
     return size
 
 
-def _adapters(bundle_id: str, folder: Path, names: list[str], location: str) -> Iterator[Adapter]:
+def _adapters(bundle_id: str, folder: Path, names: list[str], location: str) -> Iterator[LoraAdapter]:
     """A PEFT folder is named after its path in the bundle, or after the bundle if it is the top one."""
     unused, taken = {folder / name for name in names}, set()
     for path in (PurePosixPath(name) for name in names if name.endswith(".json")):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from doppler_engine.artifacts.adapters import doppler, peft
-from doppler_engine.artifacts.adapters.adapter import Adapter
+from doppler_engine.artifacts.adapters.adapter import LoraAdapter
 from doppler_engine.artifacts.folder import Folder, HubFolder
 from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.errors import ConfigError, InputError
@@ -14,7 +14,7 @@ TRAINED_FOLDER = "adapter"
 _MANIFEST = "manifest.json"
 
 
-def open_adapter(source: str) -> Adapter:
+def open_adapter(source: str) -> LoraAdapter:
     """Its files are read now, and never again."""
     try:
         folder, file = _locate(source)
@@ -23,10 +23,10 @@ def open_adapter(source: str) -> Adapter:
         if file == peft.CONFIG:
             updates, weights = peft.read_updates(folder, settings)
             name, base = _folder_name(folder), settings.get("base_model_name_or_path")
-            return Adapter(name, folder.source, base, updates, (described, weights))
+            return LoraAdapter(name, folder.source, base, updates, (described, weights))
         updates, beside = doppler.read_updates(folder, settings)
         files = (described, beside) if beside else (described,)
-        return Adapter(settings["id"], folder.source, settings["baseModel"], updates, files)
+        return LoraAdapter(settings["id"], folder.source, settings["baseModel"], updates, files)
     except ConfigError as error:  # the hub's faults are worded for the `model` section
         raise InputError(f"adapter {source}: {error.faults[0].problem}") from error
     except InputError as error:

@@ -11,7 +11,7 @@ from doppler_engine.errors import InputError
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GgufArchitecture:
     """conf/gguf/_common.yaml says what the fields mean."""
 
     name: str
@@ -28,7 +28,7 @@ class Architecture:
     layer_tensors: dict[str, Any]
 
 
-def find_architecture(metadata: Metadata) -> Architecture:
+def find_architecture(metadata: Metadata) -> GgufArchitecture:
     name = metadata.required("general.architecture", str)
     if (purpose := metadata.optional("general.type", str)) not in (None, "model"):
         raise InputError(f"{metadata.origin} is not a language model: its general.type is {purpose!r}")
@@ -42,10 +42,10 @@ def find_architecture(metadata: Metadata) -> Architecture:
     return max(fitting, key=lambda each: bool(each.only_with))
 
 
-def _read(path: Path) -> Architecture:
+def _read(path: Path) -> GgufArchitecture:
     def without_removed(section: Any) -> Any:
         return (
             {key: each for key, each in section.items() if each is not None} if isinstance(section, dict) else section
         )
 
-    return Architecture(**{name: without_removed(section) for name, section in read_extended(path).items()})
+    return GgufArchitecture(**{name: without_removed(section) for name, section in read_extended(path).items()})

@@ -6,13 +6,13 @@ from typing import Any
 
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.folder import Folder
-from doppler_engine.artifacts.gguf.architecture import Architecture, find_architecture
+from doppler_engine.artifacts.gguf.architecture import GgufArchitecture, find_architecture
 from doppler_engine.artifacts.gguf.header import Header, read_header
 from doppler_engine.artifacts.gguf.metadata import Metadata
 from doppler_engine.artifacts.gguf.settings import transformers_settings
 from doppler_engine.artifacts.gguf.tensors import transformers_tensors
-from doppler_engine.artifacts.gguf.vocabulary import Vocabulary
-from doppler_engine.artifacts.manifest import Entry, ListedFile, Manifest, add_tensors
+from doppler_engine.artifacts.gguf.vocabulary import GgufVocabulary
+from doppler_engine.artifacts.manifest import ListedFile, Manifest, TensorEntry, add_tensors
 from doppler_engine.artifacts.rdrr.document import Document
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
 from doppler_engine.artifacts.tensor import Tensor
@@ -40,13 +40,13 @@ class GgufCheckpoint(StoredCheckpoint):
 
     def json(self, name: str) -> dict[str, Any]:
         if name == "generation_config.json":
-            return {"eos_token_id": Vocabulary(self._metadata).stop_ids(self._architecture.stop_tokens)}
+            return {"eos_token_id": GgufVocabulary(self._metadata).stop_ids(self._architecture.stop_tokens)}
         if name == "tokenizer_config.json":
-            return Vocabulary(self._metadata).special_tokens()
+            return GgufVocabulary(self._metadata).special_tokens()
         return self._settings if name == "config.json" else {}
 
     def _describe(self) -> Manifest:
-        tensors: dict[str, Entry] = {}
+        tensors: dict[str, TensorEntry] = {}
         for number, (name, header) in enumerate(zip(self._names, self._headers, strict=True)):
             path, count = self.folder.path / name, header.metadata.get("split.count") or 1
             if (header.metadata.get("split.no", 0), count) != (number, len(self._names)):
@@ -74,7 +74,7 @@ class GgufCheckpoint(StoredCheckpoint):
         return Metadata(self._headers[0].metadata, self.folder.path / self._names[0], "")
 
     @cached_property
-    def _architecture(self) -> Architecture:
+    def _architecture(self) -> GgufArchitecture:
         return find_architecture(self._metadata)
 
     @cached_property
@@ -83,4 +83,4 @@ class GgufCheckpoint(StoredCheckpoint):
 
     @cached_property
     def _tokenizer(self) -> str | None:
-        return Vocabulary(self._metadata).definition()
+        return GgufVocabulary(self._metadata).definition()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import round_up
-from doppler_engine.artifacts.manifest import Entry, Span
+from doppler_engine.artifacts.manifest import FileSpan, TensorEntry
 from doppler_engine.errors import InputError
 
 _MAGIC = b"GGUF"
@@ -28,7 +28,7 @@ _MAX_COUNT = 5_000_000
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorEntry]
 
 
 class _DamageError(Exception):
@@ -118,7 +118,7 @@ def _parse(reader: _Reader, path: Path, file_name: str) -> Header:
     # The specification asks for a multiple of 8, and llama.cpp for a power of two.
     if type(alignment) is not int or alignment < 1 or (alignment % 8 and alignment.bit_count() != 1):
         raise _DamageError("general.alignment is neither a multiple of 8 nor a power of two")
-    tensors: dict[str, Entry] = {}
+    tensors: dict[str, TensorEntry] = {}
     start = end = round_up(reader.position, alignment)
     for offset, size, name, dtype, shape in sorted(described):
         if name in tensors:
@@ -128,7 +128,7 @@ def _parse(reader: _Reader, path: Path, file_name: str) -> Header:
             raise _DamageError(f"the offset of {name} contradicts the shapes before it")
         if (end := start + offset + size) > reader.size:
             raise _DamageError(f"{name} ends at byte {end:,} of {reader.size:,}")
-        tensors[name] = Entry(dtype, shape, "row", (Span(file_name, start + offset, size),))
+        tensors[name] = TensorEntry(dtype, shape, "row", (FileSpan(file_name, start + offset, size),))
     return Header(metadata, tensors)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from doppler_engine.artifacts.checkpoint import FULL, SLIDING
-from doppler_engine.artifacts.gguf.architecture import Architecture
+from doppler_engine.artifacts.gguf.architecture import GgufArchitecture
 from doppler_engine.artifacts.gguf.metadata import Metadata
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.errors import InputError
@@ -26,7 +26,7 @@ _WINDOW_PERIOD, _ATTENTION_PERIOD = "_window_period", "_attention_period"
 _WIDE_LAYERS, _LOCAL_THETA = "_layers_if_scaled_by_width", "_local_rope_theta"
 
 
-def transformers_settings(architecture: Architecture, metadata: Metadata, tensors: Tensors) -> Settings:
+def transformers_settings(architecture: GgufArchitecture, metadata: Metadata, tensors: Tensors) -> Settings:
     own = metadata.below(architecture.name)
     if _EMBEDDING not in tensors:
         raise InputError(f"{own.origin} lacks the tensor {_EMBEDDING}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from doppler_engine.arrays import Ints
 from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.gguf.architecture import Architecture
+from doppler_engine.artifacts.gguf.architecture import GgufArchitecture
 from doppler_engine.artifacts.gguf.metadata import Metadata
 from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS
 from doppler_engine.artifacts.rearranged import columns_in_order, computed, joined, rows_in_order
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def transformers_tensors(
-    architecture: Architecture, own: Metadata, layers: int, stored: dict[str, Tensor]
+    architecture: GgufArchitecture, own: Metadata, layers: int, stored: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """A tensor that the architecture does not name keeps its own name, and the model refuses it as unused."""
     tensors: dict[str, Tensor] = {}
@@ -52,7 +52,7 @@ def transformers_tensors(
     }
 
 
-def _recipes(architecture: Architecture, layers: int) -> Iterator[tuple[list[str], str, list[str]]]:
+def _recipes(architecture: GgufArchitecture, layers: int) -> Iterator[tuple[list[str], str, list[str]]]:
     tables: list[tuple[str, str, dict[str, Any]]] = [("", "", architecture.tensors)]
     tables += [
         (f"blk.{layer}.", f"{architecture.layer_prefix}.{layer}.", architecture.layer_tensors)

@@ -15,7 +15,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _CURE = "give its tokenizer.json in model.tokenizer"
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self._whole_definition = metadata.optional("tokenizer.huggingface.json", str)
         self._own = metadata.below("tokenizer.ggml")

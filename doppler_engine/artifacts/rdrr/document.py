@@ -11,7 +11,15 @@ from typing import Any
 from doppler_engine.arrays import ceil_div
 from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.manifest import Algorithm, Entry, Layout, ListedFile, Manifest, Span, inside_name
+from doppler_engine.artifacts.manifest import (
+    Algorithm,
+    FileSpan,
+    Layout,
+    ListedFile,
+    Manifest,
+    TensorEntry,
+    inside_name,
+)
 from doppler_engine.artifacts.rdrr.blake import variant_blake3
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
@@ -149,7 +157,7 @@ def _shards(content: Json, path: Path) -> list[ListedFile]:
     return shards
 
 
-def _entry(name: str, stated: Json, files: list[ListedFile], usual_layout: Layout | None) -> Entry:
+def _entry(name: str, stated: Json, files: list[ListedFile], usual_layout: Layout | None) -> TensorEntry:
     spans = []
     for span in stated.get("spans") or [stated]:
         index = span.get("shardIndex", span.get("shard"))
@@ -158,12 +166,12 @@ def _entry(name: str, stated: Json, files: list[ListedFile], usual_layout: Layou
         file = files[int(index)]
         if span["offset"] + span["size"] > (file.size or 0):
             raise _ContradictionError(f"{name} reaches past the end of {file.name}")
-        spans.append(Span(file.name, int(span["offset"]), int(span["size"])))
+        spans.append(FileSpan(file.name, int(span["offset"]), int(span["size"])))
     dtype, shape = stated["dtype"].upper().replace("Q4_K_M", "Q4_K"), tuple(map(int, stated["shape"]))
     layout: Layout = "col" if stated.get("layout") == "col" and len(shape) == 2 else "row"
     if dtype == "Q4_K":
         layout = _q4_k_layout(name, stated, shape, usual_layout)
-    if (entry := Entry(dtype, shape, layout, tuple(spans))).size != stated["size"]:
+    if (entry := TensorEntry(dtype, shape, layout, tuple(spans))).size != stated["size"]:
         raise _ContradictionError(f"the spans of {name} have {entry.size:,} bytes, but its size is {stated['size']:,}")
     if not shape and dtype not in ("F32", "F16", "BF16", "U8"):
         raise _ContradictionError(f"{name} is a single value, which cannot be stored as {dtype}")

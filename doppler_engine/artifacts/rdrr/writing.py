@@ -10,7 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 
 from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.manifest import Entry, Kind, ListedFile, Manifest, Span
+from doppler_engine.artifacts.manifest import FileSpan, Kind, ListedFile, Manifest, TensorEntry
 from doppler_engine.artifacts.rdrr.document import SEAL, VERSION, Json, layout_hash, seal_of
 from doppler_engine.artifacts.roles import group_of, role_of
 
@@ -27,12 +27,12 @@ def shard_name(index: int) -> str:
     return f"shard_{index:05}.bin"
 
 
-def spans_of(start: int, size: int, shard_bytes: int) -> tuple[Span, ...]:
+def spans_of(start: int, size: int, shard_bytes: int) -> tuple[FileSpan, ...]:
     """Where those bytes lie when all tensors are laid end to end and cut into shards."""
     spans = []
     while size:
         index, offset = divmod(start, shard_bytes)
-        spans.append(Span(shard_name(index), offset, taken := min(size, shard_bytes - offset)))
+        spans.append(FileSpan(shard_name(index), offset, taken := min(size, shard_bytes - offset)))
         start, size = start + taken, size - taken
     return tuple(spans)
 
@@ -93,7 +93,7 @@ def _file(file: ListedFile) -> Json:
     return {"path": file.name, "size": file.size, "hash": file.digest, "hashAlgorithm": file.algorithm}
 
 
-def _tensor(name: str, entry: Entry, indices: Mapping[str, int], kind: Kind) -> Json:
+def _tensor(name: str, entry: TensorEntry, indices: Mapping[str, int], kind: Kind) -> Json:
     spans = [{"shardIndex": indices[file], "offset": offset, "size": size} for file, offset, size in entry.spans]
     place = {"spans": spans} if len(spans) > 1 else {"shard": spans[0]["shardIndex"], "offset": spans[0]["offset"]}
     has_layout = len(entry.shape) == 2 and entry.dtype.lower() in BLOCKS

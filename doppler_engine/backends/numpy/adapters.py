@@ -14,8 +14,8 @@ from doppler_engine.graph.adaptation import Adaptation
 
 
 class HeldAdaptation:
-    def __init__(self, adaptation: Adaptation, products: Sequence[ops.Product], kernels: KernelSet[Any]) -> None:
-        self.updates: dict[ops.Product, list[tuple[slice, Update]]] = {op: [] for op in products}
+    def __init__(self, adaptation: Adaptation, products: Sequence[ops.MatMul], kernels: KernelSet[Any]) -> None:
+        self.updates: dict[ops.MatMul, list[tuple[slice, Update]]] = {op: [] for op in products}
         self.bytes = 0
         for op in products:
             for part, stop in zip(op.stacks[0], accumulate(part.outputs for part in op.stacks[0]), strict=True):
@@ -31,7 +31,7 @@ class AdaptedTokens:
         self._held, self._step = held, step
         self._tokens = tokens if len(tokens) < len(step.positions) else slice(None)
 
-    def add_updates(self, op: ops.Product, x: Floats, y: Floats) -> None:
+    def add_updates(self, op: ops.MatMul, x: Floats, y: Floats) -> None:
         own = self._tokens
         for outputs, update in self._held.updates[op]:
             y[own, outputs] += update(x[own], self._step.positions[own], self._step.token_class)

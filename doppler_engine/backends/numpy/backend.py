@@ -24,19 +24,19 @@ from doppler_engine.backends.interface import (
     Trainer,
 )
 from doppler_engine.backends.numpy.adapters import HeldAdaptation
-from doppler_engine.backends.numpy.blas.kernel_set import BlasKernelSet
+from doppler_engine.backends.numpy.blas.kernel_set import NumpyKernelSet
 from doppler_engine.backends.numpy.frame import Frame
 from doppler_engine.backends.numpy.kernel_set import KernelSet
-from doppler_engine.backends.numpy.merger import NumpyMerger
+from doppler_engine.backends.numpy.merger import CpuMerger
 from doppler_engine.backends.numpy.needs import check_plan_fits, check_trainer_fits
 from doppler_engine.backends.numpy.program import Program
-from doppler_engine.backends.numpy.readout import Readout
-from doppler_engine.backends.numpy.relaxation import NumpyRelaxation
-from doppler_engine.backends.numpy.training.trainer import NumpyTrainer
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.readout import CpuReadout
+from doppler_engine.backends.numpy.relaxation import CpuRelaxation
+from doppler_engine.backends.numpy.training.trainer import CpuTrainer
+from doppler_engine.backends.numpy.workers import ThreadPool
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
 from doppler_engine.backends.training import TrainingCapacity
-from doppler_engine.config.views import CompiledKernels, NumpyKernels
+from doppler_engine.config.views import CompiledKernelsConfig, NumpyKernelsConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
@@ -44,35 +44,35 @@ from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lifetimes import assign_buffers
 
 
-class NumpyBackend(Backend):
-    def __init__(self, threads: int, kernels: NumpyKernels | CompiledKernels) -> None:
-        self.workers = Workers(threads)
+class CpuBackend(Backend):
+    def __init__(self, threads: int, kernels: NumpyKernelsConfig | CompiledKernelsConfig) -> None:
+        self.workers = ThreadPool(threads)
         self.kernels: KernelSet[Any]
         if kernels.name == "compiled":
-            from doppler_engine.backends.numpy.compiled.kernel_set import CompiledKernelSet  # it needs LLVM
+            from doppler_engine.backends.numpy.compiled.kernel_set import LlvmKernelSet  # it needs LLVM
 
-            self.kernels = CompiledKernelSet(self.workers, kernels)
+            self.kernels = LlvmKernelSet(self.workers, kernels)
         else:
-            self.kernels = BlasKernelSet(self.workers, kernels)
+            self.kernels = NumpyKernelSet(self.workers, kernels)
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         check_plan_fits(graph, capacity, self.kernels)
         with memory_errors("the weights and the cache"):
-            return NumpyPlan(self, graph, capacity)
+            return CpuPlan(self, graph, capacity)
 
-    def merger(self, seating: Seating, capacity: Capacity) -> NumpyMerger:
-        return NumpyMerger(seating, capacity, self.workers)
+    def merger(self, seating: Seating, capacity: Capacity) -> CpuMerger:
+        return CpuMerger(seating, capacity, self.workers)
 
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
-        assert isinstance(self.kernels, BlasKernelSet)
+        assert isinstance(self.kernels, NumpyKernelSet)
         check_trainer_fits(graph, capacity, self.kernels)
         with memory_errors("the weights and the optimiser"):
-            trainer = NumpyTrainer(graph, capacity, self.kernels, self.device_info())
+            trainer = CpuTrainer(graph, capacity, self.kernels, self.device_info())
         trainer.kernel_digests = source_digests("blas", "training")
         return trainer
 
     def relaxation(self, spec: RelaxationSpec) -> Relaxation:
-        return NumpyRelaxation(spec, self.workers, self.device_info(), source_digests())
+        return CpuRelaxation(spec, self.workers, self.device_info(), source_digests())
 
     def device_info(self) -> DeviceInfo:
         return DeviceInfo(_processor_name(), self.kernels.libraries)
@@ -82,16 +82,16 @@ class NumpyBackend(Backend):
         self.workers.close()
 
 
-class NumpyPlan(Plan):
+class CpuPlan(Plan):
     max_in_flight = 1
 
-    def __init__(self, backend: NumpyBackend, graph: Graph, capacity: Capacity) -> None:
+    def __init__(self, backend: CpuBackend, graph: Graph, capacity: Capacity) -> None:
         self._backend = backend
         self._graph = graph
         self._capacity = capacity
         self._buffers = assign_buffers(graph.ops, graph.logits)
         self._program = Program(graph, capacity, backend.kernels)
-        self._readout = Readout(capacity, backend.workers)
+        self._readout = CpuReadout(capacity, backend.workers)
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
         self.device, self.kernel_digests = backend.device_info(), source_digests(backend.kernels.folder)
@@ -129,7 +129,7 @@ class NumpyPlan(Plan):
         return self._draws.pop(0)
 
     def hold(self, adaptations: Sequence[Adaptation]) -> None:
-        products, kernels, held = self._graph.each(ops.Product), self._backend.kernels, self._program.adaptations
+        products, kernels, held = self._graph.each(ops.MatMul), self._backend.kernels, self._program.adaptations
         with memory_errors("the adapters"), self._backend.workers.single_threaded_blas():
             self._program.adaptations = {
                 each.digest: held.get(each.digest) or HeldAdaptation(each, products, kernels) for each in adaptations

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import CACHE_BITS, CacheFormat, Capacity, Tier
 from doppler_engine.backends.host_memory import untouched_zeros
-from doppler_engine.graph.parts import Cache
+from doppler_engine.graph.parts import KvCache
 
 F16_OVERFLOW = 65520
 
@@ -66,7 +66,7 @@ Half = _Floats | _Codes
 
 
 class Store:
-    def __init__(self, cache: Cache, tier: Tier, capacity: Capacity) -> None:
+    def __init__(self, cache: KvCache, tier: Tier, capacity: Capacity) -> None:
         self.tier = tier
         self.pool = capacity.pools.index(tier.window)
         self._page_size = capacity.page_size

@@ -12,10 +12,10 @@ from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.numpy.cache import Store
 from doppler_engine.backends.numpy.frame import Compute, Frame
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.workers import ThreadPool
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import Axis
-from doppler_engine.graph.training_ops import Project
+from doppler_engine.graph.training_ops import LoraMatMul
 
 Tensors = tuple[Tensor, ...]
 # An adapter's b @ a @ x, for tokens at some positions.
@@ -35,7 +35,7 @@ class KernelSet(ABC, Generic[M]):
     folder: str  # of its source
     libraries: str  # those that do its arithmetic
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: ThreadPool) -> None:
         self.workers = workers
         self.loaded: dict[Tensors, M] = {}
 
@@ -79,10 +79,10 @@ class KernelSet(ABC, Generic[M]):
     def gate(self, op: ops.Gate) -> Compute: ...
 
     @abstractmethod
-    def rotate_and_store(self, op: ops.RotateAndStore, hot: Store) -> Compute: ...
+    def rotate_and_store(self, op: ops.RopeAndCache, hot: Store) -> Compute: ...
 
     @abstractmethod
-    def attend(self, op: ops.Attend, stores: list[Store]) -> Compute:
+    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
         """Without the op's gate."""
 
 
@@ -92,8 +92,8 @@ def weight_stacks(program: Iterable[ops.Op]) -> list[Tensors]:
     for op in program:
         if isinstance(op, ops.Embed):
             stacks.append((op.table,))
-        elif isinstance(op, ops.Product | Project):
-            own = op.stacks if isinstance(op, ops.Product) else (op.stack,)
+        elif isinstance(op, ops.MatMul | LoraMatMul):
+            own = op.stacks if isinstance(op, ops.MatMul) else (op.stack,)
             stacks += [tuple(part.weight for part in stack) for stack in own]
     return sorted(dict.fromkeys(stacks), key=weight_count, reverse=True)
 

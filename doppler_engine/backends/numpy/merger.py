@@ -8,15 +8,15 @@ from doppler_engine.arrays import Floats
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.interface import Merger
 from doppler_engine.backends.merging import Merge
-from doppler_engine.backends.numpy.readout import Readout
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.readout import CpuReadout
+from doppler_engine.backends.numpy.workers import ThreadPool
 from doppler_engine.backends.step import Draws, Step
 
 
-class NumpyMerger(Merger):
-    def __init__(self, seating: Seating, capacity: Capacity, workers: Workers) -> None:
+class CpuMerger(Merger):
+    def __init__(self, seating: Seating, capacity: Capacity, workers: ThreadPool) -> None:
         self._vocabulary = seating.vocabulary
-        self._readout = Readout(capacity, workers)
+        self._readout = CpuReadout(capacity, workers)
         self._rows: dict[int, Floats] = {}
         self.kernel_digests, self.device_bytes = {}, 0
 

@@ -61,7 +61,7 @@ class Program:
                 return lambda frame: rows_at(frame.step.positions if op.by_position else frame.token_ids) * op.scale
             case ops.Normalize():
                 return kernels.normalize(op)
-            case ops.Product():
+            case ops.MatMul():
                 stacks = [tuple(part.weight for part in stack) for stack in op.stacks]
                 self._share_read |= dict.fromkeys(stacks, op.out.depth / len(stacks))
                 matrices, bias = [kernels.matrix(stack) for stack in stacks], stacked_bias(op.stacks)
@@ -76,11 +76,11 @@ class Program:
                 return lambda frame: frame[op.residual] + (frame[op.x] if op.scale == 1 else frame[op.x] * op.scale)
             case ops.SelectOutputs():
                 return lambda frame: frame[op.x][frame.step.outputs]
-            case ops.RotateAndStore():
+            case ops.RopeAndCache():
                 return partial(self._rotate_and_store, op, kernels.rotate_and_store(op, self._stores[op.cache][-1]))
-            case ops.Attend():
+            case ops.Attention():
                 return partial(self._attend, op, kernels.attend(op, self._stores[op.cache]))
-            case ops.Route():
+            case ops.TopKRouter():
                 return lambda frame: self._note(
                     op, frame, rowwise.route(frame[op.logits], op.out.width // 2, op.normalize)
                 )
@@ -109,14 +109,14 @@ class Program:
         return out
 
     def _experts(
-        self, op: ops.Product, choices: Value, matrices: list[Any], bias: Floats | None, frame: Frame
+        self, op: ops.MatMul, choices: Value, matrices: list[Any], bias: Floats | None, frame: Frame
     ) -> Floats:
         chosen = frame[choices][:, : op.out.depth].astype(np.int64).ravel()
         y = self._kernels.times_experts(matrices, chosen, frame[op.x])
         return y if bias is None else y + bias[chosen]
 
     def _product(
-        self, op: ops.Product, times: Callable[[Floats, Frame], Floats], bias: Floats | None, frame: Frame
+        self, op: ops.MatMul, times: Callable[[Floats, Frame], Floats], bias: Floats | None, frame: Frame
     ) -> Floats:
         y = times(x := frame[op.x], frame)
         if frame.step.adaptations:
@@ -124,14 +124,14 @@ class Program:
                 tokens.add_updates(op, x, y)
         return y if bias is None else y + bias
 
-    def _rotate_and_store(self, op: ops.RotateAndStore, into_hot_tier: Compute, frame: Frame) -> Floats:
+    def _rotate_and_store(self, op: ops.RopeAndCache, into_hot_tier: Compute, frame: Frame) -> Floats:
         out = into_hot_tier(frame)
         *colder, hot = self._stores[op.cache]
         for cold in colder:
             copy_to_cold(cold, hot, frame.cache_slots)
         return out
 
-    def _attend(self, op: ops.Attend, attend: Compute, frame: Frame) -> Floats:
+    def _attend(self, op: ops.Attention, attend: Compute, frame: Frame) -> Floats:
         return rowwise.times_sigmoid(attend(frame), frame[op.gate]) if op.gate else attend(frame)
 
     def _convolve(self, op: ops.Convolve, taps: Floats, bias: Floats | None, frame: Frame) -> Floats:

@@ -5,12 +5,12 @@ import numpy as np
 from doppler_engine.arrays import Floats
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.numpy.sampling import SequenceSampler, log_softmax, most_likely
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.workers import ThreadPool
 from doppler_engine.backends.step import Draws, Step
 
 
-class Readout:
-    def __init__(self, capacity: Capacity, workers: Workers) -> None:
+class CpuReadout:
+    def __init__(self, capacity: Capacity, workers: ThreadPool) -> None:
         self._capacity = capacity
         self._workers = workers
         self._samplers: dict[int, SequenceSampler] = {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from doppler_engine.arrays import Floats
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.workers import ThreadPool
 from doppler_engine.backends.step import NOWHERE, Step
 from doppler_engine.graph.ops import UNIT_LENGTH_EPS
 
@@ -41,7 +41,7 @@ def convolve(x: Floats, taps: Floats, states: Floats, step: Step) -> Floats:
     return out
 
 
-def delta_scan(x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step, workers: Workers) -> Floats:
+def delta_scan(x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step, workers: ThreadPool) -> Floats:
     _, heads, key_dim, value_dim = states.shape
     values = x[:, -heads * value_dim :].reshape(len(x), heads, 1, value_dim)
     both = x[:, : -heads * value_dim].reshape(len(x), 2, -1, 1, key_dim)

@@ -18,17 +18,17 @@ from doppler_engine.backends.energy import (
 from doppler_engine.backends.interface import DeviceInfo
 from doppler_engine.backends.numpy.energies import L2Energy, QuintelEnergy
 from doppler_engine.backends.numpy.fixed_order import divided, group_sums, inverse_root, strided_sum
-from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.config.energy_views import Adam
+from doppler_engine.backends.numpy.workers import ThreadPool
+from doppler_engine.config.energy_views import AdamConfig
 
 # What one thread takes at a time. It is whole workgroups, so it has no bearing on a sum's bits.
 _BAND_CELLS = 128 * GROUP_CELLS
 
 
-class NumpyRelaxation(Relaxation):
+class CpuRelaxation(Relaxation):
     device_bytes = None
 
-    def __init__(self, spec: RelaxationSpec, workers: Workers, device: DeviceInfo, digests: dict[str, str]) -> None:
+    def __init__(self, spec: RelaxationSpec, workers: ThreadPool, device: DeviceInfo, digests: dict[str, str]) -> None:
         self._spec, self._workers = spec, workers
         self._energy = L2Energy(spec.energy) if isinstance(spec.energy, L2) else QuintelEnergy(spec.energy)
         self._bands = [slice(first, first + _BAND_CELLS) for first in range(0, spec.energy.cells, _BAND_CELLS)]
@@ -110,7 +110,7 @@ class NumpyRelaxation(Relaxation):
 class _Moments:
     """Adam's running means of the gradient and of its square."""
 
-    def __init__(self, adam: Adam, cells: int) -> None:
+    def __init__(self, adam: AdamConfig, cells: int) -> None:
         self._eps = np.float32(adam.eps)
         self._rates = np.array([[1 - adam.beta1], [1 - adam.beta2]], np.float32)
         self._moments = np.zeros((2, cells), np.float32)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.graph.parts import Rotation
+from doppler_engine.graph.parts import RopeTable
 
 
 class Turns:
@@ -11,9 +11,9 @@ class Turns:
 
     def __init__(self, positions: Ints) -> None:
         self._positions = positions
-        self._factors: dict[Rotation, tuple[Floats, Floats, Ints]] = {}
+        self._factors: dict[RopeTable, tuple[Floats, Floats, Ints]] = {}
 
-    def turned(self, heads: Floats, rotation: Rotation, tokens: slice, *, backwards: bool) -> Floats:
+    def turned(self, heads: Floats, rotation: RopeTable, tokens: slice, *, backwards: bool) -> Floats:
         """`heads` is [token, head, element], for those of the tokens."""
         if rotation not in self._factors:
             self._factors[rotation] = self._look_up(rotation, heads.shape[2])
@@ -23,7 +23,7 @@ class Turns:
         out += heads * own[tokens]
         return out
 
-    def _look_up(self, rotation: Rotation, width: int) -> tuple[Floats, Floats, Ints]:
+    def _look_up(self, rotation: RopeTable, width: int) -> tuple[Floats, Floats, Ints]:
         """What multiplies each element and its partner, and that partner."""
         first, second = rotation.pair_order(width)[: 2 * rotation.pairs].reshape(-1, 2).T
         cos, sin = rotation.table[self._positions, None].transpose(3, 0, 1, 2)

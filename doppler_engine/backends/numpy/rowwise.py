@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats
-from doppler_engine.graph.parts import ClampedSwiGlu, Norm, Plain, Squash
+from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm, SoftCap
 
 # GELU's tanh approximation is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -35,19 +35,19 @@ def soft_cap(x: Floats, cap: float) -> Floats:
     return np.asarray(np.tanh(x / cap) * cap)
 
 
-def activate(x: Floats, function: Plain | Squash) -> Floats:
+def activate(x: Floats, function: Activation | SoftCap) -> Floats:
     if function.name == "squash":
         return soft_cap(x * function.scale, function.cap) if function.cap else x * function.scale
     return times_sigmoid(x, x if function.name == "silu" else x * (GELU_LINEAR + GELU_CUBIC * x * x))
 
 
-def activation_slope(x: Floats, function: Plain) -> Floats:
+def activation_slope(x: Floats, function: Activation) -> Floats:
     linear, cubic = (1, 0) if function.name == "silu" else (GELU_LINEAR, GELU_CUBIC * x * x)
     sigmoid = times_sigmoid(1, x * (linear + cubic))
     return np.asarray(sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic)))
 
 
-def gate(x: Floats, function: Plain | ClampedSwiGlu) -> Floats:
+def gate(x: Floats, function: Activation | ClampedSwiGlu) -> Floats:
     half = x.shape[1] // 2
     if function.name != "clamped_swiglu":
         return activate(x[:, :half], function) * x[:, half:]

@@ -28,7 +28,7 @@ def blas_build() -> str:
     return ", ".join(sorted({build.strip() for build in builds})) or "the system's BLAS"
 
 
-class Workers:
+class ThreadPool:
     """A decode step forks and joins over a hundred times, so this is kept lighter than a pool of futures."""
 
     def __init__(self, threads: int) -> None:

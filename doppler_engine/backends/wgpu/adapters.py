@@ -13,7 +13,7 @@ _KINDS = {"DiscreteGPU": "discrete GPU", "IntegratedGPU": "integrated GPU", "Unk
 
 
 @dataclass(frozen=True)
-class Adapter:
+class GpuAdapter:
     name: str
     kind: str
     driver: str
@@ -47,7 +47,7 @@ def _handles() -> list[Any]:
 
 
 @cache
-def list_adapters() -> tuple[Adapter, ...]:
+def list_adapters() -> tuple[GpuAdapter, ...]:
     """Best first. Cards of one model are told apart by a number after the name."""
 
     def rank(handle: Any) -> tuple[bool, bool, int]:
@@ -64,5 +64,5 @@ def list_adapters() -> tuple[Adapter, ...]:
         names.append(name := f"{info['device']} via {info['backend_type']}")
         numbered = name if names.count(name) == 1 else f"{name} #{names.count(name)}"
         kind = _KINDS.get(info["adapter_type"], "GPU")
-        adapters.append(Adapter(numbered, kind, info["description"], frozenset(handle.features), handle))
+        adapters.append(GpuAdapter(numbered, kind, info["description"], frozenset(handle.features), handle))
     return tuple(adapters)

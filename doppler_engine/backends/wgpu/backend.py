@@ -14,18 +14,18 @@ from doppler_engine.backends.interface import Backend, Observations, Plan, Saved
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.backends.wgpu import migration
-from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.wgpu.device import TIMESTAMPS, gpu_errors
 from doppler_engine.backends.wgpu.lowering.context import StepContext, ledger_buffer, tier_buffer
 from doppler_engine.backends.wgpu.lowering.lower import lower
-from doppler_engine.backends.wgpu.merger import DeviceLogits, WgpuMerger
+from doppler_engine.backends.wgpu.merger import DeviceLogits, GpuMerger
 from doppler_engine.backends.wgpu.program import Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.programs import Gpu, Programs
-from doppler_engine.backends.wgpu.readout import Scoring
-from doppler_engine.backends.wgpu.relaxation import WgpuRelaxation
-from doppler_engine.backends.wgpu.sampling import Sampling
+from doppler_engine.backends.wgpu.readout import ScoringReadout
+from doppler_engine.backends.wgpu.relaxation import GpuRelaxation
+from doppler_engine.backends.wgpu.sampling import SamplingReadout
 from doppler_engine.backends.wgpu.step_queue import StepQueue
-from doppler_engine.backends.wgpu.training.trainer import WgpuTrainer
+from doppler_engine.backends.wgpu.training.trainer import GpuTrainer
 from doppler_engine.config import views
 from doppler_engine.errors import refuse
 from doppler_engine.graph.adaptation import Adaptation
@@ -35,33 +35,35 @@ from doppler_engine.graph.graph import Graph
 _REMEMBERED_SHAPES = 256
 
 
-class WgpuBackend(Backend):
-    def __init__(self, adapter: Adapter, settings: views.WgpuBackend, kernels: views.WgslKernels) -> None:
+class GpuBackend(Backend):
+    def __init__(
+        self, adapter: GpuAdapter, settings: views.WgpuBackendConfig, kernels: views.WgslKernelsConfig
+    ) -> None:
         self.gpu = Gpu(adapter, settings, kernels)
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
-        return WgpuPlan(self.gpu, graph, capacity, run_ahead)
+        return GpuPlan(self.gpu, graph, capacity, run_ahead)
 
-    def merger(self, seating: Seating, capacity: Capacity) -> WgpuMerger:
-        return WgpuMerger(seating, capacity, self.gpu)
+    def merger(self, seating: Seating, capacity: Capacity) -> GpuMerger:
+        return GpuMerger(seating, capacity, self.gpu)
 
-    def adopt(self, kernels: views.Kernels | None) -> bool:
-        if not isinstance(kernels, views.WgslKernels) or kernels.requires != self.gpu.kernels.requires:
+    def adopt(self, kernels: views.KernelsConfig | None) -> bool:
+        if not isinstance(kernels, views.WgslKernelsConfig) or kernels.requires != self.gpu.kernels.requires:
             return False
         self.gpu.kernels = kernels
         return True
 
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
-        return WgpuTrainer(self.gpu, graph, capacity)
+        return GpuTrainer(self.gpu, graph, capacity)
 
     def relaxation(self, spec: RelaxationSpec) -> Relaxation:
-        return WgpuRelaxation(self.gpu, spec)
+        return GpuRelaxation(self.gpu, spec)
 
     def close(self) -> None:
         self.gpu.close()
 
 
-class WgpuPlan(Plan):
+class GpuPlan(Plan):
     """Steps with adapters run on programs of their own, over the same buffers, so the others pay nothing."""
 
     def __init__(self, gpu: Gpu, graph: Graph, capacity: Capacity, run_ahead: int) -> None:
@@ -69,9 +71,9 @@ class WgpuPlan(Plan):
         self._device = gpu.device
         self._vocabulary = graph.logits.width
         self._readout = (
-            Scoring(self._vocabulary, capacity)
+            ScoringReadout(self._vocabulary, capacity)
             if capacity.scoring
-            else Sampling(self._vocabulary, capacity, gpu.kernels.sampling_slice)
+            else SamplingReadout(self._vocabulary, capacity, gpu.kernels.sampling_slice)
         )
         self._is_traced = capacity.traced
         if capacity.traced and TIMESTAMPS not in self._device.adapter.features:

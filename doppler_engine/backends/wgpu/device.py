@@ -12,7 +12,7 @@ import wgpu
 
 from doppler_engine.arrays import round_up
 from doppler_engine.artifacts.tensor import PIECE_BYTES
-from doppler_engine.backends.wgpu.adapters import BUFFER_UNIT, Adapter
+from doppler_engine.backends.wgpu.adapters import BUFFER_UNIT, GpuAdapter
 from doppler_engine.backends.wgpu.program import BufferSpec
 from doppler_engine.backends.wgpu.shaders import Shader
 from doppler_engine.errors import RunError
@@ -33,7 +33,7 @@ def gpu_errors(doing: str) -> Iterator[None]:
 
 
 class Device:
-    def __init__(self, adapter: Adapter, features: frozenset[str]) -> None:
+    def __init__(self, adapter: GpuAdapter, features: frozenset[str]) -> None:
         self.adapter = adapter
         # Asked for up front, so that a traced run can share the weights of the runs before it.
         features |= adapter.features & {TIMESTAMPS}
@@ -129,5 +129,5 @@ class Device:
 
 
 @cache
-def open_device(adapter: Adapter, features: frozenset[str]) -> Device:
+def open_device(adapter: GpuAdapter, features: frozenset[str]) -> Device:
     return Device(adapter, features)

@@ -14,7 +14,7 @@ from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.wgpu.device import gpu_errors
 from doppler_engine.backends.wgpu.program import Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.wgpu.programs import Gpu, Programs
-from doppler_engine.backends.wgpu.sampling import Sampling
+from doppler_engine.backends.wgpu.sampling import SamplingReadout
 from doppler_engine.backends.wgpu.shaders import specialise
 from doppler_engine.backends.wgpu.step_layout import StepLayout
 
@@ -30,12 +30,12 @@ class DeviceLogits(NamedTuple):
     vocabulary: int
 
 
-class WgpuMerger(Merger):
+class GpuMerger(Merger):
     def __init__(self, seating: Seating, capacity: Capacity, gpu: Gpu) -> None:
         self._device = gpu.device.handle
         self._seat_bytes = 4 * padded(seating.widest)
         self._layout = StepLayout("generated", capacity, gpu.kernels)
-        self._sampling = Sampling(seating.vocabulary, capacity, gpu.kernels.sampling_slice)
+        self._sampling = SamplingReadout(seating.vocabulary, capacity, gpu.kernels.sampling_slice)
         sizes = {
             "merges": capacity.sequences * _MERGE.itemsize,
             "terms": seating.seats * _TERM.itemsize,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.host_memory import refuse_excess
 from doppler_engine.backends.interface import DeviceInfo, Memory
-from doppler_engine.backends.wgpu.adapters import Adapter
+from doppler_engine.backends.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.wgpu.device import gpu_errors, open_device
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape
 from doppler_engine.backends.wgpu.shaders import Shader
@@ -26,7 +26,9 @@ _HEAD_STARTS = (24, 96)
 class Gpu:
     """A device within the config's limits, and the weights that all programs on it share."""
 
-    def __init__(self, adapter: Adapter, settings: views.WgpuBackend, kernels: views.WgslKernels) -> None:
+    def __init__(
+        self, adapter: GpuAdapter, settings: views.WgpuBackendConfig, kernels: views.WgslKernelsConfig
+    ) -> None:
         self.settings = settings
         self.kernels = kernels
         self.device = open_device(adapter, frozenset(kernels.requires))

@@ -16,7 +16,7 @@ from doppler_engine.backends.wgpu.step_layout import StepLayout
 Upload = tuple[BufferSpec, int, NDArray[Any]]
 
 
-class Readout(ABC):
+class GpuReadout(ABC):
     def __init__(self, vocabulary: int, capacity: Capacity) -> None:
         self._vocabulary = vocabulary
         self._outputs = max(map(capacity.outputs, capacity.token_classes))
@@ -46,7 +46,7 @@ class Readout(ABC):
         return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)
 
 
-class Scoring(Readout):
+class ScoringReadout(GpuReadout):
     def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
         sizes = {"vocabulary": self._vocabulary, "stride": padded(self._vocabulary), "top_logprobs": self._top_logprobs}
         buffers = {"batch": layout.buffer, "logits": logits, "reports": self.reports}

@@ -30,7 +30,7 @@ _NO_TOKENS = StepShape(0, 0, 0, 0, 0, is_random=False, has_top_k=False, has_top_
 _Program = Literal["step", "row sums"]
 
 
-class WgpuRelaxation(Relaxation):
+class GpuRelaxation(Relaxation):
     def __init__(self, gpu: Gpu, spec: RelaxationSpec) -> None:
         self._spec, self._device = spec, gpu.device
         self._buffers = _buffers(spec)

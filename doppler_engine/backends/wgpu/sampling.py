@@ -11,7 +11,7 @@ from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
 from doppler_engine.backends.step import Step
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
-from doppler_engine.backends.wgpu.readout import Readout, Upload
+from doppler_engine.backends.wgpu.readout import GpuReadout, Upload
 from doppler_engine.backends.wgpu.shaders import specialise
 from doppler_engine.backends.wgpu.step_layout import StepLayout
 
@@ -23,7 +23,7 @@ _SAMPLER = struct.Struct("<2I2fIf2I3f")
 _SMALLEST_TOP_P = 1e-30  # a smaller one would reach the device as 0, which means off
 
 
-class Sampling(Readout):
+class SamplingReadout(GpuReadout):
     def __init__(self, vocabulary: int, capacity: Capacity, slice_length: int) -> None:
         super().__init__(vocabulary, capacity)
         self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))

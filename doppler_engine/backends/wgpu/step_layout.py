@@ -9,7 +9,7 @@ from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.step import NOWHERE, Step
 from doppler_engine.backends.training import Batch
 from doppler_engine.backends.wgpu.program import working_buffer
-from doppler_engine.config.views import WgslKernels
+from doppler_engine.config.views import WgslKernelsConfig
 
 _LEAST_ROWS = 128
 
@@ -54,7 +54,7 @@ class TrainingLayout(BatchStruct):
 
 
 class StepLayout(BatchStruct):
-    def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels) -> None:
+    def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
         self._capacity = capacity
         self._split_keys = kernels.decode_attention.keys
         self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from doppler_engine.config.network_shape import levels, links, voting_nodes
-from doppler_engine.config.network_views import Network, Node
+from doppler_engine.config.network_views import GraphConfig, NodeConfig
 
 _WIDTH, _HEIGHT = 150, 46
 _COLUMN, _ROW = 220, 72
@@ -14,7 +14,7 @@ _MARGIN = 4
 
 
 class Box(NamedTuple):
-    node: Node
+    node: NodeConfig
     x: float
     y: float
     votes: bool
@@ -28,7 +28,7 @@ class Arrow(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagram:
-    network: Network
+    network: GraphConfig
     boxes: list[Box]
     arrows: list[Arrow]
     width: int
@@ -36,7 +36,7 @@ class Diagram:
     box_size = _WIDTH, _HEIGHT
 
 
-def diagram(network: Network, idle: Collection[str]) -> Diagram:
+def diagram(network: GraphConfig, idle: Collection[str]) -> Diagram:
     """An edge that skips a level passes under all boxes, where none can hide it."""
     level_of, voters = levels(network), voting_nodes(network)
     columns = [

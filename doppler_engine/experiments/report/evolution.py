@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from doppler_engine.config.network_shape import levels
-from doppler_engine.config.network_views import Network
-from doppler_engine.config.tree import to_view
+from doppler_engine.config.network_views import GraphConfig
+from doppler_engine.config.tree import from_tree
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.diagram import diagram
 from doppler_engine.experiments.report.plots import Plot, curve_plot
@@ -29,9 +29,9 @@ def evolution(run: StoredRun) -> dict[str, Any]:
         mean = [(number, fmean(member[column] for member in members)) for number, members in scored.items()]
         return curve_plot(name, "generation", {"best": best, "mean": mean})
 
-    different: dict[Network, Individual] = {}
+    different: dict[GraphConfig, Individual] = {}
     for line in lines:
-        different.setdefault(to_view(Network, line.network), line)
+        different.setdefault(from_tree(GraphConfig, line.network), line)
     born = [sum(line.born == number for line in different.values()) for number in range(len(generations))]
     ranked = sorted(
         (pair for pair in different.items() if pair[1].score is not None), key=lambda pair: -(pair[1].score or 0)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from doppler_engine.experiments.report.spread import grouped
-from doppler_engine.experiments.report.values import Row, is_number
+from doppler_engine.experiments.report.values import TableRow, is_number
 
 MOST_JOBS = 5000
 MOST_ERRORS = 50
@@ -12,7 +12,7 @@ MOST_ERRORS = 50
 
 @dataclass(frozen=True)
 class JobTable:
-    rows: Sequence[Row]
+    rows: Sequence[TableRow]
     total: int
     numeric_keys: set[str]
 
@@ -25,13 +25,13 @@ class Failures:
     total: int
 
 
-def job_table(keys: Sequence[str], rows: Sequence[Row]) -> JobTable:
+def job_table(keys: Sequence[str], rows: Sequence[TableRow]) -> JobTable:
     shown = rows[:MOST_JOBS]
     numeric = {key for key in keys if all(row.get(key) is None or is_number(row[key]) for row in shown)}
     return JobTable(shown, len(rows), numeric)
 
 
-def failures(rows: Sequence[Row]) -> Failures:
+def failures(rows: Sequence[TableRow]) -> Failures:
     groups = grouped((row for row in rows if row["status"] == "failed"), ["error"])
     errors = [(group[0]["error"] or "", [row["job"] for row in group]) for group in groups[:MOST_ERRORS]]
     return Failures(errors, len(groups))

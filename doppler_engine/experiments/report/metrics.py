@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from doppler_engine.config.schema import load_schema
-from doppler_engine.experiments.report.values import Row, is_number, number_text
+from doppler_engine.experiments.report.values import TableRow, is_number, number_text
 
 _LEADING = (
     "accuracy",
@@ -42,26 +42,26 @@ class Metric:
     def description(self) -> str:
         return str(load_schema("metrics.json")["properties"].get(self.name, {}).get("description", ""))
 
-    def value(self, row: Row) -> float | None:
+    def value(self, row: TableRow) -> float | None:
         if not is_number(value := row.get(self.name)):
             return None
         return value / 2**20 if self.name.endswith("_bytes") else value
 
-    def stderr(self, row: Row) -> float | None:
+    def stderr(self, row: TableRow) -> float | None:
         return row.get(f"{self.name}_stderr")
 
-    def text(self, row: Row) -> str:
+    def text(self, row: TableRow) -> str:
         return "" if (value := self.value(row)) is None else number_text(value)
 
-    def stderr_text(self, row: Row) -> str:
+    def stderr_text(self, row: TableRow) -> str:
         return "" if (stderr := self.stderr(row)) is None else f"± {number_text(stderr, 2)}"
 
 
-def has_errors(metrics: Iterable[Metric], rows: Sequence[Row]) -> bool:
+def has_errors(metrics: Iterable[Metric], rows: Sequence[TableRow]) -> bool:
     return any(metric.stderr(row) is not None for metric in metrics for row in rows)
 
 
-def metrics_of(rows: Iterable[Row], keys: Sequence[str] = ()) -> list[Metric]:
+def metrics_of(rows: Iterable[TableRow], keys: Sequence[str] = ()) -> list[Metric]:
     """Those that have a number in some row, quality first."""
     numeric = dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))
     names = [*(name for name in _LEADING if name in numeric), *(name for name in numeric if name not in _LEADING)]

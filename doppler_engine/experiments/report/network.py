@@ -13,7 +13,7 @@ MOST_TRACES = 20
 
 
 @dataclass
-class Tally:
+class NodeStats:
     """One node over all lines."""
 
     statuses: Counter[str] = field(default_factory=Counter)
@@ -36,7 +36,7 @@ class Tally:
 
 def network(run: StoredRun) -> dict[str, Any]:
     assert run.config.task.name == "network"
-    tallies = {node.id: Tally() for node in run.config.task.network.nodes}
+    tallies = {node.id: NodeStats() for node in run.config.task.network.nodes}
     traced: list[NetworkResult | NetworkScore] = []
     for line in run.results():
         assert isinstance(line, NetworkResult | NetworkScore)

@@ -13,7 +13,7 @@ from doppler_engine.experiments.report.plots import panels
 from doppler_engine.experiments.report.render import render
 from doppler_engine.experiments.report.samples import run_samples, sweep_samples
 from doppler_engine.experiments.report.sections import task_section
-from doppler_engine.experiments.report.values import Row
+from doppler_engine.experiments.report.values import TableRow
 
 
 def run_report(run: StoredRun) -> str:
@@ -45,7 +45,7 @@ def sweep_report(path: Path, keys: Sequence[str], rows: Sequence[Mapping[str, An
     )
 
 
-def _quality_and_cost(rows: Sequence[Row], keys: Sequence[str]) -> dict[str, Any]:
+def _quality_and_cost(rows: Sequence[TableRow], keys: Sequence[str]) -> dict[str, Any]:
     metrics = metrics_of(rows, keys)
     return {
         "quality": [metric for metric in metrics if metric.is_quality],

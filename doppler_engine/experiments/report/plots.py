@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from doppler_engine.experiments.report.axes import Axis, categorical_axis, key_axis, linear_axis, metric_axis
 from doppler_engine.experiments.report.metrics import Metric
 from doppler_engine.experiments.report.spread import SEED, Estimate, estimates, grouped
-from doppler_engine.experiments.report.values import Row, evenly, number_text, order, settings_text
+from doppler_engine.experiments.report.values import TableRow, evenly, number_text, order, settings_text
 
 MOST_SERIES = 8
 MOST_QUALITY_POINTS = 1000
@@ -53,7 +53,7 @@ class Plot:
 class Panel:
     """The plots against one key. They share an axis and a legend: a series for each combination of the other keys."""
 
-    def __init__(self, key: str, keys: Sequence[str], rows: Sequence[Row]) -> None:
+    def __init__(self, key: str, keys: Sequence[str], rows: Sequence[TableRow]) -> None:
         self.key = key
         self.others = [other for other in keys if other not in (key, SEED)]
         self.is_over_seeds = SEED in keys and key != SEED
@@ -109,7 +109,7 @@ class Panel:
             for colour, own in sorted(marks.items())
         ]
 
-    def _combination(self, row: Row) -> tuple[object, ...]:
+    def _combination(self, row: TableRow) -> tuple[object, ...]:
         return tuple(order(row.get(key)) for key in self.others)
 
     def _tip(self, point: Estimate) -> str:
@@ -118,7 +118,7 @@ class Panel:
         return f"{number_text(point.mean)}{error} ({source})\n{settings_text(point.setting, [self.key, *self.others])}"
 
 
-def panels(keys: Sequence[str], complete: Sequence[Row]) -> list[Panel]:
+def panels(keys: Sequence[str], complete: Sequence[TableRow]) -> list[Panel]:
     plotted = [key for key in keys if key != SEED] or keys
     return [Panel(key, keys, complete) for key in plotted] if complete else []
 

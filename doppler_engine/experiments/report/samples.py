@@ -11,7 +11,7 @@ from doppler_engine.errors import InputError
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.spread import SEED, grouped
 from doppler_engine.experiments.report.tokens import Shaded, shaded
-from doppler_engine.experiments.report.values import Row, evenly, number_text, settings_text
+from doppler_engine.experiments.report.values import TableRow, evenly, number_text, settings_text
 from doppler_engine.runtime.results import Result, Score, StructuredResult
 
 MOST_CARDS = 12
@@ -77,7 +77,7 @@ def run_samples(run: StoredRun) -> Samples:
     return Samples(comparisons, [note] if shown < total else [])
 
 
-def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[Row]) -> Samples:
+def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[TableRow]) -> Samples:
     """A comparison for each id and sample, across jobs. Those that most jobs have come first."""
     notes, jobs = [], []
     counts: Counter[_Identity] = Counter()
@@ -108,7 +108,7 @@ def _texts(run: StoredRun) -> Iterator[Text]:
     return (line for line in run.results() if isinstance(line, Text))
 
 
-def _compared_jobs(keys: Sequence[str], complete: Sequence[Row]) -> list[Row]:
+def _compared_jobs(keys: Sequence[str], complete: Sequence[TableRow]) -> list[TableRow]:
     """Every setting gets a place before any gets a second seed."""
     if len(complete) <= MOST_CARDS:
         return list(complete)

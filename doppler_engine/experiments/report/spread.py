@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 
 from doppler_engine.experiments.report.metrics import Metric
-from doppler_engine.experiments.report.values import Row, order
+from doppler_engine.experiments.report.values import TableRow, order
 
 SEED = "seed"
 
 
 @dataclass(frozen=True)
 class Estimate:
-    setting: Row
+    setting: TableRow
     mean: float
     error: float | None
     seeds: int
@@ -27,7 +27,7 @@ class Estimate:
         return self.mean + (self.error or 0)
 
 
-def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
+def grouped(rows: Iterable[TableRow], keys: Sequence[str]) -> list[list[TableRow]]:
     """The rows that agree on `keys`, in order of first appearance."""
     groups = defaultdict(list)
     for row in rows:
@@ -35,7 +35,7 @@ def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
     return list(groups.values())
 
 
-def estimates(settings: Iterable[Sequence[Row]], metric: Metric, over_seeds: bool) -> list[Estimate]:
+def estimates(settings: Iterable[Sequence[TableRow]], metric: Metric, over_seeds: bool) -> list[Estimate]:
     """The error is the standard deviation over seeds or, unless `over_seeds`, the job's own standard error."""
     found = []
     for rows in settings:

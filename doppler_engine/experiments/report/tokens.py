@@ -12,7 +12,7 @@ SHADE_BOUNDS = (0.1, 0.5, 1, 2, 4, 8)
 
 
 @dataclass(frozen=True)
-class Span:
+class TokenSpan:
     text: str
     logprob: float
     token_count: int
@@ -30,7 +30,7 @@ class Span:
 @dataclass(frozen=True)
 class Shaded:
     context: str
-    spans: list[Span]
+    spans: list[TokenSpan]
     left_out: int
 
 
@@ -42,9 +42,9 @@ def shaded(outcome: Result | Score) -> Shaded:
         # A token that ends inside a character has no text, so it shares the span of the one that completes it.
         pending.append(logprob)
         if text:
-            spans.append(Span(text, math.fsum(pending), len(pending)))
+            spans.append(TokenSpan(text, math.fsum(pending), len(pending)))
             pending = []
     if pending:
-        spans.append(Span("", math.fsum(pending), len(pending)))
+        spans.append(TokenSpan("", math.fsum(pending), len(pending)))
     context = "".join(text for text, logprob in tokens if logprob is None)
     return Shaded(context, spans, max(0, len(scored) - MOST_TOKENS))

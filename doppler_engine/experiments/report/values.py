@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard, TypeVar
 
-Row = Mapping[str, Any]
+TableRow = Mapping[str, Any]
 T = TypeVar("T")
 
 
@@ -29,7 +29,7 @@ def number_text(number: float, digits: int = 4) -> str:
     return f"{number:#.{digits}g}".rstrip(".") if number else "0"
 
 
-def settings_text(row: Row, keys: Sequence[str]) -> str:
+def settings_text(row: TableRow, keys: Sequence[str]) -> str:
     return ", ".join(f"{key}={head(value_text(row.get(key)), 120)}" for key in keys)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from doppler_engine.artifacts.adapters.sources import pinned_source
 from doppler_engine.artifacts.sources import is_hub_id, locate
-from doppler_engine.config.network_views import Expert, ExpertsTask
-from doppler_engine.config.root import Config, InferenceConfig, TrainConfig
-from doppler_engine.config.views import AdapterUse, Model, Output
+from doppler_engine.config.network_views import ExpertConfig, ExpertsConfig
+from doppler_engine.config.root import Config, InferenceConfig, TrainRoot
+from doppler_engine.config.views import AdapterConfig, ModelConfig, OutputConfig
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.draft_setup import draft_model
 
@@ -22,13 +22,13 @@ class Freezer:
         self._sources: dict[str, str] = {}
 
     def frozen(self, config: Config) -> Config:
-        frozen: dict[str, Any] = {"output": Output("auto")}
+        frozen: dict[str, Any] = {"output": OutputConfig("auto")}
         task: Any = config.task
         if getattr(task, "chat_date", None) == "auto":
             task = replace(task, chat_date=self._date)
-        if isinstance(task, ExpertsTask):
+        if isinstance(task, ExpertsConfig):
             task = replace(task, experts=tuple(map(self._expert, task.experts)))
-        if isinstance(config, InferenceConfig | TrainConfig):
+        if isinstance(config, InferenceConfig | TrainRoot):
             frozen["model"] = self._model(config.model)
         if isinstance(config, InferenceConfig):
             frozen["adapters"] = self._adapters(config.adapters)
@@ -37,15 +37,15 @@ class Freezer:
                 frozen["speculative"] = replace(speculative, draft=draft)
         return replace(config, task=task, **frozen)
 
-    def _expert(self, expert: Expert) -> Expert:
+    def _expert(self, expert: ExpertConfig) -> ExpertConfig:
         return replace(
             expert, model=expert.model and self._model(expert.model), adapters=self._adapters(expert.adapters)
         )
 
-    def _model(self, model: Model) -> Model:
+    def _model(self, model: ModelConfig) -> ModelConfig:
         return replace(model, revision=self._commit(model))
 
-    def _adapters(self, uses: tuple[AdapterUse, ...]) -> tuple[AdapterUse, ...]:
+    def _adapters(self, uses: tuple[AdapterConfig, ...]) -> tuple[AdapterConfig, ...]:
         return tuple(replace(use, source=self._pinned(use.source)) for use in uses)
 
     def _pinned(self, source: str) -> str:
@@ -55,7 +55,7 @@ class Freezer:
                 self._sources[source] = pinned_source(source)
         return self._sources[source]
 
-    def _commit(self, model: Model) -> str | None:
+    def _commit(self, model: ModelConfig) -> str | None:
         key = model.source, model.revision
         if is_hub_id(model.source) and key not in self._commits:
             self._commits[key] = model.revision

@@ -18,7 +18,7 @@ from hydra.core.utils import JobReturn, JobStatus, setup_globals
 from hydra.types import HydraContext, RunMode
 
 from doppler_engine.config.interpolate import escape
-from doppler_engine.config.sweep_views import Launcher, OptunaSweeper, SweepSettings
+from doppler_engine.config.sweep_views import LauncherConfig, OptunaSweeperConfig, SweepConfig
 from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import refuse
 
@@ -31,13 +31,13 @@ _EXTRAS = {
 }
 
 
-def require_plugins(settings: SweepSettings) -> None:
+def require_plugins(settings: SweepConfig) -> None:
     for group, name in (("launcher", settings.launcher.name), ("sweeper", settings.sweeper.name)):
         if name in _EXTRAS and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{_EXTRAS[name][1]}")):
             raise refuse(group, f"{name} needs an extra: install doppler-engine[{_EXTRAS[name][0]}]")
 
 
-def launch(settings: Launcher, scratch: Path, function: Callable[[Any], None], units: Sequence[str]) -> None:
+def launch(settings: LauncherConfig, scratch: Path, function: Callable[[Any], None], units: Sequence[str]) -> None:
     """Call `function` for each unit, with an object whose `unit` is its name."""
     if settings.name == "basic":
         # Hydra's is this loop, after composing its own config anew for each job.
@@ -54,7 +54,10 @@ def launch(settings: Launcher, scratch: Path, function: Callable[[Any], None], u
 
 
 def search(
-    settings: OptunaSweeper, scratch: Path, space: list[str], evaluate: Callable[[list[list[str]]], list[float | None]]
+    settings: OptunaSweeperConfig,
+    scratch: Path,
+    space: list[str],
+    evaluate: Callable[[list[list[str]]], list[float | None]],
 ) -> None:
     """Optuna proposes batches of values for the expressions in `space`. `evaluate` gives None for a failed trial."""
     import optuna
@@ -82,7 +85,7 @@ def search(
             raise
 
 
-def _launcher_overrides(settings: Launcher) -> list[str]:
+def _launcher_overrides(settings: LauncherConfig) -> list[str]:
     own = {
         key: value for key, value in to_tree(settings).items() if key not in ("name", "workers") and value is not None
     }

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from doppler_engine.artifacts.sources import checkpoint_key
-from doppler_engine.config.root import Config, InferenceConfig, TrainConfig
-from doppler_engine.config.views import Shard
+from doppler_engine.config.root import Config, InferenceConfig, TrainRoot
+from doppler_engine.config.views import ShardConfig
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.sweep import hydra_plugins
@@ -89,7 +89,7 @@ class JobRunner:
     def _units(self, job: Job) -> dict[str, Config]:
         if (count := self._sweep.settings.sweep.shards) == 1:
             return {str(job.number): job.config}
-        return {f"{job.number}-{index}": with_shard(job.config, Shard(index, count)) for index in range(count)}
+        return {f"{job.number}-{index}": with_shard(job.config, ShardConfig(index, count)) for index in range(count)}
 
     def _launch(self, units: list[str]) -> None:
         """If a worker dies, the launcher gives up on all. The units that were running fail, and the rest go on."""
@@ -150,4 +150,4 @@ def _disqualify(folder: Path, reasons: list[str]) -> None:
 
 
 def _weights_key(config: Config) -> tuple[object, ...]:
-    return checkpoint_key(config.model, config.seed) if isinstance(config, InferenceConfig | TrainConfig) else ()
+    return checkpoint_key(config.model, config.seed) if isinstance(config, InferenceConfig | TrainRoot) else ()

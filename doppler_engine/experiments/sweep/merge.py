@@ -7,7 +7,7 @@ from typing import Any
 
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.save import config_sha256, config_yaml
-from doppler_engine.config.views import Output, Shard
+from doppler_engine.config.views import OutputConfig, ShardConfig
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import compare, folder
 from doppler_engine.experiments.receipt import completed
@@ -15,7 +15,7 @@ from doppler_engine.runtime.diagnostics.expert_load import load_figures
 from doppler_engine.runtime.gating import compression_of
 from doppler_engine.runtime.meter import acceptance
 from doppler_engine.storage import write_json, write_text, writing
-from doppler_engine.tasks.figures import figures
+from doppler_engine.tasks.figures import quality_metrics
 
 _TOTALS = (
     "samples",
@@ -37,7 +37,7 @@ _SPEEDS = (
 )
 
 
-def with_shard(config: Config, shard: Shard | None) -> Config:
+def with_shard(config: Config, shard: ShardConfig | None) -> Config:
     task: Any = config.task
     return replace(config, task=replace(task, shard=shard))
 
@@ -58,7 +58,7 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
             raise RunError(
                 f"{first.path} and {shard.path} cannot be merged: {'; '.join(changes)}; delete the odd one and resume"
             )
-    config = replace(with_shard(first.config, None), output=Output(str(target)))
+    config = replace(with_shard(first.config, None), output=OutputConfig(str(target)))
     with writing(draft):
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
@@ -86,7 +86,7 @@ def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:
     measured = {name: [part[name] for part in parts if part[name] is not None] for name in _PEAKS + _SPEEDS}
     return {
         "format_version": folder.METRICS_VERSION,
-        **figures(folder.read_results(results)),
+        **quality_metrics(folder.read_results(results)),
         **(totals := {name: sum(part[name] for part in parts) for name in _TOTALS}),
         **acceptance(totals),
         **{name: sum(measured[name]) / len(measured[name]) if measured[name] else None for name in _SPEEDS},

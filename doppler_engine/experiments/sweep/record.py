@@ -8,9 +8,9 @@ from typing import Self
 
 from doppler_engine.config.load import stored_config
 from doppler_engine.config.root import Config
-from doppler_engine.config.sweep_space import Point, Space
-from doppler_engine.config.sweep_views import SweepSettings
-from doppler_engine.config.tree import to_tree, to_view
+from doppler_engine.config.sweep_space import Point, SweepSpace
+from doppler_engine.config.sweep_views import SweepConfig
+from doppler_engine.config.tree import from_tree, to_tree
 from doppler_engine.errors import InputError
 from doppler_engine.storage import read_stored, write_json, write_text, writing
 
@@ -29,8 +29,8 @@ class Job:
 @dataclass(frozen=True)
 class SweepRecord:
     path: Path
-    settings: SweepSettings
-    space: Space
+    settings: SweepConfig
+    space: SweepSpace
     date: str  # what `task.chat_date: auto` means in every job, whenever it runs
     jobs: list[Job]
 
@@ -50,8 +50,8 @@ class SweepRecord:
             raise InputError(f"{path} has no {SWEEP}: it is not a sweep folder, or its sweep never started")
         stored = read_stored(path / SWEEP, "sweep.json", SWEEP_VERSION)
         jobs = [Job(number, job["values"], stored_config(job["config"])) for number, job in enumerate(stored["jobs"])]
-        settings = to_view(SweepSettings, stored["settings"])
-        return cls(path.absolute(), settings, Space.from_stored(stored["space"]), stored["date"], jobs)
+        settings = from_tree(SweepConfig, stored["settings"])
+        return cls(path.absolute(), settings, SweepSpace.from_stored(stored["space"]), stored["date"], jobs)
 
 
 def is_sweep(path: Path) -> bool:

@@ -7,7 +7,7 @@ import json
 import logging
 
 from doppler_engine.config.sweep_space import Dimension, Point
-from doppler_engine.config.sweep_views import OptunaSweeper
+from doppler_engine.config.sweep_views import OptunaSweeperConfig
 from doppler_engine.errors import ConfigError, RunError
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.freeze import Freezer
@@ -23,7 +23,7 @@ class _StoppedError(Exception):
 
 
 class Search:
-    def __init__(self, sweep: SweepRecord, settings: OptunaSweeper, runner: JobRunner) -> None:
+    def __init__(self, sweep: SweepRecord, settings: OptunaSweeperConfig, runner: JobRunner) -> None:
         self._sweep = sweep
         self._settings = settings
         self._runner = runner

@@ -10,12 +10,12 @@ from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.sweep.record import Job, SweepRecord, error_in
 from doppler_engine.storage import write_text
 
-Row = dict[str, Any]
+SummaryRow = dict[str, Any]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
-def summary_row(sweep: SweepRecord, job: Job) -> Row:
+def summary_row(sweep: SweepRecord, job: Job) -> SummaryRow:
     """From the job's folder as it is now."""
     row = {"job": job.number, "status": "not run", "error": None, **job.values}
     if (error := error_in(sweep.folder(job))) is not None:
@@ -26,7 +26,7 @@ def summary_row(sweep: SweepRecord, job: Job) -> Row:
         return row
 
 
-def write_summary(sweep: SweepRecord, rows: list[Row]) -> None:
+def write_summary(sweep: SweepRecord, rows: list[SummaryRow]) -> None:
     write_text(sweep.path / "summary.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
     columns = list(dict.fromkeys(name for row in rows for name in row))
     table = io.StringIO()

@@ -13,7 +13,7 @@ from doppler_engine.experiments.sweep.hydra_plugins import require_plugins
 from doppler_engine.experiments.sweep.jobs import JobRunner, SweepWatcher
 from doppler_engine.experiments.sweep.record import Job, SweepRecord
 from doppler_engine.experiments.sweep.search import Search
-from doppler_engine.experiments.sweep.summary import Row, summary_row, write_summary
+from doppler_engine.experiments.sweep.summary import SummaryRow, summary_row, write_summary
 from doppler_engine.experiments.sweep.worker import process_workbench
 from doppler_engine.storage import writing
 
@@ -29,7 +29,7 @@ def create_sweep(plan: SweepPlan) -> SweepRecord:
     return sweep
 
 
-def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[Row]:
+def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[SummaryRow]:
     """Do whatever is not done yet, and return the summary."""
     require_plugins(sweep.settings)
     sweeper = sweep.settings.sweeper
@@ -56,7 +56,7 @@ def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[Row]:
     return rows
 
 
-def best_row(sweep: SweepRecord, rows: list[Row]) -> Row | None:
+def best_row(sweep: SweepRecord, rows: list[SummaryRow]) -> SummaryRow | None:
     """Of a search, the first job with the best objective."""
     sweeper = sweep.settings.sweeper
     if sweeper.name == "grid" or not (complete := [row for row in rows if row["status"] == "complete"]):

@@ -26,7 +26,7 @@ from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import ERROR, error_in, write_error
 from doppler_engine.experiments.sweep.resume import salvage, staleness
 from doppler_engine.experiments.workbench import Workbench
-from doppler_engine.runtime.devices import Worker
+from doppler_engine.runtime.devices import LocalRank
 from doppler_engine.storage import writing
 
 _SEAT_RETRY_SECONDS = 0.1
@@ -123,7 +123,7 @@ class Mailbox:
         bench, seats = process_workbench(), self.local_workers
         first = bench.residence.worker.number % seats
         if seats == 1:  # no rival here; on a cluster, a lock would make all nodes queue
-            bench.residence.worker = Worker(0, 1)
+            bench.residence.worker = LocalRank(0, 1)
             yield bench
             return
         for number in cycle([*range(first, seats), *range(first)]):
@@ -133,6 +133,6 @@ class Mailbox:
                 time.sleep(_SEAT_RETRY_SECONDS / seats)
                 continue
             with held:
-                bench.residence.worker = Worker(number, seats)
+                bench.residence.worker = LocalRank(number, seats)
                 yield bench
                 return

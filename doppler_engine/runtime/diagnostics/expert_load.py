@@ -7,12 +7,12 @@ import numpy as np
 
 from doppler_engine.arrays import Floats
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.ops import Route
+from doppler_engine.graph.ops import TopKRouter
 
 
 class ExpertLoad:
     def __init__(self, graph: Graph) -> None:
-        routes = graph.each(Route)
+        routes = graph.each(TopKRouter)
         self._layers = [stage.layer for stage in graph.stages if stage.name == "expert_ids"]
         self._experts = [route.logits.width for route in routes]
         places = [graph.ledger[route.out] for route in routes]

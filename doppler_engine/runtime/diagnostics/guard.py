@@ -10,7 +10,7 @@ from doppler_engine.graph.parts import Value
 _GUARDED = ("embed_out", "post_attn", "layer_out", "logits_final")
 
 
-class Guard:
+class FinitenessGuard:
     def __init__(self, graph: Graph) -> None:
         self.checks = {
             stage: CheckFinite(Value(f"{stage} guard", 1, part.value.axis, 1), part.value)

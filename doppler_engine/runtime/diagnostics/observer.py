@@ -9,11 +9,11 @@ import numpy as np
 from doppler_engine.arrays import Ints
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Observations, Timing
-from doppler_engine.config.views import Diagnostics
+from doppler_engine.config.views import DiagnosticsConfig
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.observing import with_observers
 from doppler_engine.runtime.diagnostics.expert_load import ExpertLoad
-from doppler_engine.runtime.diagnostics.guard import Guard
+from doppler_engine.runtime.diagnostics.guard import FinitenessGuard
 from doppler_engine.runtime.diagnostics.logits import LogitRows
 from doppler_engine.runtime.diagnostics.probes import Catch, Reading, find_taps
 from doppler_engine.runtime.sequence import Sequence
@@ -28,9 +28,9 @@ class TracedStep(NamedTuple):
 
 
 class Observer:
-    def __init__(self, settings: Diagnostics, graph: Graph, positions: int, keeps_logits: bool) -> None:
+    def __init__(self, settings: DiagnosticsConfig, graph: Graph, positions: int, keeps_logits: bool) -> None:
         self._taps = find_taps(settings.probes, graph, positions)
-        self._guard = Guard(graph) if settings.finiteness_guard else None
+        self._guard = FinitenessGuard(graph) if settings.finiteness_guard else None
         checks = self._guard.checks.values() if self._guard else ()
         self.logits = LogitRows(graph) if keeps_logits else None
         graph = with_observers(graph, [self.logits.record] if self.logits else [])

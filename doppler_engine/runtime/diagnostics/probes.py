@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.config.views import Probe, StageName
+from doppler_engine.config.views import ProbeConfig, StageName
 from doppler_engine.errors import ConfigError, Fault
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph, Stage
@@ -22,10 +22,10 @@ _SCORES = "attn_scores"
 class Tap:
     """A probe in one layer. No kernel ever holds a row of scores, so the host finds those from `records`."""
 
-    probe: Probe
+    probe: ProbeConfig
     stage: Stage
     records: tuple[ops.Record, ...]
-    attention: ops.Attend | None
+    attention: ops.Attention | None
 
 
 class Reading(NamedTuple):
@@ -35,8 +35,8 @@ class Reading(NamedTuple):
     values: Floats  # [position, dim]
 
 
-def find_taps(probes: Sequence[Probe], graph: Graph, positions: int) -> list[Tap]:
-    attentions = {op.out: op for op in graph.each(ops.Attend)}
+def find_taps(probes: Sequence[ProbeConfig], graph: Graph, positions: int) -> list[Tap]:
+    attentions = {op.out: op for op in graph.each(ops.Attention)}
     stages = graph.stages | {
         Stage(_SCORES, stage.layer): part for stage, part in graph.stages.items() if part.value in attentions
     }
@@ -68,7 +68,7 @@ def find_taps(probes: Sequence[Probe], graph: Graph, positions: int) -> list[Tap
     return taps
 
 
-def _scores_tap(probe: Probe, stage: Stage, graph: Graph, attention: ops.Attend) -> Tap:
+def _scores_tap(probe: ProbeConfig, stage: Stage, graph: Graph, attention: ops.Attention) -> Tap:
     records = tuple(record_of(graph, Stage(name, stage.layer), None) for name in ("q_rope", "k_rope"))
     return Tap(probe, stage, records, attention)
 
@@ -122,7 +122,7 @@ class Catch:
             yield Reading(tap, positions, dims, values)
 
 
-def _scores(attention: ops.Attend, queries: Floats, keys: Floats, positions: Ints) -> Floats:
+def _scores(attention: ops.Attention, queries: Floats, keys: Floats, positions: Ints) -> Floats:
     """Before the softmax, as [position, key position * heads + head]. A key that is not visible scores -inf."""
     cache = attention.cache
     grouped = queries.reshape(len(queries), cache.heads, -1, cache.head_dim)[positions]

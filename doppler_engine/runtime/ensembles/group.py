@@ -9,8 +9,8 @@ from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.merging import Merge, Strategy, Term, merge_of
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import Draws
-from doppler_engine.config.network_views import Ensemble
-from doppler_engine.config.views import Sampling
+from doppler_engine.config.network_views import EnsembleConfig
+from doppler_engine.config.views import SamplingConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.runtime.ensembles.agreement import Agreed, agree
@@ -19,11 +19,11 @@ from doppler_engine.runtime.sample import Sample
 from doppler_engine.runtime.sequence import Sequence
 
 # A member's own draw is never used. Drawn like this, it is the likeliest token, which gives the row's normaliser.
-LIKELIEST = Sampler(Sampling(1, 0.0, None, None, None, 1.0, 0.0, 0.0, {}, (), (), 0), (), (0, 0))
+LIKELIEST = Sampler(SamplingConfig(1, 0.0, None, None, None, 1.0, 0.0, 0.0, {}, (), (), 0), (), (0, 0))
 
 
 @dataclass(eq=False)
-class Voter:
+class EnsembleMember:
     machine: Machine
     prompt: list[int]
     adaptation: Adaptation | None
@@ -45,10 +45,10 @@ class Voter:
         return dict(zip(tokens, map(math.exp, logprobs), strict=True))
 
 
-class Group:
+class EnsembleSample:
     """The sample's own sequence is never scheduled. It has the merged logits' sampler, or the tokens to score."""
 
-    def __init__(self, sample: Sample[Any], settings: Ensemble, voters: list[Voter]) -> None:
+    def __init__(self, sample: Sample[Any], settings: EnsembleConfig, voters: list[EnsembleMember]) -> None:
         self.sample = sample
         self.voters = voters
         self.drawn: list[int] = []
@@ -84,7 +84,7 @@ class Group:
         return merge_of(strategy, settings.temperature, terms)
 
 
-def fit_together(groups: Items[Group]) -> bool:
+def fit_together(groups: Items[EnsembleSample]) -> bool:
     """To their very ends. No member is then ever kept waiting or parked, which would stall all of its group."""
     voters = [voter for group in groups for voter in group.voters]
     for machine in {voter.machine for voter in voters}:

@@ -12,7 +12,7 @@ from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.interface import Backend
 from doppler_engine.backends.step import Step
 from doppler_engine.errors import RunError
-from doppler_engine.runtime.ensembles.group import LIKELIEST, Group, Voter, fit_together
+from doppler_engine.runtime.ensembles.group import LIKELIEST, EnsembleMember, EnsembleSample, fit_together
 from doppler_engine.runtime.machine import Machine
 from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.steps import ScheduledStep
@@ -31,7 +31,7 @@ class Lockstep:
         widest = max(machine.observer.graph.logits.width for machine in machines)
         self.merger = backend.merger(Seating(len(machines) * capacity.sequences, vocabulary, widest), self._capacity)
 
-    def run(self, groups: Iterable[Group]) -> None:
+    def run(self, groups: Iterable[EnsembleSample]) -> None:
         """Until the sample of each has its result."""
         try:
             for machine in self._machines:
@@ -42,9 +42,9 @@ class Lockstep:
                 machine.batcher.stop("an ensemble's step failed or was interrupted")
             raise
 
-    def _run(self, waiting: deque[Group]) -> None:
-        running: dict[int, Group] = {}  # by slot in the merger
-        voters: dict[Sequence, tuple[Group, Voter]] = {}
+    def _run(self, waiting: deque[EnsembleSample]) -> None:
+        running: dict[int, EnsembleSample] = {}  # by slot in the merger
+        voters: dict[Sequence, tuple[EnsembleSample, EnsembleMember]] = {}
         while waiting or running:
             # Those that join must come after this step, since their prompts give them logits too.
             for machine in self._machines:
@@ -68,7 +68,7 @@ class Lockstep:
                     del voters[voter.sequence]
 
     def _take_step(
-        self, machine: Machine, scheduled: ScheduledStep, voters: dict[Sequence, tuple[Group, Voter]]
+        self, machine: Machine, scheduled: ScheduledStep, voters: dict[Sequence, tuple[EnsembleSample, EnsembleMember]]
     ) -> None:
         step, plan, meter, started = scheduled.step, machine.plans[0], machine.batcher.meter, time.perf_counter()
         if step.token_class == "generated":
@@ -90,7 +90,7 @@ class Lockstep:
         machine.scheduler.complete(scheduled)
         meter.seconds[step.token_class] += time.perf_counter() - started
 
-    def _draw(self, running: dict[int, Group]) -> None:
+    def _draw(self, running: dict[int, EnsembleSample]) -> None:
         started = time.perf_counter()
         draws = self.merger.draw(self._merging_step(running), [group.merge() for group in running.values()])
         seconds = (time.perf_counter() - started) / len(running)
@@ -105,7 +105,7 @@ class Lockstep:
             group.drawn.append(int(draws.token_ids[row]))
             group.sample.accept(draws, row)
 
-    def _merging_step(self, running: dict[int, Group]) -> Step:
+    def _merging_step(self, running: dict[int, EnsembleSample]) -> Step:
         """A token to be scored is the only one that its mask allows. A mask leaves log-probabilities as they are."""
         groups, capacity = running.values(), self._capacity
         return Step(
@@ -138,7 +138,7 @@ class Lockstep:
         self.merger.close()
 
 
-def _failure(group: Group, voter: Voter, finding: str) -> RunError:
+def _failure(group: EnsembleSample, voter: EnsembleMember, finding: str) -> RunError:
     return RunError(
         f"{group.sample}, in member {group.voters.index(voter)} of its ensemble: {finding}; check the weights"
     )

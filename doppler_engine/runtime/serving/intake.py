@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import fields, replace
 from typing import Any
 
-from doppler_engine.config.server_views import Server
-from doppler_engine.config.tree import to_tree, to_view
-from doppler_engine.config.views import CompletionTask, Sampling, StructuredTask
+from doppler_engine.config.server_views import ServerConfig
+from doppler_engine.config.tree import from_tree, to_tree
+from doppler_engine.config.views import CompletionConfig, SamplingConfig, StructuredConfig
 from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.runtime.constrained import ConstrainedCompletion
 from doppler_engine.runtime.constraint import Constraint, constraint_of
@@ -17,8 +17,8 @@ from doppler_engine.runtime.prompts import Prompt, PromptTooLongError, prepare_p
 from doppler_engine.runtime.records import PROMPT_RECORD
 from doppler_engine.runtime.sample import Completion
 from doppler_engine.runtime.serving.identity import fingerprint
-from doppler_engine.runtime.serving.job import Choice, Job
-from doppler_engine.runtime.serving.request import Request, RequestError, TooLongError, UnknownModelError
+from doppler_engine.runtime.serving.job import Choice, ServerJob
+from doppler_engine.runtime.serving.request import ClientRequest, RequestError, TooLongError, UnknownModelError
 from doppler_engine.runtime.serving.scoring import ScoredPrompt
 from doppler_engine.runtime.setup import Setup
 
@@ -26,13 +26,13 @@ _SEED_BITS = 53  # JavaScript could not send a wider one back
 
 
 class Intake:
-    def __init__(self, setup: Setup, server: Server) -> None:
+    def __init__(self, setup: Setup, server: ServerConfig) -> None:
         task = setup.config.task
-        assert isinstance(task, CompletionTask)
+        assert isinstance(task, CompletionConfig)
         self._setup = setup
         self._server = server
         self._task = replace(task, chat=False, match=None)
-        self._configured = constraint_of(setup, task) if isinstance(task, StructuredTask) else None
+        self._configured = constraint_of(setup, task) if isinstance(task, StructuredConfig) else None
         try:
             self._compiled({})  # reads the vocabulary now, or the first requests with a schema would each read it
         except ConfigError as error:
@@ -41,7 +41,7 @@ class Intake:
                 faults = (Fault(key.replace("task.", "server.response_format."), why) for key, why in error.faults)
                 raise ConfigError(faults) from error
 
-    def job(self, request: Request, current: Setup, models: dict[str, list[str]], digest: bytes) -> Job:
+    def job(self, request: ClientRequest, current: Setup, models: dict[str, list[str]], digest: bytes) -> ServerJob:
         """`current` has the adapters that `models` names."""
         name = [*models][-1] if request.model is None else request.model
         if name not in models:
@@ -58,7 +58,7 @@ class Intake:
             for prompt in prompts
             if request.scores_prompts and len(prompt.token_ids) > 1
         }
-        return Job(
+        return ServerJob(
             model=name,
             seed=seed,
             fingerprint=fingerprint(digest, prompts[0].adaptation),
@@ -72,7 +72,7 @@ class Intake:
             ],
         )
 
-    def _refuse_excess(self, request: Request, samples: int) -> None:
+    def _refuse_excess(self, request: ClientRequest, samples: int) -> None:
         server = self._server
         if (choices := len(request.records) * samples) > server.max_choices:
             problem = f"{choices} samples in all are more than server.max_choices={server.max_choices}"
@@ -82,14 +82,14 @@ class Intake:
         if request.scores_prompts and not server.score_prompts:
             raise RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
 
-    def _sampling(self, request: Request) -> Sampling:
-        sampling: Sampling = to_view(Sampling, to_tree(self._setup.sampling) | dict(request.sampling))
+    def _sampling(self, request: ClientRequest) -> SamplingConfig:
+        sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(self._setup.sampling) | dict(request.sampling))
         if sampling.logit_bias:
             with _blaming("logit_bias"):
                 self._setup.refuse_foreign(list(sampling.logit_bias))
         return sampling
 
-    def _prompt(self, setup: Setup, request: Request, index: int, adapters: list[str]) -> Prompt:
+    def _prompt(self, setup: Setup, request: ClientRequest, index: int, adapters: list[str]) -> Prompt:
         with _blaming("records"):
             record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
             prompt = prepare_prompt(setup, self._task, record, index)
@@ -100,7 +100,7 @@ class Intake:
             raise TooLongError("max_tokens", problem)
         return prompt
 
-    def _constraint(self, request: Request) -> Constraint | None:
+    def _constraint(self, request: ClientRequest) -> Constraint | None:
         if isinstance(schema := request.form, dict):  # and so never a text, which a task takes for a path
             size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
             if size > (most := self._server.max_schema_chars):
@@ -115,9 +115,9 @@ class Intake:
         return constraint
 
     def _compiled(self, schema: dict[str, Any]) -> Constraint:
-        common = {field.name: getattr(self._task, field.name) for field in fields(CompletionTask)}
+        common = {field.name: getattr(self._task, field.name) for field in fields(CompletionConfig)}
         settings: dict[str, Any] = common | vars(self._server.response_format) | {"name": "structured"}
-        return constraint_of(self._setup, StructuredTask(**settings, schema=schema, regex=None, choices=None))
+        return constraint_of(self._setup, StructuredConfig(**settings, schema=schema, regex=None, choices=None))
 
 
 def _completion(setup: Setup, prompt: Prompt, index: int, constraint: Constraint | None) -> Completion | None:

@@ -57,7 +57,7 @@ class Choice:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class ServerJob:
     """Once it has started, only the engine's thread may look at its samples."""
 
     model: str

@@ -9,7 +9,7 @@ from doppler_engine.runtime.records import Record
 
 
 @dataclass(frozen=True)
-class Request:
+class ClientRequest:
     """Its values are of the right types and ranges. What is None, or not in `sampling`, comes from the config."""
 
     model: str | None

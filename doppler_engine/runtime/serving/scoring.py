@@ -7,7 +7,7 @@ from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.step import Draws
 from doppler_engine.config.load import bundled_choice
-from doppler_engine.config.views import PagedCache
+from doppler_engine.config.views import PagedCacheConfig
 from doppler_engine.runtime.machine import Machine
 from doppler_engine.runtime.prompts import Prompt
 from doppler_engine.runtime.residence import Residence
@@ -47,7 +47,7 @@ def scoring_machine(setup: Setup, residence: Residence) -> Machine:
     config, cache = setup.config, setup.config.kv_cache
     if cache.name == "contiguous":  # which has room for a whole batch of the longest prompts; pages give the same bits
         cache = replace(
-            bundled_choice("kv_cache", "paged", PagedCache), max_seq_len=cache.max_seq_len, dtype=cache.dtype
+            bundled_choice("kv_cache", "paged", PagedCacheConfig), max_seq_len=cache.max_seq_len, dtype=cache.dtype
         )
     assert cache.name != "contiguous"
     # Every token is computed for its logits, so a prefix cache could spare none.

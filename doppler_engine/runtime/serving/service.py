@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.server_views import Server
+from doppler_engine.config.server_views import ServerConfig
 from doppler_engine.errors import RunError, refuse
 from doppler_engine.runtime.batcher import Batcher, Occupancy
 from doppler_engine.runtime.hot_swap import HotSwapper
@@ -16,8 +16,8 @@ from doppler_engine.runtime.residence import Residence
 from doppler_engine.runtime.sample import Sample
 from doppler_engine.runtime.serving.identity import base_name, model_digest, model_names
 from doppler_engine.runtime.serving.intake import Intake
-from doppler_engine.runtime.serving.job import Job
-from doppler_engine.runtime.serving.request import Request
+from doppler_engine.runtime.serving.job import ServerJob
+from doppler_engine.runtime.serving.request import ClientRequest
 from doppler_engine.runtime.serving.scoring import scoring_machine
 from doppler_engine.runtime.setup import Setup, prepare
 
@@ -33,7 +33,7 @@ class Load(NamedTuple):
 class Service:
     """`models`, `prepare` and `fetch_bundle` are for any thread. All else is for one thread at a time."""
 
-    def __init__(self, config: InferenceConfig, server: Server) -> None:
+    def __init__(self, config: InferenceConfig, server: ServerConfig) -> None:
         self._server = server
         self._scorer: Machine | None = None
         self._earlier: Counter[str] = Counter()  # the totals of plans that were replaced
@@ -72,7 +72,7 @@ class Service:
     def models(self) -> list[str]:
         return list(model_names(self._name, list(self._model.setup.adapters.named)))
 
-    def prepare(self, request: Request) -> Job:
+    def prepare(self, request: ClientRequest) -> ServerJob:
         """The job keeps the adapters that it gets here, whatever is swapped in later."""
         setup = self._model.setup
         return self._intake.job(request, setup, model_names(self._name, list(setup.adapters.named)), self._digest)
@@ -97,10 +97,10 @@ class Service:
     def _batchers(self) -> list[Batcher]:
         return [self._model.batcher, *([self._scorer.batcher] if self._scorer else [])]
 
-    def _shares(self, job: Job) -> list[tuple[Batcher, list[Sample[Any]]]]:
+    def _shares(self, job: ServerJob) -> list[tuple[Batcher, list[Sample[Any]]]]:
         return list(zip(self._batchers, ([*job.completions], [*job.scored]), strict=False))
 
-    def start(self, job: Job) -> None:
+    def start(self, job: ServerJob) -> None:
         """After a failure, as when its adapters do not fit the device, nothing of it has started."""
         with ExitStack() as started:
             for batcher, samples in self._shares(job):
@@ -109,7 +109,7 @@ class Service:
                     started.callback(batcher.drop, [sample])
             started.pop_all()
 
-    def drop(self, job: Job) -> None:
+    def drop(self, job: ServerJob) -> None:
         for batcher, samples in self._shares(job):
             batcher.drop(samples)
 
@@ -117,7 +117,7 @@ class Service:
     def is_busy(self) -> bool:
         return any(batcher.is_busy for batcher in self._batchers)
 
-    def step(self, jobs: list[Job]) -> None:
+    def step(self, jobs: list[ServerJob]) -> None:
         """Generating and scoring take turns. After an error, `restart` must follow."""
         for batcher in self._batchers:
             if batcher.is_busy:

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from doppler_engine.errors import DopplerError, RunError
-from doppler_engine.runtime.serving.job import Job, Update
+from doppler_engine.runtime.serving.job import ServerJob, Update
 from doppler_engine.runtime.serving.request import StoppedError
 from doppler_engine.runtime.serving.service import Service
 
@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 Listener = Callable[[list[Update] | DopplerError], None]
 
 
-class Worker:
+class EngineThread:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._listeners: dict[Job, Listener] = {}
+        self._listeners: dict[ServerJob, Listener] = {}
         self._refusal: RunError | None = None
         self.load = service.load  # as of the last step
         self.restarts = 0
@@ -35,10 +35,10 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="doppler-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job, listener: Listener) -> None:
+    def submit(self, job: ServerJob, listener: Listener) -> None:
         self._inbox.put(partial(self._start, job, listener))
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: ServerJob) -> None:
         """Harmless for a job that has ended."""
         self._inbox.put(partial(self._drop, job))
 
@@ -77,14 +77,14 @@ class Worker:
             self.load = self._service.load
         return message is not None
 
-    def _tell(self, jobs: list[Job]) -> None:
+    def _tell(self, jobs: list[ServerJob]) -> None:
         for job in jobs:
             if updates := job.news():
                 self._listeners[job](updates)
             if job.has_ended:
                 del self._listeners[job]
 
-    def _start(self, job: Job, listener: Listener) -> None:
+    def _start(self, job: ServerJob, listener: Listener) -> None:
         if self._refusal:
             listener(type(self._refusal)(*self._refusal.args))  # one error, raised again and again, would hoard frames
             return
@@ -96,7 +96,7 @@ class Worker:
         else:
             self._tell([job])  # an echo alone needs no step
 
-    def _drop(self, job: Job) -> None:
+    def _drop(self, job: ServerJob) -> None:
         if self._listeners.pop(job, None):
             self._service.drop(job)
 

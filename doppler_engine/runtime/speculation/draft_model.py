@@ -12,7 +12,7 @@ from doppler_engine.config.tree import FrozenMap
 from doppler_engine.runtime.scheduler import Scheduler
 from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.speculation.drafter import Draft, Drafter
-from doppler_engine.runtime.steps import Share
+from doppler_engine.runtime.steps import Chunk
 
 
 class ModelDrafter(Drafter):
@@ -47,12 +47,12 @@ class ModelDrafter(Drafter):
         self._submit(step)
         self._plan.collect()
 
-    def _share(self, sequence: Sequence, depth: int, token: int, outputs: int) -> Share:
+    def _share(self, sequence: Sequence, depth: int, token: int, outputs: int) -> Chunk:
         final = self._scheduler.capacity.own_state(sequence.slot, depth)
         if depth:
-            return Share(sequence, [self._known[sequence] - 1 + depth], [token], outputs, final - 1, final, {})
+            return Chunk(sequence, [self._known[sequence] - 1 + depth], [token], outputs, final - 1, final, {})
         span = range(sequence.scheduled, sequence.known)
-        return Share(sequence, span, sequence.drawn[-len(span) :], outputs, sequence.state, final, {})
+        return Chunk(sequence, span, sequence.drawn[-len(span) :], outputs, sequence.state, final, {})
 
     def propose(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         self._drafts = {sequence: Draft([], []) for sequence in wanted}

@@ -2,7 +2,7 @@
 
 from weakref import WeakKeyDictionary
 
-from doppler_engine.config.views import NgramSpeculation
+from doppler_engine.config.views import NgramSpeculationConfig
 from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.speculation.drafter import Draft, Drafter
 
@@ -30,7 +30,7 @@ class _Index:
 
 
 class NgramDrafter(Drafter):
-    def __init__(self, settings: NgramSpeculation) -> None:
+    def __init__(self, settings: NgramSpeculationConfig) -> None:
         self._lengths = range(settings.max_ngram, settings.min_ngram - 1, -1)
         self._indices: WeakKeyDictionary[Sequence, _Index] = WeakKeyDictionary()
 

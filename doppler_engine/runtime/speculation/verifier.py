@@ -8,11 +8,11 @@ import numpy as np
 
 from doppler_engine.arrays import Words
 from doppler_engine.backends.step import NOWHERE, Drafting
-from doppler_engine.runtime.meter import Meter
+from doppler_engine.runtime.meter import StepStats
 from doppler_engine.runtime.scheduler import Scheduler
 from doppler_engine.runtime.sequence import Sequence
 from doppler_engine.runtime.speculation.drafter import Draft, Drafter
-from doppler_engine.runtime.steps import ScheduledStep, Share, flat
+from doppler_engine.runtime.steps import Chunk, ScheduledStep, flat
 
 
 @dataclass(frozen=True)
@@ -74,16 +74,16 @@ class Verifier:
                 tree += [_Node(token, depth, mask, True) for mask in masks[depth - 1 :]]
         return tree
 
-    def _share(self, sequence: Sequence, tree: list[_Node]) -> Share:
+    def _share(self, sequence: Sequence, tree: list[_Node]) -> Chunk:
         """An accepted sibling is not in its place in the cache, so it comes again, ahead of the tree."""
         again = range(sequence.scheduled, sequence.known - 1)
         first_state = self._scheduler.capacity.own_state(sequence.slot, 0)
         positions = [*again, *(sequence.known - 1 + node.depth for node in tree)]
         token_ids = [*sequence.drawn[-1 - len(again) : -1], *(node.token for node in tree)]
         copies = {depth: first_state + depth for depth in range(len(tree) - 1)}
-        return Share(sequence, positions, token_ids, len(tree), sequence.state, first_state + len(tree) - 1, copies)
+        return Chunk(sequence, positions, token_ids, len(tree), sequence.state, first_state + len(tree) - 1, copies)
 
-    def settle(self, accept: Callable[[int], None], meter: Meter) -> list[int]:
+    def settle(self, accept: Callable[[int], None], meter: StepStats) -> list[int]:
         """Hand `accept` the outputs along each right line, until its sequence ends. Returns them."""
         rows, root = [], 0
         right: dict[Sequence, int] = {}

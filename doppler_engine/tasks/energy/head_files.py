@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from doppler_engine.backends.energy import STORED_AS, State
-from doppler_engine.config.energy_views import RowHeadProblem, StateDtype
+from doppler_engine.config.energy_views import RowHeadConfig, StateDtype
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.runtime.records import Record, RecordKind, located
@@ -33,7 +33,7 @@ class Row(NamedTuple):
     metadata: Any
 
 
-def read_input(problem: RowHeadProblem, dtype: StateDtype) -> tuple[Head, list[Row]]:
+def read_input(problem: RowHeadConfig, dtype: StateDtype) -> tuple[Head, list[Row]]:
     head = _read_head(Path(problem.manifest), problem.head, dtype)
     return head, _read_rows(Path(problem.data), head, dtype)
 

@@ -6,8 +6,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from doppler_engine.backends.energy import L2, STORED_AS, RelaxationSpec, State
-from doppler_engine.config.energy_views import L2Problem
-from doppler_engine.config.root import EnergyConfig
+from doppler_engine.config.energy_views import L2Config
+from doppler_engine.config.root import EnergyRoot
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.tasks.energy.relaxing import Trajectory
 from doppler_engine.tasks.energy.results import RelaxedState
@@ -16,7 +16,7 @@ from doppler_engine.tasks.energy.values import INITIAL_DRAWS, TARGET_DRAWS, valu
 
 
 class RelaxToTarget(SingleStateTask):
-    def __init__(self, config: EnergyConfig, problem: L2Problem, decisions: Decisions) -> None:
+    def __init__(self, config: EnergyRoot, problem: L2Config, decisions: Decisions) -> None:
         self.config, self.decisions, self.shape = config, decisions, problem.shape
         cells, dtype, seed = math.prod(problem.shape), config.task.dtype, config.seed
         self.initial = values_of(problem.initial, cells, seed, INITIAL_DRAWS).astype(STORED_AS[dtype])

@@ -1,6 +1,6 @@
 """The task for each problem."""
 
-from doppler_engine.config.root import EnergyConfig
+from doppler_engine.config.root import EnergyRoot
 from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
 from doppler_engine.runtime.residence import Residence
@@ -10,7 +10,7 @@ from doppler_engine.tasks.energy.row_head import ScoreRows
 from doppler_engine.tasks.task import Task
 
 
-def energy_task(config: EnergyConfig, residence: Residence) -> Task:
+def energy_task(config: EnergyRoot, residence: Residence) -> Task:
     decisions, problem = Decisions(), config.task.problem
     config = resolve_device(config, decisions, residence.worker)
     match problem.name:

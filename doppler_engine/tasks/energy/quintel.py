@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from doppler_engine.backends.energy import STORED_AS, Flag, Quintel, RelaxationSpec, State, Terms
 from doppler_engine.config.energy_checks import SYMMETRIES
-from doppler_engine.config.energy_views import QuintelProblem
-from doppler_engine.config.root import EnergyConfig
+from doppler_engine.config.energy_views import QuintelConfig
+from doppler_engine.config.root import EnergyRoot
 from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.tasks.energy.relaxing import Trajectory
 from doppler_engine.tasks.energy.results import RelaxedBoard
 from doppler_engine.tasks.energy.single_state import MOST_LISTED_CELLS, SingleStateTask
@@ -25,7 +25,7 @@ _FILLED_FROM = 0.5
 
 
 class SolveBoard(SingleStateTask):
-    def __init__(self, config: EnergyConfig, problem: QuintelProblem, decisions: Decisions) -> None:
+    def __init__(self, config: EnergyRoot, problem: QuintelConfig, decisions: Decisions) -> None:
         cells, dtype = problem.size**2, config.task.dtype
         if problem.count and problem.count.target == "auto":
             target = decisions.note("task.problem.count.target", cells // 2, "half of the board's cells")
@@ -52,13 +52,13 @@ class SolveBoard(SingleStateTask):
             rules=satisfied_rules(self._energy, board),
         )
 
-    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def quality(self, results: Iterable[Row]) -> dict[str, Any]:
         [line] = results
         assert isinstance(line, RelaxedBoard)
         return super().quality([line]) | ({"rules_satisfied": fmean(line.rules.values())} if line.rules else {})
 
 
-def energy_of(problem: QuintelProblem) -> Quintel:
+def energy_of(problem: QuintelConfig) -> Quintel:
     """For a problem whose count target is decided."""
     terms = {term: getattr(problem, term) for term in Terms._fields}
     switches = terms | {rule: problem.symmetry and getattr(problem.symmetry, rule) for rule in SYMMETRIES}

@@ -10,7 +10,7 @@ from doppler_engine.arrays import Floats
 from doppler_engine.backends.energy import RelaxationSpec, State, Stop
 from doppler_engine.errors import RunError
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.tasks.energy.results import HistoryPoint
 from doppler_engine.tasks.task import Loaded, Task
 
@@ -58,9 +58,9 @@ class RelaxingTask(Task):
         return Trajectory(history, components, stop)
 
     @abstractmethod
-    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]: ...
+    def quality(self, results: Iterable[Row]) -> dict[str, Any]: ...
 
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
         return self.quality(results) | {
             "relaxation_seconds": self._seconds,
             "load_seconds": self._load_seconds,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 
 STATE_FILE = "state.safetensors"
 
@@ -15,7 +15,7 @@ class HistoryPoint(TypedDict):
 
 
 @dataclass(frozen=True)
-class RelaxedState(Outcome):
+class RelaxedState(Row):
     """The one line of an l2 run. A large state is only in the state file."""
 
     shape: list[int]
@@ -42,7 +42,7 @@ class RelaxedBoard(RelaxedState):
 
 
 @dataclass(frozen=True)
-class ScoredRow(Outcome):
+class ScoredRow(Row):
     """One row under an energy head."""
 
     rank: int
@@ -55,6 +55,6 @@ class ScoredRow(Outcome):
 ENERGY_OUTCOMES = (RelaxedState, RelaxedBoard, ScoredRow)
 
 
-def best_rows(lines: Iterable[Outcome], most: int) -> list[ScoredRow]:
+def best_rows(lines: Iterable[Row], most: int) -> list[ScoredRow]:
     rows = (line for line in lines if isinstance(line, ScoredRow) and line.rank <= most)
     return sorted(rows, key=lambda row: row.rank)

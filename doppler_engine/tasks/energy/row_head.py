@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.backends.energy import L2Rows, RelaxationSpec
-from doppler_engine.config.energy_views import Descent, Loop, RowHeadProblem
-from doppler_engine.config.root import EnergyConfig
+from doppler_engine.config.energy_views import DescentConfig, LoopConfig, RowHeadConfig
+from doppler_engine.config.root import EnergyRoot
 from doppler_engine.errors import RunError
 from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.tasks.energy.head_files import read_input
 from doppler_engine.tasks.energy.relaxing import RelaxingTask
 from doppler_engine.tasks.energy.results import ScoredRow
@@ -22,7 +22,7 @@ from doppler_engine.tasks.energy.results import ScoredRow
 class ScoreRows(RelaxingTask):
     """All rows are one state, and nothing is read back until their last step."""
 
-    def __init__(self, config: EnergyConfig, problem: RowHeadProblem, decisions: Decisions) -> None:
+    def __init__(self, config: EnergyRoot, problem: RowHeadConfig, decisions: Decisions) -> None:
         self.config, self.decisions, self._problem = config, decisions, problem
         self._head, self._rows = read_input(problem, config.task.dtype)
         self.sample_count = len(self._rows)
@@ -30,9 +30,9 @@ class ScoreRows(RelaxingTask):
         self.spec = RelaxationSpec(
             energy=L2Rows(len(self.initial), self._head.weights, scale=1.0),
             dtype=config.task.dtype,
-            optimizer=Descent("descent", problem.step_size),
+            optimizer=DescentConfig("descent", problem.step_size),
             clamp=None,
-            loop=Loop(problem.steps, 0, None, None, history_every=1, readback_every=problem.steps + 1),
+            loop=LoopConfig(problem.steps, 0, None, None, history_every=1, readback_every=problem.steps + 1),
         )
 
     def files(self) -> dict[Path, str]:
@@ -59,6 +59,6 @@ class ScoreRows(RelaxingTask):
         sigmoid = math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))  # neither exp can overflow
         return min(1.0, max(0.0, sigmoid * self._head.scale))
 
-    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def quality(self, results: Iterable[Row]) -> dict[str, Any]:
         rows = [line for line in results if isinstance(line, ScoredRow)]
         return {"energy": fmean(row.energy for row in rows), "mean_row_score": fmean(row.score for row in rows)}

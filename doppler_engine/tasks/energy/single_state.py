@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from safetensors.numpy import save
 
 from doppler_engine.backends.energy import State
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.storage import write_bytes
 from doppler_engine.tasks.energy.relaxing import RelaxingTask, Trajectory
 from doppler_engine.tasks.energy.results import STATE_FILE, RelaxedState
@@ -24,7 +24,7 @@ class SingleStateTask(RelaxingTask):
     outputs = (STATE_FILE,)
     shape: tuple[int, ...]
 
-    def run(self, wanted: range, folder: Path | None) -> Iterator[Outcome]:
+    def run(self, wanted: range, folder: Path | None) -> Iterator[Row]:
         if not wanted:
             return
         trajectory = self.relax()
@@ -55,7 +55,7 @@ class SingleStateTask(RelaxingTask):
     def line(self, fields: dict[str, Any], state: State, trajectory: Trajectory) -> RelaxedState:
         """`fields` are those of a `RelaxedState`."""
 
-    def quality(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def quality(self, results: Iterable[Row]) -> dict[str, Any]:
         [line] = results
         assert isinstance(line, RelaxedState)
         return {"energy": line.energy, "relaxation_steps": line.steps, "stop_reason": line.stop_reason}

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.config.energy_views import RandomValues, Values
+from doppler_engine.config.energy_views import RandomValuesConfig, Values
 
 Doubles = NDArray[np.float64]
 
@@ -24,7 +24,7 @@ def mulberry32(seed: int, first: int, count: int) -> Doubles:
 
 def values_of(values: Values, cells: int, seed: int, first_draw: int) -> Doubles:
     """In row-major order."""
-    if not isinstance(values, RandomValues):
+    if not isinstance(values, RandomValuesConfig):
         return np.zeros(cells) if values == "zeros" else np.array(values, np.float64)
     if values.distribution == "uniform":
         return (2 * mulberry32(seed, first_draw, cells) - 1) * values.scale

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from doppler_engine.config.network_views import Interval, Search, Space
-from doppler_engine.tasks.evolve.dice import Dice
+from doppler_engine.config.network_views import IntervalConfig, SearchConfig, SearchSpaceConfig
+from doppler_engine.tasks.evolve.dice import Rng
 from doppler_engine.tasks.evolve.genome import Genome, Link, NodeGenes
 
 T = TypeVar("T")
@@ -13,11 +13,11 @@ T = TypeVar("T")
 # Numbers are rounded, so that a saved network is easy to read and a tiny change does not count as a new one.
 _DECIMALS = 2
 # Only ratios of weights count.
-_WEIGHTS = Interval(0.01, 1.0)
+_WEIGHTS = IntervalConfig(0.01, 1.0)
 
 
 class Breeder:
-    def __init__(self, space: Space, search: Search, experts: Sequence[str], dice: Dice) -> None:
+    def __init__(self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], dice: Rng) -> None:
         self._space, self._search, self._experts, self._dice = space, search, experts, dice
         self._limits = range(1, space.max_nodes)
 
@@ -93,7 +93,7 @@ class Breeder:
     def _limit(self) -> int | None:
         return self._dice.pick(self._limits) if self._limits and self._dice.chance(0.5) else None
 
-    def _number(self, interval: Interval) -> float:
+    def _number(self, interval: IntervalConfig) -> float:
         return _within(self._dice.between(interval.min, interval.max), interval)
 
     def _strikes(self) -> bool:
@@ -103,10 +103,10 @@ class Breeder:
         others = [choice for choice in choices if choice != value]
         return self._dice.pick(others) if self._strikes() and others else value
 
-    def _nudged(self, value: float, interval: Interval) -> float:
+    def _nudged(self, value: float, interval: IntervalConfig) -> float:
         step = self._search.mutation_step * (interval.max - interval.min)
         return _within(value + self._dice.between(-step, step), interval) if self._strikes() else value
 
 
-def _within(value: float, interval: Interval) -> float:
+def _within(value: float, interval: IntervalConfig) -> float:
     return max(interval.min, min(round(value, _DECIMALS), interval.max))

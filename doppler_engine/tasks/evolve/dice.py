@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Dice:
+class Rng:
     """All draws come from `random()`, the only method whose sequence Python promises to keep in later releases."""
 
     def __init__(self, seed: int) -> None:

@@ -7,7 +7,14 @@ in a mesh, is carried along and left out of the network. Genomes that differ onl
 from dataclasses import dataclass, replace
 
 from doppler_engine.config.network_shape import final_nodes, levels, most_children
-from doppler_engine.config.network_views import Combiner, Edge, Network, Node, Space, Topology
+from doppler_engine.config.network_views import (
+    Combiner,
+    EdgeConfig,
+    GraphConfig,
+    NodeConfig,
+    SearchSpaceConfig,
+    Topology,
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +41,14 @@ class Genome:
     nodes: tuple[NodeGenes, ...]
 
 
-def network_of(genome: Genome, space: Space, generates_last: bool) -> Network:
+def network_of(genome: Genome, space: SearchSpaceConfig, generates_last: bool) -> GraphConfig:
     """Without `generates_last`, the last nodes only score, and their temperatures have no effect."""
     topology = genome.topology if len(genome.nodes) > 1 else space.topologies[0]
-    nodes = [Node(_name(place), genes.expert, genes.temperature, None) for place, genes in enumerate(genome.nodes)]
+    nodes = [
+        NodeConfig(_name(place), genes.expert, genes.temperature, None) for place, genes in enumerate(genome.nodes)
+    ]
     edges = tuple(edge for place, genes in enumerate(genome.nodes) for edge in _edges(topology, place, genes.links))
-    network = Network(topology, tuple(nodes), edges, None, None, None)
+    network = GraphConfig(topology, tuple(nodes), edges, None, None, None)
     if edges and genome.depth and genome.depth <= max(levels(network).values()):
         network = replace(network, depth=genome.depth)
     if edges and genome.branching and genome.branching < most_children(network):
@@ -58,10 +67,10 @@ def _name(place: int) -> str:
     return f"n{place}"
 
 
-def _edges(topology: Topology, place: int, links: tuple[Link, ...]) -> list[Edge]:
+def _edges(topology: Topology, place: int, links: tuple[Link, ...]) -> list[EdgeConfig]:
     parents = []
     if topology == "dag":
         parents = [parent for parent, link in enumerate(links) if link.is_on]
     elif topology == "tree" and links:
         parents = [max(range(place), key=lambda parent: (links[parent].is_on, links[parent].weight))]
-    return [Edge(_name(parent), _name(place), links[parent].weight) for parent in parents]
+    return [EdgeConfig(_name(parent), _name(place), links[parent].weight) for parent in parents]

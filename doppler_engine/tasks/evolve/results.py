@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 
 
 @dataclass(frozen=True)
-class Individual(Outcome):
+class Individual(Row):
     """One member of a generation. Its `id` is the generation, and `sample` its rank there."""
 
     born: int

@@ -4,32 +4,34 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from doppler_engine.config.network_views import Network, Search, Space
+from doppler_engine.config.network_views import GraphConfig, SearchConfig, SearchSpaceConfig
 from doppler_engine.tasks.evolve.breeding import Breeder
-from doppler_engine.tasks.evolve.dice import Dice
+from doppler_engine.tasks.evolve.dice import Rng
 from doppler_engine.tasks.evolve.genome import Genome, network_of
 
 # A place is wasted on a network that has been seen. After this many tries, few others can be within reach.
 _TRIES_FOR_A_NEW_ONE = 20
 
 # Higher is better. None, for a network that could not be scored, ranks last.
-Evaluate = Callable[[list[Network]], Sequence[float | None]]
+Evaluate = Callable[[list[GraphConfig]], Sequence[float | None]]
 
 
 class Ranked(NamedTuple):
     genome: Genome
-    network: Network
+    network: GraphConfig
     born: int
     score: float | None
 
 
 class Evolution:
-    def __init__(self, space: Space, search: Search, experts: Sequence[str], generates_last: bool, seed: int) -> None:
+    def __init__(
+        self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], generates_last: bool, seed: int
+    ) -> None:
         self._space, self._search, self._generates_last = space, search, generates_last
-        self._dice = Dice(seed)
+        self._dice = Rng(seed)
         self._breeder = Breeder(space, search, experts, self._dice)
-        self._born: dict[Network, int] = {}
-        self._scores: dict[Network, float | None] = {}
+        self._born: dict[GraphConfig, int] = {}
+        self._scores: dict[GraphConfig, float | None] = {}
 
     def generations(self, evaluate: Evaluate) -> Iterator[list[Ranked]]:
         """Each one best first. `evaluate` gets a generation's new networks together, and none twice."""
@@ -45,7 +47,7 @@ class Evolution:
             ranked.sort(key=lambda member: math.inf if member.score is None else -member.score)
             yield ranked
 
-    def _newcomer(self, parents: list[Ranked], generation: int) -> tuple[Genome, Network]:
+    def _newcomer(self, parents: list[Ranked], generation: int) -> tuple[Genome, GraphConfig]:
         for _ in range(_TRIES_FOR_A_NEW_ONE):
             genome = self._child(parents) if parents else self._breeder.random()
             if (network := network_of(genome, self._space, self._generates_last)) not in self._born:

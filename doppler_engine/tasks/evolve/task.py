@@ -7,17 +7,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from doppler_engine.config.network_views import EvolveTask, ExpertsTask, Network, NetworkTask
+from doppler_engine.config.network_views import EvolveConfig, ExpertsConfig, GraphConfig, NetworkConfig
 from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.save import config_yaml
-from doppler_engine.config.tree import to_tree, to_view
-from doppler_engine.config.views import Output
+from doppler_engine.config.tree import from_tree, to_tree
+from doppler_engine.config.views import OutputConfig
 from doppler_engine.errors import InputError, RunError, refuse
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome
+from doppler_engine.runtime.results import Row
 from doppler_engine.tasks.evolve.results import Individual
 from doppler_engine.tasks.evolve.search import Evolution
-from doppler_engine.tasks.figures import figures
+from doppler_engine.tasks.figures import quality_metrics
 from doppler_engine.tasks.network.dispatcher import Dispatcher
 from doppler_engine.tasks.network.task import WithExperts
 from doppler_engine.tasks.network.walk import Lines, Walk, Wiring
@@ -32,13 +32,13 @@ _REMEMBERED_REPLIES = 8192
 class _Verdict(NamedTuple):
     score: float | None
     error: str | None
-    figures: dict[str, Any]
+    quality_metrics: dict[str, Any]
 
 
 class Evolve(WithExperts):
     outputs = (BEST,)
 
-    def __init__(self, config: InferenceConfig, settings: EvolveTask, residence: Residence) -> None:
+    def __init__(self, config: InferenceConfig, settings: EvolveConfig, residence: Residence) -> None:
         super().__init__(config, settings, residence)
         self._settings, space, voices = settings, settings.space, self.roster.voices.keys()
         if (
@@ -54,12 +54,12 @@ class Evolve(WithExperts):
         for question in self._records:
             self.check(question, voices)
         self.sample_count = settings.search.population * (settings.search.generations + 1)
-        self._verdicts: dict[Network, _Verdict] = {}
+        self._verdicts: dict[GraphConfig, _Verdict] = {}
 
-    def recall(self, kept: Iterable[Outcome]) -> None:
+    def recall(self, kept: Iterable[Row]) -> None:
         """With these scores, the search retraces its steps without running a model."""
         for line in _individuals(kept):
-            self._verdicts[to_view(Network, line.network)] = _Verdict(line.score, line.error, line.figures)
+            self._verdicts[from_tree(GraphConfig, line.network)] = _Verdict(line.score, line.error, line.figures)
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Individual]:
         return islice(self._history(), wanted.start, wanted.stop)
@@ -78,7 +78,7 @@ class Evolve(WithExperts):
                     generation, rank, member.born, *self._verdicts[member.network], to_tree(member.network)
                 )
 
-    def _evaluate(self, dispatcher: Dispatcher, networks: list[Network]) -> list[float | None]:
+    def _evaluate(self, dispatcher: Dispatcher, networks: list[GraphConfig]) -> list[float | None]:
         samples = [(question, sample) for question in self._records for sample in range(self._settings.samples)]
         wirings = [Wiring(network, self.roster) for network in networks if network not in self._verdicts]
         walked = dispatcher.run(Walk(wiring, *sample) for wiring in wirings for sample in samples)
@@ -86,34 +86,34 @@ class Evolve(WithExperts):
             self._verdicts[wiring.network] = self._verdict(wiring.network, list(islice(walked, len(samples))))
         return [self._verdicts[network].score for network in networks]
 
-    def _verdict(self, network: Network, walked: list[Lines | InputError]) -> _Verdict:
-        fitness, results = self._settings.fitness, list[Outcome]()
+    def _verdict(self, network: GraphConfig, walked: list[Lines | InputError]) -> _Verdict:
+        fitness, results = self._settings.fitness, list[Row]()
         for lines in walked:
             if isinstance(lines, InputError):
                 return _Verdict(None, str(lines), {})
             results += lines
-        if (figure := (found := figures(results)).get(fitness.metric)) is None:
+        if (figure := (found := quality_metrics(results)).get(fitness.metric)) is None:
             return _Verdict(None, f"it generated no token, so it has no {fitness.metric}", found)
         score = (figure if fitness.goal == "max" else -figure) - fitness.node_cost * len(network.nodes)
         return _Verdict(score, None, found)
 
-    def documents(self, results: Iterable[Outcome]) -> dict[str, str]:
-        shared = {field.name: getattr(self.roster.task, field.name) for field in fields(ExpertsTask)}
+    def documents(self, results: Iterable[Row]) -> dict[str, str]:
+        shared = {field.name: getattr(self.roster.task, field.name) for field in fields(ExpertsConfig)}
         shared["name"] = "network"
-        network = to_view(Network, _best(results).network)
-        task = NetworkTask(**shared, network=network, shard=None)
+        network = from_tree(GraphConfig, _best(results).network)
+        task = NetworkConfig(**shared, network=network, shard=None)
         log.info("the best network goes to %s in the run folder, for `doppler run`", BEST)
-        return {BEST: config_yaml(replace(self.roster.config, task=task, output=Output("auto")))}
+        return {BEST: config_yaml(replace(self.roster.config, task=task, output=OutputConfig("auto")))}
 
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
         best = _best(results)
         return {"best_score": best.score, **best.figures, "evaluations": len(self._verdicts), **self.rig.figures()}
 
 
-def _individuals(lines: Iterable[Outcome]) -> Iterator[Individual]:
+def _individuals(lines: Iterable[Row]) -> Iterator[Individual]:
     return (line for line in lines if isinstance(line, Individual))
 
 
-def _best(results: Iterable[Outcome]) -> Individual:
+def _best(results: Iterable[Row]) -> Individual:
     """The last generation has the elites of all before it."""
     return max((line for line in _individuals(results) if line.sample == 0), key=lambda line: int(line.id))

@@ -6,11 +6,11 @@ from itertools import islice
 from typing import Any
 
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.ensembles.group import Group, Voter
+from doppler_engine.runtime.ensembles.group import EnsembleMember, EnsembleSample
 from doppler_engine.runtime.sample import Sample
-from doppler_engine.tasks.network.requests import Rate, Reply, Request, Route, Said, Write
-from doppler_engine.tasks.network.rig import Rig, Use
-from doppler_engine.tasks.network.roster import Roster
+from doppler_engine.tasks.network.requests import Call, CallReply, ExpertReply, GenerateCall, RouteCall, ScoreCall
+from doppler_engine.tasks.network.rig import ExpertRuntime, Use
+from doppler_engine.tasks.network.roster import ExpertSet
 from doppler_engine.tasks.network.routing import Router
 from doppler_engine.tasks.network.samples import Work, work_for
 from doppler_engine.tasks.network.walk import Asking, Lines, Walk
@@ -18,11 +18,11 @@ from doppler_engine.tasks.network.walk import Asking, Lines, Walk
 # A level waits for its longest sample. This many walks for each slot keep the batch full most of the time.
 _WALKS_PER_SLOT = 4
 
-Replies = dict[Request, Reply | InputError]
+Replies = dict[Call, CallReply | InputError]
 
 
 class Dispatcher:
-    def __init__(self, roster: Roster, rig: Rig, remembered: int) -> None:
+    def __init__(self, roster: ExpertSet, rig: ExpertRuntime, remembered: int) -> None:
         """The latest `remembered` replies serve later walks too."""
         self._roster, self._rig = roster, rig
         self._router = Router(roster, rig)
@@ -50,37 +50,37 @@ class Dispatcher:
                     asked[walk] = further
         return errors
 
-    def _answer(self, requests: Iterable[Request]) -> Replies:
+    def _answer(self, requests: Iterable[Call]) -> Replies:
         wanted, known = dict.fromkeys(requests), self._replies
         replies: Replies = {request: known.pop(request) for request in wanted if request in known}
         new = [request for request in wanted if request not in replies]
-        replies.update(self._router.answer([request for request in new if isinstance(request, Route)]).items())
-        replies |= self._speak([request for request in new if not isinstance(request, Route)])
+        replies.update(self._router.answer([request for request in new if isinstance(request, RouteCall)]).items())
+        replies |= self._speak([request for request in new if not isinstance(request, RouteCall)])
         known |= replies
         for oldest in list(islice(known, max(0, len(known) - self._remembered))):
             del known[oldest]
         return replies
 
-    def _speak(self, requests: list[Write | Rate]) -> Replies:
+    def _speak(self, requests: list[GenerateCall | ScoreCall]) -> Replies:
         replies: Replies = {}
-        works: dict[Request, Work] = {}
-        agreeing: dict[Request, Group] = {}
+        works: dict[Call, Work] = {}
+        agreeing: dict[Call, EnsembleSample] = {}
         alone: defaultdict[Use, list[Sample[Any]]] = defaultdict(list)
-        together: defaultdict[int, list[Group]] = defaultdict(list)
+        together: defaultdict[int, list[EnsembleSample]] = defaultdict(list)
         for request in requests:
             voice = self._roster.voices[request.voice]
             try:
                 work = work_for(self._roster, request)
                 if voice.ensemble:
                     voters = [
-                        Voter(self._rig.generator_of(member), prompt, member.setup.adapters.choose(None))
+                        EnsembleMember(self._rig.generator_of(member), prompt, member.setup.adapters.choose(None))
                         for member, prompt in zip(voice.members, work.prompts, strict=True)
                     ]
-                    together[voice.vocabulary].append(group := Group(work.sample, voice.ensemble, voters))
+                    together[voice.vocabulary].append(group := EnsembleSample(work.sample, voice.ensemble, voters))
                     if voice.ensemble.agreement:
                         agreeing[request] = group
                 else:
-                    use = Use(voice.members[0].model, "generate" if isinstance(request, Write) else "score")
+                    use = Use(voice.members[0].model, "generate" if isinstance(request, GenerateCall) else "score")
                     alone[use].append(work.sample)
                 works[request] = work
             except InputError as error:
@@ -93,11 +93,11 @@ class Dispatcher:
             line = work.line(work.sample.result)
             # A stop token is no part of a result.
             tokens = sum(logprob is not None for logprob in line.logprobs)
-            replies[asked] = Said(line, agreeing[asked].agreements[:tokens] if asked in agreeing else None)
+            replies[asked] = ExpertReply(line, agreeing[asked].agreements[:tokens] if asked in agreeing else None)
         return replies
 
 
-def _resume(steps: Asking, replies: Mapping[Request, Any]) -> list[Request] | None:
+def _resume(steps: Asking, replies: Mapping[Call, Any]) -> list[Call] | None:
     try:
         return steps.send(replies)
     except StopIteration:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from doppler_engine.config.network_views import Expert, ExpertsTask
+from doppler_engine.config.network_views import ExpertConfig, ExpertsConfig
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.records import Record, located
 from doppler_engine.tasks.score import answer_of
@@ -28,7 +28,7 @@ class Question:
         """With task.mode=score."""
         return list(self.record.get("choices") or [self.record["continuation"]])
 
-    def put_to(self, expert: Expert, given: str, chat: bool) -> Record:
+    def put_to(self, expert: ExpertConfig, given: str, chat: bool) -> Record:
         """The prompt record of a plain generation. `given` is the prompt, or the outputs of a node's parents."""
         values = {"prompt": self.prompt, "input": given}
         # In one pass, so that a mark inside the prompt or an output stays as it is.
@@ -47,7 +47,7 @@ class Question:
 class Questions:
     """Making one checks every record. Like its source, it never holds a file in memory."""
 
-    def __init__(self, task: ExpertsTask) -> None:
+    def __init__(self, task: ExpertsConfig) -> None:
         self._source = RecordSource(task.as_generate() if task.mode == "generate" else task.as_score())
         self.files = self._source.files
         self._mode = task.mode

@@ -9,7 +9,7 @@ from doppler_engine.tasks.network.questions import Question
 
 
 @dataclass(frozen=True)
-class Write:
+class GenerateCall:
     question: Question
     voice: str
     given: str
@@ -19,7 +19,7 @@ class Write:
 
 
 @dataclass(frozen=True)
-class Rate:
+class ScoreCall:
     """Score one of the question's continuations."""
 
     question: Question
@@ -29,19 +29,19 @@ class Rate:
 
 
 @dataclass(frozen=True)
-class Route:
+class RouteCall:
     """Compare a text with the embedding of each voice that has one. The reply maps their names to cosines."""
 
     question: Question
     text: str
 
 
-class Said(NamedTuple):
+class ExpertReply(NamedTuple):
     """The reply to a `Write` or a `Rate`."""
 
     line: Result | Score
     agreements: list[Agreed] | None
 
 
-Request = Write | Rate | Route
-Reply = Said | dict[str, float]
+Call = GenerateCall | ScoreCall | RouteCall
+CallReply = ExpertReply | dict[str, float]

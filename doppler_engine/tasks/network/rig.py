@@ -8,17 +8,17 @@ from typing import Any, Literal, NamedTuple
 
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Backend, Memory
-from doppler_engine.config.views import Probe
+from doppler_engine.config.views import ProbeConfig
 from doppler_engine.graph.adaptation import refuse_misfit
 from doppler_engine.graph.graph import Graph
 from doppler_engine.runtime.adapters import warn_of_other_base
 from doppler_engine.runtime.ensembles.lockstep import Lockstep
 from doppler_engine.runtime.machine import Machine
 from doppler_engine.runtime.setup import Setup
-from doppler_engine.tasks.network.roster import Member, Roster
+from doppler_engine.tasks.network.roster import Expert, ExpertSet
 from doppler_engine.tasks.task import loading_figures
 
-_HIDDEN_STATES = Probe("hidden", "final_norm", None, None, None, "tensors")
+_HIDDEN_STATES = ProbeConfig("hidden", "final_norm", None, None, None, "tensors")
 _SECONDS_OF_SPEED: dict[str, TokenClass] = {
     "prefill_tokens_per_second": "prompt",
     "decode_tokens_per_second": "generated",
@@ -55,10 +55,10 @@ class _Machines:
         self._resources.close()
 
 
-class Rig:
+class ExpertRuntime:
     """It loads only what the voices need that are to generate and to score. All of it belongs to the residences."""
 
-    def __init__(self, roster: Roster, generating: Collection[str], scoring: Collection[str]) -> None:
+    def __init__(self, roster: ExpertSet, generating: Collection[str], scoring: Collection[str]) -> None:
         users: dict[Use, list[Setup]] = {}
         merging: dict[int, list[Use]] = {}
         for name, voice in roster.voices.items():
@@ -101,7 +101,7 @@ class Rig:
         self._weights_reused = all(is_reused for _, is_reused in backends)
         self._load_seconds = time.perf_counter() - started
 
-    def generator_of(self, member: Member) -> Machine:
+    def generator_of(self, member: Expert) -> Machine:
         return self.machines[Use(member.model, "generate")]
 
     @property
@@ -146,7 +146,7 @@ class Rig:
         )
 
 
-def _setup_for(use: Use, roster: Roster) -> Setup:
+def _setup_for(use: Use, roster: ExpertSet) -> Setup:
     model = roster.models[use.model]
     config = replace(model.config, sampling=None)
     if use.purpose == "generate":

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from doppler_engine.artifacts.adapters.sources import open_adapter
-from doppler_engine.config.network_views import Embedding, Ensemble, EvolveTask, Expert, NetworkTask
+from doppler_engine.config.network_views import Embedding, EnsembleConfig, EvolveConfig, ExpertConfig, NetworkConfig
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.tree import FrozenMap, to_tree, to_view
-from doppler_engine.config.views import AdapterUse, GenerateTask, Model, NoSpeculation, Sampling
+from doppler_engine.config.tree import FrozenMap, from_tree, to_tree
+from doppler_engine.config.views import AdapterConfig, GenerateConfig, ModelConfig, NoSpeculationConfig, SamplingConfig
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.runtime.adapters import AdapterSet, Scaled
 from doppler_engine.runtime.checkpoint_text import differing_tokens
@@ -20,20 +20,20 @@ from doppler_engine.runtime.setup import Setup, prepare, refuse_foreign_tokens
 
 
 @dataclass(frozen=True)
-class Member:
+class Expert:
     """An expert. Its setup is that of a plain generation with its model, adapters and sampling settings."""
 
-    expert: Expert
+    expert: ExpertConfig
     setup: Setup
     model: int  # among the roster's
 
 
 @dataclass(frozen=True)
-class Voice:
+class Responder:
     """What a node can name: one expert, or an ensemble."""
 
-    members: tuple[Member, ...]
-    ensemble: Ensemble | None
+    members: tuple[Expert, ...]
+    ensemble: EnsembleConfig | None
     embedding: Embedding
 
     @property
@@ -42,16 +42,16 @@ class Voice:
         return min(member.setup.spec.vocabulary for member in self.members)
 
 
-class Roster:
+class ExpertSet:
     """Making one decides every `auto`. The first of `models` is the base model."""
 
-    def __init__(self, config: InferenceConfig, task: NetworkTask | EvolveTask, residence: Residence) -> None:
-        base = prepare(replace(config, task=task.as_generate(), speculative=NoSpeculation("none")), residence)
+    def __init__(self, config: InferenceConfig, task: NetworkConfig | EvolveConfig, residence: Residence) -> None:
+        base = prepare(replace(config, task=task.as_generate(), speculative=NoSpeculationConfig("none")), residence)
         self.decisions = base.decisions
         self._requested = config
         self._open_adapter = cache(open_adapter)
         # Each different model, with the key of the first expert that names it.
-        others: dict[Model, str] = {}
+        others: dict[ModelConfig, str] = {}
         for index, expert in enumerate(task.experts):
             if expert.model and expert.model not in (config.model, base.config.model):
                 others.setdefault(expert.model, f"task.experts.{index}")
@@ -64,13 +64,13 @@ class Roster:
                 self.models.append(self._other(model, self.residences[len(self.models)]))
         self._share_context()
         members = {each.id: self._member(f"task.experts.{index}", each) for index, each in enumerate(task.experts)}
-        self.voices = {name: Voice((member,), None, member.expert.embedding) for name, member in members.items()}
+        self.voices = {name: Responder((member,), None, member.expert.embedding) for name, member in members.items()}
         for index, ensemble in enumerate(task.ensembles):
-            self.voices[ensemble.id] = voice = Voice(
+            self.voices[ensemble.id] = voice = Responder(
                 tuple(map(members.__getitem__, ensemble.members)), ensemble, ensemble.embedding
             )
             _refuse_mismatch(f"task.ensembles.{index}", voice)
-        assert isinstance(base.config.task, GenerateTask)
+        assert isinstance(base.config.task, GenerateConfig)
         experts = tuple(member.expert for member in members.values())
         self.task = replace(task, chat_date=base.config.task.chat_date, experts=experts)
         self.config = replace(self.models[0].config, task=self.task, speculative=None)
@@ -80,7 +80,7 @@ class Roster:
         setups = [*self.models, *(member.setup for voice in self.voices.values() for member in voice.members)]
         return {path: role for setup in setups for path, role in setup.files().items()}
 
-    def _other(self, model: Model, residence: Residence) -> Setup:
+    def _other(self, model: ModelConfig, residence: Residence) -> Setup:
         base = self.models[0].config
         opened = open_model(model, residence.checkpoint(model, base.seed))
         config = replace(base, model=replace(model, revision=opened.checkpoint.commit), adapters=())
@@ -93,7 +93,7 @@ class Roster:
             cache = replace(cache, max_seq_len=context)
             self.models = [replace(model, config=replace(model.config, kv_cache=cache)) for model in self.models]
 
-    def _member(self, key: str, expert: Expert) -> Member:
+    def _member(self, key: str, expert: ExpertConfig) -> Expert:
         model = self.models[number := self._numbers[expert.model]]
         if expert.model and expert.model != model.config.model:
             self.decisions.note(f"{key}.model.revision", model.checkpoint.commit, revision_reason(model.checkpoint))
@@ -104,16 +104,16 @@ class Roster:
             tokens = model.end_tokens()
             self.decisions.note(f"{key}.sampling.stop_token_ids", tokens, "its checkpoint's end-of-sequence tokens")
             expert = replace(expert, sampling=FrozenMap({**expert.sampling, "stop_token_ids": tokens}))
-        sampling: Sampling = to_view(Sampling, to_tree(model.sampling) | to_tree(expert.sampling))
+        sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(model.sampling) | to_tree(expert.sampling))
         with _under(key):
             refuse_foreign_tokens(sampling, model.spec.vocabulary)
             own: list[Scaled] = [(self._open_adapter(use.source), use.scale) for use in expert.adapters]
-        if (uses := tuple(AdapterUse(adapter.source, scale) for adapter, scale in own)) != expert.adapters:
+        if (uses := tuple(AdapterConfig(adapter.source, scale) for adapter, scale in own)) != expert.adapters:
             sources = [use.source for use in uses]
             self.decisions.note(f"{key}.adapters", sources, "the commits that they name in the cache or on the hub")
             expert = replace(expert, adapters=uses)
         adapters = AdapterSet.of([*(() if expert.model else model.adapters.named.values()), *own])
-        return Member(
+        return Expert(
             expert, replace(model, config=replace(model.config, sampling=sampling), adapters=adapters), number
         )
 
@@ -125,7 +125,7 @@ class Roster:
                 raise refuse("task.router.vectors", problem)
 
 
-def _refuse_mismatch(key: str, voice: Voice) -> None:
+def _refuse_mismatch(key: str, voice: Responder) -> None:
     first, *others = voice.members
     for other in others:
         widest = max(first.setup.spec.vocabulary, other.setup.spec.vocabulary)

@@ -11,9 +11,9 @@ from doppler_engine.runtime.records import located
 from doppler_engine.runtime.sample import Window
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.tasks.network.choosing import cosine
-from doppler_engine.tasks.network.requests import Route
-from doppler_engine.tasks.network.rig import Rig, Use
-from doppler_engine.tasks.network.roster import Roster
+from doppler_engine.tasks.network.requests import RouteCall
+from doppler_engine.tasks.network.rig import ExpertRuntime, Use
+from doppler_engine.tasks.network.roster import ExpertSet
 
 
 def tokens_to_embed(base: Setup, text: str) -> list[int]:
@@ -25,7 +25,7 @@ def tokens_to_embed(base: Setup, text: str) -> list[int]:
     return tokens
 
 
-def described_voices(roster: Roster) -> dict[str, list[int]]:
+def described_voices(roster: ExpertSet) -> dict[str, list[int]]:
     """The tokens of each embedding that is a text."""
     found = {}
     for name, voice in roster.voices.items():
@@ -36,7 +36,7 @@ def described_voices(roster: Roster) -> dict[str, list[int]]:
 
 
 class Router:
-    def __init__(self, roster: Roster, rig: Rig) -> None:
+    def __init__(self, roster: ExpertSet, rig: ExpertRuntime) -> None:
         self._base, self._machine = roster.models[0], rig.machines.get(Use(0, "embed"))
         described = described_voices(roster)
         self._vectors: dict[str, Sequence[float]] = dict(zip(described, self._embed(described.items()), strict=True))
@@ -44,10 +44,10 @@ class Router:
             name: own.embedding for name, own in roster.voices.items() if isinstance(own.embedding, tuple)
         }
 
-    def answer(self, routes: list[Route]) -> dict[Route, dict[str, float] | InputError]:
+    def answer(self, routes: list[RouteCall]) -> dict[RouteCall, dict[str, float] | InputError]:
         if not self._machine:
             return {route: self._cosines(route.question.record["metadata"]["embedding"]) for route in routes}
-        replies: dict[Route, dict[str, float] | InputError] = {}
+        replies: dict[RouteCall, dict[str, float] | InputError] = {}
         texts = {}
         for route in routes:
             try:

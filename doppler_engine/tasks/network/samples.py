@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from doppler_engine.config.views import GenerateTask
+from doppler_engine.config.views import GenerateConfig
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.prompts import prepare_prompt
 from doppler_engine.runtime.results import Result, Score
 from doppler_engine.runtime.sample import Completion, Sample, Window, WindowScore
-from doppler_engine.tasks.network.requests import Rate, Write
-from doppler_engine.tasks.network.roster import Member, Roster
+from doppler_engine.tasks.network.requests import GenerateCall, ScoreCall
+from doppler_engine.tasks.network.roster import Expert, ExpertSet
 from doppler_engine.tasks.score import Item, answer_of, continued, score_of
 
 
@@ -20,13 +20,13 @@ class Work(NamedTuple):
     line: Callable[[Any], Result | Score]  # from the sample's result
 
 
-def work_for(roster: Roster, request: Write | Rate) -> Work:
+def work_for(roster: ExpertSet, request: GenerateCall | ScoreCall) -> Work:
     """It needs no weights, so it also serves to check a request."""
     members, task = roster.voices[request.voice].members, roster.task.as_generate()
-    return _writing(members, task, request) if isinstance(request, Write) else _rating(members, task, request)
+    return _writing(members, task, request) if isinstance(request, GenerateCall) else _rating(members, task, request)
 
 
-def _writing(members: tuple[Member, ...], task: GenerateTask, request: Write) -> Work:
+def _writing(members: tuple[Expert, ...], task: GenerateConfig, request: GenerateCall) -> Work:
     prompts = [
         prepare_prompt(member.setup, task, request.question.put_to(member.expert, request.given, task.chat), 0)
         for member in members
@@ -38,7 +38,7 @@ def _writing(members: tuple[Member, ...], task: GenerateTask, request: Write) ->
     return Work(sample, [prompt.token_ids for prompt in prompts], lambda result: result)
 
 
-def _rating(members: tuple[Member, ...], task: GenerateTask, request: Rate) -> Work:
+def _rating(members: tuple[Expert, ...], task: GenerateConfig, request: ScoreCall) -> Work:
     question, setup = request.question, members[0].setup
     text, answer = question.continuations[request.choice], answer_of(question.record)
     parts = [_continued(member, task, request, text) for member in members]
@@ -56,7 +56,7 @@ def _rating(members: tuple[Member, ...], task: GenerateTask, request: Rate) -> W
     return Work(sample, [tokens[:first] for tokens, first in parts], line)
 
 
-def _continued(member: Member, task: GenerateTask, request: Rate, text: str) -> tuple[list[int], int]:
+def _continued(member: Expert, task: GenerateConfig, request: ScoreCall, text: str) -> tuple[list[int], int]:
     setup, record = member.setup, request.question.put_to(member.expert, request.given, task.chat)
     if task.chat:  # the template writes the start token itself
         start, context = [], setup.template("set task.chat=false").render(record["messages"], task.chat_date)

@@ -5,18 +5,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.network_views import EvolveTask, NetworkTask
+from doppler_engine.config.network_views import EvolveConfig, NetworkConfig
 from doppler_engine.config.root import InferenceConfig
 from doppler_engine.errors import InputError, RunError
 from doppler_engine.runtime.records import located
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome, Result
-from doppler_engine.tasks.figures import figures
+from doppler_engine.runtime.results import Result, Row
+from doppler_engine.tasks.figures import quality_metrics
 from doppler_engine.tasks.network.dispatcher import Dispatcher
 from doppler_engine.tasks.network.questions import Question, Questions
-from doppler_engine.tasks.network.requests import Rate, Write
-from doppler_engine.tasks.network.rig import Rig
-from doppler_engine.tasks.network.roster import Roster
+from doppler_engine.tasks.network.requests import GenerateCall, ScoreCall
+from doppler_engine.tasks.network.rig import ExpertRuntime
+from doppler_engine.tasks.network.roster import ExpertSet
 from doppler_engine.tasks.network.routing import described_voices, tokens_to_embed
 from doppler_engine.tasks.network.samples import work_for
 from doppler_engine.tasks.network.walk import Walk, Wiring
@@ -29,13 +29,13 @@ _SOME_OUTPUT = "."
 class WithExperts(Task):
     """What the tasks share that send records through networks."""
 
-    rig: Rig
+    rig: ExpertRuntime
     generating: Collection[str]  # the voices that may come to generate
     scoring: Collection[str]
 
-    def __init__(self, config: InferenceConfig, settings: NetworkTask | EvolveTask, residence: Residence) -> None:
+    def __init__(self, config: InferenceConfig, settings: NetworkConfig | EvolveConfig, residence: Residence) -> None:
         self.questions = Questions(settings)
-        self.roster = Roster(config, settings, residence)
+        self.roster = ExpertSet(config, settings, residence)
         self.config, self.decisions = self.roster.config, self.roster.decisions
         described_voices(self.roster)
 
@@ -46,21 +46,21 @@ class WithExperts(Task):
             given = question.prompt if name in roots else _SOME_OUTPUT
             with located(f"{question.origin}: expert {name}"):
                 if name in self.generating:
-                    work_for(roster, Write(question, name, given, 0.0, 0, 0))
+                    work_for(roster, GenerateCall(question, name, given, 0.0, 0, 0))
                 for choice in range(len(question.continuations)) if name in self.scoring else ():
-                    work_for(roster, Rate(question, name, given, choice))
+                    work_for(roster, ScoreCall(question, name, given, choice))
         if roster.task.router and roster.task.router.vectors == "hidden":
             with located(question.origin):
                 tokens_to_embed(roster.models[0], question.prompt)
 
     def load(self, residence: Residence) -> Loaded:
-        self.rig = rig = Rig(self.roster, self.generating, self.scoring)
+        self.rig = rig = ExpertRuntime(self.roster, self.generating, self.scoring)
         files = self.roster.files() | dict.fromkeys(self.questions.files, "input")
         return Loaded(rig.device, rig.kernel_digests, files, None)
 
 
 class RunNetwork(WithExperts):
-    def __init__(self, config: InferenceConfig, settings: NetworkTask, residence: Residence) -> None:
+    def __init__(self, config: InferenceConfig, settings: NetworkConfig, residence: Residence) -> None:
         super().__init__(config, settings, residence)
         self._settings = settings
         self._wiring = wiring = Wiring(settings.network, self.roster)
@@ -77,7 +77,7 @@ class RunNetwork(WithExperts):
                 count = len(question.continuations) if self._settings.mode == "score" else 1
                 yield question, sample, (lines := range(lines.stop, lines.stop + count))
 
-    def run(self, wanted: range, folder: Path | None) -> Iterator[str | Outcome]:
+    def run(self, wanted: range, folder: Path | None) -> Iterator[str | Row]:
         first = next((lines.start for _, _, lines in self._samples() if wanted.start in lines), wanted.start)
         walks = (
             Walk(self._wiring, question, sample)
@@ -89,11 +89,11 @@ class RunNetwork(WithExperts):
                 yield line.text
             yield line
 
-    def _lines(self, walks: Iterable[Walk]) -> Iterator[Outcome]:
+    def _lines(self, walks: Iterable[Walk]) -> Iterator[Row]:
         for lines in Dispatcher(self.roster, self.rig, remembered=0).run(walks):
             if isinstance(lines, InputError):
                 raise RunError(str(lines))
             yield from lines
 
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
-        return figures(results) | self.rig.figures()
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
+        return quality_metrics(results) | self.rig.figures()

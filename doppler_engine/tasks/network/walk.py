@@ -6,23 +6,23 @@ from collections.abc import Generator, Hashable, Mapping
 from typing import Any
 
 from doppler_engine.config.network_shape import levels, live_links, voting_nodes
-from doppler_engine.config.network_views import Edge, Network, Node
+from doppler_engine.config.network_views import EdgeConfig, GraphConfig, NodeConfig
 from doppler_engine.config.views import decided
 from doppler_engine.runtime.results import Result, Score
 from doppler_engine.tasks.network.choosing import elect, nearest
 from doppler_engine.tasks.network.questions import BETWEEN_TEXTS, Question
-from doppler_engine.tasks.network.requests import Rate, Request, Route, Said, Write
+from doppler_engine.tasks.network.requests import Call, ExpertReply, GenerateCall, RouteCall, ScoreCall
 from doppler_engine.tasks.network.results import NetworkResult, NetworkScore, NodeOutput, NodeScore, NodeTrace
-from doppler_engine.tasks.network.roster import Roster
+from doppler_engine.tasks.network.roster import ExpertSet
 
 Lines = list[NetworkResult] | list[NetworkScore]
-Asking = Generator[list[Request], Mapping[Request, Any], None]
+Asking = Generator[list[Call], Mapping[Call, Any], None]
 
 
 class Wiring:
     """What all walks through one network have in common."""
 
-    def __init__(self, network: Network, roster: Roster) -> None:
+    def __init__(self, network: GraphConfig, roster: ExpertSet) -> None:
         self.network, self.roster = network, roster
         self.nodes = {node.id: node for node in network.nodes}
         level_of = levels(network)
@@ -36,7 +36,7 @@ class Wiring:
     def experts_of(self, nodes: set[str]) -> set[str]:
         return {self.nodes[name].expert for name in nodes}
 
-    def stream(self, node: Node, question: Question) -> int:
+    def stream(self, node: NodeConfig, question: Question) -> int:
         """A lone node keeps the record's, and so equals plain generation."""
         stream = int(question.record.get("stream", 0))
         if len(self.nodes) == 1:
@@ -62,14 +62,14 @@ class Walk:
             )
             for node in wiring.network.nodes
         }
-        self._taken: set[Edge] = set()
+        self._taken: set[EdgeConfig] = set()
         self._written: dict[str, Result] = {}
-        self._rated: dict[str, list[Said]] = {}
+        self._rated: dict[str, list[ExpertReply]] = {}
 
     def steps(self) -> Asking:
         """Each list of requests is answered before the next. Every level asks twice, which keeps walks in step."""
         wiring = self._wiring
-        offers: dict[str | None, list[Node]] = {None: wiring.levels[0]}
+        offers: dict[str | None, list[NodeConfig]] = {None: wiring.levels[0]}
         for level in wiring.levels:
             yield from self._route(offers)
             running = [node for node in level if self._traces[node.id]["status"] == "ran"]
@@ -79,11 +79,11 @@ class Walk:
                 for node in running
             }
 
-    def _route(self, offers: dict[str | None, list[Node]]) -> Asking:
+    def _route(self, offers: dict[str | None, list[NodeConfig]]) -> Asking:
         """Choose among each parent's children, or for None among the roots."""
         wiring, voices = self._wiring, self._wiring.roster.voices
         routes = {
-            parent: Route(self.question, self.question.prompt if parent is None else self._written[parent].text)
+            parent: RouteCall(self.question, self.question.prompt if parent is None else self._written[parent].text)
             for parent, nodes in offers.items()
             if any(voices[node.expert].embedding is not None for node in nodes)
         }
@@ -96,7 +96,7 @@ class Walk:
                     trace["status"] = "ran" if node.id in chosen else "branching" if node.id in kept else "router"
             self._taken |= {edge for edge in wiring.edges if edge.parent == parent and edge.child in chosen}
 
-    def _near(self, nodes: list[Node], cosines: dict[str, float]) -> list[str]:
+    def _near(self, nodes: list[NodeConfig], cosines: dict[str, float]) -> list[str]:
         router = self._wiring.roster.task.router
         assert router, "the config's checks refuse an embedding without a router"
         similarities = {node.id: cosines[node.expert] for node in nodes if node.expert in cosines}
@@ -106,10 +106,10 @@ class Walk:
         near = nearest(similarities, router.top_k)
         return [node.id for node in nodes if node.id in near or node.id not in similarities]
 
-    def _run(self, nodes: list[Node]) -> Asking:
+    def _run(self, nodes: list[NodeConfig]) -> Asking:
         wiring, question = self._wiring, self.question
-        writes: dict[str, Write] = {}
-        rates: dict[str, list[Rate]] = {}
+        writes: dict[str, GenerateCall] = {}
+        rates: dict[str, list[ScoreCall]] = {}
         for node in nodes:
             trace = self._traces[node.id]
             inputs = [edge for edge in wiring.edges if edge.child == node.id and edge in self._taken]
@@ -123,7 +123,7 @@ class Walk:
                 writes[node.id] = self._write(node, given)
             if node.id in wiring.scorers:
                 choices = range(len(question.continuations))
-                rates[node.id] = [Rate(question, node.expert, given, choice) for choice in choices]
+                rates[node.id] = [ScoreCall(question, node.expert, given, choice) for choice in choices]
         replies = yield [*writes.values(), *(rate for own in rates.values() for rate in own)]
         self._rated |= {name: [replies[rate] for rate in own] for name, own in rates.items()}
         for name, write in writes.items():
@@ -139,12 +139,12 @@ class Walk:
                 agreements=agreements,
             )
 
-    def _write(self, node: Node, given: str) -> Write:
+    def _write(self, node: NodeConfig, given: str) -> GenerateCall:
         own = self._wiring.roster.voices[node.expert].members[0].setup.sampling.temperature
         temperature = decided(own) if node.temperature is None else node.temperature
         # Without noise, all streams and samples are one request.
         stream, sample = (self._wiring.stream(node, self.question), self._sample) if temperature else (0, 0)
-        return Write(self.question, node.expert, given, temperature, stream, sample)
+        return GenerateCall(self.question, node.expert, given, temperature, stream, sample)
 
     def lines(self) -> Lines:
         """Once its steps have ended. A node that scores votes for its likeliest continuation."""
@@ -170,5 +170,5 @@ class Walk:
         return trace
 
 
-def _likeliest(choices: list[Said]) -> int:
+def _likeliest(choices: list[ExpertReply]) -> int:
     return max((said.line for said in choices if isinstance(said.line, Score)), key=lambda line: line.logprob).sample

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.backends.training import Batch
-from doppler_engine.config.train_views import TrainTask
+from doppler_engine.config.train_views import TrainConfig
 from doppler_engine.errors import InputError
 from doppler_engine.runtime.opened_model import OpenedModel
 from doppler_engine.runtime.records import TRAINING_RECORD, Record, located
@@ -56,7 +56,7 @@ def checked_records(key: str, path: str) -> Iterator[tuple[str, Record]]:
 
 
 class ExampleReader:
-    def __init__(self, model: OpenedModel, task: TrainTask) -> None:
+    def __init__(self, model: OpenedModel, task: TrainConfig) -> None:
         self._model, self._task = model, task
         self._end_tokens = model.end_tokens()
 

@@ -33,7 +33,7 @@ def write_adapter(folder: Path, contents: Mapping[str, bytes]) -> None:
         write_bytes(adapter / name, contents[name])
 
 
-class Checkpoint(NamedTuple):
+class TrainingCheckpoint(NamedTuple):
     """The adapter and the optimiser's state after some step."""
 
     step: int
@@ -43,13 +43,13 @@ class Checkpoint(NamedTuple):
         return hashlib.sha256(b"".join(self.slots[slot].data for slot in SAVED)).hexdigest()
 
 
-def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(folder: Path, checkpoint: TrainingCheckpoint) -> None:
     facts = {"format_version": VERSION, "step": checkpoint.step, "sha256": checkpoint.sha256()}
     tensors = {str(slot): values for slot, values in checkpoint.slots.items()}
     write_bytes(folder / CHECKPOINT, save(tensors, {_KEY: json.dumps(facts)}))
 
 
-def resumable_checkpoint(folder: Path, finished: int, parameters: int) -> Checkpoint | None:
+def resumable_checkpoint(folder: Path, finished: int, parameters: int) -> TrainingCheckpoint | None:
     """One that is ahead of the `finished` steps, or of an attempt at other work, is removed."""
     if (path := folder / CHECKPOINT).is_file():
         if finished and (saved := _read_checkpoint(path, parameters)).step <= finished:
@@ -59,12 +59,12 @@ def resumable_checkpoint(folder: Path, finished: int, parameters: int) -> Checkp
     return None
 
 
-def _read_checkpoint(path: Path, parameters: int) -> Checkpoint:
+def _read_checkpoint(path: Path, parameters: int) -> TrainingCheckpoint:
     cure = "delete it to resume from the first step"
     try:
         with safe_open(path, framework="numpy") as file:
             facts = checked_stored(dict(json.loads(file.metadata()[_KEY])), path, "training_checkpoint.json", VERSION)
-            checkpoint = Checkpoint(facts["step"], {slot: file.get_tensor(slot) for slot in SAVED})
+            checkpoint = TrainingCheckpoint(facts["step"], {slot: file.get_tensor(slot) for slot in SAVED})
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}); {cure}") from error
     if checkpoint.sha256() != facts["sha256"] or any(each.shape != (parameters,) for each in checkpoint.slots.values()):

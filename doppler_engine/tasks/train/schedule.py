@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div
 from doppler_engine.backends.training import AdamStep
-from doppler_engine.config.train_views import TrainTask
+from doppler_engine.config.train_views import TrainConfig
 from doppler_engine.errors import refuse
 from doppler_engine.graph.lora import Parameters
 from doppler_engine.tasks.train.examples import Example
@@ -63,7 +63,7 @@ def _is_due(step: int, every: int | None) -> bool:
 class Schedule:
     """Steps and epochs count from 1. An epoch's last step may have fewer examples."""
 
-    def __init__(self, examples: Sequence[Example], task: TrainTask, seed: int) -> None:
+    def __init__(self, examples: Sequence[Example], task: TrainConfig, seed: int) -> None:
         self._examples, self._task, self._seed = examples, task, seed
         self._step_size = task.batch_size * task.gradient_accumulation
         self._epoch_steps = ceil_div(len(examples), self._step_size)

@@ -17,7 +17,7 @@ from doppler_engine.backends.interface import Trainer
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.bundled import CONF
 from doppler_engine.config.load import revalidate
-from doppler_engine.config.root import TrainConfig
+from doppler_engine.config.root import TrainRoot
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import RunError, refuse
 from doppler_engine.graph.gradients import differentiate
@@ -26,7 +26,7 @@ from doppler_engine.runtime.decisions import Decisions
 from doppler_engine.runtime.devices import resolve_device
 from doppler_engine.runtime.opened_model import OpenedModel, open_model, revision_reason
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome, TrainingStep
+from doppler_engine.runtime.results import Row, TrainingStep
 from doppler_engine.tasks.task import Loaded, Task, loading_figures
 from doppler_engine.tasks.train import files
 from doppler_engine.tasks.train.examples import Example, ExampleReader, batch_of
@@ -47,10 +47,10 @@ class _Resident:
 
 
 class Train(Task):
-    config: TrainConfig
+    config: TrainRoot
     outputs = files.ADAPTER
 
-    def __init__(self, config: TrainConfig, residence: Residence) -> None:
+    def __init__(self, config: TrainRoot, residence: Residence) -> None:
         revalidate(config)
         self.decisions = Decisions()
         config = resolve_device(config, self.decisions, residence.worker)
@@ -95,7 +95,7 @@ class Train(Task):
                 yield self._line(step, *figures, folder)
             if folder and self.schedule.saves_checkpoint(step):
                 slots = {slot: self.trainer.read(slot) for slot in files.SAVED}
-                files.write_checkpoint(folder, files.Checkpoint(step, slots))
+                files.write_checkpoint(folder, files.TrainingCheckpoint(step, slots))
 
     def _line(self, step: int, loss: float, tokens: int, norm: float, folder: Path | None) -> TrainingStep:
         schedule = self.schedule
@@ -144,7 +144,7 @@ class Train(Task):
             files.write_adapter(folder, contents)
         return hashlib.sha256(contents[peft.WEIGHTS]).hexdigest()
 
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
         last_epoch = self.schedule.epoch(self.schedule.steps)
         steps = [line for line in results if isinstance(line, TrainingStep) and line.epoch == last_epoch]
         loss = math.fsum(step.loss * step.tokens for step in steps) / sum(step.tokens for step in steps)
@@ -157,7 +157,7 @@ class Train(Task):
         }
 
 
-def _decided(config: TrainConfig, model: OpenedModel, decisions: Decisions) -> TrainConfig:
+def _decided(config: TrainRoot, model: OpenedModel, decisions: Decisions) -> TrainRoot:
     task, commit, context = config.task, model.checkpoint.commit, model.spec.context
     if config.model.revision != commit:
         decisions.note("model.revision", commit, revision_reason(model.checkpoint))

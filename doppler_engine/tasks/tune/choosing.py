@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.config.tree import Tree, to_tree
-from doppler_engine.config.tune_views import TuneTask
+from doppler_engine.config.tune_views import TuneConfig
 from doppler_engine.tasks.tune.timing import Measured, Part, Times
 
 TOKEN_CLASS_OF: dict[str, TokenClass] = {
@@ -22,7 +22,7 @@ class Timed(NamedTuple):
     times: Times
 
 
-def candidates(task: TuneTask, kernels: Tree) -> list[Tree]:
+def candidates(task: TuneConfig, kernels: Tree) -> list[Tree]:
     """Each is the fields that it replaces. A form of product is a rule for every matrix."""
     offered = to_tree(task.wgsl if kernels["name"] == "wgsl" else task.numpy)
     lists = {field: values for field, values in offered.items() if field in kernels}

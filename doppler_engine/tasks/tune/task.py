@@ -8,13 +8,13 @@ from typing import Any
 
 from doppler_engine.backends.capacity import TOKEN_CLASSES, TokenClass
 from doppler_engine.config.load import revalidate
-from doppler_engine.config.tree import Tree, to_tree, to_view
-from doppler_engine.config.tune_views import TuneTask
+from doppler_engine.config.tree import Tree, from_tree, to_tree
+from doppler_engine.config.tune_views import TuneConfig
 from doppler_engine.config.yaml_io import dump_yaml
 from doppler_engine.errors import ConfigError
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Outcome, Trial
+from doppler_engine.runtime.results import Row, Trial
 from doppler_engine.runtime.setup import Setup
 from doppler_engine.storage import write_text, writing
 from doppler_engine.tasks.inference import InferenceTask
@@ -28,7 +28,7 @@ TUNED = "kernels/tuned.yaml"
 class Tune(InferenceTask):
     outputs = (TUNED,)
 
-    def __init__(self, setup: Setup, settings: TuneTask) -> None:
+    def __init__(self, setup: Setup, settings: TuneConfig) -> None:
         super().__init__(setup)
         self._settings = settings
         self._kernels: Tree = to_tree(setup.config.kernels)
@@ -70,7 +70,7 @@ class Tune(InferenceTask):
     def _setup_with(self, changes: Tree) -> Setup:
         config = self.setup.config
         return replace(
-            self.setup, config=replace(config, kernels=to_view(type(config.kernels), self._kernels | changes))
+            self.setup, config=replace(config, kernels=from_tree(type(config.kernels), self._kernels | changes))
         )
 
     def _times(self, changes: Tree, token_classes: Iterable[TokenClass]) -> Times:
@@ -81,5 +81,5 @@ class Tune(InferenceTask):
         config = replace(setup.config, diagnostics=replace(setup.config.diagnostics, trace=None))
         return measure(LoadedModel(replace(setup, config=config), self._residence), self._settings, TOKEN_CLASSES)
 
-    def metrics(self, results: Iterable[Outcome]) -> dict[str, Any]:
+    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
         return self._figures | {"load_seconds": self.model.load_seconds}

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Timing
 from doppler_engine.config.rules import MatrixFacts
-from doppler_engine.config.tune_views import TuneTask
+from doppler_engine.config.tune_views import TuneConfig
 from doppler_engine.runtime.diagnostics.observer import TracedStep
 from doppler_engine.runtime.loaded_model import LoadedModel
 from doppler_engine.runtime.prompts import Prompt
@@ -37,7 +37,7 @@ class Measured(NamedTuple):
 Times = dict[Measured, float]  # in microseconds
 
 
-def measure(model: LoadedModel, task: TuneTask, token_classes: Iterable[TokenClass]) -> Times:
+def measure(model: LoadedModel, task: TuneConfig, token_classes: Iterable[TokenClass]) -> Times:
     """Without a trace, there are only whole steps, on the host's clock."""
     warm_at, rounds = time.perf_counter() + task.warmup_seconds, count(1)
     while time.perf_counter() < warm_at:

@@ -12,9 +12,9 @@ from doppler_engine.artifacts.tensor import row_ranges
 from doppler_engine.backends.capacity import Tier
 from doppler_engine.backends.numpy.cache import Store
 from doppler_engine.backends.numpy.rowwise import soft_cap
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.workers import ThreadPool
 from doppler_engine.backends.step import Step
-from doppler_engine.graph.ops import Attend
+from doppler_engine.graph.ops import Attention
 
 _KEYS, _VALUES = 0, 1
 _WORTH_A_THREAD = 50_000  # cached numbers; with fewer, two threads mostly wait for the GIL
@@ -71,10 +71,10 @@ def _padded(tokens: list[int], slots: list[list[Ints]], lengths: tuple[int, ...]
     return _Group(tokens, tiers, np.concatenate(is_padding, axis=1)[:, None, None])
 
 
-class Attention:
+class PagedAttention:
     """It takes queries that are scaled already, and works on them as [token, key head, group, dim]."""
 
-    def __init__(self, op: Attend, stores: list[Store], workers: Workers) -> None:
+    def __init__(self, op: Attention, stores: list[Store], workers: ThreadPool) -> None:
         self._head_shape = op.cache.heads, op.cache.head_dim
         self._cap = op.cap
         self._sinks = op.sinks.whole().reshape(op.cache.heads, -1, 1) if op.sinks else None

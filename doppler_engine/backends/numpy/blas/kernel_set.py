@@ -8,23 +8,23 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.numpy import rowwise
-from doppler_engine.backends.numpy.blas.attention import Attention, TokenSlots
+from doppler_engine.backends.numpy.blas.attention import PagedAttention, TokenSlots
 from doppler_engine.backends.numpy.blas.products import Matrix
 from doppler_engine.backends.numpy.blas.tiling import BLOCK_ROWS, Tiling, alike_rows, by_blocks, by_tiles
 from doppler_engine.backends.numpy.cache import Store
 from doppler_engine.backends.numpy.frame import Compute, Frame
 from doppler_engine.backends.numpy.kernel_set import KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.numpy.rotation import Turns
-from doppler_engine.backends.numpy.workers import Workers, blas_build
-from doppler_engine.config.views import NumpyKernels, decided
+from doppler_engine.backends.numpy.workers import ThreadPool, blas_build
+from doppler_engine.config.views import NumpyKernelsConfig, decided
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import Axis
 
 
-class BlasKernelSet(KernelSet[Matrix]):
+class NumpyKernelSet(KernelSet[Matrix]):
     folder = "blas"
 
-    def __init__(self, workers: Workers, settings: NumpyKernels) -> None:
+    def __init__(self, workers: ThreadPool, settings: NumpyKernelsConfig) -> None:
         super().__init__(workers)
         self.settings, self.libraries = settings, blas_build()
 
@@ -82,11 +82,11 @@ class BlasKernelSet(KernelSet[Matrix]):
     def gate(self, op: ops.Gate) -> Compute:
         return lambda frame: self.by_tokens(op, partial(rowwise.gate, function=op.function), frame[op.x])
 
-    def rotate_and_store(self, op: ops.RotateAndStore, hot: Store) -> Compute:
+    def rotate_and_store(self, op: ops.RopeAndCache, hot: Store) -> Compute:
         return partial(self._rotate_and_store, op, hot, [rowwise.normalizer(norm) for norm in op.norms or ()])
 
     def _rotate_and_store(
-        self, op: ops.RotateAndStore, hot: Store, norms: list[Callable[[Floats], Floats]], frame: Frame
+        self, op: ops.RopeAndCache, hot: Store, norms: list[Callable[[Floats], Floats]], frame: Frame
     ) -> Floats:
         x, cache, turns = frame[op.x], op.cache, frame.once(Turns, lambda: Turns(frame.step.positions))
         out, size = np.empty((len(x), op.out.width), np.float32), self.settings.tile_tokens
@@ -107,8 +107,8 @@ class BlasKernelSet(KernelSet[Matrix]):
         self.workers.each(range(0, len(x), size), work)
         return out
 
-    def attend(self, op: ops.Attend, stores: list[Store]) -> Compute:
-        attention = Attention(op, stores, self.workers)
+    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
+        attention = PagedAttention(op, stores, self.workers)
 
         def attend(frame: Frame) -> Floats:
             queries, step = frame[op.rotated][:, : op.out.width] * np.float32(op.scale), frame.step

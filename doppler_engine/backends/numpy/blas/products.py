@@ -8,8 +8,8 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import Tensor, row_ranges
 from doppler_engine.backends.numpy.blas.tiling import BLOCK_ROWS, Tiling, at_once, by_blocks, by_tiles, is_same_at_once
-from doppler_engine.backends.numpy.workers import Workers
-from doppler_engine.config.views import NumpyKernels
+from doppler_engine.backends.numpy.workers import ThreadPool
+from doppler_engine.config.views import NumpyKernelsConfig
 
 _GIL_RELEASE_OUTPUTS = 500
 _TOKENS_STEP = 16  # so that few shapes need probing
@@ -25,7 +25,7 @@ def bands(length: int, least: int) -> list[slice]:
 class Matrix:
     """Weight matrices stacked into one float32 array, and cut into bands of rows that threads share out."""
 
-    def __init__(self, tensors: Sequence[Tensor], kernels: NumpyKernels) -> None:
+    def __init__(self, tensors: Sequence[Tensor], kernels: NumpyKernelsConfig) -> None:
         self.height = height = sum(tensor.shape[0] for tensor in tensors)
         self._whole_blocks = np.zeros((round_up(height, BLOCK_ROWS), tensors[0].shape[1]), np.float32)
         self.rows = self._whole_blocks[:height]
@@ -41,7 +41,7 @@ class Matrix:
     def rows_at(self, ids: Ints) -> Floats:
         return self.rows[ids]
 
-    def times_rows(self, x: Floats, workers: Workers) -> Floats:
+    def times_rows(self, x: Floats, workers: ThreadPool) -> Floats:
         """A matrix-vector product for each band and token. A band stays in cache while the tokens pass."""
         out = np.empty((len(x), len(self.rows)), np.float32)
         workers.each(self.row_bands, lambda band: self.band_times_rows(band, x, out))
@@ -56,7 +56,7 @@ class Matrix:
             for token in range(len(x)):
                 weights.dot(x[token], out[token, band])
 
-    def times_row_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
+    def times_row_tiles(self, x: Floats, tiling: Tiling, workers: ThreadPool) -> Floats:
         tiles, weights = tiling.scatter(x), self._whole_blocks
         out = np.empty((len(tiles), len(weights)), np.float32)
         workers.each(
@@ -65,7 +65,7 @@ class Matrix:
         )
         return tiling.gather(out)[:, : len(self.rows)]
 
-    def times_tiles(self, x: Floats, tiling: Tiling, workers: Workers) -> Floats:
+    def times_tiles(self, x: Floats, tiling: Tiling, workers: ThreadPool) -> Floats:
         tiles, product = tiling.scatter(x), by_tiles
         tokens = min(len(tiles), round_up(len(x), _TOKENS_STEP))
         if tiling.is_in_order and all(is_same_at_once(*shape, tiling.size, tokens) for shape in self.tile_shapes):

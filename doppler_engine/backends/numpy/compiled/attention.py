@@ -38,7 +38,7 @@ class CachedTier:
         return (first + 1 - self.window).at_least(0), last + 1 - self.youngest
 
 
-class Operands:
+class AttentionArguments:
     def __init__(self, code: Code, shape: AttentionShape) -> None:
         self._shape = shape
         self._rotated, self._out, self.positions, self.owners = code.takes_arrays(F32, F32, I64, I64)

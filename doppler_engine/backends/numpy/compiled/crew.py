@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.backends.numpy.compiled.code import ADDRESS, I32, I64, VOID, Array, Code, Number, Variable
 from doppler_engine.backends.numpy.compiled.jit import Kernel, compile_kernel, is_x86
-from doppler_engine.backends.numpy.workers import Workers
+from doppler_engine.backends.numpy.workers import ThreadPool
 
 # The words of the board on which a job is posted. Each counter has a cache line to itself.
 _UNTAKEN, _UNFINISHED, _HANDFUL, _KERNEL, _ARGUMENTS, _WORDS = 0, 8, 16, 17, 18, 64
@@ -22,10 +22,10 @@ Argument = NDArray[Any] | float
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
 
-class Crew:
+class SpinPool:
     """Only one thread at a time may call `run`."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: ThreadPool) -> None:
         self._workers = workers
         self._board = np.zeros(_WORDS, np.int64)
         self._address = address(self._board)

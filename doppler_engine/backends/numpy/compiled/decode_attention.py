@@ -4,9 +4,9 @@ import math
 
 from doppler_engine.backends.numpy.compiled.attention import (
     BLOCK,
+    AttentionArguments,
     AttentionShape,
     Head,
-    Operands,
     filled,
     head_parts,
 )
@@ -15,7 +15,7 @@ from doppler_engine.backends.numpy.compiled.curves import exp
 
 
 class _Query:
-    def __init__(self, code: Code, operands: Operands, token: Number, head: Number, width: int) -> None:
+    def __init__(self, code: Code, operands: AttentionArguments, token: Number, head: Number, width: int) -> None:
         self._code, self._operands, self._parts = code, operands, list(head_parts(width))
         query, self._out = operands.query(token, head), operands.result(token, head)
         self._head = [filled(query.vector(start, lanes)) * operands.scale for start, lanes in self._parts]
@@ -51,7 +51,7 @@ class _Query:
 
 def decode_attention(code: Code, shape: AttentionShape) -> None:
     """An item is one key head of one token."""
-    operands, rows = Operands(code, shape), code.scratch(I64, BLOCK)
+    operands, rows = AttentionArguments(code, shape), code.scratch(I64, BLOCK)
     token, head = code.item // operands.key_heads, code.item % operands.key_heads
     own, owner = operands.positions[token], operands.owners[token]
     queries = [_Query(code, operands, token, head * shape.group + each, shape.head_dim) for each in range(shape.group)]

@@ -10,15 +10,15 @@ from doppler_engine.artifacts.formats import STORAGE
 from doppler_engine.backends.numpy.cache import Store
 from doppler_engine.backends.numpy.compiled import rowwise
 from doppler_engine.backends.numpy.compiled.attention import AttentionShape
-from doppler_engine.backends.numpy.compiled.crew import Argument, Crew
+from doppler_engine.backends.numpy.compiled.crew import Argument, SpinPool
 from doppler_engine.backends.numpy.compiled.decode_attention import decode_attention
 from doppler_engine.backends.numpy.compiled.jit import compile_kernel, compiler, tile_lanes
 from doppler_engine.backends.numpy.compiled.prefill_attention import prefill_attention
 from doppler_engine.backends.numpy.compiled.products import Panels, held_format
 from doppler_engine.backends.numpy.frame import Compute, Frame
 from doppler_engine.backends.numpy.kernel_set import KernelSet, Tensors, Update, weight_count
-from doppler_engine.backends.numpy.workers import Workers, blas_build
-from doppler_engine.config.views import CompiledKernels
+from doppler_engine.backends.numpy.workers import ThreadPool, blas_build
+from doppler_engine.config.views import CompiledKernelsConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import Axis, Norm
 
@@ -49,13 +49,13 @@ class _Places:
         return self._slots[store.pool]
 
 
-class CompiledKernelSet(KernelSet[Panels]):
+class LlvmKernelSet(KernelSet[Panels]):
     folder = "compiled"
 
-    def __init__(self, workers: Workers, settings: CompiledKernels) -> None:
+    def __init__(self, workers: ThreadPool, settings: CompiledKernelsConfig) -> None:
         super().__init__(workers)
         self.settings, self.libraries = settings, f"{blas_build()}, {compiler()}"
-        self._crew = Crew(workers)
+        self._crew = SpinPool(workers)
 
     def held_bytes(self, stack: Tensors) -> int:
         return weight_count(stack) * STORAGE[held_format(stack)].itemsize
@@ -101,7 +101,7 @@ class CompiledKernelSet(KernelSet[Panels]):
 
         return compute
 
-    def rotate_and_store(self, op: ops.RotateAndStore, hot: Store) -> Compute:
+    def rotate_and_store(self, op: ops.RopeAndCache, hot: Store) -> Compute:
         key_width, pairing = op.cache.heads * op.cache.head_dim, None
         fixed: list[Argument] = [*hot.arrays, op.x.width, op.out.width - key_width, key_width, op.cache.head_dim]
         fixed += [argument for norm in op.norms or () for argument in _norm_arguments(norm)]
@@ -119,7 +119,7 @@ class CompiledKernelSet(KernelSet[Panels]):
 
         return compute
 
-    def attend(self, op: ops.Attend, stores: list[Store]) -> Compute:
+    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
         heads, head_dim = op.cache.heads, op.cache.head_dim
         formats = tuple((store.tier.keys, store.tier.values) for store in stores)
         shape = AttentionShape(head_dim, op.out.width // (heads * head_dim), formats, bool(op.cap), bool(op.sinks))

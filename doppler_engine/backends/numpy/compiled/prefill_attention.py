@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 
 from doppler_engine.arrays import round_up
-from doppler_engine.backends.numpy.compiled.attention import BLOCK, AttentionShape, CachedTier, Head, Operands
+from doppler_engine.backends.numpy.compiled.attention import BLOCK, AttentionArguments, AttentionShape, CachedTier, Head
 from doppler_engine.backends.numpy.compiled.code import F32, I32, I64, LANES, Array, Code, Number, Variable, fma
 from doppler_engine.backends.numpy.compiled.curves import exp
 
@@ -17,7 +17,7 @@ class _Tile:
 
     def __init__(self, code: Code, shape: AttentionShape, lanes: int) -> None:
         self._code, self._width, self._lanes = code, shape.head_dim, lanes
-        self.operands = operands = Operands(code, shape)
+        self.operands = operands = AttentionArguments(code, shape)
         [starts], heads = code.takes_arrays(I64), operands.key_heads * shape.group
         number, self._head = code.item // heads, code.item % heads
         self._key_head, self._first_token = self._head // shape.group, starts[number]

@@ -11,9 +11,9 @@ from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.formats import STORAGE, Format, widen
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.numpy.compiled.code import F16, F32, I32, Code, Number, Variable, fma
-from doppler_engine.backends.numpy.compiled.crew import Crew, address
+from doppler_engine.backends.numpy.compiled.crew import SpinPool, address
 from doppler_engine.backends.numpy.compiled.jit import compile_kernel, tile_lanes
-from doppler_engine.config.views import CompiledKernels, decided
+from doppler_engine.config.views import CompiledKernelsConfig, decided
 
 _CACHE_LINE = 64
 _PREFETCH_BYTES = 4096
@@ -40,7 +40,7 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]
 class Panels:
     """A matrix as [panel, input, row], so that a vector holds one input's weights for a panel's rows."""
 
-    def __init__(self, height: int, width: int, format: Format, settings: CompiledKernels) -> None:
+    def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig) -> None:
         self.height, self._width, self._format, self._block = height, width, format, settings.tile_tokens
         rows, unit = tile_lanes(), _UNITS[format][0]
         self._panels = _aligned_zeros((ceil_div(height, rows), width // _per_unit(format), rows), unit)
@@ -58,7 +58,7 @@ class Panels:
         panel, row = np.divmod(ids, self._panels.shape[2])
         return widen(np.ascontiguousarray(self._panels[panel, :, row]).view(STORAGE[self._format]), self._format)
 
-    def times(self, x: Floats, crew: Crew) -> Floats:
+    def times(self, x: Floats, crew: SpinPool) -> Floats:
         panels, _, rows = self._panels.shape
         out = np.empty((len(x), panels * rows), np.float32)
         arrays = self._panels, np.ascontiguousarray(x), out

@@ -8,16 +8,16 @@ from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.tensor import row_ranges
 from doppler_engine.backends.capacity import first_visible
 from doppler_engine.backends.numpy.rowwise import soft_cap
-from doppler_engine.graph.training_ops import Attention, Heads
+from doppler_engine.graph.training_ops import AttentionParams, Heads
 
 
-def attend(attention: Attention, block: int, x: Floats, out: Floats) -> None:
+def attend(attention: AttentionParams, block: int, x: Floats, out: Floats) -> None:
     queries, keys, values = _parts(x, attention.heads)
     for own, seen, weights, _ in _blocks(queries, keys, attention, block):
         _grouped(out, attention.heads)[:, :, own] = weights @ values[:, :, seen]
 
 
-def attend_gradient(attention: Attention, block: int, dy: Floats, x: Floats, y: Floats, out: Floats) -> None:
+def attend_gradient(attention: AttentionParams, block: int, dy: Floats, x: Floats, y: Floats, out: Floats) -> None:
     """`out` starts as zeros."""
     heads = attention.heads
     (queries, keys, values), (d_queries, d_keys, d_values) = _parts(x, heads), _parts(out, heads)
@@ -43,7 +43,7 @@ def _parts(x: Floats, heads: Heads) -> list[Floats]:
 
 
 def _blocks(
-    queries: Floats, keys: Floats, attention: Attention, block: int
+    queries: Floats, keys: Floats, attention: AttentionParams, block: int
 ) -> Iterator[tuple[slice, slice, Floats, Floats]]:
     """Each block's queries, the keys that they see, the softmax's weights, and the scores."""
     for start, stop in row_ranges(0, queries.shape[2], block):

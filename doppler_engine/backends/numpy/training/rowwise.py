@@ -5,8 +5,8 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.numpy import rowwise
 from doppler_engine.backends.numpy.rotation import Turns
-from doppler_engine.graph.parts import Norm, Plain, Squash
-from doppler_engine.graph.training_ops import Heads, Turning
+from doppler_engine.graph.parts import Activation, Norm, SoftCap
+from doppler_engine.graph.training_ops import Heads, RopeParams
 
 
 def norm_gradient(dy: Floats, x: Floats, norm: Norm) -> Floats:
@@ -20,12 +20,12 @@ def _normed_heads(x: Floats, heads: Heads) -> list[Floats]:
     return np.split(x.reshape(len(x), -1, heads.width), [heads.queries, -heads.keys], axis=1)[:2]
 
 
-def _rotate(x: Floats, turning: Turning, turns: Turns, backwards: bool) -> None:
+def _rotate(x: Floats, turning: RopeParams, turns: Turns, backwards: bool) -> None:
     heads = x.reshape(len(x), -1, turning.heads.width)[:, : -turning.heads.keys]
     heads[...] = turns.turned(heads, turning.rotation, slice(None), backwards=backwards)
 
 
-def turn(x: Floats, turning: Turning, turns: Turns) -> Floats:
+def turn(x: Floats, turning: RopeParams, turns: Turns) -> Floats:
     out = x.copy()
     for norm, part in zip(turning.norms or (), _normed_heads(out, turning.heads), strict=False):
         part[...] = rowwise.normalizer(norm)(part)
@@ -33,7 +33,7 @@ def turn(x: Floats, turning: Turning, turns: Turns) -> Floats:
     return out
 
 
-def turn_gradient(dy: Floats, x: Floats, turning: Turning, turns: Turns) -> Floats:
+def turn_gradient(dy: Floats, x: Floats, turning: RopeParams, turns: Turns) -> Floats:
     _rotate(out := dy.copy(), turning, turns, backwards=True)
     parts = zip(turning.norms or (), _normed_heads(out, turning.heads), _normed_heads(x, turning.heads), strict=False)
     for norm, part, before in parts:
@@ -41,12 +41,12 @@ def turn_gradient(dy: Floats, x: Floats, turning: Turning, turns: Turns) -> Floa
     return out
 
 
-def gate_gradient(dy: Floats, x: Floats, function: Plain) -> Floats:
+def gate_gradient(dy: Floats, x: Floats, function: Activation) -> Floats:
     gate, up = np.split(x, 2, axis=1)
     return np.hstack([dy * up * rowwise.activation_slope(gate, function), dy * rowwise.activate(gate, function)])
 
 
-def squash_gradient(dy: Floats, y: Floats, function: Squash) -> Floats:
+def squash_gradient(dy: Floats, y: Floats, function: SoftCap) -> Floats:
     return np.asarray(dy * (function.scale * (1 - (y / function.cap) ** 2 if function.cap else 1)))
 
 

@@ -10,7 +10,7 @@ from doppler_engine.arrays import Floats, ceil_div
 from doppler_engine.backends.host_memory import memory_errors
 from doppler_engine.backends.interface import DeviceInfo, Memory, Trainer
 from doppler_engine.backends.numpy import rowwise
-from doppler_engine.backends.numpy.blas.kernel_set import BlasKernelSet
+from doppler_engine.backends.numpy.blas.kernel_set import NumpyKernelSet
 from doppler_engine.backends.numpy.blas.products import Matrix, bands
 from doppler_engine.backends.numpy.frame import Values
 from doppler_engine.backends.numpy.kernel_set import weight_stacks
@@ -38,9 +38,9 @@ class _Frame(Values):
         return np.zeros((len(self.batch.positions), value.width), np.float32)
 
 
-class NumpyTrainer(Trainer):
+class CpuTrainer(Trainer):
     def __init__(
-        self, graph: TrainingGraph, capacity: TrainingCapacity, kernels: BlasKernelSet, device: DeviceInfo
+        self, graph: TrainingGraph, capacity: TrainingCapacity, kernels: NumpyKernelSet, device: DeviceInfo
     ) -> None:
         self._graph, self._capacity, self._kernels, self._workers = graph, capacity, kernels, kernels.workers
         self._buffers = graph.buffers()
@@ -98,11 +98,11 @@ class NumpyTrainer(Trainer):
                 return frame[op.x][batch.outputs[frame.chunk]]
             case training.Shrink():
                 return frame[op.x] @ op.lora.a.within(self._slots["parameters"]).T
-            case training.Project():
+            case training.LoraMatMul():
                 return self._project(op, frame)
-            case training.Turn():
+            case training.Rope():
                 return training_rowwise.turn(frame[op.x], op.turning, frame.turns)
-            case training.SelfAttend():
+            case training.SelfAttention():
                 return self._by_examples(op, frame, partial(attention.attend, op.attention, block))
             case training.CrossEntropy():
                 targets = batch.targets[frame.chunk]
@@ -115,20 +115,20 @@ class NumpyTrainer(Trainer):
                 return frame[op.out]
             case training.LoraGradient():
                 return self._lora_gradient(op, frame)
-            case training.ProjectGradient():
+            case training.MatMulGradient():
                 return self._project_gradient(op, frame)
             case training.NormGradient():
                 return training_rowwise.norm_gradient(frame[op.dy], frame[op.x], op.norm)
-            case training.TurnGradient():
+            case training.RopeGradient():
                 return training_rowwise.turn_gradient(frame[op.dy], frame[op.x], op.turning, frame.turns)
-            case training.AttendGradient():
+            case training.AttentionGradient():
                 return self._by_examples(op, frame, partial(attention.attend_gradient, op.attention, block))
             case training.GateGradient():
                 gradient = training_rowwise.gate_gradient
                 return self._kernels.by_tokens(
                     op, lambda dy, x: gradient(dy, x, op.function), frame[op.dy], frame[op.x]
                 )
-            case training.SquashGradient():
+            case training.SoftCapGradient():
                 return training_rowwise.squash_gradient(frame[op.dy], frame[op.y], op.function)
         raise NotImplementedError(type(op).__name__)
 
@@ -151,7 +151,7 @@ class NumpyTrainer(Trainer):
         self._workers.each(bands(width, ceil_div(width, self._kernels.settings.tile_rows)), work)
         return out
 
-    def _project(self, op: training.Project, frame: _Frame) -> Floats:
+    def _project(self, op: training.LoraMatMul, frame: _Frame) -> Floats:
         y = self._times(frame[op.x], self._matrix(op.stack).rows.T)
         if (bias := stacked_bias((op.stack,))) is not None:
             y += bias
@@ -170,7 +170,7 @@ class NumpyTrainer(Trainer):
         op.lora.a.within(gradients)[...] += dlow.T @ frame[op.x]
         return dlow
 
-    def _project_gradient(self, op: training.ProjectGradient, frame: _Frame) -> Floats:
+    def _project_gradient(self, op: training.MatMulGradient, frame: _Frame) -> Floats:
         dx = self._times(frame[op.dy], self._matrix(op.stack).rows)
         if op.lora and op.dlow:
             dx += frame[op.dlow] @ op.lora.a.within(self._slots["parameters"])

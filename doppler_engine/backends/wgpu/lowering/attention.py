@@ -11,7 +11,7 @@ from doppler_engine.graph import ops
 _COMPRESS_THREADS = 32
 
 
-def rotation_operands(context: StepContext, op: ops.RotateAndStore) -> Operands:
+def rotation_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
     """For the `rotate_and_store` epilogue, which leaves queries and keys in pair order."""
     head_dim, rotation = op.cache.head_dim, op.rotation
     operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads)
@@ -24,7 +24,7 @@ def rotation_operands(context: StepContext, op: ops.RotateAndStore) -> Operands:
     return operands | given(turns=turns, turned_pairs=rotation.pairs, is_interleaved=rotation.is_interleaved)
 
 
-def rotate_and_store(context: StepContext, op: ops.RotateAndStore) -> Dispatches:
+def rotate_and_store(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
     assert op.norms, "without norms it is a product's epilogue"
     operands = context.values(x=op.x, out=op.out) | rotation_operands(context, op) | given(eps=op.norms[0].eps)
     operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in op.norms]))
@@ -32,7 +32,7 @@ def rotate_and_store(context: StepContext, op: ops.RotateAndStore) -> Dispatches
     yield context.dispatch(op.out.name, "norm_and_rotate", operands, lambda shape: shape.tokens * heads)
 
 
-def attend(context: StepContext, op: ops.Attend) -> Dispatches:
+def attend(context: StepContext, op: ops.Attention) -> Dispatches:
     capacity, kernels, window = context.capacity, context.kernels, op.cache.window
     heads, split_keys = op.out.width // op.cache.head_dim, kernels.decode_attention.keys
     operands = context.values(queries=op.rotated, out=op.out) | context.cache(op.cache, heads)

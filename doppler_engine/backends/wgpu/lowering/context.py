@@ -14,13 +14,13 @@ from doppler_engine.backends.wgpu.packing import vector_buffer
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.wgpu.shaders import specialise
 from doppler_engine.backends.wgpu.step_layout import BatchStruct, StepLayout
-from doppler_engine.config.views import WgslKernels
+from doppler_engine.config.views import WgslKernelsConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph import ops
 from doppler_engine.graph.fusion import fuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lifetimes import assign_buffers
-from doppler_engine.graph.parts import Axis, Cache, Columns, State, Value
+from doppler_engine.graph.parts import Axis, Columns, KvCache, RecurrentState, Value
 
 Dispatches = Iterator[Dispatch]
 
@@ -52,7 +52,7 @@ def need_quads(width: int) -> None:
 
 
 class Context(ABC):
-    kernels: WgslKernels
+    kernels: WgslKernelsConfig
     max_binding_bytes: int
     layout: BatchStruct
 
@@ -92,7 +92,12 @@ class StepContext(Context):
     layout: StepLayout
 
     def __init__(
-        self, graph: Graph, token_class: TokenClass, capacity: Capacity, kernels: WgslKernels, max_binding_bytes: int
+        self,
+        graph: Graph,
+        token_class: TokenClass,
+        capacity: Capacity,
+        kernels: WgslKernelsConfig,
+        max_binding_bytes: int,
     ) -> None:
         self.graph = graph
         self.token_class = token_class
@@ -116,7 +121,7 @@ class StepContext(Context):
         label = f"{self.token_class} activations {self._buffer_numbers[value]}"
         return working_buffer(label, size, f"lower scheduler.{setting}")
 
-    def cache(self, cache: Cache, heads: int) -> Operands:
+    def cache(self, cache: KvCache, heads: int) -> Operands:
         need_quads(cache.head_dim)
         *cold, hot = self.capacity.tiers(cache.window)
         operands = given(
@@ -135,7 +140,7 @@ class StepContext(Context):
             operands |= given(hot_window=hot.window, cold_halves=halves)
         return operands
 
-    def state(self, state: State) -> BufferSpec:
+    def state(self, state: RecurrentState) -> BufferSpec:
         size = self.capacity.states * max(4, math.prod(state.shape)) * 4
         return BufferSpec(state, "cache", size, "one layer's recurrent state", "lower scheduler.max_batch", None)
 
@@ -146,7 +151,7 @@ class StepContext(Context):
         return given(ledger=ledger_buffer(self.graph, self.capacity), place=place, ledger_width=self.graph.ledger_width)
 
 
-def tier_buffer(cache: Cache, tier: Tier, capacity: Capacity) -> BufferSpec:
+def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:
     size = capacity.cache_slots(tier.window) * tier.token_bytes(cache.heads, cache.head_dim)
     advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
     return BufferSpec((cache, tier), "cache", size, "one layer's KV cache", advice, None)

@@ -7,7 +7,7 @@ from doppler_engine.graph.fusion import Fused
 from doppler_engine.graph.parts import Value
 
 
-def route(context: StepContext, op: ops.Route) -> Dispatches:
+def route(context: StepContext, op: ops.TopKRouter) -> Dispatches:
     operands = context.values(logits=op.logits, out=op.out) | context.ledger(op)
     operands |= given(experts=op.logits.width, chosen=op.out.width // 2, normalize=op.normalize)
     yield context.dispatch(op.out.name, "route", operands, lambda shape: shape.tokens)
@@ -19,14 +19,14 @@ def mix(context: StepContext, op: ops.MixExperts, fused: Fused) -> Dispatches:
     yield context.dispatch(fused.out.name, "mix_experts", operands, lambda shape: shape.tokens)
 
 
-def most_tiles(op: ops.Product, tokens: int, tile_tokens: int) -> int:
+def most_tiles(op: ops.MatMul, tokens: int, tile_tokens: int) -> int:
     """However the tokens choose, each expert leaves at most one tile part empty."""
     members = tokens * op.out.depth
     return min(members, members // tile_tokens + len(op.stacks))
 
 
 def group_tokens(
-    context: StepContext, op: ops.Product, choices: Value, tile_tokens: int, counts: frozenset[int]
+    context: StepContext, op: ops.MatMul, choices: Value, tile_tokens: int, counts: frozenset[int]
 ) -> tuple[Dispatch, Operands]:
     """The dispatch that sorts a step's choices into tiles of one expert each, and what a product reads them with."""
     members = context.layout.bounds.rows * op.out.depth

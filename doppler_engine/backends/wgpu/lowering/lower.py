@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from doppler_engine.backends.wgpu.lowering import attention, experts, products, recurrent, rowwise
 from doppler_engine.backends.wgpu.lowering.context import Dispatches, StepContext
 from doppler_engine.backends.wgpu.program import Dispatch
-from doppler_engine.backends.wgpu.readout import Readout
+from doppler_engine.backends.wgpu.readout import GpuReadout
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.fusion import Fused
 
 
-def lower(context: StepContext, readout: Readout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
+def lower(context: StepContext, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
     dispatches = [dispatch for op in context.ops for dispatch in _lower(context, op, readout, adaptations)]
     return dispatches + readout.dispatches(context.layout, context.buffer(context.graph.logits))
 
 
-def _lower(context: StepContext, fused: Fused, readout: Readout, adaptations: Sequence[Adaptation]) -> Dispatches:
+def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> Dispatches:
     match op := fused.main:
         case ops.Embed():
             return rowwise.embed(context, op, fused, readout.last_drawn)
@@ -26,13 +26,13 @@ def _lower(context: StepContext, fused: Fused, readout: Readout, adaptations: Se
             return rowwise.select_outputs(context, op)
         case ops.Observe():
             return rowwise.observe(context, op)
-        case ops.Product():
+        case ops.MatMul():
             return products.product(context, op, fused, adaptations)
-        case ops.RotateAndStore():
+        case ops.RopeAndCache():
             return attention.rotate_and_store(context, op)
-        case ops.Attend():
+        case ops.Attention():
             return attention.attend(context, op)
-        case ops.Route():
+        case ops.TopKRouter():
             return experts.route(context, op)
         case ops.MixExperts():
             return experts.mix(context, op, fused)

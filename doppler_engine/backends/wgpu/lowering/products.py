@@ -9,20 +9,20 @@ from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.wgpu.lowering.attention import rotation_operands
 from doppler_engine.backends.wgpu.lowering.context import Context, Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.wgpu.lowering.experts import group_tokens, most_tiles
-from doppler_engine.backends.wgpu.lowering.updates import Update
+from doppler_engine.backends.wgpu.lowering.updates import LoraUpdate
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Pairing, Segment
 from doppler_engine.backends.wgpu.program import CHUNK, Dispatch, StepShape
 from doppler_engine.config.rules import MatrixFacts, counts_by_rule, first_match
-from doppler_engine.config.views import RowProductRule, TiledProductRule
+from doppler_engine.config.views import RowRuleConfig, TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.fusion import Fused
 from doppler_engine.graph.parts import stacked_bias
 
-Rule = RowProductRule | TiledProductRule
+Rule = RowRuleConfig | TiledRuleConfig
 
 
-def product(context: StepContext, op: ops.Product, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
+def product(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
     # An observed product runs twice on the same weights: once with its epilogue, and once to store its own result.
     reader = next((other.after for other in context.ops if other.main is op and other.after), None)
     matrix = PackedMatrix(tuple(tuple(part.weight for part in stack) for stack in op.stacks), _pairing(reader))
@@ -41,7 +41,7 @@ def product(context: StepContext, op: ops.Product, fused: Fused, adaptations: Se
         operands |= constants(op, "vectors", np.concatenate(vectors), fused.before)
     if fused.before:
         operands |= given(eps=fused.before.norm.eps)
-    if update := Update.of(context, op, matrix, adaptations):
+    if update := LoraUpdate.of(context, op, matrix, adaptations):
         yield update.shrink(operands)
     operands |= update.operands if update else given(update_parts=None)
 
@@ -61,7 +61,7 @@ def product(context: StepContext, op: ops.Product, fused: Fused, adaptations: Se
             yield replace(_dispatch(context, op, fused.out.name, form, rule, counts, segment), matrix=facts)
 
 
-def plain_product(context: Context, op: ops.Product, most_tokens: int) -> Dispatches:
+def plain_product(context: Context, op: ops.MatMul, most_tokens: int) -> Dispatches:
     """Tiled, with nothing fused in, and in the one form that suits `most_tokens`."""
     matrix, bias = PackedMatrix((tuple(part.weight for part in op.stacks[0]),), None), stacked_bias(op.stacks)
     rule = matrix.facts(1).match(context.kernels.tiled_product, most_tokens)
@@ -78,7 +78,7 @@ def _pairing(reader: ops.Op | None) -> Pairing | None:
     match reader:
         case ops.Gate():
             return Pairing(blocks=1, size=reader.x.width, pairs=reader.out.width)
-        case ops.RotateAndStore(rotation=rotation, cache=cache) if rotation and not rotation.is_interleaved:
+        case ops.RopeAndCache(rotation=rotation, cache=cache) if rotation and not rotation.is_interleaved:
             return Pairing(blocks=reader.out.width // cache.head_dim, size=cache.head_dim, pairs=rotation.pairs)
     return None
 
@@ -91,21 +91,21 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
             return given(epilogue="gate", function=after.function)
         case ops.Activate():
             return given(epilogue="activate", function=after.function)
-        case ops.RotateAndStore():
+        case ops.RopeAndCache():
             return given(epilogue="rotate_and_store") | rotation_operands(context, after)
     return given(epilogue="store")
 
 
 def _form(context: Context, matrix: MatrixFacts, rule: Rule) -> Operands:
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
-    if isinstance(rule, TiledProductRule):
+    if isinstance(rule, TiledRuleConfig):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
     lanes = first_match(context.kernels.row_lanes, **matrix._asdict()).lanes
     return tile | given(variant=rule.variant, lanes=lanes, unroll=min(rule.unroll, ceil_div(matrix.inputs, 8 * lanes)))
 
 
 def _dispatch(
-    context: Context, op: ops.Product, name: str, form: Operands, rule: Rule, counts: Collection[int], segment: Segment
+    context: Context, op: ops.MatMul, name: str, form: Operands, rule: Rule, counts: Collection[int], segment: Segment
 ) -> Dispatch:
     axis, depth = op.out.axis, op.out.depth
 
@@ -117,7 +117,7 @@ def _dispatch(
 
     dispatch = context.dispatch(
         f"{name} at {min(counts)} to {max(counts)} {axis}",
-        "tiled_product" if isinstance(rule, TiledProductRule) else "row_product",
+        "tiled_product" if isinstance(rule, TiledRuleConfig) else "row_product",
         form | given(**vars(segment)),
         workgroups,
         lambda shape: 2.0 * shape.rows(axis) * depth * segment.rows * segment.columns,

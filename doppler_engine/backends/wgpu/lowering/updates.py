@@ -17,10 +17,10 @@ from doppler_engine.graph.adaptation import Adaptation
 _RANK_BLOCK = 16
 
 
-class Update:
+class LoraUpdate:
     @classmethod
     def of(
-        cls, context: StepContext, op: ops.Product, matrix: PackedMatrix, adaptations: Sequence[Adaptation]
+        cls, context: StepContext, op: ops.MatMul, matrix: PackedMatrix, adaptations: Sequence[Adaptation]
     ) -> Self | None:
         """None if no adapter touches the product."""
         ranks = {
@@ -29,7 +29,7 @@ class Update:
         return cls(context, op, matrix, ranks) if any(ranks.values()) else None
 
     def __init__(
-        self, context: StepContext, op: ops.Product, matrix: PackedMatrix, ranks: dict[Adaptation, int]
+        self, context: StepContext, op: ops.MatMul, matrix: PackedMatrix, ranks: dict[Adaptation, int]
     ) -> None:
         self._context, self._op, self._matrix, self._ranks = context, op, matrix, ranks
         self._parts = op.stacks[0]

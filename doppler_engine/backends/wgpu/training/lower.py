@@ -29,15 +29,15 @@ def lower(context: TrainingContext, op: ops.Op) -> Dispatches:
             yield from rowwise.select_outputs(context, op)
         case ops.Add() | training.Zeros() | training.Scatter():
             yield _elementwise(context, op, given())
-        case ops.Gate() | ops.Activate() | training.GateGradient() | training.SquashGradient():
+        case ops.Gate() | ops.Activate() | training.GateGradient() | training.SoftCapGradient():
             yield _elementwise(context, op, given(function=op.function))
         case training.Shrink():
             yield from products.shrink(context, op)
-        case training.Project():
+        case training.LoraMatMul():
             yield from products.project(context, op)
         case training.LoraGradient():
             yield from products.lora_gradient(context, op)
-        case training.ProjectGradient():
+        case training.MatMulGradient():
             yield from products.project_gradient(context, op)
         case training.NormGradient():
             operands = _values(context, op) | constants(op, "gain", op.norm.gains())
@@ -45,9 +45,9 @@ def lower(context: TrainingContext, op: ops.Op) -> Dispatches:
         case training.CrossEntropy():
             sizes = given(vocabulary=op.out.width, stride=padded(op.out.width), losses=context.losses)
             yield _by_rows(context, op, "cross_entropy", _values(context, op) | sizes)
-        case training.Turn() | training.TurnGradient():
+        case training.Rope() | training.RopeGradient():
             yield _turn(context, op)
-        case training.SelfAttend() | training.AttendGradient():
+        case training.SelfAttention() | training.AttentionGradient():
             yield from _attention(context, op)
         case _:
             raise NotImplementedError(type(op).__name__)
@@ -77,17 +77,17 @@ def _heads(heads: training.Heads) -> Operands:
     return given(heads=heads.queries, kv_heads=heads.keys, head_dim=heads.width)
 
 
-def _turn(context: TrainingContext, op: training.Turn | training.TurnGradient) -> Dispatch:
+def _turn(context: TrainingContext, op: training.Rope | training.RopeGradient) -> Dispatch:
     rotation, norms, all_heads = op.turning.rotation, op.turning.norms, op.out.width // op.turning.heads.width
     turns = vector_buffer(rotation, "the RoPE table", rotation.table, "lower task.max_seq_len")
     operands = _values(context, op) | _heads(op.turning.heads) | given(turns=turns, turned_pairs=rotation.pairs)
-    operands |= given(is_gradient=isinstance(op, training.TurnGradient), eps=norms and norms[0].eps, threads=_THREADS)
+    operands |= given(is_gradient=isinstance(op, training.RopeGradient), eps=norms and norms[0].eps, threads=_THREADS)
     if norms:
         operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in norms]))
     return context.dispatch(op.out.name, "training/turn", operands, lambda s: ceil_div(s.tokens * all_heads, _THREADS))
 
 
-def _attention(context: TrainingContext, op: training.SelfAttend | training.AttendGradient) -> Dispatches:
+def _attention(context: TrainingContext, op: training.SelfAttention | training.AttentionGradient) -> Dispatches:
     attention, heads = op.attention, op.attention.heads
     operands = _values(context, op) | _heads(heads) | given(cap=attention.cap, scale=attention.scale)
     operands |= given(statistics=context.for_tokens("softmax statistics", 2 * heads.queries))
@@ -109,4 +109,4 @@ def _attention(context: TrainingContext, op: training.SelfAttend | training.Atte
             flops,
         )
 
-    return map(stage, ("sums", "outputs") if isinstance(op, training.SelfAttend) else ("sums", "queries", "keys"))
+    return map(stage, ("sums", "outputs") if isinstance(op, training.SelfAttention) else ("sums", "queries", "keys"))

@@ -11,7 +11,7 @@ from doppler_engine.backends.wgpu.lowering.products import plain_product
 from doppler_engine.backends.wgpu.packing import PackedMatrix, Segment, vector_buffer
 from doppler_engine.backends.wgpu.program import BufferSpec, Dispatch, StepShape, padded
 from doppler_engine.backends.wgpu.training.context import TrainingContext
-from doppler_engine.config.views import TiledProductRule
+from doppler_engine.config.views import TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.lora import Block
@@ -21,7 +21,7 @@ _TILE = 16
 _TOKENS = 0  # in place of a size: as many as the batch has
 
 
-class _View(NamedTuple):
+class _MatrixView(NamedTuple):
     """A matrix somewhere in a buffer, counted in floats."""
 
     buffer: BufferSpec
@@ -30,21 +30,27 @@ class _View(NamedTuple):
     strides: tuple[int, int]
 
     @property
-    def transposed(self) -> "_View":
+    def transposed(self) -> "_MatrixView":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
 
-def _columns(context: TrainingContext, value: Value, part: slice = slice(None)) -> _View:
+def _columns(context: TrainingContext, value: Value, part: slice = slice(None)) -> _MatrixView:
     start, stop, _ = part.indices(value.width)
-    return _View(context.buffer(value), start, (_TOKENS, stop - start), (padded(value.width), 1))
+    return _MatrixView(context.buffer(value), start, (_TOKENS, stop - start), (padded(value.width), 1))
 
 
-def _block(context: TrainingContext, slot: Slot, block: Block) -> _View:
-    return _View(context.slots[slot], block.start, (block.rows, block.columns), (block.columns, 1))
+def _block(context: TrainingContext, slot: Slot, block: Block) -> _MatrixView:
+    return _MatrixView(context.slots[slot], block.start, (block.rows, block.columns), (block.columns, 1))
 
 
 def _small_product(
-    context: TrainingContext, label: str, out: _View, left: _View, right: _View, scale: float, adds: bool
+    context: TrainingContext,
+    label: str,
+    out: _MatrixView,
+    left: _MatrixView,
+    right: _MatrixView,
+    scale: float,
+    adds: bool,
 ) -> Dispatch:
     """Shapes go in a buffer, so that one shader serves them all."""
     sizes = (*out.shape, left.shape[1])
@@ -64,8 +70,8 @@ def shrink(context: TrainingContext, op: training.Shrink) -> Dispatches:
     yield _small_product(context, op.out.name, _columns(context, op.out), _columns(context, op.x), a, 1, adds=False)
 
 
-def project(context: TrainingContext, op: training.Project) -> Dispatches:
-    yield from plain_product(context, ops.Product(op.out, op.x, (op.stack,), None), context.most_rows[op.x.axis])
+def project(context: TrainingContext, op: training.LoraMatMul) -> Dispatches:
+    yield from plain_product(context, ops.MatMul(op.out, op.x, (op.stack,), None), context.most_rows[op.x.axis])
     if op.lora and op.low:
         for part in op.lora.parts:
             out, low = _columns(context, op.out, part.outputs), _columns(context, op.low, part.lows)
@@ -84,7 +90,7 @@ def lora_gradient(context: TrainingContext, op: training.LoraGradient) -> Dispat
     yield _small_product(context, f"{name} A", da, dlow.transposed, _columns(context, op.x), 1, adds=True)
 
 
-def project_gradient(context: TrainingContext, op: training.ProjectGradient) -> Dispatches:
+def project_gradient(context: TrainingContext, op: training.MatMulGradient) -> Dispatches:
     matrix = PackedMatrix((tuple(part.weight for part in op.stack),), None)
     facts = matrix.facts(1)._replace(inputs=op.dy.width, outputs=op.out.width)
     rule = facts.match(context.kernels.tiled_product, context.most_rows[op.out.axis])
@@ -97,7 +103,7 @@ def project_gradient(context: TrainingContext, op: training.ProjectGradient) -> 
 
 
 def _transposed_product(
-    context: TrainingContext, op: training.ProjectGradient, rule: TiledProductRule, segment: Segment
+    context: TrainingContext, op: training.MatMulGradient, rule: TiledRuleConfig, segment: Segment
 ) -> Dispatch:
     axis = op.out.axis
     # The rule's rows are columns here, which come in quads, and in whole chunks.

@@ -20,7 +20,7 @@ _STEP = working_buffer("the optimiser's step", 4 * len(AdamStep._fields), "")
 _PARTIAL_SQUARES = working_buffer("the gradient's squares", 4 * _THREADS, "")
 
 
-class WgpuTrainer(Trainer):
+class GpuTrainer(Trainer):
     def __init__(self, gpu: Gpu, graph: TrainingGraph, capacity: TrainingCapacity) -> None:
         self._context = context = TrainingContext(gpu, graph, capacity)
         self._count = graph.parameters.count
