@@ -9,9 +9,9 @@ from doppler_engine.version import __version__
 if TYPE_CHECKING:
     from doppler_engine.config.load import load_config
     from doppler_engine.config.root import Config
+    from doppler_engine.engine.api import Engine
+    from doppler_engine.engine.results import Result, Score, StructuredResult
     from doppler_engine.experiments.run import Run, run
-    from doppler_engine.runtime.engine import Engine
-    from doppler_engine.runtime.results import Result, Score, StructuredResult
 
 __all__ = [
     "Config",
@@ -32,11 +32,11 @@ __all__ = [
 # Imported on first use, so that `doppler --help` does not wait for NumPy and Hydra.
 _HOMES = {
     "Config": "config.root",
-    "Engine": "runtime.engine",
-    "Result": "runtime.results",
+    "Engine": "engine.api",
+    "Result": "engine.results",
     "Run": "experiments.run",
-    "Score": "runtime.results",
-    "StructuredResult": "runtime.results",
+    "Score": "engine.results",
+    "StructuredResult": "engine.results",
     "load_config": "config.load",
     "run": "experiments.run",
 }

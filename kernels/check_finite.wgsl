@@ -1,4 +1,4 @@
-// Notes in the ledger whether a token's row has a NaN or an infinity. A workgroup takes one token.
+// Notes in the readback whether a token's row has a NaN or an infinity. A workgroup takes one token.
 {% set threads = 128 %}
 {% include "fragments/observed.wgsl" %}
 {% include "fragments/workgroup_sum.wgsl" %}

@@ -1,7 +1,7 @@
 // The norm of a head, times SiLU of its gate. A workgroup takes one head of a token.
 {% set threads = 32 %}
 {% include "fragments/common.wgsl" %}
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 {% include "fragments/head_norm.wgsl" %}
 
 {{ binding() }} var<storage, read> gain: array<f32>;

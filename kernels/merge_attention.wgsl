@@ -1,7 +1,7 @@
 // Attention for generated tokens, second pass. A workgroup joins the splits of one token and head.
 // Part i of its threads takes splits i, i + PARTS, ...
 {% include "fragments/common.wgsl" %}
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/splits.wgsl" %}
 {% include "fragments/attention_output.wgsl" %}

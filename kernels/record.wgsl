@@ -1,4 +1,4 @@
-// Copies a probe's elements to the ledger. A workgroup takes one token; `place` goes on to list the elements.
+// Copies a probe's elements to the readback. A workgroup takes one token; `place` goes on to list the elements.
 {% set threads = 128 %}
 {% include "fragments/observed.wgsl" %}
 

@@ -5,7 +5,7 @@ import pytest
 
 from doppler_engine.cli.main import main
 from doppler_engine.config.save import config_yaml
-from doppler_engine.runtime.devices import adapters, obstacle_to_compiling
+from doppler_engine.loading.devices import adapters, obstacle_to_compiling
 from tests.support import tiny
 from tests.support.families import FAMILIES, write_family
 

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div
-from doppler_engine.artifacts.formats import BLOCKS, STORAGE, BlockFormat, Format, decode_blocks, stored_shape
 from doppler_engine.artifacts.manifest import FileSpan, TensorEntry
-from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.tensor import BLOCKS, STORAGE, BlockFormat, Format, Tensor, decode_blocks, stored_shape
 from doppler_engine.artifacts.views import transposed
 from doppler_engine.errors import InputError
 

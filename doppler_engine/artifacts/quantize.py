@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, round_up
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.artifacts.formats import BLOCKS, STORAGE, Format, bits_per_value, stored_shape
+from doppler_engine.artifacts.manifest import Role, is_transposed, role_of
 from doppler_engine.artifacts.q4_k import encode_q4_k
 from doppler_engine.artifacts.random_checkpoint import RandomCheckpoint
-from doppler_engine.artifacts.roles import Role, is_transposed, role_of
-from doppler_engine.artifacts.tensor import Tensor, row_ranges
+from doppler_engine.artifacts.tensor import BLOCKS, STORAGE, Format, Tensor, bits_per_value, row_ranges, stored_shape
 from doppler_engine.artifacts.views import entry, transposed
 from doppler_engine.errors import InputError, refuse
 

@@ -13,7 +13,7 @@ from doppler_engine.artifacts.rdrr.checkpoint import RdrrCheckpoint
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Document, read_document
 from doppler_engine.artifacts.safetensors import SafetensorsCheckpoint
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES, StoredCheckpoint
-from doppler_engine.config.views import ModelConfig
+from doppler_engine.config.sections import ModelConfig
 from doppler_engine.errors import InputError, refuse
 
 _GGUF = ".gguf"

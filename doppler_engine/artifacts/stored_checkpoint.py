@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
-from doppler_engine.artifacts.digests import Digests
+from doppler_engine.artifacts.digests import Digests, examine, size_fault
 from doppler_engine.artifacts.file_tensor import open_tensor
 from doppler_engine.artifacts.folder import Folder
-from doppler_engine.artifacts.integrity import examine, size_fault
 from doppler_engine.artifacts.manifest import ListedFile, Manifest
-from doppler_engine.artifacts.mxfp4 import join_mxfp4
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Document
 from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.views import join_mxfp4
 from doppler_engine.errors import InputError
 from doppler_engine.textfile import read_json_object, read_text
 

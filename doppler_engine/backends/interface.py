@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, Seating
-from doppler_engine.backends.energy import Relaxation, RelaxationSpec
-from doppler_engine.backends.merging import Merge
+from doppler_engine.backends.sampler import Merge
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.config.rules import MatrixFacts
-from doppler_engine.config.views import KernelsConfig
+from doppler_engine.config.sections import KernelsConfig
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
+from doppler_engine.tasks.energy.relaxation import Relaxation, RelaxationSpec
 
 # For each of a pool's arrays, a row for each page.
 SavedPages = list[NDArray[Any]]
@@ -49,7 +49,7 @@ class Timing(NamedTuple):
 
 
 class Observations(NamedTuple):
-    ledger: Floats  # [token, column]; the graph says what each column holds
+    readback: Floats  # [token, column]; the graph says what each column holds
     timings: list[Timing]  # empty unless the plan is traced
 
 

@@ -3,15 +3,12 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from doppler_engine.artifacts.integrity import ALGORITHM_NAMES
-
-if TYPE_CHECKING:
-    pass
+from doppler_engine.artifacts.digests import ALGORITHM_NAMES
+from doppler_engine.conversion.manifest import Verification
 
 
 @contextmanager
@@ -31,7 +28,7 @@ def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
         bar.stop()
 
 
-def print_verdict(verdict: "Verification") -> None:
+def print_verdict(verdict: Verification) -> None:
     for file, digest, fault in verdict.findings:
         status = "BAD" if fault else "ok" if file.digest else "no digest"
         print(f"{status:9}  {digest or '':64}  {file.name}")

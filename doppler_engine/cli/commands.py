@@ -83,8 +83,7 @@ def _run(options: argparse.Namespace) -> bool:
         config = saved_config(options.resume)
     else:
         config = load_with_prompts(*_config_arguments(options))
-    from doppler_engine.cli.run_display import RunDisplay
-    from doppler_engine.cli.run_summary import summarise
+    from doppler_engine.cli.run_display import RunDisplay, summarise
     from doppler_engine.experiments.resume import resume
     from doppler_engine.experiments.run import run_watched
 
@@ -96,7 +95,7 @@ def _run(options: argparse.Namespace) -> bool:
 
 def _sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
-    from doppler_engine.config.sweep_load import load_sweep
+    from doppler_engine.config.sweep import load_sweep
     from doppler_engine.experiments.check import check_input
     from doppler_engine.experiments.sweep.record import SweepRecord
     from doppler_engine.experiments.sweep.sweep import create_sweep, run_sweep
@@ -121,7 +120,7 @@ def _sweep(options: argparse.Namespace) -> bool:
 def _check(options: argparse.Namespace) -> bool:
     from doppler_engine.config.load import load_with_prompts
     from doppler_engine.config.save import config_yaml
-    from doppler_engine.config.sweep_load import describes_sweep, load_sweep
+    from doppler_engine.config.sweep import describes_sweep, load_sweep
     from doppler_engine.experiments.check import check_device, check_input
 
     file, overrides, prompts = _config_arguments(options)
@@ -151,8 +150,7 @@ def _chat(options: argparse.Namespace) -> bool:
     from doppler_engine.config.load import load_config
 
     config = load_config(*_file_and_overrides(options))
-    from doppler_engine.cli.chat import Chat
-    from doppler_engine.runtime.conversation import Conversation
+    from doppler_engine.cli.chat import Chat, Conversation
 
     with Conversation(config) as conversation:
         return Chat(conversation).run()
@@ -173,8 +171,8 @@ def _replay(options: argparse.Namespace) -> bool:
 
 
 def _diff(options: argparse.Namespace) -> bool:
-    from doppler_engine.experiments.diff import diff_runs
-    from doppler_engine.experiments.folder import StoredRun
+    from doppler_engine.experiments.compare import diff_runs
+    from doppler_engine.experiments.store import StoredRun
 
     diff = diff_runs(StoredRun(options.first), StoredRun(options.second))
     for name, lines in diff.sections.items():
@@ -202,7 +200,7 @@ def _convert(options: argparse.Namespace) -> bool:
 
 
 def _manifest(options: argparse.Namespace) -> bool:
-    from doppler_engine.conversion.materialize import materialize
+    from doppler_engine.conversion.manifest import materialize
     from doppler_engine.conversion.request import requested_model
 
     print(materialize(requested_model("manifest", options.source, options.overrides)))
@@ -211,8 +209,8 @@ def _manifest(options: argparse.Namespace) -> bool:
 
 def _verify(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.artifact_display import print_verdict
+    from doppler_engine.conversion.manifest import verify
     from doppler_engine.conversion.request import requested_model
-    from doppler_engine.conversion.verify import verify
 
     print_verdict(verdict := verify(requested_model("verify", options.source, options.overrides)))
     return not verdict.faults
@@ -234,7 +232,7 @@ def _sign(options: argparse.Namespace) -> bool:
 
 
 def _devices(options: argparse.Namespace) -> bool:
-    from doppler_engine.runtime.devices import adapters, automatic_backend, usable_cores
+    from doppler_engine.loading.devices import adapters, automatic_backend, usable_cores
 
     for adapter in adapters():
         kernels = "subgroup, portable" if "subgroup" in adapter.features else "portable"

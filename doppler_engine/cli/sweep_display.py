@@ -9,12 +9,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Column, Table
 from rich.text import Text
 
-from doppler_engine.config.sweep_load import SweepPlan
+from doppler_engine.config.sweep import SweepPlan
 from doppler_engine.config.sweep_space import Point
 from doppler_engine.experiments.compare import shown
 from doppler_engine.experiments.sweep.jobs import SweepWatcher
-from doppler_engine.experiments.sweep.record import SweepRecord
-from doppler_engine.experiments.sweep.summary import SummaryRow
+from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord
 from doppler_engine.experiments.sweep.sweep import best_row
 
 _HEADLINE_METRICS = (

@@ -11,8 +11,8 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from omegaconf.grammar.gen.OmegaConfGrammarParser import OmegaConfGrammarParser
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from doppler_engine.config.size import SizeCounter
 from doppler_engine.config.tree import KeyPath, Tree, dotted, get_at, leaves, set_at
+from doppler_engine.config.yaml_io import SizeCounter
 from doppler_engine.errors import Fault
 
 _LITERAL_HINT = r"write \${ for a literal ${, or put the text in a prompts file"

@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.bundled import CONF
+from doppler_engine.config.checks import BACKEND_OF_KERNELS, cross_faults
 from doppler_engine.config.compose import BASE, STOCK, choices, compose, groups, unknown_choice
-from doppler_engine.config.cross_checks import BACKEND_OF_KERNELS, cross_faults
 from doppler_engine.config.interpolate import check_interpolations, interpolate
 from doppler_engine.config.migrate import migrate
 from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.paths import make_absolute, make_edits_absolute, mark_origins, take_origins
 from doppler_engine.config.root import Config
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.size import SizeCounter
 from doppler_engine.config.tree import Tree, dotted, from_tree, leaves, to_tree
-from doppler_engine.config.yaml_io import UNSET, read_yaml
+from doppler_engine.config.yaml_io import UNSET, SizeCounter, read_yaml
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 
 File = str | os.PathLike[str] | None

@@ -2,12 +2,32 @@
 
 from dataclasses import dataclass
 
-from doppler_engine.config import views
-from doppler_engine.config.energy_views import EnergyConfig
-from doppler_engine.config.network_views import EvolveConfig, NetworkConfig
-from doppler_engine.config.server_views import ServerConfig
-from doppler_engine.config.train_views import TrainConfig
-from doppler_engine.config.tune_views import TuneConfig
+from doppler_engine.config.sections import (
+    AdapterConfig,
+    BackendConfig,
+    BenchConfig,
+    ContiguousCacheConfig,
+    DiagnosticsConfig,
+    DraftSpeculationConfig,
+    GenerateConfig,
+    HotSwapConfig,
+    KernelsConfig,
+    ModelConfig,
+    NgramSpeculationConfig,
+    NoSpeculationConfig,
+    OutputConfig,
+    PagedCacheConfig,
+    SamplingConfig,
+    SchedulerConfig,
+    ScoreConfig,
+    ServerConfig,
+    StructuredConfig,
+    TieredCacheConfig,
+)
+from doppler_engine.tasks.energy.config import EnergyConfig
+from doppler_engine.tasks.network.config import EvolveConfig, NetworkConfig
+from doppler_engine.tasks.train.config import TrainConfig
+from doppler_engine.tasks.tune.config import TuneConfig
 
 
 @dataclass(frozen=True)
@@ -16,26 +36,18 @@ class InferenceConfig:
 
     schema_version: int
     seed: int
-    task: (
-        views.GenerateConfig
-        | views.StructuredConfig
-        | views.ScoreConfig
-        | views.BenchConfig
-        | NetworkConfig
-        | EvolveConfig
-        | TuneConfig
-    )
-    model: views.ModelConfig
-    adapters: tuple[views.AdapterConfig, ...]
-    backend: views.BackendConfig
-    kernels: views.KernelsConfig
-    sampling: views.SamplingConfig | None  # None for a task that draws no tokens
-    kv_cache: views.PagedCacheConfig | views.ContiguousCacheConfig | views.TieredCacheConfig
-    scheduler: views.SchedulerConfig
-    speculative: views.NoSpeculationConfig | views.NgramSpeculationConfig | views.DraftSpeculationConfig | None
-    diagnostics: views.DiagnosticsConfig
-    output: views.OutputConfig
-    hot_swap: views.HotSwapConfig | None
+    task: GenerateConfig | StructuredConfig | ScoreConfig | BenchConfig | NetworkConfig | EvolveConfig | TuneConfig
+    model: ModelConfig
+    adapters: tuple[AdapterConfig, ...]
+    backend: BackendConfig
+    kernels: KernelsConfig
+    sampling: SamplingConfig | None  # None for a task that draws no tokens
+    kv_cache: PagedCacheConfig | ContiguousCacheConfig | TieredCacheConfig
+    scheduler: SchedulerConfig
+    speculative: NoSpeculationConfig | NgramSpeculationConfig | DraftSpeculationConfig | None
+    diagnostics: DiagnosticsConfig
+    output: OutputConfig
+    hot_swap: HotSwapConfig | None
     server: ServerConfig | None
 
     @property
@@ -48,10 +60,10 @@ class TrainRoot:
     schema_version: int
     seed: int
     task: TrainConfig
-    model: views.ModelConfig
-    backend: views.BackendConfig
-    kernels: views.KernelsConfig
-    output: views.OutputConfig
+    model: ModelConfig
+    backend: BackendConfig
+    kernels: KernelsConfig
+    output: OutputConfig
 
 
 @dataclass(frozen=True)
@@ -59,8 +71,8 @@ class EnergyRoot:
     schema_version: int
     seed: int
     task: EnergyConfig
-    backend: views.BackendConfig
-    output: views.OutputConfig
+    backend: BackendConfig
+    output: OutputConfig
 
     @property
     def kernels(self) -> None:

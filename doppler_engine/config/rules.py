@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from doppler_engine.config.views import Rule
+from doppler_engine.config.sections import Rule
 
 R = TypeVar("R", bound=Rule)
 _OPERATORS = {

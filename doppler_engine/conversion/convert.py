@@ -11,21 +11,20 @@ import numpy as np
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.digests import Digests
-from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.artifacts.manifest import Manifest, TensorEntry
 from doppler_engine.artifacts.quantize import QuantizedCheckpoint
 from doppler_engine.artifacts.rdrr.document import MANIFEST
 from doppler_engine.artifacts.rdrr.writing import document_text, spans_of, write_file, write_shards
 from doppler_engine.artifacts.sources import locate, open_stored
 from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, SETTINGS_FILES, TOKENIZER_FILES
-from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.artifacts.tensor import BLOCKS, Tensor
 from doppler_engine.artifacts.views import untransposed
 from doppler_engine.bundled import CONF
-from doppler_engine.config.views import ModelConfig
+from doppler_engine.config.sections import ModelConfig
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.conversion.description import describe_model, needed_tensors
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.checkpoint_text import given_files, load_chat_template, load_tokenizer
+from doppler_engine.loading.tokenizer import given_files, load_chat_template, load_tokenizer
 from doppler_engine.storage import writing
 
 Progress = Callable[[int, int], None]

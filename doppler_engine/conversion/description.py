@@ -9,13 +9,13 @@ from doppler_engine.artifacts.checkpoint import FULL, SLIDING
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Json
 from doppler_engine.artifacts.rdrr.inference import transformers_settings
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
-from doppler_engine.config.views import ModelConfig
+from doppler_engine.config.sections import ModelConfig
 from doppler_engine.errors import InputError
+from doppler_engine.loading.tokenizer import chat_template_text, end_of_sequence_ids, load_tokenizer
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
 from doppler_engine.models.spec import AttentionSpec, ModelSpec
 from doppler_engine.models.weights import Weights
-from doppler_engine.runtime.checkpoint_text import chat_template_text, end_of_sequence_ids, load_tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from doppler_engine.config.interpolate import escape
 from doppler_engine.config.load import draft, finish
 from doppler_engine.config.overrides import parse_overrides
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.views import ModelConfig
+from doppler_engine.config.sections import ModelConfig
 from doppler_engine.errors import Fault
 
 _ACTING = {

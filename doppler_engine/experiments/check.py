@@ -1,15 +1,14 @@
 """What can be known about a valid config without touching the model. Slow imports are made only if needed."""
 
-from doppler_engine.config.network_views import ExpertsConfig
 from doppler_engine.config.root import Config
-from doppler_engine.config.views import CompletionConfig, ScoreConfig
+from doppler_engine.config.sections import CompletionConfig, ScoreConfig
 from doppler_engine.errors import InputError
+from doppler_engine.tasks.network.config import ExpertsConfig
 
 
 def check_device(config: Config) -> None:
     if config.backend.name == "wgpu" or (config.kernels and config.kernels.name == "wgsl"):
-        from doppler_engine.runtime.decisions import Decisions
-        from doppler_engine.runtime.devices import ONLY_RANK, resolve_device
+        from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
 
         resolve_device(config, Decisions(), ONLY_RANK)
 
@@ -29,7 +28,7 @@ def _check_records(*configs: Config) -> None:
     uses = {(task.name, task.prompts, getattr(task, "match", None)): task for task in tasks}
     for (_, prompts, match), task in uses.items():
         if isinstance(prompts, str) or match:
-            from doppler_engine.tasks.source import RecordSource
+            from doppler_engine.tasks.data import RecordSource
 
             RecordSource(task)
 
@@ -54,7 +53,7 @@ def _check_training_data(*configs: Config) -> None:
 
 def _check_forms(*configs: Config) -> None:
     for task in dict.fromkeys(config.task for config in configs if config.task.name == "structured"):
-        from doppler_engine.runtime.constraint import form_of
+        from doppler_engine.engine.structured import form_of
 
         form_of(task)
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from doppler_engine.artifacts.digests import Digests, file_sha256
 from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_sha256
-from doppler_engine.experiments.folder import (
+from doppler_engine.experiments.store import (
     DIAGNOSTICS_VERSION,
     METRICS,
     METRICS_VERSION,

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.views import DiagnosticsConfig, ScoreConfig
+from doppler_engine.config.sections import DiagnosticsConfig, ScoreConfig
+from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.results import Score
 from doppler_engine.errors import ConfigError, InputError, refuse
 from doppler_engine.experiments import compare
-from doppler_engine.experiments.folder import CONFIG, RESULTS, StoredRun
 from doppler_engine.experiments.receipt import Receipt, described_files
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Score
-from doppler_engine.runtime.setup import Setup, prepare
-from doppler_engine.tasks.divergence import refuse_other_vocabulary
-from doppler_engine.tasks.score import ScoreTexts
+from doppler_engine.experiments.store import CONFIG, RESULTS, StoredRun
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.loading.resolve import Setup, prepare
+from doppler_engine.tasks.score.divergence import refuse_other_vocabulary
+from doppler_engine.tasks.score.task import ScoreTexts
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from doppler_engine.bundled import CONF
 from doppler_engine.config.load import load_config
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.engine.results import Row
 from doppler_engine.errors import ConfigError, DopplerError, InputError
 from doppler_engine.experiments import compare
-from doppler_engine.experiments.diagnostics_files import ProbeDigest
-from doppler_engine.experiments.folder import CONFIG, StoredRun, probes_of
+from doppler_engine.experiments.probe_files import ProbeDigest
+from doppler_engine.experiments.store import CONFIG, StoredRun, probes_of
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
 from doppler_engine.experiments.workbench import Ready, Workbench
-from doppler_engine.runtime.devices import adapters
-from doppler_engine.runtime.results import Row
+from doppler_engine.loading.devices import adapters
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from doppler_engine.config.load import load_config
 from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import compare
-from doppler_engine.experiments import folder as files
+from doppler_engine.experiments import store as files
 from doppler_engine.experiments.receipt import Receipt
 from doppler_engine.experiments.run import Run, Watcher, record
 from doppler_engine.experiments.sweep.record import is_sweep

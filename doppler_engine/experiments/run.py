@@ -10,14 +10,25 @@ from typing import Any
 from doppler_engine.config.load import as_loaded
 from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_yaml
-from doppler_engine.config.views import OutputConfig
+from doppler_engine.config.sections import OutputConfig
+from doppler_engine.engine.results import Row
 from doppler_engine.errors import RunError
-from doppler_engine.experiments import folder
-from doppler_engine.experiments.diagnostics_files import DiagnosticsFiles
 from doppler_engine.experiments.peak_memory import PeakMemory
+from doppler_engine.experiments.probe_files import DiagnosticsFiles
 from doppler_engine.experiments.receipt import Receipt, broken_off, completed
+from doppler_engine.experiments.store import (
+    CONFIG,
+    METRICS,
+    METRICS_VERSION,
+    PARTIAL_RECEIPT,
+    PARTIAL_RESULTS,
+    RECEIPT,
+    RESULTS,
+    ResultsWriter,
+    output_path,
+    read_results,
+)
 from doppler_engine.experiments.workbench import Ready, Workbench
-from doppler_engine.runtime.results import Row
 from doppler_engine.storage import write_json, write_text
 
 
@@ -31,7 +42,7 @@ class Run:
     @cached_property
     def results(self) -> list[Any]:
         """An object for each line, with its fields: a `Result`, or for task=score a `Score`, and so on."""
-        return list(folder.read_results(self.dir / folder.RESULTS))
+        return list(read_results(self.dir / RESULTS))
 
 
 class Watcher:
@@ -51,7 +62,7 @@ def run(config: Config) -> Run:
 
 def run_watched(config: Config, watcher: Watcher) -> Run:
     config = as_loaded(config)
-    path = folder.output_path(config, "runs")
+    path = output_path(config, "runs")
     with closing(Workbench()) as bench:
         return record(bench, config, path, watcher, lambda receipt: 0)
 
@@ -61,14 +72,14 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
     with closing(PeakMemory()) as peak_memory:
         ready = bench.ready(replace(config, output=OutputConfig(str(path))))
         kept = salvage(ready.receipt)
-        with closing(folder.ResultsWriter(path, continues=kept > 0)) as results:
+        with closing(ResultsWriter(path, continues=kept > 0)) as results:
             device = ready.receipt["device"]["name"]
             diagnostics = DiagnosticsFiles(path, ready.observer, device)
             try:
-                write_json(path / folder.PARTIAL_RECEIPT, ready.receipt)
-                write_text(path / folder.CONFIG, config_yaml(ready.task.config))
+                write_json(path / PARTIAL_RECEIPT, ready.receipt)
+                write_text(path / CONFIG, config_yaml(ready.task.config))
                 watcher.started(device, remaining := range(kept, ready.task.sample_count), path)
-                ready.task.recall(folder.read_results(path / folder.PARTIAL_RESULTS))
+                ready.task.recall(read_results(path / PARTIAL_RESULTS))
                 for event in ready.task.run(remaining, path):
                     if isinstance(event, str):
                         watcher.text(event)
@@ -81,10 +92,10 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
                 diagnostics.publish()
                 diagnostics.write_trace()
                 results.publish()
-                for name, text in ready.task.documents(folder.read_results(path / folder.RESULTS)).items():
+                for name, text in ready.task.documents(read_results(path / RESULTS)).items():
                     write_text(path / name, text)
                 metrics = _metrics(ready, path, kept, peak_memory.so_far())
-                write_json(path / folder.METRICS, metrics)
+                write_json(path / METRICS, metrics)
                 receipt = completed(ready.receipt, path)
             except BaseException as error:
                 with suppress(RunError):  # the disk may be what failed, and the first error says more
@@ -100,16 +111,16 @@ def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salva
 
 
 def _close_with(path: Path, receipt: Receipt) -> None:
-    write_json(path / folder.RECEIPT, receipt)
+    write_json(path / RECEIPT, receipt)
     with suppress(OSError):  # the receipt stands, and is read first
-        (path / folder.PARTIAL_RECEIPT).unlink(missing_ok=True)
+        (path / PARTIAL_RECEIPT).unlink(missing_ok=True)
 
 
 def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[str, Any]:
     return {
-        "format_version": folder.METRICS_VERSION,
+        "format_version": METRICS_VERSION,
         "samples": ready.task.sample_count,
-        **ready.task.metrics(folder.read_results(path / folder.RESULTS)),
+        **ready.task.metrics(read_results(path / RESULTS)),
         "resumed_samples": kept,
         "peak_host_bytes": peak_host_bytes,
     }

@@ -7,13 +7,13 @@ from typing import Any
 
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
 from doppler_engine.config.root import Config
+from doppler_engine.engine.probes.observer import Observer
 from doppler_engine.experiments.compare import changed_file
 from doppler_engine.experiments.receipt import Receipt, described_files, open_receipt
 from doppler_engine.experiments.reference import Reference
-from doppler_engine.runtime.diagnostics.observer import Observer
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.tasks.catalog import make_task
-from doppler_engine.tasks.score import ScoreTexts
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.tasks.registry import make_task
+from doppler_engine.tasks.score.task import ScoreTexts
 from doppler_engine.tasks.task import Task
 
 IS_MISSING = "is missing"

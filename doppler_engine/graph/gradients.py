@@ -7,9 +7,9 @@ from typing import Literal
 from doppler_engine.graph import ops
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.lifetimes import assign_buffers
 from doppler_engine.graph.lora import Parameters
 from doppler_engine.graph.parts import Activation, SoftCap, Value
+from doppler_engine.graph.passes import assign_buffers
 
 # For a batch: "forward"; for each chunk of its outputs, "loss" and "loss gradient"; then "backward".
 Phase = Literal["forward", "loss", "loss gradient", "backward"]
@@ -133,8 +133,8 @@ class _Reverse:
                 self._emit(training.AttentionGradient(dx, dy, again(x), again(op.out), op.attention))
             case ops.Gate(function=Activation() as activation):
                 self._emit(training.GateGradient(dx, dy, again(x), activation))
-            case ops.Activate(function=SoftCap() as squash):
-                self._emit(training.SoftCapGradient(dx, dy, again(op.out), squash))
+            case ops.Activate(function=SoftCap() as softcap):
+                self._emit(training.SoftCapGradient(dx, dy, again(op.out), softcap))
             case _:
                 raise NotImplementedError(f"{op.out.name} has no gradient rule")
         yield x, dx

@@ -42,8 +42,8 @@ class Graph:
         return [op.state for op in self.ops if isinstance(op, ops.Convolve | ops.DeltaScan)]
 
     @cached_property
-    def ledger(self) -> dict[Value, slice]:
-        """The columns of the ledger that each op writes, by its `out`."""
+    def readback(self) -> dict[Value, slice]:
+        """The columns of the readback that each op writes, by its `out`."""
         places, start = {}, 0
         for op in self.ops:
             if isinstance(op, ops.Observe | ops.TopKRouter):
@@ -53,8 +53,8 @@ class Graph:
         return places
 
     @property
-    def ledger_width(self) -> int:
-        return max((place.stop for place in self.ledger.values()), default=0)
+    def readback_width(self) -> int:
+        return max((place.stop for place in self.readback.values()), default=0)
 
 
 class Builder:

@@ -111,7 +111,7 @@ class Attention(Op):
 class TopKRouter(Op):
     """The ids of each token's best experts, best first and ties to the lowest id, and then their weights.
 
-    The weights are a softmax over the chosen experts, or else over all. The ids also go to the ledger.
+    The weights are a softmax over the chosen experts, or else over all. The ids also go to the readback.
     """
 
     logits: Value
@@ -169,7 +169,7 @@ class GatedHeadNorm(Op):
 
 @dataclass(frozen=True, eq=False)
 class Observe(Op):
-    """Its `out` lives in the ledger, a row for each token that comes back with the step. It never affects fusion."""
+    """Its `out` lives in the readback, a row for each token that comes back with the step. It never affects fusion."""
 
     x: Value
 

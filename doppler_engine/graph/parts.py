@@ -140,6 +140,6 @@ class ClampedSwiGlu:
 class SoftCap:
     """z = x * scale; then cap * tanh(z / cap) if there is a cap."""
 
-    name: Literal["squash"]
+    name: Literal["softcap"]
     scale: float
     cap: float | None

@@ -3,8 +3,7 @@
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder, Graph
 from doppler_engine.graph.parts import SoftCap, Value
-from doppler_engine.models.ffns import feed_forward
-from doppler_engine.models.mixers import Mixers
+from doppler_engine.models.blocks import Mixers, feed_forward
 from doppler_engine.models.spec import ModelSpec
 from doppler_engine.models.weights import Weights
 
@@ -43,7 +42,7 @@ def build_decoder(spec: ModelSpec, weights: Weights, positions: int, scoring: bo
     x = graph.linear("logits", x, weights.head(embedding))
     if spec.logit_scale != 1 or spec.logit_cap:
         x = graph.emit(
-            ops.Activate(graph.like("logits_final", x), x, SoftCap("squash", spec.logit_scale, spec.logit_cap))
+            ops.Activate(graph.like("logits_final", x), x, SoftCap("softcap", spec.logit_scale, spec.logit_cap))
         )
     graph.label(logits_final=x)
     weights.refuse_unused()

@@ -12,19 +12,17 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from doppler_engine.config.server_views import ServerConfig
+from doppler_engine.config.sections import ServerConfig
 from doppler_engine.errors import DopplerError, InputError
-from doppler_engine.runtime.serving.job import ServerJob, Update
-from doppler_engine.runtime.serving.request import RequestError
-from doppler_engine.runtime.serving.service import Service
-from doppler_engine.runtime.serving.worker import EngineThread
 from doppler_engine.server.access import Access
 from doppler_engine.server.errors import ApiError, encoded, json_response
-from doppler_engine.server.guard import RequestLimits
+from doppler_engine.server.jobs import RequestError, ServerJob, Update
+from doppler_engine.server.limits import RequestLimits
 from doppler_engine.server.metrics import Metrics
 from doppler_engine.server.parameters import Asked, read_chat, read_completion
 from doppler_engine.server.replies import ChatReply, CompletionReply, Reply
-from doppler_engine.text.spelling import Spelling
+from doppler_engine.server.worker import EngineThread, Service
+from doppler_engine.text.stream import Spelling
 
 
 class _EventStream(StreamingResponse):

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import Response
 
 from doppler_engine.errors import DopplerError
-from doppler_engine.runtime.serving.request import StoppedError
+from doppler_engine.server.jobs import StoppedError
 
 log = logging.getLogger(__name__)
 

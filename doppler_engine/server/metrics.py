@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from doppler_engine.runtime.serving.worker import EngineThread
+from doppler_engine.server.worker import EngineThread
 
 HUNG_UP = 499  # as nginx logs it
 

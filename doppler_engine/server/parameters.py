@@ -5,11 +5,11 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from doppler_engine.config.schema import find_faults, load_schema
-from doppler_engine.config.views import SamplingConfig
+from doppler_engine.config.sections import SamplingConfig
+from doppler_engine.engine.records import Record
 from doppler_engine.errors import did_you_mean
-from doppler_engine.runtime.records import Record
-from doppler_engine.runtime.serving.request import ClientRequest, RequestError, TooLongError, UnknownModelError
 from doppler_engine.server.errors import ApiError, invalid
+from doppler_engine.server.jobs import ClientRequest, RequestError, TooLongError, UnknownModelError
 
 Body = dict[str, Any]
 

@@ -5,13 +5,12 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from doppler_engine.runtime.prompts import Prompt
-from doppler_engine.runtime.results import StructuredResult
-from doppler_engine.runtime.sample import Token
-from doppler_engine.runtime.serving.job import ServerJob, Update
+from doppler_engine.engine.prompts import Prompt
+from doppler_engine.engine.results import StructuredResult
+from doppler_engine.engine.sample import Token
+from doppler_engine.server.jobs import ServerJob, Update
 from doppler_engine.server.parameters import Asked
-from doppler_engine.text.spelling import Spelling
-from doppler_engine.text.stream import Detokenizer
+from doppler_engine.text.stream import Detokenizer, Spelling
 
 Json = dict[str, Any]
 

@@ -13,13 +13,12 @@ from types import FrameType
 import uvicorn
 
 from doppler_engine.config.root import Config
-from doppler_engine.config.server_views import ServerConfig
+from doppler_engine.config.sections import ServerConfig
+from doppler_engine.engine.api import without_run_folder
 from doppler_engine.errors import refuse
-from doppler_engine.runtime.engine import without_run_folder
-from doppler_engine.runtime.serving.service import Service
-from doppler_engine.runtime.serving.worker import EngineThread
 from doppler_engine.server.access import Access
 from doppler_engine.server.app import Api
+from doppler_engine.server.worker import EngineThread, Service
 
 
 class _Uvicorn(uvicorn.Server):

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.meter import acceptance
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Row
-from doppler_engine.runtime.setup import Setup
-from doppler_engine.tasks.figures import quality_metrics
+from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.results import Row
+from doppler_engine.engine.stats import acceptance
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.loading.resolve import Setup
+from doppler_engine.tasks.metrics import quality_metrics
 from doppler_engine.tasks.task import Loaded, Task, loading_figures
 
 

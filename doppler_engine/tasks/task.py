@@ -8,10 +8,10 @@ from typing import Any
 
 from doppler_engine.backends.interface import DeviceInfo, Memory
 from doppler_engine.config.root import Config
-from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.diagnostics.observer import Observer
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Row
+from doppler_engine.engine.probes.observer import Observer
+from doppler_engine.engine.results import Row
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.loading.model_cache import Residence
 
 
 @dataclass(frozen=True)

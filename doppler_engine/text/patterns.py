@@ -2,8 +2,9 @@
 
 import math
 import re
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 from doppler_engine import limits
 from doppler_engine.errors import InputError
@@ -66,3 +67,20 @@ def _written_out_length(source: str) -> int:
             openings.append(length - 1)
         last = length - openings.pop() if item[0] == ")" else len(item[0])
     return length
+
+
+@dataclass(frozen=True)
+class Expected:
+    answers: list[str]
+    match: Literal["exact", "contains", "regex"]
+
+    def __post_init__(self) -> None:
+        for pattern in self.answers if self.match == "regex" else ():
+            Pattern(pattern)
+
+    def matches(self, text: str) -> bool:
+        if self.match == "exact":
+            return any(text.strip() == answer.strip() for answer in self.answers)
+        if self.match == "contains":
+            return any(answer in text for answer in self.answers)
+        return any(Pattern(pattern).is_found_in(text) for pattern in self.answers)

@@ -1,6 +1,6 @@
 // Reading queries and the paged cache. A cache slot holds all of a token's key heads, then all its value heads.
 {% include "fragments/common.wgsl" %}
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/cache/" ~ cache_dtype ~ ".wgsl" %}
 

@@ -1,5 +1,5 @@
 {% include "fragments/common.wgsl" %}
-{% include "fragments/ledger.wgsl" %}
+{% include "fragments/readback.wgsl" %}
 
 {{ binding() }} var<storage, read> x: array<f32>;
 

@@ -1,7 +1,7 @@
 // A thread walks through one sequence's tokens for one of CHANNELS, with its state in registers. So it reads the
 // stored state before it writes it, and where a chunk ends changes no bit.
 {% include "fragments/common.wgsl" %}
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 
 struct Walk {
     channel: u32,

@@ -10,7 +10,7 @@
 {% set is_gradient = stage in ("queries", "keys") %}
 {% set lane_quads = (head_dim // 4 + 7) // 8 %}
 {% include "fragments/common.wgsl" %}
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 
 const QUADS = {{ head_dim // 4 }}u;
 const HEADS = {{ heads }}u;

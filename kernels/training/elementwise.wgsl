@@ -1,7 +1,7 @@
 // The ops of training in which an element depends on one or two others. A workgroup takes one row.
 {% include "fragments/common.wgsl" %}
 {% if function is defined %}
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 {% include "fragments/activations/" ~ function.name ~ ".wgsl" %}
 {% endif %}
 

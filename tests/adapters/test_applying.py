@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.backends.wgpu import device as device_module
-from doppler_engine.backends.wgpu.backend import GpuPlan
+from doppler_engine.backends.gpu.backend import GpuPlan
+from doppler_engine.backends.gpu.wgpu import device as device_module
 from tests.support import gguf_files, tiny
 from tests.support.adapters import matrices, using, write_peft
 

@@ -13,12 +13,10 @@ from hypothesis import strategies as st
 
 import doppler_engine as de
 from doppler_engine.artifacts import hub
-from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.gguf.architecture import find_architecture
-from doppler_engine.artifacts.gguf.header import read_header
-from doppler_engine.artifacts.gguf.metadata import Metadata
-from doppler_engine.artifacts.gguf.settings import transformers_settings
-from doppler_engine.artifacts.rearranged import columns_in_order
+from doppler_engine.artifacts.gguf.header import Metadata, read_header
+from doppler_engine.artifacts.gguf.settings import find_architecture, transformers_settings
+from doppler_engine.artifacts.tensor import BLOCKS
+from doppler_engine.artifacts.views import columns_in_order
 from doppler_engine.models.family import read_architecture
 from doppler_engine.text.definitions import PieceKind
 from tests.support import gguf_files, tiny

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import arrays
 
 import doppler_engine as de
 from doppler_engine.artifacts import quantize
-from doppler_engine.artifacts.formats import stored_shape
+from doppler_engine.artifacts.tensor import stored_shape
 from tests.support import tiny
 from tests.support.artifacts import checkpoint_of, sample, seeded
 

@@ -7,7 +7,7 @@ import pytest
 import sentencepiece
 
 import doppler_engine as de
-from doppler_engine.runtime.checkpoint_text import load_tokenizer
+from doppler_engine.loading.tokenizer import load_tokenizer
 from doppler_engine.text.stream import Detokenizer
 from doppler_engine.text.tokenizer import Tokenizer
 from tests.support import gguf_files, tiny

@@ -8,9 +8,8 @@ from contextlib import closing
 from unittest import mock
 
 import doppler_engine as de
+from doppler_engine.engine.speculation.drafters import Draft, NgramDrafter
 from doppler_engine.experiments.workbench import Workbench
-from doppler_engine.runtime.speculation.drafter import Draft
-from doppler_engine.runtime.speculation.ngram import NgramDrafter
 
 WAYS = {
     "plain": [],

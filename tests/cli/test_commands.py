@@ -6,7 +6,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.cli import commands
-from doppler_engine.experiments.folder import read_results
+from doppler_engine.experiments.store import read_results
 from tests.support import tiny
 from tests.support.processes import in_new_process
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.store import StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord
 from tests.compatibility.interface import interface
 from tests.support import tiny, training

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from doppler_engine.runtime.devices import open_backend
+from doppler_engine.loading.devices import open_backend
 from tests.energy.support import resolved
 
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 import doppler_engine as de
-from doppler_engine.backends.energy import STORED_AS, Flag, RelaxationSpec, Stop
-from doppler_engine.config.energy_views import AdamConfig, DescentConfig, LoopConfig
-from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.devices import ONLY_RANK, resolve_device
+from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
+from doppler_engine.tasks.energy.config import AdamConfig, DescentConfig, LoopConfig
+from doppler_engine.tasks.energy.relaxation import STORED_AS, Flag, RelaxationSpec, Stop
 
 DESCENT = DescentConfig("descent", 0.1)
 ADAM = AdamConfig("adam", 0.1, 0.9, 0.999, 1e-8)

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import doppler_engine as de
-from doppler_engine.backends.energy import GROUP_CELLS, L2, STORED_AS, L2Rows, Quintel, Terms
-from doppler_engine.config.energy_views import ClampConfig
-from doppler_engine.runtime.devices import open_backend
+from doppler_engine.loading.devices import open_backend
+from doppler_engine.tasks.energy.config import ClampConfig
+from doppler_engine.tasks.energy.relaxation import GROUP_CELLS, L2, STORED_AS, L2Rows, Quintel, Terms
 from tests.energy.support import ADAM, ALL_FLAGS, DESCENT, WITH_ADAM, assert_same, config, relax, resolved, spec_of
 from tests.support.marks import hardware
 

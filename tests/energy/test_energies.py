@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from doppler_engine.backends.energy import L2, STORED_AS, Flag, Quintel, Stop, Terms
-from doppler_engine.config.energy_views import AdamConfig, ClampConfig, RandomValuesConfig
+from doppler_engine.tasks.energy.config import AdamConfig, ClampConfig, RandomValuesConfig
+from doppler_engine.tasks.energy.relaxation import L2, STORED_AS, Flag, Quintel, Stop, Terms
 from doppler_engine.tasks.energy.values import INITIAL_DRAWS, TARGET_DRAWS, mulberry32, values_of
 from tests.energy.support import ALL_FLAGS, plain_components, relax, spec_of
 from tests.support.marks import hardware

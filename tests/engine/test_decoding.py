@@ -8,9 +8,9 @@ from itertools import count
 import pytest
 
 import doppler_engine as de
-from doppler_engine.backends.numpy.backend import CpuBackend
-from doppler_engine.experiments.folder import output_path
+from doppler_engine.backends.cpu.backend import CpuBackend
 from doppler_engine.experiments.run import Watcher, record
+from doppler_engine.experiments.store import output_path
 from doppler_engine.experiments.workbench import Workbench
 from tests.support import tiny
 from tests.support.families import write_family

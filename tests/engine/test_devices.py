@@ -11,13 +11,13 @@ import pytest
 import wgpu
 
 import doppler_engine as de
-from doppler_engine.backends.wgpu import device as device_module
-from doppler_engine.backends.wgpu import direct_queue
-from doppler_engine.backends.wgpu.adapters import GpuAdapter
-from doppler_engine.backends.wgpu.step_queue import StepQueue
+from doppler_engine.backends.gpu.wgpu import device as device_module
+from doppler_engine.backends.gpu.wgpu import direct_queue
+from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
+from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue
 from doppler_engine.config.save import config_yaml
-from doppler_engine.runtime import devices
-from doppler_engine.runtime.decisions import Decisions
+from doppler_engine.loading import devices
+from doppler_engine.loading.devices import Decisions
 from tests.support import tiny
 from tests.support.adapters import using, write_peft
 from tests.support.processes import in_new_process
@@ -96,7 +96,7 @@ def test_the_portable_set_runs_on_a_device_opened_without_features(device):
         (["backend.max_binding_bytes=200000"], r"KV cache needs 1,572,864 bytes.*kv_cache\.num_pages"),
         (
             ["kernels.tiled_product.0.depth=128", "kernels.tiled_product.0.rows=128"],
-            "tiled_product needs .* workgroup memory",
+            "tiled_matmul needs .* workgroup memory",
         ),
     ],
 )
@@ -170,7 +170,7 @@ def test_after_a_failed_step_the_engine_refuses_to_go_on(device, configure, monk
 
 
 def test_where_nothing_can_be_compiled_auto_says_why_and_a_demand_is_refused(resolve, compiler, monkeypatch):
-    from doppler_engine.backends.numpy.compiled import jit
+    from doppler_engine.backends.cpu.llvm import jit
 
     monkeypatch.setattr(jit.platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(jit, "host", lambda: jit.Processor("ivybridge", frozenset({"f16c"}), ""))
@@ -219,7 +219,7 @@ def test_ctrl_c_inside_the_mapping_callback_is_not_lost(device, configure, monke
             raise KeyboardInterrupt
 
     with de.Engine(configure(*PORTABLE)) as engine:
-        monkeypatch.setattr("doppler_engine.backends.wgpu.direct_queue._mapped", Interrupted())
+        monkeypatch.setattr("doppler_engine.backends.gpu.wgpu.direct_queue._mapped", Interrupted())
         with pytest.raises(KeyboardInterrupt):
             engine.generate(["Hi"])
 

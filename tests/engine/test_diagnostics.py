@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 import doppler_engine as de
 from doppler_engine.config.save import config_yaml
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.views import StageName
-from doppler_engine.runtime.diagnostics import probes as probes_module
+from doppler_engine.config.sections import StageName
+from doppler_engine.engine.probes import probes as probes_module
 from tests.support import tiny
 from tests.support.families import WINDOW, seeded_tensor, write_family
 from tests.support.marks import thorough

@@ -7,7 +7,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.artifacts.digests import file_sha256
-from doppler_engine.runtime.speculation.ngram import NgramDrafter
+from doppler_engine.engine.speculation.drafters import NgramDrafter
 from tests.support import tiny
 from tests.support.adapters import write_peft
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 import doppler_engine as de
 from doppler_engine.config.save import config_yaml
 from doppler_engine.config.schema import find_faults
-from doppler_engine.runtime.diagnostics.logits import LogitRows
+from doppler_engine.engine.probes.observer import LogitRows
 from tests.support import tiny
 from tests.support.probes import probe, probes
 from tests.support.sweeps import column, results

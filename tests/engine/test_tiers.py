@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.backends.wgpu import migration
-from doppler_engine.backends.wgpu.device import open_device
+from doppler_engine.backends.gpu.wgpu import device as migration
+from doppler_engine.backends.gpu.wgpu.device import open_device
+from doppler_engine.engine.loaded_model import LoadedModel
 from doppler_engine.errors import MigrationError
-from doppler_engine.runtime import gating
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.setup import prepare
+from doppler_engine.loading import gating
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.loading.resolve import prepare
 from tests.support import tiny
 from tests.support.families import write_family
 

@@ -8,8 +8,8 @@ import pytest
 import doppler_engine as de
 from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.config.schema import find_faults
+from doppler_engine.config.sections import WgslKernelsConfig
 from doppler_engine.config.tree import from_tree, to_tree
-from doppler_engine.config.views import WgslKernelsConfig
 from doppler_engine.tasks.tune.choosing import Timed, best_kernels, candidates
 from doppler_engine.tasks.tune.timing import Measured
 from tests.support import tiny

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from doppler_engine.config.load import bundled_choice
-from doppler_engine.config.sweep_views import LauncherConfig
+from doppler_engine.config.sections import LauncherConfig
 from doppler_engine.experiments.sweep import hydra_plugins
 from tests.support import tiny
 from tests.support.processes import in_new_process
@@ -112,7 +112,7 @@ def test_a_search_survives_failed_trials_but_not_a_missing_objective(doppler, ex
 
 @pytest.mark.plugins
 def test_the_blas_that_optuna_brings_is_not_taken_for_ours():
-    report = "from doppler_engine.backends.numpy.workers import blas_build; print(blas_build())"
+    report = "from doppler_engine.backends.cpu.threads import blas_build; print(blas_build())"
     assert in_new_process(f"import scipy.linalg; {report}").stdout == in_new_process(report).stdout != ""
 
 

@@ -12,8 +12,8 @@ from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.config import migrate
 from doppler_engine.config.load import as_loaded
 from doppler_engine.experiments.compare import compare_results
-from doppler_engine.experiments.folder import StoredRun
-from doppler_engine.runtime import setup
+from doppler_engine.experiments.store import StoredRun
+from doppler_engine.loading import resolve as setup
 from tests.support import tiny
 
 
@@ -142,7 +142,7 @@ def test_another_backend_is_compared_within_tolerance(saved, adapter, doppler, m
     status, out, _ = doppler("replay", "gpu", "backend=numpy")
     assert (status, "of 0.002 allowed" in out, adapter.model in out) == (0, True, True)
     assert doppler("replay", "gpu", "backend=numpy", "--tolerance", "1e-9")[0] == 1
-    for module in ("experiments.replay", "runtime.devices"):
+    for module in ("experiments.replay", "loading.devices"):
         monkeypatch.setattr(f"doppler_engine.{module}.adapters", tuple)
     assert doppler("replay", "gpu")[:2] == (0, out)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from doppler_engine.experiments import folder as run_folder
+from doppler_engine.experiments import store as run_folder
 from doppler_engine.experiments.sweep import sweep as sweep_module
 from tests.support import tiny
 from tests.support.processes import in_new_process
@@ -18,7 +18,7 @@ from tests.support.sweeps import SAMPLED, column, results
 KILL_AT_EVERY_POINT = """
 import itertools, os, signal
 import doppler_engine.experiments.sweep.sweep
-from doppler_engine.experiments.folder import ResultsWriter
+from doppler_engine.experiments.store import ResultsWriter
 
 append = ResultsWriter.append
 ResultsWriter.append = lambda *arguments: (sys.audit("append"), append(*arguments))

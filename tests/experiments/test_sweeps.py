@@ -13,10 +13,11 @@ import pytest
 import doppler_engine as de
 from doppler_engine.cli.sweep_display import SweepDisplay
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.sweep_load import load_sweep
+from doppler_engine.config.sweep import load_sweep
 from doppler_engine.experiments.sweep import freeze, worker
-from doppler_engine.runtime import devices, residence
-from doppler_engine.runtime.decisions import Decisions
+from doppler_engine.loading import devices
+from doppler_engine.loading import model_cache as residence
+from doppler_engine.loading.devices import Decisions
 from tests.engine.test_devices import DISCRETE, INTEGRATED
 from tests.support import networks, tiny, training
 from tests.support.sweeps import SAMPLED, column, results, summary

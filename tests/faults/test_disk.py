@@ -13,10 +13,10 @@ import pytest
 import doppler_engine as de
 from doppler_engine.cli.run_display import RunDisplay
 from doppler_engine.config.save import config_yaml
-from doppler_engine.config.views import OutputConfig
-from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.config.sections import OutputConfig
 from doppler_engine.experiments.resume import resume, saved_config
 from doppler_engine.experiments.run import Watcher, run_watched
+from doppler_engine.experiments.store import StoredRun
 from tests.support import sweeps
 from tests.support.faults import DISK_FAULTS, Killed, trap_disk
 from tests.support.marks import hardware

@@ -11,10 +11,10 @@ import wgpu
 from wgpu.backends.wgpu_native import GPUBuffer, GPUDevice, GPUQueue
 
 import doppler_engine as de
-from doppler_engine.backends.wgpu.device import open_device
-from doppler_engine.backends.wgpu.direct_queue import DirectQueue
-from doppler_engine.config.views import OutputConfig
-from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.backends.gpu.wgpu.device import open_device
+from doppler_engine.backends.gpu.wgpu.direct_queue import DirectQueue
+from doppler_engine.config.sections import OutputConfig
+from doppler_engine.experiments.store import StoredRun
 from tests.support.faults import Trap
 from tests.support.marks import hardware
 
@@ -86,7 +86,7 @@ def test_every_kind_of_work_follows_the_encoding(kind, device, small_run, monkey
     results = []
     for encoding, barred in (("direct", "step_queue.encode_pass"), ("public", "direct_queue.DirectQueue")):
         with monkeypatch.context() as patch:
-            patch.delattr(f"doppler_engine.backends.wgpu.{barred}")
+            patch.delattr(f"doppler_engine.backends.gpu.wgpu.{barred}")
             results.append(de.run(small_run(kind, "backend=wgpu", f"backend.encoding={encoding}")).results)
     assert results[0] == results[1]
 

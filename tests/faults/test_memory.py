@@ -11,7 +11,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.backends import host_memory
-from doppler_engine.backends.numpy import program
+from doppler_engine.backends.cpu import program
 from tests.support.faults import Trap
 
 
@@ -25,7 +25,7 @@ def test_a_refusal_states_the_bytes_that_a_load_takes_and_reads_no_matrix(kind, 
     metrics = de.run(config).metrics
     with monkeypatch.context() as patch:
         patch.setattr(host_memory, "free_bytes", lambda: 1000)
-        patch.delattr("doppler_engine.backends.numpy.kernel_set.KernelSet.matrix")
+        patch.delattr("doppler_engine.backends.cpu.kernel_set.KernelSet.matrix")
         with pytest.raises(de.RunError, match=r"needs [\d,]+ bytes .* only 1,000 are free") as refusal:
             de.run(config)
     needed, *parts, _ = figures(refusal.value)
@@ -59,7 +59,7 @@ for pages in (64, 50_000):
 def test_a_software_adapter_has_only_the_hosts_memory(adapter, configure, monkeypatch):
     monkeypatch.setattr(type(adapter), "is_software", True)
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 1000)
-    monkeypatch.delattr("doppler_engine.backends.wgpu.device.Device.create_buffer")
+    monkeypatch.delattr("doppler_engine.backends.gpu.wgpu.device.Device.create_buffer")
     with pytest.raises(de.RunError, match=r"needs [\d,]+ bytes .* only 1,000 are free"):
         de.Engine(configure("backend=wgpu"))
 

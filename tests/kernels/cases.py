@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from doppler_engine.artifacts.formats import BLOCKS, stored_shape
+from doppler_engine.artifacts.tensor import BLOCKS, stored_shape
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder

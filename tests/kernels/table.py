@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from doppler_engine.artifacts.formats import BLOCKS
+from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.backends.capacity import Compression
-from doppler_engine.config import views
+from doppler_engine.config import sections as views
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, SoftCap
 from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase, TieredCase
 from tests.support.plans import KERNEL_SETS
@@ -66,7 +66,7 @@ BLOCK_CASES = {
         inputs=8, outputs=33, tokens=3, epilogue="gate", function=Activation("gelu"), magnitude=1e15
     ),
     "soft_cap": ProductCase(
-        inputs=8, outputs=201, tokens=3, epilogue="activate", function=SoftCap("squash", 3, 30.0), magnitude=20
+        inputs=8, outputs=201, tokens=3, epilogue="activate", function=SoftCap("softcap", 3, 30.0), magnitude=20
     ),
     "clamped": ProductCase(
         inputs=40, outputs=33, tokens=3, epilogue="gate", function=ClampedSwiGlu("clamped_swiglu", 1.7, 0.5)

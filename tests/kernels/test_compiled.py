@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from doppler_engine.backends.numpy.workers import ThreadPool
-from doppler_engine.config.views import CompiledKernelsConfig
+from doppler_engine.backends.cpu.threads import ThreadPool
+from doppler_engine.config.sections import CompiledKernelsConfig
 from tests.kernels.cases import ProductCase
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, LONG_CONTEXT, PRODUCTS
 from tests.support.plans import STOCK, logits_of
 
-jit = pytest.importorskip("doppler_engine.backends.numpy.compiled.jit")
+jit = pytest.importorskip("doppler_engine.backends.cpu.llvm.jit")
 pytestmark = pytest.mark.usefixtures("compiler")
 
-from doppler_engine.backends.numpy.compiled import curves  # noqa: E402
-from doppler_engine.backends.numpy.compiled.code import F32, I64  # noqa: E402
-from doppler_engine.backends.numpy.compiled.crew import SpinPool  # noqa: E402
+from doppler_engine.backends.cpu.llvm import math as llvm_math  # noqa: E402
+from doppler_engine.backends.cpu.llvm.code import F32, I64  # noqa: E402
+from doppler_engine.backends.cpu.llvm.spin_pool import SpinPool  # noqa: E402
 
 COMPILED = replace(STOCK, kernels=CompiledKernelsConfig("compiled", row_tile=8, tile_tokens=96))
 CASES = PRODUCTS | ATTENTIONS | BLOCK_CASES
@@ -73,8 +73,8 @@ def test_exp_and_tanh_are_within_three_units_of_the_last_place():
     def both(code):
         x, powers, capped = code.takes_arrays(F32, F32, F32)
         powers[code.item], capped[code.item] = (
-            curves.exp(x[code.item]),
-            curves.soft_cap(x[code.item], code.floats(1, 1)),
+            llvm_math.exp(x[code.item]),
+            llvm_math.soft_cap(x[code.item], code.floats(1, 1)),
         )
 
     x = np.concatenate([np.linspace(-87, 88, 99_999), np.geomspace(1e-30, 1, 999), [-np.inf, np.nan]]).astype("f4")
@@ -89,7 +89,7 @@ def test_each_item_of_each_job_is_done_once_before_the_job_returns():
         counts[code.item] += 1
 
     with closing(ThreadPool(4)) as workers:
-        crew, kernel = SpinPool(workers), jit.compile_kernel(count)
+        pool, kernel = SpinPool(workers), jit.compile_kernel(count)
         for job in range(20_000):
-            crew.run(kernel, items := job % 50, 10**9, counts := np.zeros(50, np.int64))
+            pool.run(kernel, items := job % 50, 10**9, counts := np.zeros(50, np.int64))
             assert counts.tolist() == [1] * items + [0] * (50 - items)

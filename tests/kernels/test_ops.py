@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.backends.wgpu.programs import fold_grid
+from doppler_engine.artifacts.tensor import BLOCKS
+from doppler_engine.backends.gpu.programs import fold_grid
 from doppler_engine.bundled import KERNELS
-from doppler_engine.config import views
+from doppler_engine.config import sections as views
 from tests.kernels.cases import ProductCase, embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
 from tests.support.marks import hardware, thorough

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from doppler_engine.arrays import round_up
-from doppler_engine.backends.numpy.noise import gumbel, threefry
+from doppler_engine.backends.cpu.sampling import gumbel, threefry
 from doppler_engine.backends.sampler import Sampler, noise_key
 from tests.kernels.cases import embedded
 from tests.support.plans import KERNEL_SETS, STOCK, capacity, compiled, on_gpu, step, tensor

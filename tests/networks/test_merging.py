@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.capacity import Seating
-from doppler_engine.backends.merging import Term, merge_of
+from doppler_engine.backends.sampler import Term, merge_of
 from doppler_engine.backends.step import Step
-from doppler_engine.runtime.devices import open_backend
-from doppler_engine.runtime.ensembles.agreement import agree
-from doppler_engine.runtime.ensembles.group import LIKELIEST
+from doppler_engine.engine.ensembles.sample import LIKELIEST, agree
+from doppler_engine.loading.devices import open_backend
 from doppler_engine.tasks.network.choosing import cosine, elect, nearest
 from tests.support import tiny
 from tests.support.marks import hardware
@@ -36,8 +35,8 @@ def expected_logprobs(rows, strategy, weights, temperature, vocabulary):
 def on_device(backend, rows):
     if not hasattr(backend, "gpu"):
         return rows
-    from doppler_engine.backends.wgpu.merger import DeviceLogits
-    from doppler_engine.backends.wgpu.program import padded
+    from doppler_engine.backends.gpu.dispatch import padded
+    from doppler_engine.backends.gpu.merger import DeviceLogits
 
     wide = np.pad(rows, ((0, 0), (0, padded(rows.shape[1]) - rows.shape[1])))
     return DeviceLogits(backend.gpu.device.handle.create_buffer_with_data(data=wide, usage="COPY_SRC"), rows.shape[1])

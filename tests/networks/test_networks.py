@@ -71,7 +71,7 @@ def test_a_nodes_noise_follows_from_its_id_and_not_its_place(lines):
 
 
 def test_the_independent_nodes_of_all_records_share_their_steps(build, monkeypatch):
-    from doppler_engine.backends.numpy.backend import CpuPlan
+    from doppler_engine.backends.cpu.backend import CpuPlan
 
     rows, submit = [], CpuPlan.submit
     monkeypatch.setattr(CpuPlan, "submit", lambda plan, step: (rows.append(len(step.outputs)), submit(plan, step)))

@@ -48,7 +48,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_bad_network_is_refused_before_any_weights_load(message, lines, monkeypatch):
-    monkeypatch.delattr("doppler_engine.tasks.network.task.Rig")
+    monkeypatch.delattr("doppler_engine.tasks.network.task.ExpertRuntime")
     task = {"experts": ABC, "network": lone("a"), "records": ["hi"]} | FAULTS[message]
     with pytest.raises(de.InputError, match=re.escape(message)):
         lines("network", task.pop("records"), **task)

@@ -9,7 +9,7 @@ import pytest
 import doppler_engine as de
 from doppler_engine.config.save import config_yaml
 from doppler_engine.config.schema import find_faults
-from doppler_engine.experiments.folder import ResultsWriter, StoredRun
+from doppler_engine.experiments.store import ResultsWriter, StoredRun
 from doppler_engine.tasks.evolve.task import Evolve
 from tests.networks.test_networks import CHOICES, saying
 from tests.report.sweeps import HOSTILE

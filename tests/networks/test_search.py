@@ -4,14 +4,12 @@ import hashlib
 from dataclasses import astuple, replace
 from statistics import fmean
 
-from doppler_engine.config.network_checks import NETWORK_CHECKS
-from doppler_engine.config.network_shape import links
-from doppler_engine.config.network_views import IntervalConfig, SearchConfig, SearchSpaceConfig
 from doppler_engine.config.tree import get_at, to_tree
-from doppler_engine.tasks.evolve.breeding import Breeder
-from doppler_engine.tasks.evolve.dice import Rng
-from doppler_engine.tasks.evolve.genome import network_of
+from doppler_engine.tasks.evolve.genome import Breeder, Rng, network_of
 from doppler_engine.tasks.evolve.search import Evolution
+from doppler_engine.tasks.network.checks import NETWORK_CHECKS
+from doppler_engine.tasks.network.config import IntervalConfig, SearchConfig, SearchSpaceConfig
+from doppler_engine.tasks.network.topology import links
 from tests.support.networks import expert
 
 EXPERTS = "abcdef"

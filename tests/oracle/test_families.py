@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.models.family import read_architecture, text_settings
-from doppler_engine.models.family_file import model_types
+from doppler_engine.models.family import model_types, read_architecture, text_settings
 from tests.oracle.record_families import NEW_TOKENS, PROMPT_LENGTHS
 from tests.support import tiny
 from tests.support.families import DISTINCT, FAMILIES, WRAPPED, recorded, write_family

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.artifacts.formats import widen
-from doppler_engine.artifacts.gguf.header import read_header
-from doppler_engine.artifacts.gguf.metadata import Metadata
+from doppler_engine.artifacts.gguf.header import Metadata, read_header
 from doppler_engine.artifacts.gguf.vocabulary import GgufVocabulary
+from doppler_engine.artifacts.manifest import role_of
 from doppler_engine.artifacts.quantize import encode
-from doppler_engine.artifacts.roles import role_of
+from doppler_engine.artifacts.tensor import widen
 from doppler_engine.text.tokenizer import Tokenizer
 from tests.oracle import record
 from tests.support import llama_cpp, tiny

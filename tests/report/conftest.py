@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.page import run_report, sweep_report
+from doppler_engine.experiments.store import StoredRun
 from tests.report.sweeps import HOSTILE, row, run_job
 from tests.support import tiny
 

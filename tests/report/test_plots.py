@@ -3,9 +3,8 @@ import math
 import pytest
 
 from doppler_engine.experiments.report import plots
-from doppler_engine.experiments.report.axes import key_axis, metric_axis
-from doppler_engine.experiments.report.metrics import Metric, metrics_of
-from doppler_engine.experiments.report.spread import estimates
+from doppler_engine.experiments.report.metrics import Metric, estimates, metrics_of
+from doppler_engine.experiments.report.plots import key_axis, metric_axis
 from tests.report.sweeps import row
 
 ACCURACY = Metric("accuracy")

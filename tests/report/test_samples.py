@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.folder import StoredRun
-from doppler_engine.experiments.report import samples, tokens
+from doppler_engine.experiments.report import samples
+from doppler_engine.experiments.report import samples as tokens
+from doppler_engine.experiments.store import StoredRun
 from tests.report.sweeps import run_job
 from tests.support import tiny
 

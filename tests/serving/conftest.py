@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from doppler_engine.runtime.serving.service import Service
+from doppler_engine.server.worker import Service
 from tests.support.serving import serving, tiny_overrides
 
 LIMITS = ("server.max_body_bytes=20000", "server.max_choices=8", "server.max_schema_chars=1000")

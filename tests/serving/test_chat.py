@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from doppler_engine.experiments.folder import read_results
-from doppler_engine.runtime.batcher import Batcher
+from doppler_engine.engine.core import Batcher
+from doppler_engine.experiments.store import read_results
 from tests.support.serving import DOPPLER
 
 LETTERS = "sampling.logit_bias={97:50,98:50,99:50}"

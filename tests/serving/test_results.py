@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.folder import read_results
+from doppler_engine.experiments.store import read_results
 from tests.support import tiny
 from tests.support.marks import thorough
 from tests.support.serving import COMPLETIONS, events, read_reply, serving, tiny_overrides

@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from doppler_engine.backends.numpy.backend import CpuPlan
+from doppler_engine.backends.cpu.backend import CpuPlan
 from tests.support import tiny
 from tests.support.adapters import using, write_peft
 from tests.support.serving import COMPLETIONS, events, read_reply, serving, serving_apart, tiny_overrides

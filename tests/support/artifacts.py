@@ -15,7 +15,7 @@ from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.sources import open_checkpoint
 from doppler_engine.bundled import CONF
 from doppler_engine.conversion.description import needed_tensors
-from doppler_engine.runtime.checkpoint_text import load_chat_template, load_tokenizer
+from doppler_engine.loading.tokenizer import load_chat_template, load_tokenizer
 from tests.support import tiny
 
 PASSAGE = (CONF / "experiment" / "data" / "passage.txt").read_text(encoding="utf-8")

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from jsonschema import Draft202012Validator
 
-from doppler_engine.runtime.constrained import ConstrainedCompletion
-from doppler_engine.runtime.constraint import constraint_of
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.prompts import prepare_prompt
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.sample import Completion
-from doppler_engine.runtime.setup import prepare
+from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.prompts import prepare_prompt
+from doppler_engine.engine.sample import Completion
+from doppler_engine.engine.structured import ConstrainedCompletion, constraint_of
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.loading.resolve import prepare
 
 
 def closed(**properties):

@@ -9,8 +9,8 @@ from pathlib import Path
 import doppler_engine as de
 from doppler_engine.config.load import stored_config
 from doppler_engine.config.tree import to_tree
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.tasks.catalog import make_task
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.tasks.registry import make_task
 from tests.support import tiny
 
 

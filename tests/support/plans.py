@@ -8,14 +8,14 @@ import numpy as np
 
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.gpu.lowering.context import StepContext
+from doppler_engine.backends.gpu.lowering.lower import lower
+from doppler_engine.backends.gpu.readout import SamplingReadout
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
-from doppler_engine.backends.wgpu.lowering.context import StepContext
-from doppler_engine.backends.wgpu.lowering.lower import lower
-from doppler_engine.backends.wgpu.sampling import SamplingReadout
-from doppler_engine.config import views
+from doppler_engine.config import sections as views
 from doppler_engine.config.load import bundled_choice, load_config
-from doppler_engine.runtime.devices import open_backend
+from doppler_engine.loading.devices import open_backend
 from tests.support import tiny
 
 STOCK = load_config(None, ["backend=numpy", "backend.threads=2", "kernels=numpy", "kernels.row_tile=1"])

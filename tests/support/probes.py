@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from doppler_engine.config.views import StageName
+from doppler_engine.config.sections import StageName
 from tests.support import tiny
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import doppler_engine as de
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.setup import prepare
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.loading.resolve import prepare
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>"]
 BOS, EOS, TURN = 256, 257, 258

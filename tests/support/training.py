@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import doppler_engine as de
-from doppler_engine.runtime.residence import Residence
+from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.train.examples import batch_of
 from doppler_engine.tasks.train.task import Train
 from tests.support import tiny

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.runtime.residence import Residence
+from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.train.task import Train
 from tests.support import training
 

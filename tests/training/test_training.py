@@ -20,7 +20,7 @@ LONGER = ["task.epochs=4", "task.checkpoint_every=3", "task.validate_every=2", "
 KEPT = ("results.jsonl", "adapter/adapter_model.safetensors", "adapter/adapter_config.json", "checkpoint.safetensors")
 KILL_AFTER_LINE = """
 import os, signal
-from doppler_engine.experiments.folder import ResultsWriter
+from doppler_engine.experiments.store import ResultsWriter
 append = ResultsWriter.append
 ResultsWriter.append = lambda self, line: (append(self, line), line.id == 5 and os.kill(os.getpid(), signal.SIGKILL))
 main(sys.argv[1:])

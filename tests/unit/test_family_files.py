@@ -6,7 +6,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.bundled import CONF
-from doppler_engine.models import family_file
+from doppler_engine.models import family as family_file
 from doppler_engine.models.family import read_architecture, text_settings
 from tests.support import tiny
 from tests.support.families import FAMILIES

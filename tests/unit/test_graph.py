@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.capacity import Tier
-from doppler_engine.backends.numpy.cache import Store
-from doppler_engine.backends.wgpu.program import StepShape
+from doppler_engine.backends.cpu.cache import Store
+from doppler_engine.backends.gpu.dispatch import StepShape
 from doppler_engine.config.load import load_config
 from doppler_engine.graph import ops
-from doppler_engine.graph.fusion import fuse
-from doppler_engine.graph.lifetimes import assign_buffers
 from doppler_engine.graph.parts import KvCache
+from doppler_engine.graph.passes import assign_buffers, fuse
 from doppler_engine.models.rope import read_rope
 from tests.kernels.cases import embedded, projection
 from tests.support.plans import KERNEL_SETS, capacity, dispatches_of, tensor

@@ -10,13 +10,13 @@ import pytest
 import doppler_engine as de
 from doppler_engine import limits
 from doppler_engine.config.load import revalidate
-from doppler_engine.config.sweep_load import load_sweep
-from doppler_engine.runtime.records import PROMPT_RECORD
+from doppler_engine.config.sweep import load_sweep
+from doppler_engine.engine.records import PROMPT_RECORD
 from doppler_engine.text import json_schema
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.forms import InvalidOutputError, RegexForm
 from doppler_engine.text.json_form import JsonForm
-from doppler_engine.text.matching import Expected
+from doppler_engine.text.patterns import Expected
 from doppler_engine.textfile import read_lines, read_text
 
 BOMB = ["x" * 1000, *(f"${{task.prompts.{index}}}" * 9 for index in range(12))]

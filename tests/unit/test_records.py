@@ -1,8 +1,8 @@
 import pytest
 
 import doppler_engine as de
-from doppler_engine.runtime.records import PROMPT_RECORD, SCORE_RECORD
-from doppler_engine.tasks.record_files import read_records
+from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD
+from doppler_engine.tasks.data import read_records
 
 TEXT = "${HOME}, ??? é 東京 \u2028 =1+1"
 

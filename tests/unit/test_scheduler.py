@@ -10,9 +10,9 @@ import pytest
 from doppler_engine.backends.capacity import Compression, first_visible
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import LAST_DRAWN, NOWHERE
+from doppler_engine.engine.scheduler import Scheduler
+from doppler_engine.engine.sequence import Sequence
 from doppler_engine.errors import MigrationError, RunError
-from doppler_engine.runtime.scheduler import Scheduler
-from doppler_engine.runtime.sequence import Sequence
 from tests.support.plans import STOCK, capacity
 
 

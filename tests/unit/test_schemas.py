@@ -10,7 +10,7 @@ import doppler_engine as de
 from doppler_engine.bundled import SCHEMAS
 from doppler_engine.config import migrate
 from doppler_engine.config.schema import load_schema
-from doppler_engine.config.sweep_views import SweepConfig
+from doppler_engine.config.sections import SweepConfig
 from doppler_engine.config.tree import get_at
 from tests.support import config_reference
 

@@ -7,11 +7,11 @@ import jinja2
 import numpy as np
 import pytest
 
-from doppler_engine.backends.wgpu import shaders
-from doppler_engine.backends.wgpu.adapters import GpuAdapter
-from doppler_engine.backends.wgpu.traced_queue import nanoseconds
-from doppler_engine.backends.wgpu.training.context import TrainingContext
-from doppler_engine.backends.wgpu.training.lower import lower
+from doppler_engine.backends.gpu import shaders
+from doppler_engine.backends.gpu.training.lower import lower
+from doppler_engine.backends.gpu.training.matmul import TrainingContext
+from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
+from doppler_engine.backends.gpu.wgpu.traced_queue import nanoseconds
 from doppler_engine.bundled import KERNELS
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters

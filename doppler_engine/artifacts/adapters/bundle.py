@@ -19,7 +19,7 @@ from doppler_engine.artifacts.digests import file_digest
 from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.config.paths import is_url
 from doppler_engine.config.schema import find_faults
-from doppler_engine.config.views import HotSwapConfig
+from doppler_engine.config.sections import HotSwapConfig
 from doppler_engine.errors import InputError, RunError
 from doppler_engine.storage import cache_folder
 from doppler_engine.textfile import read_json_object

@@ -14,10 +14,10 @@ from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.adapters.adapter import LowRank, Target, paired, refuse_other_rank
 from doppler_engine.artifacts.digests import file_digest
 from doppler_engine.artifacts.folder import Folder
-from doppler_engine.artifacts.formats import STORAGE, widen
 from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.artifacts.rdrr.blake import variant_blake3
 from doppler_engine.artifacts.safetensors import read_arrays
+from doppler_engine.artifacts.tensor import STORAGE, widen
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
 

@@ -6,10 +6,8 @@ from typing import Any
 
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.folder import Folder
-from doppler_engine.artifacts.gguf.architecture import GgufArchitecture, find_architecture
-from doppler_engine.artifacts.gguf.header import Header, read_header
-from doppler_engine.artifacts.gguf.metadata import Metadata
-from doppler_engine.artifacts.gguf.settings import transformers_settings
+from doppler_engine.artifacts.gguf.header import Header, Metadata, read_header
+from doppler_engine.artifacts.gguf.settings import GgufArchitecture, find_architecture, transformers_settings
 from doppler_engine.artifacts.gguf.tensors import transformers_tensors
 from doppler_engine.artifacts.gguf.vocabulary import GgufVocabulary
 from doppler_engine.artifacts.manifest import ListedFile, Manifest, TensorEntry, add_tensors

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Ints
-from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.gguf.architecture import GgufArchitecture
-from doppler_engine.artifacts.gguf.metadata import Metadata
-from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS
-from doppler_engine.artifacts.rearranged import columns_in_order, computed, joined, rows_in_order
-from doppler_engine.artifacts.tensor import Tensor
-from doppler_engine.artifacts.views import entry, transposed, untransposed
+from doppler_engine.artifacts.gguf.header import Metadata
+from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS, GgufArchitecture
+from doppler_engine.artifacts.tensor import BLOCKS, Tensor
+from doppler_engine.artifacts.views import (
+    columns_in_order,
+    computed,
+    entry,
+    joined,
+    rows_in_order,
+    transposed,
+    untransposed,
+)
 from doppler_engine.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from doppler_engine.artifacts.gguf.metadata import Metadata
+from doppler_engine.artifacts.gguf.header import Metadata
 from doppler_engine.errors import InputError
 from doppler_engine.text import definitions
 from doppler_engine.text.definitions import Piece, PieceKind

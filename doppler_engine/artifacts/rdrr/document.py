@@ -10,7 +10,6 @@ from typing import Any
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.artifacts.folder import Folder
-from doppler_engine.artifacts.formats import BLOCKS
 from doppler_engine.artifacts.manifest import (
     Algorithm,
     FileSpan,
@@ -21,6 +20,7 @@ from doppler_engine.artifacts.manifest import (
     inside_name,
 )
 from doppler_engine.artifacts.rdrr.blake import variant_blake3
+from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
 from doppler_engine.textfile import read_json_object

@@ -9,10 +9,9 @@ from itertools import accumulate, groupby
 from operator import itemgetter
 from pathlib import Path
 
-from doppler_engine.artifacts.formats import BLOCKS
-from doppler_engine.artifacts.manifest import FileSpan, Kind, ListedFile, Manifest, TensorEntry
+from doppler_engine.artifacts.manifest import FileSpan, Kind, ListedFile, Manifest, TensorEntry, group_of, role_of
 from doppler_engine.artifacts.rdrr.document import SEAL, VERSION, Json, layout_hash, seal_of
-from doppler_engine.artifacts.roles import group_of, role_of
+from doppler_engine.artifacts.tensor import BLOCKS
 
 _FILE_KINDS = {
     "config.json": "config",

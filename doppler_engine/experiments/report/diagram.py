@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from doppler_engine.config.network_shape import levels, links, voting_nodes
-from doppler_engine.config.network_views import GraphConfig, NodeConfig
+from doppler_engine.tasks.network.config import GraphConfig, NodeConfig
+from doppler_engine.tasks.network.topology import levels, links, voting_nodes
 
 _WIDTH, _HEIGHT = 150, 46
 _COLUMN, _ROW = 220, 72

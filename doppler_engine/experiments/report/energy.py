@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.folder import RESULTS, StoredRun
 from doppler_engine.experiments.report.plots import Plot, curve_plot
+from doppler_engine.experiments.store import RESULTS, StoredRun
 from doppler_engine.tasks.energy.results import STATE_FILE, RelaxedBoard, RelaxedState, ScoredRow, best_rows
 
 MOST_ROWS = 200

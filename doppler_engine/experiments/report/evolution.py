@@ -4,13 +4,13 @@ from itertools import accumulate, groupby
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.config.network_shape import levels
-from doppler_engine.config.network_views import GraphConfig
 from doppler_engine.config.tree import from_tree
-from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.diagram import diagram
 from doppler_engine.experiments.report.plots import Plot, curve_plot
+from doppler_engine.experiments.store import StoredRun
 from doppler_engine.tasks.evolve.results import Individual
+from doppler_engine.tasks.network.config import GraphConfig
+from doppler_engine.tasks.network.topology import levels
 
 MOST_NETWORKS = 20
 

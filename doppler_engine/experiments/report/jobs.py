@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from doppler_engine.experiments.report.spread import grouped
+from doppler_engine.experiments.report.metrics import grouped
 from doppler_engine.experiments.report.values import TableRow, is_number
 
 MOST_JOBS = 5000

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.diagram import diagram
+from doppler_engine.experiments.store import StoredRun
 from doppler_engine.tasks.network.results import NetworkResult, NetworkScore, NodeTrace
 
 MOST_TRACES = 20

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.config.save import config_yaml
-from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.jobs import failures, job_table
 from doppler_engine.experiments.report.metrics import metrics_of
 from doppler_engine.experiments.report.plots import panels
@@ -14,6 +13,7 @@ from doppler_engine.experiments.report.render import render
 from doppler_engine.experiments.report.samples import run_samples, sweep_samples
 from doppler_engine.experiments.report.sections import task_section
 from doppler_engine.experiments.report.values import TableRow
+from doppler_engine.experiments.store import StoredRun
 
 
 def run_report(run: StoredRun) -> str:

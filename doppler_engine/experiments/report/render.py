@@ -10,7 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from doppler_engine.experiments.report import values
 from doppler_engine.experiments.report.metrics import has_errors
-from doppler_engine.experiments.report.tokens import SHADE_BOUNDS
+from doppler_engine.experiments.report.samples import SHADE_BOUNDS
 from doppler_engine.version import __version__
 
 _TEMPLATES = Path(__file__).with_name("templates")

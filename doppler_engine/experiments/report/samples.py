@@ -1,5 +1,7 @@
-"""The samples that a page shows side by side. Results are streamed, and only their start is read."""
+"""The samples that a page shows side by side, each token shaded by its log-probability. Only their start is read."""
 
+import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,12 +9,55 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from doppler_engine.engine.results import Result, Score, StructuredResult
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.folder import StoredRun
-from doppler_engine.experiments.report.spread import SEED, grouped
-from doppler_engine.experiments.report.tokens import Shaded, shaded
+from doppler_engine.experiments.report.metrics import SEED, grouped
 from doppler_engine.experiments.report.values import TableRow, evenly, number_text, settings_text
-from doppler_engine.runtime.results import Result, Score, StructuredResult
+from doppler_engine.experiments.store import StoredRun
+
+MOST_TOKENS = 400
+# A span's shade is the number of these that its negative log-probability reaches.
+SHADE_BOUNDS = (0.1, 0.5, 1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class TokenSpan:
+    text: str
+    logprob: float
+    token_count: int
+
+    @property
+    def shade(self) -> int:
+        return bisect_right(SHADE_BOUNDS, -self.logprob)
+
+    @property
+    def tip(self) -> str:
+        tokens = f", over {self.token_count} tokens" if self.token_count > 1 else ""
+        return f"log p {self.logprob:.3f}, p {math.exp(self.logprob):.3g}{tokens}"
+
+
+@dataclass(frozen=True)
+class Shaded:
+    context: str
+    spans: list[TokenSpan]
+    left_out: int
+
+
+def shaded(outcome: Result | Score) -> Shaded:
+    tokens = list(zip(outcome.token_texts, outcome.logprobs, strict=True))
+    scored = [(text, logprob) for text, logprob in tokens if logprob is not None]
+    spans, pending = [], []
+    for text, logprob in scored[:MOST_TOKENS]:
+        # A token that ends inside a character has no text, so it shares the span of the one that completes it.
+        pending.append(logprob)
+        if text:
+            spans.append(TokenSpan(text, math.fsum(pending), len(pending)))
+            pending = []
+    if pending:
+        spans.append(TokenSpan("", math.fsum(pending), len(pending)))
+    context = "".join(text for text, logprob in tokens if logprob is None)
+    return Shaded(context, spans, max(0, len(scored) - MOST_TOKENS))
+
 
 MOST_CARDS = 12
 MOST_RECORDS = 50

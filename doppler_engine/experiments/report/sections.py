@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.energy import energy
 from doppler_engine.experiments.report.evolution import evolution
 from doppler_engine.experiments.report.network import network
 from doppler_engine.experiments.report.training import training
+from doppler_engine.experiments.store import StoredRun
 
 
 class Section(NamedTuple):

@@ -1,8 +1,8 @@
 """The curves of task=train."""
 
-from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.engine.results import TrainingStep
 from doppler_engine.experiments.report.plots import Plot, curve_plot
-from doppler_engine.runtime.results import TrainingStep
+from doppler_engine.experiments.store import StoredRun
 
 
 def training(run: StoredRun) -> list[Plot]:

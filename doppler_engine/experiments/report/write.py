@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from doppler_engine.experiments.folder import StoredRun
 from doppler_engine.experiments.report.page import run_report, sweep_report
-from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
-from doppler_engine.experiments.sweep.summary import summary_row
+from doppler_engine.experiments.store import StoredRun
+from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, summary_row
 from doppler_engine.storage import write_text
 
 

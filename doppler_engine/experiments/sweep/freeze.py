@@ -6,11 +6,11 @@ from typing import Any
 
 from doppler_engine.artifacts.adapters.sources import pinned_source
 from doppler_engine.artifacts.sources import is_hub_id, locate
-from doppler_engine.config.network_views import ExpertConfig, ExpertsConfig
 from doppler_engine.config.root import Config, InferenceConfig, TrainRoot
-from doppler_engine.config.views import AdapterConfig, ModelConfig, OutputConfig
+from doppler_engine.config.sections import AdapterConfig, ModelConfig, OutputConfig
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.draft_setup import draft_model
+from doppler_engine.loading.resolve import draft_model
+from doppler_engine.tasks.network.config import ExpertConfig, ExpertsConfig
 
 
 class Freezer:

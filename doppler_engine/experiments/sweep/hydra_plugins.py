@@ -18,7 +18,7 @@ from hydra.core.utils import JobReturn, JobStatus, setup_globals
 from hydra.types import HydraContext, RunMode
 
 from doppler_engine.config.interpolate import escape
-from doppler_engine.config.sweep_views import LauncherConfig, OptunaSweeperConfig, SweepConfig
+from doppler_engine.config.sections import LauncherConfig, OptunaSweeperConfig, SweepConfig
 from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import refuse
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from doppler_engine.artifacts.sources import checkpoint_key
 from doppler_engine.config.root import Config, InferenceConfig, TrainRoot
-from doppler_engine.config.views import ShardConfig
+from doppler_engine.config.sections import ShardConfig
 from doppler_engine.errors import DopplerError, InputError
-from doppler_engine.experiments.folder import StoredRun
+from doppler_engine.experiments.store import StoredRun
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.merge import merge, with_shard
 from doppler_engine.experiments.sweep.record import ERROR, Job, SweepRecord, error_in, set_aside, write_error

@@ -7,15 +7,28 @@ from typing import Any
 
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.save import config_sha256, config_yaml
-from doppler_engine.config.views import OutputConfig, ShardConfig
+from doppler_engine.config.sections import OutputConfig, ShardConfig
+from doppler_engine.engine.probes.observer import load_figures
+from doppler_engine.engine.stats import acceptance
 from doppler_engine.errors import RunError
-from doppler_engine.experiments import compare, folder
+from doppler_engine.experiments import compare
 from doppler_engine.experiments.receipt import completed
-from doppler_engine.runtime.diagnostics.expert_load import load_figures
-from doppler_engine.runtime.gating import compression_of
-from doppler_engine.runtime.meter import acceptance
+from doppler_engine.experiments.store import (
+    CONFIG,
+    METRICS,
+    METRICS_VERSION,
+    PROBE_RECORDS,
+    PROBE_TENSORS,
+    RECEIPT,
+    RESULTS,
+    StoredRun,
+    probe_tensor_file,
+    probe_tensor_files,
+    read_results,
+)
+from doppler_engine.loading.gating import compression_of
 from doppler_engine.storage import write_json, write_text, writing
-from doppler_engine.tasks.figures import quality_metrics
+from doppler_engine.tasks.metrics import quality_metrics
 
 _TOTALS = (
     "samples",
@@ -42,7 +55,7 @@ def with_shard(config: Config, shard: ShardConfig | None) -> Config:
     return replace(config, task=replace(task, shard=shard))
 
 
-def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target: Path) -> None:
+def merge(requested: Config, shards: list[StoredRun], draft: Path, target: Path) -> None:
     """The folder is built as `draft` and then renamed, so it appears whole or not at all."""
     first = shards[0]
     for shard in shards[1:]:
@@ -63,30 +76,30 @@ def merge(requested: Config, shards: list[folder.StoredRun], draft: Path, target
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         _join_files([shard.path for shard in shards], draft)
-        write_text(draft / folder.CONFIG, config_yaml(config))
-        write_json(draft / folder.METRICS, _metrics([shard.metrics for shard in shards], draft / folder.RESULTS))
+        write_text(draft / CONFIG, config_yaml(config))
+        write_json(draft / METRICS, _metrics([shard.metrics for shard in shards], draft / RESULTS))
         digests = {"config_sha256": config_sha256(config), "requested_sha256": config_sha256(requested)}
-        write_json(draft / folder.RECEIPT, completed(first.receipt | digests, draft))
+        write_json(draft / RECEIPT, completed(first.receipt | digests, draft))
         draft.rename(target)
 
 
 def _join_files(shards: list[Path], draft: Path) -> None:
     """A trace stays with its shard, whose clock is its own."""
-    for name in (folder.RESULTS, folder.PROBE_RECORDS):
+    for name in (RESULTS, PROBE_RECORDS):
         for path in (shard / name for shard in shards if (shard / name).is_file()):
             with path.open("rb") as part, (draft / name).open("ab") as joined:
                 shutil.copyfileobj(part, joined)
-    for number, path in enumerate(path for shard in shards for path in folder.probe_tensor_files(shard)):
-        (draft / folder.PROBE_TENSORS).mkdir(exist_ok=True)
-        shutil.copyfile(path, folder.probe_tensor_file(draft, number))
+    for number, path in enumerate(path for shard in shards for path in probe_tensor_files(shard)):
+        (draft / PROBE_TENSORS).mkdir(exist_ok=True)
+        shutil.copyfile(path, probe_tensor_file(draft, number))
 
 
 def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:
     """Speeds are the shards' mean."""
     measured = {name: [part[name] for part in parts if part[name] is not None] for name in _PEAKS + _SPEEDS}
     return {
-        "format_version": folder.METRICS_VERSION,
-        **quality_metrics(folder.read_results(results)),
+        "format_version": METRICS_VERSION,
+        **quality_metrics(read_results(results)),
         **(totals := {name: sum(part[name] for part in parts) for name in _TOTALS}),
         **acceptance(totals),
         **{name: sum(measured[name]) / len(measured[name]) if measured[name] else None for name in _SPEEDS},

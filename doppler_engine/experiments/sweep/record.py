@@ -1,17 +1,21 @@
-"""A sweep folder, and sweep.json in it: the settings and every job's frozen config."""
+"""A sweep folder: sweep.json, with the settings and every job's frozen config, and the summary of its jobs."""
 
+import csv
+import io
+import json
 import shutil
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from doppler_engine.config.load import stored_config
 from doppler_engine.config.root import Config
+from doppler_engine.config.sections import SweepConfig
 from doppler_engine.config.sweep_space import Point, SweepSpace
-from doppler_engine.config.sweep_views import SweepConfig
 from doppler_engine.config.tree import from_tree, to_tree
 from doppler_engine.errors import InputError
+from doppler_engine.experiments.store import StoredRun
 from doppler_engine.storage import read_stored, write_json, write_text, writing
 
 SWEEP = "sweep.json"
@@ -77,3 +81,34 @@ def set_aside(sweep: Path, folder: Path) -> None:
             folder.rename(next(name for name in names if not name.exists()))
         elif folder.exists():
             shutil.rmtree(folder)
+
+
+SummaryRow = dict[str, Any]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+
+
+def summary_row(sweep: SweepRecord, job: Job) -> SummaryRow:
+    """From the job's folder as it is now."""
+    row = {"job": job.number, "status": "not run", "error": None, **job.values}
+    if (error := error_in(sweep.folder(job))) is not None:
+        return row | {"status": "failed", "error": error}
+    try:
+        return row | {"status": "complete"} | StoredRun(sweep.folder(job)).scalar_metrics
+    except InputError:
+        return row
+
+
+def write_summary(sweep: SweepRecord, rows: list[SummaryRow]) -> None:
+    write_text(sweep.path / "summary.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    table = io.StringIO()
+    csv.writer(table).writerows([map(_cell, columns), *([_cell(row.get(name)) for name in columns] for row in rows)])
+    write_text(sweep.path / "summary.csv", table.getvalue())
+
+
+def _cell(value: Any) -> Any:
+    """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
+    if isinstance(value, str):
+        return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else value

@@ -5,7 +5,7 @@ from pathlib import Path
 from doppler_engine.config.root import Config
 from doppler_engine.config.save import config_sha256
 from doppler_engine.errors import InputError
-from doppler_engine.experiments import folder as files
+from doppler_engine.experiments import store as files
 from doppler_engine.experiments.receipt import Receipt
 from doppler_engine.experiments.resume import is_same_work, keep_whole_lines, unfinished_receipt
 from doppler_engine.experiments.sweep.record import set_aside

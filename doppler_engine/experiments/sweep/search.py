@@ -6,14 +6,13 @@ Its sampler is seeded, so a resumed search proposes the same trials again and fi
 import json
 import logging
 
+from doppler_engine.config.sections import OptunaSweeperConfig
 from doppler_engine.config.sweep_space import Dimension, Point
-from doppler_engine.config.sweep_views import OptunaSweeperConfig
 from doppler_engine.errors import ConfigError, RunError
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.freeze import Freezer
 from doppler_engine.experiments.sweep.jobs import JobRunner
-from doppler_engine.experiments.sweep.record import Job, SweepRecord
-from doppler_engine.experiments.sweep.summary import summary_row
+from doppler_engine.experiments.sweep.record import Job, SweepRecord, summary_row
 
 log = logging.getLogger(__name__)
 

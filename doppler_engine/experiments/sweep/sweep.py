@@ -5,15 +5,14 @@ from datetime import date
 
 from filelock import FileLock, Timeout
 
-from doppler_engine.config.sweep_load import SweepPlan
+from doppler_engine.config.sweep import SweepPlan
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.folder import output_path
+from doppler_engine.experiments.store import output_path
 from doppler_engine.experiments.sweep.freeze import Freezer
 from doppler_engine.experiments.sweep.hydra_plugins import require_plugins
 from doppler_engine.experiments.sweep.jobs import JobRunner, SweepWatcher
-from doppler_engine.experiments.sweep.record import Job, SweepRecord
+from doppler_engine.experiments.sweep.record import Job, SummaryRow, SweepRecord, summary_row, write_summary
 from doppler_engine.experiments.sweep.search import Search
-from doppler_engine.experiments.sweep.summary import SummaryRow, summary_row, write_summary
 from doppler_engine.experiments.sweep.worker import process_workbench
 from doppler_engine.storage import writing
 

@@ -26,7 +26,7 @@ from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import ERROR, error_in, write_error
 from doppler_engine.experiments.sweep.resume import salvage, staleness
 from doppler_engine.experiments.workbench import Workbench
-from doppler_engine.runtime.devices import LocalRank
+from doppler_engine.loading.devices import LocalRank
 from doppler_engine.storage import writing
 
 _SEAT_RETRY_SECONDS = 0.1

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from doppler_engine.backends.energy import STORED_AS, State
-from doppler_engine.config.energy_views import RowHeadConfig, StateDtype
 from doppler_engine.config.schema import find_faults
+from doppler_engine.engine.records import Record, RecordKind, located
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.runtime.records import Record, RecordKind, located
-from doppler_engine.tasks.record_files import read_records
+from doppler_engine.tasks.data import read_records
+from doppler_engine.tasks.energy.config import RowHeadConfig, StateDtype
+from doppler_engine.tasks.energy.relaxation import STORED_AS, State
 from doppler_engine.textfile import read_json_object
 
 _ROW_RECORD = RecordKind("energy_row_record.json", (("features",),), (), ())

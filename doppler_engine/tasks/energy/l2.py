@@ -5,10 +5,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from doppler_engine.backends.energy import L2, STORED_AS, RelaxationSpec, State
-from doppler_engine.config.energy_views import L2Config
 from doppler_engine.config.root import EnergyRoot
-from doppler_engine.runtime.decisions import Decisions
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.tasks.energy.config import L2Config
+from doppler_engine.tasks.energy.relaxation import L2, STORED_AS, RelaxationSpec, State
 from doppler_engine.tasks.energy.relaxing import Trajectory
 from doppler_engine.tasks.energy.results import RelaxedState
 from doppler_engine.tasks.energy.single_state import SingleStateTask

@@ -1,9 +1,8 @@
 """The task for each problem."""
 
 from doppler_engine.config.root import EnergyRoot
-from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.devices import resolve_device
-from doppler_engine.runtime.residence import Residence
+from doppler_engine.loading.devices import Decisions, resolve_device
+from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.energy.l2 import RelaxToTarget
 from doppler_engine.tasks.energy.quintel import SolveBoard
 from doppler_engine.tasks.energy.row_head import ScoreRows

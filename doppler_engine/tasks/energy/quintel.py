@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.backends.energy import STORED_AS, Flag, Quintel, RelaxationSpec, State, Terms
-from doppler_engine.config.energy_checks import SYMMETRIES
-from doppler_engine.config.energy_views import QuintelConfig
 from doppler_engine.config.root import EnergyRoot
-from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.results import Row
+from doppler_engine.engine.results import Row
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.tasks.energy.checks import SYMMETRIES
+from doppler_engine.tasks.energy.config import QuintelConfig
+from doppler_engine.tasks.energy.relaxation import STORED_AS, Flag, Quintel, RelaxationSpec, State, Terms
 from doppler_engine.tasks.energy.relaxing import Trajectory
 from doppler_engine.tasks.energy.results import RelaxedBoard
 from doppler_engine.tasks.energy.single_state import MOST_LISTED_CELLS, SingleStateTask

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from doppler_engine.arrays import Floats
-from doppler_engine.backends.energy import RelaxationSpec, State, Stop
+from doppler_engine.engine.results import Row
 from doppler_engine.errors import RunError
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Row
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.tasks.energy.relaxation import RelaxationSpec, State, Stop
 from doppler_engine.tasks.energy.results import HistoryPoint
 from doppler_engine.tasks.task import Loaded, Task
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
-from doppler_engine.runtime.results import Row
+from doppler_engine.engine.results import Row
 
 STATE_FILE = "state.safetensors"
 

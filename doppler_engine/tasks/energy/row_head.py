@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from doppler_engine.backends.energy import L2Rows, RelaxationSpec
-from doppler_engine.config.energy_views import DescentConfig, LoopConfig, RowHeadConfig
 from doppler_engine.config.root import EnergyRoot
+from doppler_engine.engine.results import Row
 from doppler_engine.errors import RunError
-from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.results import Row
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.tasks.energy.config import DescentConfig, LoopConfig, RowHeadConfig
 from doppler_engine.tasks.energy.head_files import read_input
+from doppler_engine.tasks.energy.relaxation import L2Rows, RelaxationSpec
 from doppler_engine.tasks.energy.relaxing import RelaxingTask
 from doppler_engine.tasks.energy.results import ScoredRow
 

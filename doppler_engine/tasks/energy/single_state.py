@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from doppler_engine.backends.energy import State
-from doppler_engine.runtime.results import Row
+from doppler_engine.engine.results import Row
 from doppler_engine.storage import write_bytes
+from doppler_engine.tasks.energy.relaxation import State
 from doppler_engine.tasks.energy.relaxing import RelaxingTask, Trajectory
 from doppler_engine.tasks.energy.results import STATE_FILE, RelaxedState
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.config.energy_views import RandomValuesConfig, Values
+from doppler_engine.tasks.energy.config import RandomValuesConfig, Values
 
 Doubles = NDArray[np.float64]
 

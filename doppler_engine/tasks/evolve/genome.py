@@ -4,17 +4,22 @@ Any genome gives a valid network, so crossover and mutation need no repair. A ge
 in a mesh, is carried along and left out of the network. Genomes that differ only there are thus scored once.
 """
 
-from dataclasses import dataclass, replace
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, TypeVar
 
-from doppler_engine.config.network_shape import final_nodes, levels, most_children
-from doppler_engine.config.network_views import (
+from doppler_engine.tasks.network.config import (
     Combiner,
     EdgeConfig,
     GraphConfig,
+    IntervalConfig,
     NodeConfig,
+    SearchConfig,
     SearchSpaceConfig,
     Topology,
 )
+from doppler_engine.tasks.network.topology import final_nodes, levels, most_children
 
 
 @dataclass(frozen=True)
@@ -74,3 +79,127 @@ def _edges(topology: Topology, place: int, links: tuple[Link, ...]) -> list[Edge
     elif topology == "tree" and links:
         parents = [max(range(place), key=lambda parent: (links[parent].is_on, links[parent].weight))]
     return [EdgeConfig(_name(parent), _name(place), links[parent].weight) for parent in parents]
+
+
+T = TypeVar("T")
+
+
+class Rng:
+    """All draws come from `random()`, the only method whose sequence Python promises to keep in later releases."""
+
+    def __init__(self, seed: int) -> None:
+        self._uniform = random.Random(seed).random
+
+    def chance(self, probability: float) -> bool:
+        return self._uniform() < probability
+
+    def below(self, count: int) -> int:
+        return int(self._uniform() * count)
+
+    def pick(self, choices: Sequence[T]) -> T:
+        return choices[self.below(len(choices))]
+
+    def between(self, low: float, high: float) -> float:
+        return low + (high - low) * self._uniform()
+
+
+# Numbers are rounded, so that a saved network is easy to read and a tiny change does not count as a new one.
+_DECIMALS = 2
+# Only ratios of weights count.
+_WEIGHTS = IntervalConfig(0.01, 1.0)
+
+
+class Breeder:
+    def __init__(self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], dice: Rng) -> None:
+        self._space, self._search, self._experts, self._dice = space, search, experts, dice
+        self._limits = range(1, space.max_nodes)
+
+    def random(self) -> Genome:
+        dice, space = self._dice, self._space
+        return Genome(
+            topology=dice.pick(space.topologies),
+            combiner=dice.pick(space.combiners),
+            stages_vote=dice.chance(0.5),
+            depth=self._limit(),
+            branching=self._limit(),
+            nodes=tuple(self._node(place) for place in range(1 + dice.below(space.max_nodes))),
+        )
+
+    def cross(self, first: Genome, second: Genome) -> Genome:
+        """Each gene comes from either parent, and so does the number of nodes. Nodes are matched by their place."""
+        child: Genome = self._mixed(first, second)
+        nodes = [
+            replace(self._mixed(ours, theirs), links=tuple(map(self._mixed, ours.links, theirs.links)))
+            for ours, theirs in zip(first.nodes, second.nodes, strict=False)
+        ]
+        return replace(child, nodes=(*nodes, *child.nodes[len(nodes) :]))
+
+    def mutate(self, genome: Genome) -> Genome:
+        dice, space = self._dice, self._space
+        nodes = [self._mutated(node) for node in genome.nodes]
+        if self._strikes() and len(nodes) > 1:
+            place = dice.below(len(nodes))
+            later = [replace(node, links=node.links[:place] + node.links[place + 1 :]) for node in nodes[place + 1 :]]
+            nodes[place:] = later
+        if self._strikes() and len(nodes) < space.max_nodes:
+            place = dice.below(len(nodes) + 1)
+            later = [
+                replace(node, links=(*node.links[:place], self._link(), *node.links[place:])) for node in nodes[place:]
+            ]
+            nodes[place:] = [self._node(place), *later]
+        return Genome(
+            topology=self._switched(genome.topology, space.topologies),
+            combiner=self._switched(genome.combiner, space.combiners),
+            stages_vote=genome.stages_vote != self._strikes(),
+            depth=self._limit() if self._strikes() else genome.depth,
+            branching=self._limit() if self._strikes() else genome.branching,
+            nodes=tuple(nodes),
+        )
+
+    def _mutated(self, node: NodeGenes) -> NodeGenes:
+        temperatures, temperature = self._space.temperature, node.temperature
+        return NodeGenes(
+            expert=self._switched(node.expert, self._experts),
+            temperature=self._nudged(temperature, temperatures) if temperatures and temperature is not None else None,
+            weight=self._nudged(node.weight, _WEIGHTS),
+            links=tuple(
+                Link(link.is_on != self._strikes(), self._nudged(link.weight, _WEIGHTS)) for link in node.links
+            ),
+        )
+
+    def _mixed(self, first: Any, second: Any) -> Any:
+        taken = [field.name for field in fields(first) if self._dice.chance(0.5)]
+        return replace(first, **{name: getattr(second, name) for name in taken})
+
+    def _node(self, place: int) -> NodeGenes:
+        temperatures = self._space.temperature
+        return NodeGenes(
+            expert=self._dice.pick(self._experts),
+            temperature=self._number(temperatures) if temperatures else None,
+            weight=self._number(_WEIGHTS),
+            links=tuple(self._link() for _ in range(place)),
+        )
+
+    def _link(self) -> Link:
+        return Link(self._dice.chance(0.5), self._number(_WEIGHTS))
+
+    def _limit(self) -> int | None:
+        return self._dice.pick(self._limits) if self._limits and self._dice.chance(0.5) else None
+
+    def _number(self, interval: IntervalConfig) -> float:
+        return _within(self._dice.between(interval.min, interval.max), interval)
+
+    def _strikes(self) -> bool:
+        return self._dice.chance(self._search.mutation_rate)
+
+    def _switched(self, value: T, choices: Sequence[T]) -> T:
+        others = [choice for choice in choices if choice != value]
+        return self._dice.pick(others) if self._strikes() and others else value
+
+    def _nudged(self, value: float, interval: IntervalConfig) -> float:
+        step = self._search.mutation_step * (interval.max - interval.min)
+        return _within(value + self._dice.between(-step, step), interval) if self._strikes() else value
+
+
+def _within(value: float, interval: IntervalConfig) -> float:
+    return max(interval.min, min(round(value, _DECIMALS), interval.max))

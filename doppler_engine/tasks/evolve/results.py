@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from doppler_engine.runtime.results import Row
+from doppler_engine.engine.results import Row
 
 
 @dataclass(frozen=True)

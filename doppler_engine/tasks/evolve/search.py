@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from doppler_engine.config.network_views import GraphConfig, SearchConfig, SearchSpaceConfig
-from doppler_engine.tasks.evolve.breeding import Breeder
-from doppler_engine.tasks.evolve.dice import Rng
-from doppler_engine.tasks.evolve.genome import Genome, network_of
+from doppler_engine.tasks.evolve.genome import Breeder, Genome, Rng, network_of
+from doppler_engine.tasks.network.config import GraphConfig, SearchConfig, SearchSpaceConfig
 
 # A place is wasted on a network that has been seen. After this many tries, few others can be within reach.
 _TRIES_FOR_A_NEW_ONE = 20

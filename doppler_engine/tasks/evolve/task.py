@@ -7,17 +7,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from doppler_engine.config.network_views import EvolveConfig, ExpertsConfig, GraphConfig, NetworkConfig
 from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.save import config_yaml
+from doppler_engine.config.sections import OutputConfig
 from doppler_engine.config.tree import from_tree, to_tree
-from doppler_engine.config.views import OutputConfig
+from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError, RunError, refuse
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Row
+from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.evolve.results import Individual
 from doppler_engine.tasks.evolve.search import Evolution
-from doppler_engine.tasks.figures import quality_metrics
+from doppler_engine.tasks.metrics import quality_metrics
+from doppler_engine.tasks.network.config import EvolveConfig, ExpertsConfig, GraphConfig, NetworkConfig
 from doppler_engine.tasks.network.dispatcher import Dispatcher
 from doppler_engine.tasks.network.task import WithExperts
 from doppler_engine.tasks.network.walk import Lines, Walk, Wiring

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from doppler_engine.engine.ensembles.sample import EnsembleMember, EnsembleSample
+from doppler_engine.engine.sample import Sample
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.ensembles.group import EnsembleMember, EnsembleSample
-from doppler_engine.runtime.sample import Sample
+from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.requests import Call, CallReply, ExpertReply, GenerateCall, RouteCall, ScoreCall
-from doppler_engine.tasks.network.rig import ExpertRuntime, Use
-from doppler_engine.tasks.network.roster import ExpertSet
 from doppler_engine.tasks.network.routing import Router
+from doppler_engine.tasks.network.runtime import ExpertRuntime, Use
 from doppler_engine.tasks.network.samples import Work, work_for
 from doppler_engine.tasks.network.walk import Asking, Lines, Walk
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from doppler_engine.config.network_views import ExpertConfig, ExpertsConfig
+from doppler_engine.engine.records import Record, located
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.records import Record, located
-from doppler_engine.tasks.score import answer_of
-from doppler_engine.tasks.source import RecordSource
+from doppler_engine.tasks.data import RecordSource
+from doppler_engine.tasks.network.config import ExpertConfig, ExpertsConfig
+from doppler_engine.tasks.score.task import answer_of
 from doppler_engine.text.chat import Message
 
 BETWEEN_TEXTS = "\n\n"

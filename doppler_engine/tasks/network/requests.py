@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from doppler_engine.runtime.ensembles.agreement import Agreed
-from doppler_engine.runtime.results import Result, Score
+from doppler_engine.engine.ensembles.sample import Agreed
+from doppler_engine.engine.results import Result, Score
 from doppler_engine.tasks.network.questions import Question
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
-from doppler_engine.runtime.ensembles.agreement import Agreed
-from doppler_engine.runtime.results import FinishReason, Result, Score
+from doppler_engine.engine.ensembles.sample import Agreed
+from doppler_engine.engine.results import FinishReason, Result, Score
 
 
 class NodeOutput(TypedDict):

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from doppler_engine.engine.probes.probes import Reading
+from doppler_engine.engine.records import located
+from doppler_engine.engine.sample import Window
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.diagnostics.probes import Reading
-from doppler_engine.runtime.records import located
-from doppler_engine.runtime.sample import Window
-from doppler_engine.runtime.setup import Setup
+from doppler_engine.loading.resolve import Setup
 from doppler_engine.tasks.network.choosing import cosine
+from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.requests import RouteCall
-from doppler_engine.tasks.network.rig import ExpertRuntime, Use
-from doppler_engine.tasks.network.roster import ExpertSet
+from doppler_engine.tasks.network.runtime import ExpertRuntime, Use
 
 
 def tokens_to_embed(base: Setup, text: str) -> list[int]:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from doppler_engine.config.views import GenerateConfig
+from doppler_engine.config.sections import GenerateConfig
+from doppler_engine.engine.prompts import prepare_prompt
+from doppler_engine.engine.results import Result, Score
+from doppler_engine.engine.sample import Completion, Sample, Window, WindowScore
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.prompts import prepare_prompt
-from doppler_engine.runtime.results import Result, Score
-from doppler_engine.runtime.sample import Completion, Sample, Window, WindowScore
+from doppler_engine.tasks.network.experts import Expert, ExpertSet
 from doppler_engine.tasks.network.requests import GenerateCall, ScoreCall
-from doppler_engine.tasks.network.roster import Expert, ExpertSet
-from doppler_engine.tasks.score import Item, answer_of, continued, score_of
+from doppler_engine.tasks.score.task import Item, answer_of, continued, score_of
 
 
 class Work(NamedTuple):

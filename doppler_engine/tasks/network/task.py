@@ -5,19 +5,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.network_views import EvolveConfig, NetworkConfig
 from doppler_engine.config.root import InferenceConfig
+from doppler_engine.engine.records import located
+from doppler_engine.engine.results import Result, Row
 from doppler_engine.errors import InputError, RunError
-from doppler_engine.runtime.records import located
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Result, Row
-from doppler_engine.tasks.figures import quality_metrics
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.tasks.metrics import quality_metrics
+from doppler_engine.tasks.network.config import EvolveConfig, NetworkConfig
 from doppler_engine.tasks.network.dispatcher import Dispatcher
+from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.questions import Question, Questions
 from doppler_engine.tasks.network.requests import GenerateCall, ScoreCall
-from doppler_engine.tasks.network.rig import ExpertRuntime
-from doppler_engine.tasks.network.roster import ExpertSet
 from doppler_engine.tasks.network.routing import described_voices, tokens_to_embed
+from doppler_engine.tasks.network.runtime import ExpertRuntime
 from doppler_engine.tasks.network.samples import work_for
 from doppler_engine.tasks.network.walk import Walk, Wiring
 from doppler_engine.tasks.task import Loaded, Task

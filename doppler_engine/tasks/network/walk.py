@@ -5,15 +5,15 @@ import math
 from collections.abc import Generator, Hashable, Mapping
 from typing import Any
 
-from doppler_engine.config.network_shape import levels, live_links, voting_nodes
-from doppler_engine.config.network_views import EdgeConfig, GraphConfig, NodeConfig
-from doppler_engine.config.views import decided
-from doppler_engine.runtime.results import Result, Score
+from doppler_engine.config.sections import decided
+from doppler_engine.engine.results import Result, Score
 from doppler_engine.tasks.network.choosing import elect, nearest
+from doppler_engine.tasks.network.config import EdgeConfig, GraphConfig, NodeConfig
+from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.questions import BETWEEN_TEXTS, Question
 from doppler_engine.tasks.network.requests import Call, ExpertReply, GenerateCall, RouteCall, ScoreCall
 from doppler_engine.tasks.network.results import NetworkResult, NetworkScore, NodeOutput, NodeScore, NodeTrace
-from doppler_engine.tasks.network.roster import ExpertSet
+from doppler_engine.tasks.network.topology import levels, live_links, voting_nodes
 
 Lines = list[NetworkResult] | list[NetworkScore]
 Asking = Generator[list[Call], Mapping[Call, Any], None]

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.backends.training import Batch
-from doppler_engine.config.train_views import TrainConfig
+from doppler_engine.engine.records import TRAINING_RECORD, Record, located
 from doppler_engine.errors import InputError
-from doppler_engine.runtime.opened_model import OpenedModel
-from doppler_engine.runtime.records import TRAINING_RECORD, Record, located
-from doppler_engine.tasks.record_files import read_records
+from doppler_engine.loading.model import OpenedModel
+from doppler_engine.tasks.data import read_records
+from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.text.chat import Message
 from doppler_engine.text.tokenizer import shared_length
 

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div
 from doppler_engine.backends.training import AdamStep
-from doppler_engine.config.train_views import TrainConfig
 from doppler_engine.errors import refuse
 from doppler_engine.graph.lora import Parameters
+from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.tasks.train.examples import Example
 
 Records = list[list[Example]]

@@ -19,14 +19,13 @@ from doppler_engine.bundled import CONF
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.root import TrainRoot
 from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.engine.results import Row, TrainingStep
 from doppler_engine.errors import RunError, refuse
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
-from doppler_engine.runtime.decisions import Decisions
-from doppler_engine.runtime.devices import resolve_device
-from doppler_engine.runtime.opened_model import OpenedModel, open_model, revision_reason
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Row, TrainingStep
+from doppler_engine.loading.devices import Decisions, resolve_device
+from doppler_engine.loading.model import OpenedModel, open_model, revision_reason
+from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.task import Loaded, Task, loading_figures
 from doppler_engine.tasks.train import files
 from doppler_engine.tasks.train.examples import Example, ExampleReader, batch_of

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.config.tree import Tree, to_tree
-from doppler_engine.config.tune_views import TuneConfig
+from doppler_engine.tasks.tune.config import TuneConfig
 from doppler_engine.tasks.tune.timing import Measured, Part, Times
 
 TOKEN_CLASS_OF: dict[str, TokenClass] = {

@@ -9,17 +9,17 @@ from typing import Any
 from doppler_engine.backends.capacity import TOKEN_CLASSES, TokenClass
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.tree import Tree, from_tree, to_tree
-from doppler_engine.config.tune_views import TuneConfig
 from doppler_engine.config.yaml_io import dump_yaml
+from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.results import Row, Trial
 from doppler_engine.errors import ConfigError
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.residence import Residence
-from doppler_engine.runtime.results import Row, Trial
-from doppler_engine.runtime.setup import Setup
+from doppler_engine.loading.model_cache import Residence
+from doppler_engine.loading.resolve import Setup
 from doppler_engine.storage import write_text, writing
 from doppler_engine.tasks.inference import InferenceTask
 from doppler_engine.tasks.task import Loaded
 from doppler_engine.tasks.tune.choosing import TOKEN_CLASS_OF, Timed, best_kernels, candidates
+from doppler_engine.tasks.tune.config import TuneConfig
 from doppler_engine.tasks.tune.timing import Times, measure
 
 TUNED = "kernels/tuned.yaml"

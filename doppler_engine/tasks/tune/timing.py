@@ -11,16 +11,16 @@ from typing import Literal, NamedTuple
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Timing
 from doppler_engine.config.rules import MatrixFacts
-from doppler_engine.config.tune_views import TuneConfig
-from doppler_engine.runtime.diagnostics.observer import TracedStep
-from doppler_engine.runtime.loaded_model import LoadedModel
-from doppler_engine.runtime.prompts import Prompt
-from doppler_engine.runtime.sample import Completion
-from doppler_engine.tasks.bench import random_prompts
+from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.probes.observer import TracedStep
+from doppler_engine.engine.prompts import Prompt
+from doppler_engine.engine.sample import Completion
+from doppler_engine.tasks.bench.task import random_prompts
+from doppler_engine.tasks.tune.config import TuneConfig
 
 Part = MatrixFacts | Literal["attention", "step"]
 # In a prompt's step, the head runs on the kernel for generated tokens, and says nothing about tiles.
-_PRODUCT_KERNELS = {"prompt": "tiled_product", "generated": "row_product"}
+_PRODUCT_KERNELS = {"prompt": "tiled_matmul", "generated": "row_matmul"}
 
 
 class Measured(NamedTuple):

@@ -1,4 +1,4 @@
-{% include "fragments/curves.wgsl" %}
+{% include "fragments/math.wgsl" %}
 {% include "fragments/activations/" ~ function.name ~ ".wgsl" %}
 
 {{ binding() }} var<storage, read_write> out: array<f32>;

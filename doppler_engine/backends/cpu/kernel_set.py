@@ -1,0 +1,143 @@
+"""The interface of the CPU's heavy ops, and the values of the step that they compute."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.artifacts.tensor import Tensor
+from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.cpu.cache import Store
+from doppler_engine.backends.cpu.threads import ThreadPool
+from doppler_engine.backends.step import Step
+from doppler_engine.graph import ops
+from doppler_engine.graph.parts import Axis, Columns, Value
+from doppler_engine.graph.training_ops import LoraMatMul
+
+T = TypeVar("T")
+
+
+class Values:
+    """Values that share a buffer's number replace each other, which frees the earlier one."""
+
+    def __init__(self, buffers: dict[Value, int]) -> None:
+        self._buffers = buffers
+        self._arrays: dict[int, Floats] = {}
+
+    def __getitem__(self, part: Value | Columns) -> Floats:
+        if isinstance(part, Columns):
+            return self[part.value][:, part.start : part.start + part.width]
+        return self._arrays[self._buffers[part]]
+
+    def __setitem__(self, value: Value, array: Floats) -> None:
+        self._arrays[self._buffers[value]] = np.ascontiguousarray(array)
+
+
+class Frame(Values):
+    def __init__(
+        self, step: Step, token_ids: Ints, capacity: Capacity, buffers: dict[Value, int], readback_width: int
+    ) -> None:
+        super().__init__(buffers)
+        self.step = step
+        self.token_ids = token_ids
+        self.cache_slots = step.cache_slots(capacity)
+        self.readback = np.zeros((len(token_ids), readback_width), np.float32)
+        self._shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what all layers of a step have in common."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        shared: T = self._shared[key]
+        return shared
+
+
+Compute = Callable[[Frame], Floats]
+
+
+Tensors = tuple[Tensor, ...]
+# An adapter's b @ a @ x, for tokens at some positions.
+Update = Callable[[Floats, Ints, TokenClass], Floats]
+
+
+class HeldMatrix(Protocol):
+    height: int
+
+    def rows_at(self, ids: Ints) -> Floats: ...
+
+
+M = TypeVar("M", bound=HeldMatrix)
+
+
+class KernelSet(ABC, Generic[M]):
+    folder: str  # of its source
+    libraries: str  # those that do its arithmetic
+
+    def __init__(self, workers: ThreadPool) -> None:
+        self.workers = workers
+        self.loaded: dict[Tensors, M] = {}
+
+    def matrix(self, stack: Tensors) -> M:
+        if stack not in self.loaded:
+            self.loaded[stack] = self._load(stack)
+        return self.loaded[stack]
+
+    def times_experts(self, experts: Sequence[M], chosen: Ints, x: Floats) -> Floats:
+        """A row for each entry of `chosen`."""
+        order, counts = np.argsort(chosen, kind="stable"), np.bincount(chosen).tolist()
+        groups = [
+            (expert, slice(stop - count, stop))
+            for expert, count, stop in zip(experts, counts, accumulate(counts), strict=False)
+            if count
+        ]
+        out = np.empty((len(chosen), experts[0].height), np.float32)
+        out[order] = self._times_groups(groups, x[order // (len(chosen) // len(x))])
+        return out
+
+    @abstractmethod
+    def held_bytes(self, stack: Tensors) -> int: ...
+
+    @abstractmethod
+    def _load(self, stack: Tensors) -> M: ...
+
+    @abstractmethod
+    def _times_groups(self, groups: list[tuple[M, slice]], x: Floats) -> Floats:
+        """Each matrix times its own rows of x."""
+
+    @abstractmethod
+    def product(self, matrix: M, axis: Axis) -> Callable[[Floats, Frame], Floats]: ...
+
+    @abstractmethod
+    def update(self, a: Floats, b: Floats) -> Update: ...
+
+    @abstractmethod
+    def normalize(self, op: ops.Normalize) -> Compute: ...
+
+    @abstractmethod
+    def gate(self, op: ops.Gate) -> Compute: ...
+
+    @abstractmethod
+    def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute: ...
+
+    @abstractmethod
+    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
+        """Without the op's gate."""
+
+
+def weight_stacks(program: Iterable[ops.Op]) -> list[Tensors]:
+    """Those that become a matrix each. The largest come first, so that threads that load them finish together."""
+    stacks: list[Tensors] = []
+    for op in program:
+        if isinstance(op, ops.Embed):
+            stacks.append((op.table,))
+        elif isinstance(op, ops.MatMul | LoraMatMul):
+            own = op.stacks if isinstance(op, ops.MatMul) else (op.stack,)
+            stacks += [tuple(part.weight for part in stack) for stack in own]
+    return sorted(dict.fromkeys(stacks), key=weight_count, reverse=True)
+
+
+def weight_count(stack: Tensors) -> int:
+    return sum(tensor.shape[0] for tensor in stack) * stack[0].shape[1]

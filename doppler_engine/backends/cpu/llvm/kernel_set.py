@@ -1,0 +1,154 @@
+"""Each heavy op as a call of its kernel, with the arguments in the order in which that takes them."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.artifacts.tensor import STORAGE
+from doppler_engine.backends.cpu.cache import Store
+from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
+from doppler_engine.backends.cpu.llvm import rowwise
+from doppler_engine.backends.cpu.llvm.attention import AttentionShape
+from doppler_engine.backends.cpu.llvm.decode_attention import decode_attention
+from doppler_engine.backends.cpu.llvm.jit import compile_kernel, compiler, tile_lanes
+from doppler_engine.backends.cpu.llvm.matmul import Panels, held_format
+from doppler_engine.backends.cpu.llvm.prefill_attention import prefill_attention
+from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
+from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
+from doppler_engine.config.sections import CompiledKernelsConfig
+from doppler_engine.graph import ops
+from doppler_engine.graph.parts import Axis, Norm
+
+_ROWWISE_WORK = 16  # about how many multiplications of a product take as long as one element of these
+
+
+class _Places:
+    """Where a step's tokens write and read in the cache."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._step = frame.step
+        self.positions = np.ascontiguousarray(frame.step.positions, np.int64)
+        self.own_slots = np.ascontiguousarray(frame.cache_slots.T, np.int64)  # as [pool, token]
+        self.reach = int(self.positions.max()) + 1
+        sequences, self.owners = np.unique(frame.step.sequences, return_inverse=True)
+        self._page_tables = frame.step.page_tables[sequences].astype(np.int64, copy=False)
+        self._slots: dict[int, Ints] = {}
+
+    @cached_property
+    def tile_starts(self) -> Ints:
+        starts = [first for span in self._step.spans() for first in range(*span, tile_lanes())]
+        return np.array([*starts, len(self.positions)], np.int64)
+
+    def slots(self, store: Store) -> Ints:
+        """As [owner, position]."""
+        if store.pool not in self._slots:
+            self._slots[store.pool] = store.slots(self._page_tables, range(self.reach))
+        return self._slots[store.pool]
+
+
+class LlvmKernelSet(KernelSet[Panels]):
+    folder = "llvm"
+
+    def __init__(self, workers: ThreadPool, settings: CompiledKernelsConfig) -> None:
+        super().__init__(workers)
+        self.settings, self.libraries = settings, f"{blas_build()}, {compiler()}"
+        self._pool = SpinPool(workers)
+
+    def held_bytes(self, stack: Tensors) -> int:
+        return weight_count(stack) * STORAGE[held_format(stack)].itemsize
+
+    def _load(self, stack: Tensors) -> Panels:
+        format, first = held_format(stack), 0
+        panels = Panels(sum(tensor.shape[0] for tensor in stack), stack[0].shape[1], format, self.settings)
+        for tensor in stack:
+            for start, stop in tensor.pieces():
+                panels.fill(first + start, tensor.read_as(format, start, stop))
+            first += tensor.shape[0]
+        return panels
+
+    def _times_groups(self, groups: list[tuple[Panels, slice]], x: Floats) -> Floats:
+        return np.concatenate([matrix.times(x[members], self._pool) for matrix, members in groups])
+
+    def product(self, matrix: Panels, axis: Axis) -> Callable[[Floats, Frame], Floats]:
+        return lambda x, frame: matrix.times(x, self._pool)
+
+    def update(self, a: Floats, b: Floats) -> Update:
+        shrink, expand = (Panels(len(matrix), matrix.shape[1], "f32", self.settings) for matrix in (a, b))
+        shrink.fill(0, a)
+        expand.fill(0, b)
+        return lambda x, positions, token_class: expand.times(shrink.times(x, self._pool), self._pool)
+
+    def normalize(self, op: ops.Normalize) -> Compute:
+        return self._of_rows(op, rowwise.normalize, _kind(op.norm), *_norm_arguments(op.norm))
+
+    def gate(self, op: ops.Gate) -> Compute:
+        function = op.function
+        settings = (function.alpha, function.limit) if function.name == "clamped_swiglu" else ()
+        return self._of_rows(op, rowwise.gate, function.name, *settings)
+
+    def _of_rows(
+        self, op: ops.Normalize | ops.Gate, emit: Callable[..., None], kind: str, *settings: Floats | float
+    ) -> Compute:
+        kernel = compile_kernel(emit, kind)
+
+        def compute(frame: Frame) -> Floats:
+            out = np.empty((len(x := frame[op.x]), op.out.width), np.float32)
+            self._pool.run(kernel, len(x), _ROWWISE_WORK * x.size, x, out, op.out.width, *settings)
+            return out
+
+        return compute
+
+    def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute:
+        key_width, pairing = op.cache.heads * op.cache.head_dim, None
+        fixed: list[Argument] = [*hot.arrays, op.x.width, op.out.width - key_width, key_width, op.cache.head_dim]
+        fixed += [argument for norm in op.norms or () for argument in _norm_arguments(norm)]
+        if op.rotation:
+            pairing = "neighbours" if op.rotation.is_interleaved else "halves"
+            fixed += [np.ascontiguousarray(op.rotation.table, np.float32), op.rotation.pairs]
+        kernel = compile_kernel(rowwise.rope_and_cache, op.norms and _kind(op.norms[0]), pairing, hot.tier.keys)
+
+        def compute(frame: Frame) -> Floats:
+            out = np.empty((len(x := frame[op.x]), op.out.width), np.float32)
+            places = frame.once(_Places, lambda: _Places(frame))
+            arrays = x, out, places.own_slots[hot.pool], places.positions
+            self._pool.run(kernel, len(x), _ROWWISE_WORK * x.size, *arrays, *fixed)
+            return out
+
+        return compute
+
+    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
+        heads, head_dim = op.cache.heads, op.cache.head_dim
+        formats = tuple((store.tier.keys, store.tier.values) for store in stores)
+        shape = AttentionShape(head_dim, op.out.width // (heads * head_dim), formats, bool(op.cap), bool(op.sinks))
+        decode, prefill = (
+            compile_kernel(decode_attention, shape),
+            compile_kernel(prefill_attention, shape, tile_lanes()),
+        )
+        settings: list[Argument] = [op.scale, *([op.cap] if op.cap else []), *([op.sinks.whole()] if op.sinks else [])]
+
+        def compute(frame: Frame) -> Floats:
+            places = frame.once(_Places, lambda: _Places(frame))
+            out, tiers = np.empty((len(places.positions), op.out.width), np.float32), list[Argument]()
+            for store in stores:
+                tiers += [places.slots(store), places.own_slots[store.pool], places.reach]
+                tiers += [store.tier.youngest, store.tier.window or places.reach, *store.arrays]
+            operands = frame[op.rotated], out, places.positions, places.owners, heads, *settings, *tiers
+            work = 2 * out.size * places.reach
+            if frame.step.token_class == "prompt":
+                starts = places.tile_starts
+                self._pool.run(prefill, (len(starts) - 1) * heads * shape.group, work, *operands, starts)
+            else:
+                self._pool.run(decode, len(out) * heads, work, *operands)
+            return out
+
+        return compute
+
+
+def _kind(norm: Norm) -> rowwise.NormKind:
+    return "layer" if norm.bias else "rms"
+
+
+def _norm_arguments(norm: Norm) -> tuple[Floats, float]:
+    return np.concatenate([norm.gains(), norm.bias.whole()]) if norm.bias else norm.gains(), norm.eps

@@ -1,0 +1,117 @@
+"""Each heavy op in NumPy. BLAS must be on one thread while one is prepared or run."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import TokenClass
+from doppler_engine.backends.cpu import rowwise
+from doppler_engine.backends.cpu.cache import Store
+from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
+from doppler_engine.backends.cpu.numpy.attention import PagedAttention, TokenSlots
+from doppler_engine.backends.cpu.numpy.matmul import BLOCK_ROWS, Matrix, Tiling, alike_rows, by_blocks, by_tiles
+from doppler_engine.backends.cpu.rowwise import Turns
+from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
+from doppler_engine.config.sections import NumpyKernelsConfig, decided
+from doppler_engine.graph import ops
+from doppler_engine.graph.parts import Axis
+
+
+class NumpyKernelSet(KernelSet[Matrix]):
+    folder = "numpy"
+
+    def __init__(self, workers: ThreadPool, settings: NumpyKernelsConfig) -> None:
+        super().__init__(workers)
+        self.settings, self.libraries = settings, blas_build()
+
+    def held_bytes(self, stack: Tensors) -> int:
+        return 4 * weight_count(stack)
+
+    def _load(self, stack: Tensors) -> Matrix:
+        return Matrix(stack, self.settings)
+
+    def _times_groups(self, groups: list[tuple[Matrix, slice]], x: Floats) -> Floats:
+        """Prompt tokens go row by row too: an expert's share would leave tiles empty."""
+        out = np.empty((len(x), groups[0][0].height), np.float32)
+
+        def work(job: tuple[Matrix, slice, slice]) -> None:
+            matrix, members, band = job
+            matrix.band_times_rows(band, x[members], out[members])
+
+        self.workers.each([(matrix, members, band) for matrix, members in groups for band in matrix.row_bands], work)
+        return out
+
+    def product(self, matrix: Matrix, axis: Axis) -> Callable[[Floats, Frame], Floats]:
+        row_tile, tile = decided(self.settings.row_tile), self.settings.tile_tokens
+        of_prompts = alike_rows(matrix.tile_shapes, tile, by_tiles) if axis == "tokens" else ()
+        of_rows = alike_rows([(BLOCK_ROWS, matrix.rows.shape[1])], row_tile, by_blocks) if row_tile > 1 else ()
+
+        def times(x: Floats, frame: Frame) -> Floats:
+            step = frame.step
+            is_tiled = of_prompts and step.token_class == "prompt"
+            if not (classes := of_prompts if is_tiled else of_rows):
+                return matrix.times_rows(x, self.workers)
+            own = slice(None) if axis == "tokens" else step.outputs
+            tiling = frame.once((classes, axis), lambda: Tiling(step.positions[own], classes))
+            return (matrix.times_tiles if is_tiled else matrix.times_row_tiles)(x, tiling, self.workers)
+
+        return times
+
+    def update(self, a: Floats, b: Floats) -> Update:
+        classes = alike_rows([(len(each), each.shape[1]) for each in (a, b)], self.settings.tile_tokens, by_tiles)
+
+        def times(x: Floats, positions: Ints, token_class: TokenClass) -> Floats:
+            if token_class == "generated":
+                return (b @ (a @ x[:, :, None]))[:, :, 0]
+            tiling = Tiling(positions, classes)
+            return tiling.gather(tiling.times(b, tiling.times(a, tiling.scatter(x))))
+
+        return times
+
+    def by_tokens(self, op: ops.Op, compute: Callable[..., Floats], *inputs: Floats) -> Floats:
+        return self.workers.by_rows(compute, self.settings.tile_tokens, op.out.width, *inputs)
+
+    def normalize(self, op: ops.Normalize) -> Compute:
+        normalize = rowwise.normalizer(op.norm)
+        return lambda frame: self.by_tokens(op, normalize, frame[op.x])
+
+    def gate(self, op: ops.Gate) -> Compute:
+        return lambda frame: self.by_tokens(op, partial(rowwise.gate, function=op.function), frame[op.x])
+
+    def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute:
+        return partial(self._rope_and_cache, op, hot, [rowwise.normalizer(norm) for norm in op.norms or ()])
+
+    def _rope_and_cache(
+        self, op: ops.RopeAndCache, hot: Store, norms: list[Callable[[Floats], Floats]], frame: Frame
+    ) -> Floats:
+        x, cache, turns = frame[op.x], op.cache, frame.once(Turns, lambda: Turns(frame.step.positions))
+        out, size = np.empty((len(x), op.out.width), np.float32), self.settings.tile_tokens
+
+        def work(first: int) -> None:
+            own = slice(first, first + size)
+            heads = x[own, : op.out.width + cache.heads * cache.head_dim].reshape(len(x[own]), -1, cache.head_dim)
+            turned, values = heads[:, : -cache.heads], heads[:, -cache.heads :]
+            if norms:
+                parts = zip(norms, np.split(turned, [-cache.heads], axis=1), strict=True)
+                turned = np.concatenate([normalize(part) for normalize, part in parts], axis=1)
+            if op.rotation:
+                turned = turns.turned(turned, op.rotation, own, backwards=False)
+            out[own] = turned.reshape(len(turned), -1)
+            for half, stored in zip(hot.halves, (turned[:, -cache.heads :], values), strict=True):
+                half.write(frame.cache_slots[own, hot.pool], stored)
+
+        self.workers.each(range(0, len(x), size), work)
+        return out
+
+    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
+        attention = PagedAttention(op, stores, self.workers)
+
+        def attend(frame: Frame) -> Floats:
+            queries, step = frame[op.rotated][:, : op.out.width] * np.float32(op.scale), frame.step
+            if step.token_class == "prompt":
+                return attention.of_prompt(queries, step)
+            return attention.of_generated(queries, frame.once(TokenSlots, lambda: TokenSlots(step, frame.cache_slots)))
+
+        return attend

@@ -1,0 +1,187 @@
+"""A graph as a list of functions, with the caches, recurrent states and adapters that they use."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.cpu import rowwise
+from doppler_engine.backends.cpu.cache import Store, copy_to_cold
+from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_stacks
+from doppler_engine.backends.cpu.recurrent import convolve, delta_scan
+from doppler_engine.backends.interface import Memory
+from doppler_engine.backends.step import Step
+from doppler_engine.graph import ops
+from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.parts import Value, stacked_bias
+
+
+class HeldAdaptation:
+    def __init__(self, adaptation: Adaptation, products: Sequence[ops.MatMul], kernels: KernelSet[Any]) -> None:
+        self.updates: dict[ops.MatMul, list[tuple[slice, Update]]] = {op: [] for op in products}
+        self.bytes = 0
+        for op in products:
+            for part, stop in zip(op.stacks[0], accumulate(part.outputs for part in op.stacks[0]), strict=True):
+                if matrices := adaptation.matrices(part.site):
+                    self.updates[op].append((slice(stop - part.outputs, stop), kernels.update(*matrices)))
+                    self.bytes += sum(matrix.nbytes for matrix in matrices)
+
+
+class AdaptedTokens:
+    """Those of a step's tokens that have one adaptation."""
+
+    def __init__(self, held: HeldAdaptation, tokens: Ints, step: Step) -> None:
+        self._held, self._step = held, step
+        self._tokens = tokens if len(tokens) < len(step.positions) else slice(None)
+
+    def add_updates(self, op: ops.MatMul, x: Floats, y: Floats) -> None:
+        own = self._tokens
+        for outputs, update in self._held.updates[op]:
+            y[own, outputs] += update(x[own], self._step.positions[own], self._step.token_class)
+
+
+def adapted_tokens(step: Step, held: dict[bytes, HeldAdaptation]) -> list[AdaptedTokens]:
+    groups = []
+    for digest in dict.fromkeys(step.adaptations.values()):
+        sequences = [sequence for sequence, own in step.adaptations.items() if own == digest]
+        groups.append(AdaptedTokens(held[digest], np.flatnonzero(np.isin(step.sequences, sequences)), step))
+    return groups
+
+
+class Program:
+    def __init__(self, graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
+        self._kernels = kernels
+        self._workers = kernels.workers
+        self._readback = graph.readback
+        self._stores = {
+            cache: [Store(cache, tier, capacity) for tier in capacity.tiers(cache.window)] for cache in graph.caches
+        }
+        self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
+        self._share_read: dict[Tensors, float] = {}
+        self.adaptations: dict[bytes, HeldAdaptation] = {}
+        self._workers.each(weight_stacks(graph.ops), kernels.matrix)
+        with self._workers.single_threaded_blas():
+            self.steps = [(op, self._compile(op)) for op in graph.ops]
+
+    def stores(self) -> list[Store]:
+        return [store for tiers in self._stores.values() for store in tiers]
+
+    def memory(self) -> Memory:
+        stored = [*(array for store in self.stores() for array in store.arrays), *self._states.values()]
+        held = {stack: self._kernels.held_bytes(stack) for stack in self._share_read}
+        return Memory(
+            weight_bytes=sum(held.values()) + sum(adaptation.bytes for adaptation in self.adaptations.values()),
+            cache_bytes=sum(array.nbytes for array in stored),
+            device_bytes=None,
+            weight_bytes_per_step=round(sum(held[stack] * share for stack, share in self._share_read.items())),
+        )
+
+    def close(self) -> None:
+        for held in (self.steps, self._stores, self._states, self._share_read, self.adaptations):
+            held.clear()
+
+    def _compile(self, op: ops.Op) -> Compute:
+        kernels = self._kernels
+        match op:
+            case ops.Embed():
+                self._share_read.setdefault((op.table,), 0)
+                rows_at = kernels.matrix((op.table,)).rows_at
+                return lambda frame: rows_at(frame.step.positions if op.by_position else frame.token_ids) * op.scale
+            case ops.Normalize():
+                return kernels.normalize(op)
+            case ops.MatMul():
+                stacks = [tuple(part.weight for part in stack) for stack in op.stacks]
+                self._share_read |= dict.fromkeys(stacks, op.out.depth / len(stacks))
+                matrices, bias = [kernels.matrix(stack) for stack in stacks], stacked_bias(op.stacks)
+                if op.choices:
+                    return partial(self._experts, op, op.choices, matrices, bias)
+                return partial(self._product, op, kernels.product(matrices[0], op.x.axis), bias)
+            case ops.Activate():
+                return lambda frame: rowwise.activate(frame[op.x], op.function)
+            case ops.Gate():
+                return kernels.gate(op)
+            case ops.Add():
+                return lambda frame: frame[op.residual] + (frame[op.x] if op.scale == 1 else frame[op.x] * op.scale)
+            case ops.SelectOutputs():
+                return lambda frame: frame[op.x][frame.step.outputs]
+            case ops.RopeAndCache():
+                return partial(self._rope_and_cache, op, kernels.rope_and_cache(op, self._stores[op.cache][-1]))
+            case ops.Attention():
+                return partial(self._attend, op, kernels.attend(op, self._stores[op.cache]))
+            case ops.TopKRouter():
+                return lambda frame: self._note(
+                    op, frame, rowwise.route(frame[op.logits], op.out.width // 2, op.normalize)
+                )
+            case ops.MixExperts():
+                return lambda frame: rowwise.mix_experts(frame[op.x], frame[op.choices])
+            case ops.Convolve():
+                return partial(self._convolve, op, op.taps.whole()[:, 0].T.copy(), op.bias.whole() if op.bias else None)
+            case ops.DeltaScan():
+                return partial(self._delta_scan, op, np.exp(op.log_rates.whole()), op.step_bias.whole())
+            case ops.GatedHeadNorm():
+                return partial(self._gated_head_norm, op, rowwise.normalizer(op.norm))
+            case ops.Record():
+                elements = np.array(op.elements)
+                return lambda frame: self._note(
+                    op, frame, frame[op.x].reshape(-1, op.x.depth * op.x.width)[:, elements]
+                )
+            case ops.CheckFinite():
+                return lambda frame: self._note(op, frame, rowwise.not_finite(frame[op.x]))
+        raise NotImplementedError(type(op).__name__)
+
+    def _note(self, op: ops.Op, frame: Frame, out: Floats) -> Floats:
+        place = self._readback[op.out]
+        frame.readback[frame.step.outputs if op.out.axis == "outputs" else slice(None), place] = out[
+            :, : place.stop - place.start
+        ]
+        return out
+
+    def _experts(
+        self, op: ops.MatMul, choices: Value, matrices: list[Any], bias: Floats | None, frame: Frame
+    ) -> Floats:
+        chosen = frame[choices][:, : op.out.depth].astype(np.int64).ravel()
+        y = self._kernels.times_experts(matrices, chosen, frame[op.x])
+        return y if bias is None else y + bias[chosen]
+
+    def _product(
+        self, op: ops.MatMul, times: Callable[[Floats, Frame], Floats], bias: Floats | None, frame: Frame
+    ) -> Floats:
+        y = times(x := frame[op.x], frame)
+        if frame.step.adaptations:
+            for tokens in frame.once(adapted_tokens, lambda: adapted_tokens(frame.step, self.adaptations)):
+                tokens.add_updates(op, x, y)
+        return y if bias is None else y + bias
+
+    def _rope_and_cache(self, op: ops.RopeAndCache, into_hot_tier: Compute, frame: Frame) -> Floats:
+        out = into_hot_tier(frame)
+        *colder, hot = self._stores[op.cache]
+        for cold in colder:
+            copy_to_cold(cold, hot, frame.cache_slots)
+        return out
+
+    def _attend(self, op: ops.Attention, attend: Compute, frame: Frame) -> Floats:
+        return rowwise.times_sigmoid(attend(frame), frame[op.gate]) if op.gate else attend(frame)
+
+    def _convolve(self, op: ops.Convolve, taps: Floats, bias: Floats | None, frame: Frame) -> Floats:
+        y = convolve(
+            frame[op.x] * frame[op.before] if op.before else frame[op.x], taps, self._states[op.state], frame.step
+        )
+        if bias is not None:
+            y += bias
+        return y * frame[op.after] if op.after else rowwise.times_sigmoid(y, y)
+
+    def _delta_scan(self, op: ops.DeltaScan, rates: Floats, step_bias: Floats, frame: Frame) -> Floats:
+        decays = np.exp(-rates * np.logaddexp(0, frame[op.steps] + step_bias))
+        strengths = rowwise.times_sigmoid(1, frame[op.strengths])
+        return delta_scan(frame[op.x], decays, strengths, self._states[op.state], frame.step, self._workers)
+
+    def _gated_head_norm(self, op: ops.GatedHeadNorm, normalize: Callable[[Floats], Floats], frame: Frame) -> Floats:
+        x, gate = frame[op.x], frame[op.gate]
+        return normalize(x.reshape(len(x), -1, op.norm.gain.shape[0])).reshape(x.shape) * rowwise.times_sigmoid(
+            gate, gate
+        )

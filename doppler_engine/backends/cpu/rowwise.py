@@ -1,0 +1,104 @@
+"""The ops that work on each row alone. Sums run over contiguous rows, whose order the batch cannot change."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm, RopeTable, SoftCap
+
+# GELU's tanh approximation is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def normalizer(norm: Norm) -> Callable[[Floats], Floats]:
+    """Over the last axis."""
+    gains, bias = norm.gains(), norm.bias.whole() if norm.bias else None
+
+    def rms_norm(x: Floats) -> Floats:
+        return np.asarray(x / np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + norm.eps) * gains)
+
+    if bias is None:
+        return rms_norm
+    return lambda x: rms_norm(x - x.sum(axis=-1, keepdims=True) / x.shape[-1]) + bias
+
+
+def times_sigmoid(x: Floats | float, z: NDArray[Any]) -> Floats:
+    return np.asarray(x / (1 + np.exp(-z)))
+
+
+def soft_cap(x: Floats, cap: float) -> Floats:
+    return np.asarray(np.tanh(x / cap) * cap)
+
+
+def activate(x: Floats, function: Activation | SoftCap) -> Floats:
+    if function.name == "softcap":
+        return soft_cap(x * function.scale, function.cap) if function.cap else x * function.scale
+    return times_sigmoid(x, x if function.name == "silu" else x * (GELU_LINEAR + GELU_CUBIC * x * x))
+
+
+def activation_slope(x: Floats, function: Activation) -> Floats:
+    linear, cubic = (1, 0) if function.name == "silu" else (GELU_LINEAR, GELU_CUBIC * x * x)
+    sigmoid = times_sigmoid(1, x * (linear + cubic))
+    return np.asarray(sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic)))
+
+
+def gate(x: Floats, function: Activation | ClampedSwiGlu) -> Floats:
+    half = x.shape[1] // 2
+    if function.name != "clamped_swiglu":
+        return activate(x[:, :half], function) * x[:, half:]
+    held = np.minimum(x[:, :half], function.limit)
+    return times_sigmoid(held, held * function.alpha) * (np.clip(x[:, half:], -function.limit, function.limit) + 1)
+
+
+def not_finite(x: Floats) -> Floats:
+    return np.asarray(~np.isfinite(x).all(axis=1, keepdims=True), np.float32)
+
+
+def route(logits: Floats, chosen: int, normalize: bool) -> Floats:
+    ids = np.argsort(-logits, axis=1, kind="stable")[:, :chosen]
+    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
+    shares = np.take_along_axis(weights, ids, axis=1)
+    total = (shares if normalize else weights).sum(axis=1, keepdims=True)
+    return np.concatenate([ids.astype(np.float32), shares / total], axis=1)
+
+
+def mix_experts(x: Floats, choices: Floats) -> Floats:
+    shares = choices[:, choices.shape[1] // 2 :]
+    terms = x.reshape(*shares.shape, -1) * shares[:, :, None]
+    out = terms[:, 0].copy()
+    for rank in range(1, shares.shape[1]):
+        out += terms[:, rank]
+    return out
+
+
+class Turns:
+    """The angles of some tokens, looked up once for all layers."""
+
+    def __init__(self, positions: Ints) -> None:
+        self._positions = positions
+        self._factors: dict[RopeTable, tuple[Floats, Floats, Ints]] = {}
+
+    def turned(self, heads: Floats, rotation: RopeTable, tokens: slice, *, backwards: bool) -> Floats:
+        """`heads` is [token, head, element], for those of the tokens."""
+        if rotation not in self._factors:
+            self._factors[rotation] = self._look_up(rotation, heads.shape[2])
+        own, crossed, partners = self._factors[rotation]
+        out = heads.take(partners, axis=2)
+        out *= -crossed[tokens] if backwards else crossed[tokens]
+        out += heads * own[tokens]
+        return out
+
+    def _look_up(self, rotation: RopeTable, width: int) -> tuple[Floats, Floats, Ints]:
+        """What multiplies each element and its partner, and that partner."""
+        first, second = rotation.pair_order(width)[: 2 * rotation.pairs].reshape(-1, 2).T
+        cos, sin = rotation.table[self._positions, None].transpose(3, 0, 1, 2)
+        own, partners = np.ones((len(self._positions), 1, width), np.float32), np.arange(width)
+        crossed = np.zeros_like(own)
+        own[..., first], crossed[..., first], partners[first] = cos, -sin, second
+        own[..., second], crossed[..., second], partners[second] = cos, sin, first
+        return own, crossed, partners

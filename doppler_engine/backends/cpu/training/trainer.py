@@ -1,0 +1,176 @@
+"""Interprets a training graph. BLAS runs on one thread and sees the same bands of a matrix, however many we use."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, ceil_div
+from doppler_engine.backends.cpu import rowwise
+from doppler_engine.backends.cpu.kernel_set import Values, weight_stacks
+from doppler_engine.backends.cpu.numpy.kernel_set import NumpyKernelSet
+from doppler_engine.backends.cpu.numpy.matmul import Matrix, bands
+from doppler_engine.backends.cpu.rowwise import Turns
+from doppler_engine.backends.cpu.training import ops as training_rowwise
+from doppler_engine.backends.cpu.training.ops import attend, attend_gradient
+from doppler_engine.backends.host_memory import memory_errors
+from doppler_engine.backends.interface import DeviceInfo, Memory, Trainer
+from doppler_engine.backends.training import CLIP_EPS, SLOTS, AdamStep, Batch, Slot, TrainingCapacity
+from doppler_engine.graph import ops
+from doppler_engine.graph import training_ops as training
+from doppler_engine.graph.gradients import TrainingGraph
+from doppler_engine.graph.parts import Stack, Value, stacked_bias
+
+
+class _Frame(Values):
+    """A batch, and the values computed so far."""
+
+    def __init__(self, batch: Batch, buffers: dict[Value, int]) -> None:
+        super().__init__(buffers)
+        self.batch = batch
+        self.chunk = slice(0)
+        self.turns = Turns(batch.positions)
+        self.losses = np.empty(len(batch.outputs), np.float32)
+
+    def zeros(self, value: Value) -> Floats:
+        return np.zeros((len(self.batch.positions), value.width), np.float32)
+
+
+class CpuTrainer(Trainer):
+    def __init__(
+        self, graph: TrainingGraph, capacity: TrainingCapacity, kernels: NumpyKernelSet, device: DeviceInfo
+    ) -> None:
+        self._graph, self._capacity, self._kernels, self._workers = graph, capacity, kernels, kernels.workers
+        self._buffers = graph.buffers()
+        self._slots = {slot: np.zeros(graph.parameters.count, np.float32) for slot in SLOTS}
+        forward = graph.phases["forward"] + graph.phases["loss"]
+        weight_bytes = sum(kernels.matrix(stack).rows.nbytes for stack in weight_stacks(forward))
+        self.device, self.memory = device, Memory(weight_bytes, 0, None, weight_bytes)
+
+    @memory_errors("a batch; lower task.batch_size or task.loss_chunk")
+    def losses(self, batch: Batch, learns: bool) -> Floats:
+        frame = _Frame(batch, self._buffers)
+        with self._workers.single_threaded_blas(), np.errstate(all="ignore"):
+            for phase, frame.chunk in batch.phases(learns, self._capacity.outputs):
+                for op in self._graph.phases[phase]:
+                    frame[op.out] = self._compute(op, frame)
+        return frame.losses
+
+    def update(self, step: AdamStep) -> float:
+        parameters, gradients, means, squares = (self._slots[slot] for slot in SLOTS)
+        with np.errstate(all="ignore"):
+            gradients *= step.gradient_scale
+            norm = math.sqrt(np.square(gradients).sum(dtype=np.float64))
+            if step.max_norm:
+                gradients *= min(1.0, step.max_norm / (norm + CLIP_EPS))
+            means += (gradients - means) * step.mean_rate
+            squares += (gradients * gradients - squares) * step.square_rate
+            parameters *= step.kept
+            parameters -= step.step_size * means / (np.sqrt(squares) * step.root_scale + step.eps)
+        gradients[:] = 0
+        return norm
+
+    def read(self, slot: Slot) -> Floats:
+        return self._slots[slot].copy()
+
+    def write(self, slot: Slot, values: Floats) -> None:
+        self._slots[slot][:] = values
+
+    def close(self) -> None:
+        self._slots.clear()
+
+    def _compute(self, op: ops.Op, frame: _Frame) -> Floats:
+        batch, block = frame.batch, self._kernels.settings.tile_tokens
+        match op:
+            case ops.Embed():
+                return np.asarray(self._kernels.matrix((op.table,)).rows[batch.token_ids] * op.scale)
+            case ops.Normalize():
+                return rowwise.normalizer(op.norm)(frame[op.x])
+            case ops.Add():
+                return frame[op.residual] + frame[op.x]
+            case ops.Gate():
+                return self._kernels.by_tokens(op, lambda x: rowwise.gate(x, op.function), frame[op.x])
+            case ops.Activate():
+                return rowwise.activate(frame[op.x], op.function)
+            case ops.SelectOutputs():
+                return frame[op.x][batch.outputs[frame.chunk]]
+            case training.Shrink():
+                return frame[op.x] @ op.lora.a.within(self._slots["parameters"]).T
+            case training.LoraMatMul():
+                return self._project(op, frame)
+            case training.Rope():
+                return training_rowwise.turn(frame[op.x], op.turning, frame.turns)
+            case training.SelfAttention():
+                return self._by_examples(op, frame, partial(attend, op.attention, block))
+            case training.CrossEntropy():
+                targets = batch.targets[frame.chunk]
+                frame.losses[frame.chunk], slopes = training_rowwise.cross_entropy(frame[op.logits], targets)
+                return slopes
+            case training.Zeros():
+                return frame.zeros(op.out)
+            case training.Scatter():
+                frame[op.out][batch.outputs[frame.chunk]] = frame[op.dy]
+                return frame[op.out]
+            case training.LoraGradient():
+                return self._lora_gradient(op, frame)
+            case training.MatMulGradient():
+                return self._project_gradient(op, frame)
+            case training.NormGradient():
+                return training_rowwise.norm_gradient(frame[op.dy], frame[op.x], op.norm)
+            case training.RopeGradient():
+                return training_rowwise.turn_gradient(frame[op.dy], frame[op.x], op.turning, frame.turns)
+            case training.AttentionGradient():
+                return self._by_examples(op, frame, partial(attend_gradient, op.attention, block))
+            case training.GateGradient():
+                gradient = training_rowwise.gate_gradient
+                return self._kernels.by_tokens(
+                    op, lambda dy, x: gradient(dy, x, op.function), frame[op.dy], frame[op.x]
+                )
+            case training.SoftCapGradient():
+                return training_rowwise.softcap_gradient(frame[op.dy], frame[op.y], op.function)
+        raise NotImplementedError(type(op).__name__)
+
+    def _by_examples(self, op: ops.Op, frame: _Frame, compute: Callable[..., None]) -> Floats:
+        """`compute` gets one example's rows of the op's inputs and then of its result."""
+        arrays = [*(frame[value] for value in op.inputs), frame.zeros(op.out)]
+        self._workers.each(frame.batch.spans, lambda span: compute(*(rows[slice(*span)] for rows in arrays)))
+        return arrays[-1]
+
+    def _matrix(self, stack: Stack) -> Matrix:
+        return self._kernels.matrix(tuple(part.weight for part in stack))
+
+    def _times(self, x: Floats, right: Floats) -> Floats:
+        width = right.shape[1]
+        out = np.empty((len(x), width), np.float32)
+
+        def work(band: slice) -> None:
+            np.matmul(x, right[:, band], out=out[:, band])
+
+        self._workers.each(bands(width, ceil_div(width, self._kernels.settings.tile_rows)), work)
+        return out
+
+    def _project(self, op: training.LoraMatMul, frame: _Frame) -> Floats:
+        y = self._times(frame[op.x], self._matrix(op.stack).rows.T)
+        if (bias := stacked_bias((op.stack,))) is not None:
+            y += bias
+        if op.lora and op.low:
+            low = frame[op.low] * op.lora.scale
+            for part in op.lora.parts:
+                y[:, part.outputs] += low[:, part.lows] @ part.b.within(self._slots["parameters"]).T
+        return y
+
+    def _lora_gradient(self, op: training.LoraGradient, frame: _Frame) -> Floats:
+        parameters, gradients = self._slots["parameters"], self._slots["gradients"]
+        dy, low, dlow = frame[op.dy], frame[op.low] * op.lora.scale, frame.zeros(op.out)
+        for part in op.lora.parts:
+            part.b.within(gradients)[...] += dy[:, part.outputs].T @ low[:, part.lows]
+            dlow[:, part.lows] = dy[:, part.outputs] @ part.b.within(parameters) * op.lora.scale
+        op.lora.a.within(gradients)[...] += dlow.T @ frame[op.x]
+        return dlow
+
+    def _project_gradient(self, op: training.MatMulGradient, frame: _Frame) -> Floats:
+        dx = self._times(frame[op.dy], self._matrix(op.stack).rows)
+        if op.lora and op.dlow:
+            dx += frame[op.dlow] @ op.lora.a.within(self._slots["parameters"])
+        return dx

@@ -1,0 +1,64 @@
+"""A step's buffers and dispatches, described without a device."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import round_up
+from doppler_engine.backends.gpu.shaders import Shader
+from doppler_engine.config.rules import MatrixFacts
+from doppler_engine.graph.parts import Axis
+
+# Kernels read eight columns at a time, so every row is padded to a multiple of that.
+CHUNK = 8
+
+
+def padded(width: int) -> int:
+    return round_up(width, CHUNK)
+
+
+@dataclass(frozen=True)
+class BufferSpec:
+    """Specs with equal keys are one buffer. `advice` says which settings shrink it."""
+
+    key: Hashable
+    role: Literal["weights", "adapters", "cache", "working"]
+    size: int
+    label: str = field(compare=False)
+    advice: str = field(compare=False)
+    content: Callable[[], Iterable[NDArray[Any]]] | None = field(compare=False)
+
+
+def working_buffer(label: str, size: int, advice: str) -> BufferSpec:
+    return BufferSpec(label, "working", size, label, advice, None)
+
+
+class StepShape(NamedTuple):
+    """All that decides which dispatches a step runs, and on how many workgroups."""
+
+    tokens: int
+    outputs: int
+    query_tiles: int
+    key_splits: int
+    spans: int
+    is_random: bool
+    has_top_k: bool
+    has_top_p: bool
+
+    def rows(self, axis: Axis) -> int:
+        return self.tokens if axis == "tokens" else self.outputs
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """`workgroups` gives 0 for a step that does not run this dispatch."""
+
+    label: str
+    shader: Shader
+    buffers: dict[str, BufferSpec]
+    workgroups: Callable[[StepShape], int]
+    flops: Callable[[StepShape], float] = lambda shape: 0.0
+    weight_share: float = 0.0  # how much of its weights one token reads
+    matrix: MatrixFacts | None = None  # of a product, what chose its form

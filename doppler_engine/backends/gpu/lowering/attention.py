@@ -1,0 +1,81 @@
+"""Writing the cache, and attention over it."""
+
+import numpy as np
+
+from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.gpu.dispatch import StepShape, working_buffer
+from doppler_engine.backends.gpu.lowering.context import Dispatches, Operands, StepContext, constants, given
+from doppler_engine.backends.gpu.packing import vector_buffer
+from doppler_engine.graph import ops
+
+_COMPRESS_THREADS = 32
+
+
+def rotation_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
+    """For the `rope_and_cache` epilogue, which leaves queries and keys in pair order."""
+    head_dim, rotation = op.cache.head_dim, op.rotation
+    operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads)
+    if not rotation:
+        return operands | given(turned_pairs=0, is_interleaved=True)
+    context.column_orders[op.out] = (
+        np.arange(0, op.out.width, head_dim)[:, None] + rotation.pair_order(head_dim)
+    ).ravel()
+    turns = vector_buffer(rotation, "the RoPE table", rotation.table, "lower kv_cache.max_seq_len")
+    return operands | given(turns=turns, turned_pairs=rotation.pairs, is_interleaved=rotation.is_interleaved)
+
+
+def rope_and_cache(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
+    assert op.norms, "without norms it is a product's epilogue"
+    operands = context.values(x=op.x, out=op.out) | rotation_operands(context, op) | given(eps=op.norms[0].eps)
+    operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in op.norms]))
+    heads = op.out.width // op.cache.head_dim + op.cache.heads
+    yield context.dispatch(op.out.name, "norm_and_rope", operands, lambda shape: shape.tokens * heads)
+
+
+def attend(context: StepContext, op: ops.Attention) -> Dispatches:
+    capacity, kernels, window = context.capacity, context.kernels, op.cache.window
+    heads, split_keys = op.out.width // op.cache.head_dim, kernels.decode_attention.keys
+    operands = context.values(queries=op.rotated, out=op.out) | context.cache(op.cache, heads)
+    operands |= given(page_size=capacity.page_size, pages_per_sequence=capacity.pages_per_sequence)
+    operands |= given(scale=op.scale, cap=op.cap, window=window, has_sinks=bool(op.sinks), has_gate=bool(op.gate))
+    if op.sinks:
+        operands |= constants(op, "sinks", op.sinks.whole())
+    if op.gate:
+        operands |= context.values(gate=op.gate)
+    if operands.parameters["hot_window"]:
+        operands |= given(threads=_COMPRESS_THREADS)
+        yield context.dispatch(
+            f"{op.cache.name} cold",
+            "compress",
+            operands,
+            lambda shape: ceil_div(shape.tokens * op.cache.heads, _COMPRESS_THREADS),
+        )
+    most_splits = ceil_div(capacity.positions, split_keys)
+    if window:
+        most_splits = min(most_splits, ceil_div(window, split_keys) + 1)
+
+    def splits(shape: StepShape) -> int:
+        return min(shape.key_splits, most_splits)
+
+    def flops(shape: StepShape) -> float:
+        return 4.0 * shape.tokens * splits(shape) * split_keys * op.out.width
+
+    if context.token_class == "prompt":
+        operands |= given(tile_tokens=kernels.prefill_attention.queries, block_keys=kernels.prefill_attention.keys)
+        yield context.dispatch(
+            op.out.name, "prefill_attention", operands, lambda shape: shape.query_tiles * heads, flops
+        )
+        return
+
+    group = max(count for count in range(1, kernels.decode_attention.heads + 1) if heads // op.cache.heads % count == 0)
+    size = capacity.tokens("generated") * heads * most_splits * (op.cache.head_dim + 4) * 4
+    partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
+    operands |= given(splits=partial_sums, split_keys=split_keys, max_splits=most_splits, group_heads=group)
+    yield context.dispatch(
+        f"{op.out.name} splits",
+        "decode_attention",
+        operands,
+        lambda shape: shape.tokens * splits(shape) * heads // group,
+        flops,
+    )
+    yield context.dispatch(op.out.name, "merge_attention", operands, lambda shape: shape.tokens * heads)

@@ -1,0 +1,163 @@
+"""What the lowering of every op needs: shaders, and the buffers of values, weights and sequences."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, TokenClass, head_words
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends.gpu.packing import vector_buffer
+from doppler_engine.backends.gpu.shaders import specialise
+from doppler_engine.backends.gpu.step_layout import BatchStruct, StepLayout
+from doppler_engine.config.sections import WgslKernelsConfig
+from doppler_engine.errors import InputError
+from doppler_engine.graph import ops
+from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.parts import Axis, Columns, KvCache, RecurrentState, Value
+from doppler_engine.graph.passes import assign_buffers, fuse
+
+Dispatches = Iterator[Dispatch]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What a kernel's template and its bindings are given. A buffer that the shader does not declare is dropped."""
+
+    parameters: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[str, BufferSpec] = field(default_factory=dict)
+
+    def __or__(self, other: "Operands") -> "Operands":
+        return Operands(self.parameters | other.parameters, self.buffers | other.buffers)
+
+
+def given(**operands: Any) -> Operands:
+    buffers = {name: operand for name, operand in operands.items() if isinstance(operand, BufferSpec)}
+    return Operands({name: operand for name, operand in operands.items() if name not in buffers}, buffers)
+
+
+def constants(op: ops.Op, name: str, values: Floats, form: object = None) -> Operands:
+    """Small weights, as float32. They belong to the plan, as its ops do. `form` tells one op's variants apart."""
+    return given(**{name: vector_buffer((op, name, form), f"{op.out.name} {name}", values, "")})
+
+
+def need_quads(width: int) -> None:
+    if width % 4:
+        raise InputError(f"backend=wgpu needs a head width that is a multiple of 4, not {width}; use backend=numpy")
+
+
+class Context(ABC):
+    kernels: WgslKernelsConfig
+    max_binding_bytes: int
+    layout: BatchStruct
+
+    @abstractmethod
+    def buffer(self, value: Value) -> BufferSpec: ...
+
+    def dispatch(
+        self,
+        label: str,
+        kernel: str,
+        operands: Operands,
+        workgroups: Callable[[StepShape], int],
+        flops: Callable[[StepShape], float] = lambda shape: 0.0,
+    ) -> Dispatch:
+        shader = specialise(kernel, batch=self.layout.bounds, **operands.parameters)
+        buffers = operands.buffers | {"batch": self.layout.buffer}
+        return Dispatch(label, shader, {name: buffers[name] for name in shader.bindings}, workgroups, flops)
+
+    def values(self, **values: Value | Columns) -> Operands:
+        """Each as a buffer NAME, with the parameters NAME_stride and NAME_start, counted in floats."""
+        operands = Operands()
+        for name, part in values.items():
+            value, start = (part.value, part.start) if isinstance(part, Columns) else (part, 0)
+            operands |= given(
+                **{name: self.buffer(value), f"{name}_stride": padded(value.width), f"{name}_start": start}
+            )
+        return operands
+
+    def addition(self, after: ops.Op | None) -> Operands:
+        """For fragments/output.wgsl and the `add` epilogue."""
+        if isinstance(after, ops.Add):
+            return self.values(residual=after.residual) | given(added_scale=after.scale)
+        return given(added_scale=None)
+
+
+class StepContext(Context):
+    layout: StepLayout
+
+    def __init__(
+        self,
+        graph: Graph,
+        token_class: TokenClass,
+        capacity: Capacity,
+        kernels: WgslKernelsConfig,
+        max_binding_bytes: int,
+    ) -> None:
+        self.graph = graph
+        self.token_class = token_class
+        self.capacity = capacity
+        self.kernels = kernels
+        self.max_binding_bytes = max_binding_bytes
+        self.row_axes: tuple[Axis, ...] = ("outputs",) if token_class == "prompt" else ("tokens", "outputs")
+        # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
+        self.ops = fuse(graph, self.row_axes)
+        self._buffer_numbers = assign_buffers(self.ops, graph.logits)
+        self.layout = StepLayout(token_class, capacity, kernels)
+        # For a value whose columns a kernel leaves in another order: the one that stands at each place.
+        self.column_orders: dict[Value, Ints] = {}
+
+    def most_tokens(self, axis: Axis) -> int:
+        return (self.capacity.tokens if axis == "tokens" else self.capacity.outputs)(self.token_class)
+
+    def buffer(self, value: Value) -> BufferSpec:
+        setting = "max_batch" if value.axis in self.row_axes else "prefill_chunk"
+        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
+        label = f"{self.token_class} activations {self._buffer_numbers[value]}"
+        return working_buffer(label, size, f"lower scheduler.{setting}")
+
+    def cache(self, cache: KvCache, heads: int) -> Operands:
+        need_quads(cache.head_dim)
+        *cold, hot = self.capacity.tiers(cache.window)
+        operands = given(
+            cache=tier_buffer(cache, hot, self.capacity),
+            cache_dtype=hot.keys,
+            pool=self.capacity.pools.index(hot.window),
+        )
+        operands |= given(heads=heads, kv_heads=cache.heads, head_dim=cache.head_dim, hot_window=None)
+        for tier in cold:
+            operands |= given(
+                cold=tier_buffer(cache, tier, self.capacity), cold_pool=self.capacity.pools.index(tier.window)
+            )
+            halves = tuple(
+                (CACHE_BITS[format], head_words(format, cache.head_dim)) for format in (tier.keys, tier.values)
+            )
+            operands |= given(hot_window=hot.window, cold_halves=halves)
+        return operands
+
+    def state(self, state: RecurrentState) -> BufferSpec:
+        size = self.capacity.states * max(4, math.prod(state.shape)) * 4
+        return BufferSpec(state, "cache", size, "one layer's recurrent state", "lower scheduler.max_batch", None)
+
+    def readback(self, op: ops.Op, *details: int) -> Operands:
+        """The op's first column goes in a buffer, ahead of any `details`, so that layers share a shader."""
+        words = np.array([self.graph.readback[op.out].start, *details], np.uint32)
+        place = vector_buffer((op, self.token_class), f"{op.out.name} place", words, "")
+        return given(
+            readback=readback_buffer(self.graph, self.capacity), place=place, readback_width=self.graph.readback_width
+        )
+
+
+def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:
+    size = capacity.cache_slots(tier.window) * tier.token_bytes(cache.heads, cache.head_dim)
+    advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
+    return BufferSpec((cache, tier), "cache", size, "one layer's KV cache", advice, None)
+
+
+def readback_buffer(graph: Graph, capacity: Capacity) -> BufferSpec:
+    size = max(map(capacity.tokens, capacity.token_classes)) * graph.readback_width * 4
+    return working_buffer("the readback", size, "lower scheduler.prefill_chunk, or probe less")

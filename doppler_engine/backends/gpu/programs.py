@@ -1,0 +1,188 @@
+"""Lists of dispatches on the device, with the buffers that they own."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
+from doppler_engine.backends.gpu.shaders import Shader
+from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
+from doppler_engine.backends.gpu.wgpu.device import gpu_errors, open_device
+from doppler_engine.backends.gpu.wgpu.step_queue import Command, StepQueue
+from doppler_engine.backends.host_memory import refuse_excess
+from doppler_engine.backends.interface import DeviceInfo, Memory
+from doppler_engine.config.sections import WgpuBackendConfig, WgslKernelsConfig
+from doppler_engine.errors import ConfigError, Fault, refuse
+
+K = TypeVar("K", bound=Hashable)
+
+# An idle device gets this many dispatches early, and works on them while the rest are encoded.
+_HEAD_STARTS = (24, 96)
+
+
+class Gpu:
+    """A device within the config's limits, and the weights that all programs on it share."""
+
+    def __init__(self, adapter: GpuAdapter, settings: WgpuBackendConfig, kernels: WgslKernelsConfig) -> None:
+        self.settings = settings
+        self.kernels = kernels
+        self.device = open_device(adapter, frozenset(kernels.requires))
+        self.info = DeviceInfo(adapter.model, adapter.driver)
+        self.max_binding_bytes = _capped(adapter.max_binding_bytes, settings.max_binding_bytes)
+        self.max_workgroups = _capped(
+            self.device.limits["max-compute-workgroups-per-dimension"], settings.max_workgroups
+        )
+        self.weights: dict[BufferSpec, Any] = {}
+
+    def open_queue(self, ring: Sequence[Any]) -> StepQueue:
+        if self.settings.encoding == "public":
+            return StepQueue(self.device, ring)
+        from doppler_engine.backends.gpu.wgpu.direct_queue import DirectQueue  # it needs wgpu's private names
+
+        return DirectQueue(self.device, ring)
+
+    def close(self) -> None:
+        self.device.destroy(self.weights.values())
+        self.weights.clear()
+        self.device.settle()
+
+
+class Programs(Generic[K]):
+    """Buffers that `lender` has are shared with it. One that fails half-way through loading frees what it made."""
+
+    def __init__(self, gpu: Gpu, programs: Mapping[K, list[Dispatch]], lender: "Programs[Any] | None" = None) -> None:
+        self._gpu = gpu
+        self._device = gpu.device
+        self.dispatches = programs
+        dispatches = [dispatch for program in programs.values() for dispatch in program]
+        lent = lender.buffers if lender else {}
+        specs = list(dict.fromkeys([*lent, *(spec for dispatch in dispatches for spec in dispatch.buffers.values())]))
+        self._refuse_excess(dispatches, specs)
+        if self._device.adapter.is_software:
+            new = sum(spec.size for spec in specs if spec not in lent and spec not in gpu.weights)
+            refuse_excess({"a software adapter's buffers": new}, "choose a smaller model, cache or batch")
+        self.kernel_digests: dict[str, str] = (lender.kernel_digests if lender else {}) | {
+            dispatch.shader.variant: dispatch.shader.sha256 for dispatch in dispatches
+        }
+        self.memory = _memory(specs, dispatches)
+        self.buffers: dict[BufferSpec, Any] = dict(lent)
+        self._owned: list[Any] = []
+        self._queue = gpu.open_queue(())
+        self._bound: dict[K, list[tuple[Dispatch, Any, Any]]] = {}
+        try:
+            with gpu_errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
+                self._materialise(specs, {dispatch.shader for dispatch in dispatches})
+        except BaseException:
+            self.close()
+            raise
+
+    def _refuse_excess(self, dispatches: list[Dispatch], specs: list[BufferSpec]) -> None:
+        limits, most_bytes = self._device.limits, self._gpu.max_binding_bytes
+        most_threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
+        most_shared = limits["max-compute-workgroup-storage-size"]
+        most_buffers = limits["max-storage-buffers-per-shader-stage"]
+        faults = {
+            spec.advice: Fault(
+                "backend", f"{spec.label} needs {spec.size:,} bytes, but a buffer holds {most_bytes:,}; {spec.advice}"
+            )
+            for spec in specs
+            if spec.size > most_bytes
+        }
+        for shader in (dispatch.shader for dispatch in dispatches):
+            if shader.threads > most_threads or shader.workgroup_bytes > most_shared:
+                faults[shader.kernel] = Fault(
+                    "kernels",
+                    f"{shader.kernel} needs {shader.threads} threads and {shader.workgroup_bytes:,} bytes of workgroup "
+                    f"memory, but the device has {most_threads} and {most_shared:,}; "
+                    "use smaller tiles or kernels=portable",
+                )
+            elif len(shader.bindings) > most_buffers:
+                problem = f"{shader.kernel} binds {len(shader.bindings)} buffers, but the device allows {most_buffers}"
+                faults[shader.kernel] = Fault("backend", f"{problem}; use another adapter or backend=numpy")
+        if faults:
+            raise ConfigError(faults.values())
+
+    def _materialise(self, specs: list[BufferSpec], shaders: set[Shader]) -> None:
+        device, weights = self._device, self._gpu.weights
+        # Everything is allocated before anything is uploaded, so a model that cannot fit fails at once.
+        self.buffers |= {spec: weights[spec] for spec in specs if spec in weights}
+        new = [spec for spec in specs if spec not in self.buffers]
+        for spec in new:
+            self._owned.append(device.create_buffer(spec))
+            self.buffers[spec] = self._owned[-1]
+        # The longest jobs come first.
+        fills = [partial(device.fill, self.buffers[spec], spec) for spec in sorted(new, key=lambda spec: -spec.size)]
+        compiles = [partial(device.pipeline, each) for each in sorted(shaders, key=lambda each: -len(each.source))]
+        device.side_by_side([*fills[:1], *compiles, *fills[1:]])
+        device.wait()
+        # Only weights that arrived whole are shared.
+        weights |= {spec: self.buffers[spec] for spec in new if spec.role == "weights"}
+        self._owned = [self.buffers[spec] for spec in new if spec.role != "weights"]
+        for key, program in self.dispatches.items():
+            self._bound[key] = [(each, device.pipeline(each.shader), self._bind(each)) for each in program]
+
+    def _bind(self, dispatch: Dispatch) -> Any:
+        buffers = [self.buffers[dispatch.buffers[name]] for name in dispatch.shader.bindings]
+        return self._device.bind(dispatch.shader, buffers)
+
+    def submissions(self, key: K, shape: StepShape, is_idle: bool) -> list[list[Command]]:
+        """The program's commands for that shape, cut so that no submission runs long."""
+        batches: list[list[Command]] = [[]]
+        flops, budget = 0.0, self._gpu.settings.max_submit_gflop * 1e9
+        for dispatch, pipeline, bind_group in self._bound[key]:
+            if workgroups := dispatch.workgroups(shape):
+                is_head_start = is_idle and sum(map(len, batches)) in _HEAD_STARTS
+                if batches[-1] and (is_head_start or flops + dispatch.flops(shape) > budget):
+                    batches.append([])
+                    flops = 0.0
+                flops += dispatch.flops(shape)
+                grid = fold_grid(workgroups, self._gpu.max_workgroups)
+                batches[-1].append(Command(pipeline, bind_group, grid, dispatch))
+        return batches
+
+    def run(self, key: K, shape: StepShape) -> None:
+        """For work that reports nothing. It does not wait."""
+        with gpu_errors(f"running {key}"):
+            for commands in self.submissions(key, shape, is_idle=False):
+                self._queue.start(commands)
+
+    def write(self, spec: BufferSpec, data: NDArray[Any], offset: int = 0) -> None:
+        with gpu_errors(f"writing {spec.label}"):
+            self._device.handle.queue.write_buffer(self.buffers[spec], offset, data)
+
+    def read(self, spec: BufferSpec) -> memoryview:
+        """It waits for all that has been submitted."""
+        with gpu_errors(f"reading {spec.label}"):
+            return memoryview(self._device.handle.queue.read_buffer(self.buffers[spec]))
+
+    def close(self) -> None:
+        self._device.settle()
+        self._device.destroy(self._owned)
+        for held in (self._owned, self.buffers, self._bound):
+            held.clear()
+
+
+def fold_grid(workgroups: int, most: int) -> tuple[int, int, int]:
+    """At least `workgroups`, with no axis above `most` and few to spare."""
+    z = ceil_div(workgroups, most * most)
+    if z > most:
+        raise refuse("backend.max_workgroups", f"{most} along each axis cannot hold a dispatch of {workgroups:,}")
+    y = ceil_div(workgroups, z * most)
+    return ceil_div(workgroups, y * z), y, z
+
+
+def _capped(limit: int, cap: int | None) -> int:
+    return limit if cap is None else min(limit, cap)
+
+
+def _memory(specs: list[BufferSpec], dispatches: Iterable[Dispatch]) -> Memory:
+    shares = {dispatch.buffers["weights"]: dispatch.weight_share for dispatch in dispatches if dispatch.weight_share}
+    return Memory(
+        weight_bytes=sum(spec.size for spec in specs if spec.role in ("weights", "adapters")),
+        cache_bytes=sum(spec.size for spec in specs if spec.role == "cache"),
+        device_bytes=sum(spec.size for spec in specs),
+        weight_bytes_per_step=round(sum(spec.size * share for spec, share in shares.items())),
+    )

@@ -1,0 +1,168 @@
+"""The end of a step: the kernels that sample from or score the logits, and the small report that they leave."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends.gpu.shaders import specialise
+from doppler_engine.backends.gpu.step_layout import StepLayout
+from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Sampler
+from doppler_engine.backends.step import Draws, Step
+
+Upload = tuple[BufferSpec, int, NDArray[Any]]
+
+
+class GpuReadout(ABC):
+    def __init__(self, vocabulary: int, capacity: Capacity) -> None:
+        self._vocabulary = vocabulary
+        self._outputs = max(map(capacity.outputs, capacity.token_classes))
+        self._top_logprobs = capacity.top_logprobs
+        # This follows kernels/fragments/report.wgsl.
+        token = [("gap", "<f4"), ("id", "<u4")]
+        self._report = np.dtype([("is_finite", "<u4"), ("sum", "<f4"), ("tokens", token, (1 + capacity.top_logprobs,))])
+        self.reports = working_buffer("reports", self._outputs * self._report.itemsize, "lower scheduler.max_batch")
+        self.last_drawn = working_buffer("last drawn tokens", 4 * capacity.sequences, "lower scheduler.max_batch")
+
+    @abstractmethod
+    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]: ...
+
+    def uploads(self, step: Step) -> Iterable[Upload]:
+        """What these kernels need on the device before the step runs."""
+        return ()
+
+    def needs(self, step: Step) -> list[bool]:
+        """Whether any of the step's outputs is drawn at random, has top-k, and has top-p."""
+        return [False, False, False]
+
+    def read(self, data: bytes, outputs: int) -> Draws:
+        reports = np.frombuffer(data, self._report, outputs)
+        ids = reports["tokens"]["id"].astype(np.int64)
+        with np.errstate(all="ignore"):
+            logprobs = reports["tokens"]["gap"] - np.log(reports["sum"].copy())[:, None]
+        return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)
+
+
+class ScoringReadout(GpuReadout):
+    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
+        sizes = {"vocabulary": self._vocabulary, "stride": padded(self._vocabulary), "top_logprobs": self._top_logprobs}
+        buffers = {"batch": layout.buffer, "logits": logits, "reports": self.reports}
+        return [
+            Dispatch("score", specialise("score", batch=layout.bounds, **sizes), buffers, lambda shape: shape.outputs)
+        ]
+
+
+# These follow kernels/fragments/sampling.wgsl.
+_THREADS = 256
+_ROUNDS = 4
+_SLICE_BYTES = 32
+_SAMPLER = struct.Struct("<2I2fIf2I3f")
+_SMALLEST_TOP_P = 1e-30  # a smaller one would reach the device as 0, which means off
+
+
+class SamplingReadout(GpuReadout):
+    def __init__(self, vocabulary: int, capacity: Capacity, slice_length: int) -> None:
+        super().__init__(vocabulary, capacity)
+        self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))
+        self._slices = ceil_div(vocabulary, self._slice_length)
+        self._mask_words = 1 + ceil_div(vocabulary, 32)
+        self._masked_rows = 0  # on the device, no row from this one on has a mask
+        self._counts_draws = not capacity.draft_tokens
+        self._counts: dict[int, Words] = {}  # by penalised sequence, where the host does the counting
+        by_sequence = {"samplers": _SAMPLER.size, "biases": 4 * vocabulary, "counts": 4 * vocabulary}
+        by_output = {
+            "masks": 4 * self._mask_words,
+            "adjusted": 4 * padded(vocabulary),
+            "slices": _SLICE_BYTES * self._slices,
+            "histograms": 4 * 2 * _ROUNDS * _THREADS,
+        }
+        self._buffers = {
+            name: working_buffer(f"sampling {name}", size * rows, "lower scheduler.max_batch")
+            for sizes, rows in ((by_sequence, capacity.sequences), (by_output, self._outputs))
+            for name, size in sizes.items()
+        }
+        self._buffers |= {"last_drawn": self.last_drawn, "reports": self.reports}
+        self._needs = np.zeros((capacity.sequences, 3), bool)
+
+    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
+        available = self._buffers | {"batch": layout.buffer, "logits": logits}
+        common = {
+            "batch": layout.bounds,
+            "vocabulary": self._vocabulary,
+            "stride": padded(self._vocabulary),
+            "slice_length": self._slice_length,
+            "max_logit_gap": MAX_LOGIT_GAP,
+        }
+
+        def stage(kernel: str, groups: int, runs: Callable[[StepShape], bool], **parameters: Any) -> Dispatch:
+            shader = specialise(kernel, **common, **parameters)
+            buffers = {name: available[name] for name in shader.bindings}
+            return Dispatch(kernel, shader, buffers, lambda shape: shape.outputs * groups * runs(shape))
+
+        filters: dict[str, Callable[[StepShape], bool]] = {
+            "top_k": lambda shape: shape.has_top_k,
+            "top_p": lambda shape: shape.has_top_p,
+        }
+        return [
+            stage("sample_scan", self._slices, lambda shape: True),
+            *(
+                stage("sample_histogram", self._slices, runs, kind=kind, round=number, mass_units=MASS_UNITS)
+                for kind, runs in filters.items()
+                for number in range(_ROUNDS)
+            ),
+            stage("sample_draw", self._slices, lambda shape: shape.is_random),
+            stage(
+                "sample_finish", 1, lambda shape: True, top_logprobs=self._top_logprobs, counts_draws=self._counts_draws
+            ),
+        ]
+
+    def uploads(self, step: Step) -> Iterator[Upload]:
+        for sequence, sampler in step.new_samplers.items():
+            yield from self._begin(sequence, sampler)
+        for sequence, tokens in step.drafting.settled.items() if step.drafting else ():
+            for token in tokens if sequence in self._counts else ():
+                self._counts[sequence][token] += 2
+                offset = 4 * (sequence * self._vocabulary + token)
+                yield self._buffers["counts"], offset, self._counts[sequence][token : token + 1]
+        if step.masks or self._masked_rows:
+            masked_rows = max(step.masks, default=-1) + 1
+            table = np.zeros((max(masked_rows, self._masked_rows), self._mask_words), np.uint32)
+            for row, mask in step.masks.items():
+                table[row, 0], table[row, 1:] = True, mask
+            self._masked_rows = masked_rows
+            yield self._buffers["masks"], 0, table
+
+    def _begin(self, sequence: int, sampler: Sampler) -> Iterator[Upload]:
+        settings, bias = sampler.settings, sampler.bias(self._vocabulary)
+        top_k = sampler.top_k(self._vocabulary) or 0
+        top_p = max(sampler.top_p, _SMALLEST_TOP_P) if sampler.top_p else 0.0
+        self._needs[sequence] = sampler.is_random, top_k, top_p
+        packed = _SAMPLER.pack(
+            *sampler.key,
+            sampler.inverse_temperature,
+            sampler.score_floor,
+            top_k,
+            top_p,
+            bias is not None,
+            sampler.is_penalised,
+            settings.repetition_penalty,
+            settings.presence_penalty,
+            settings.frequency_penalty,
+        )
+        yield self._buffers["samplers"], sequence * _SAMPLER.size, np.frombuffer(packed, np.uint32)
+        if bias is not None:
+            yield self._buffers["biases"], sequence * bias.nbytes, bias
+        self._counts.pop(sequence, None)
+        if sampler.is_penalised:
+            self._counts[sequence] = counts = np.zeros(self._vocabulary, np.uint32)
+            counts[list(sampler.prompt)] = 1
+            yield self._buffers["counts"], sequence * counts.nbytes, counts
+
+    def needs(self, step: Step) -> list[bool]:
+        return [any(column) for column in self._needs[step.sequences[step.outputs]].T.tolist()]

@@ -1,0 +1,92 @@
+"""A step, or a batch of training, as the `Batch` struct of kernels/fragments/common.wgsl."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.gpu.dispatch import working_buffer
+from doppler_engine.backends.step import NOWHERE, Step
+from doppler_engine.backends.training import Batch
+from doppler_engine.config.sections import WgslKernelsConfig
+
+_LEAST_ROWS = 128
+
+
+class BatchBounds(NamedTuple):
+    """Every shader depends on these, so they are coarse: both classes of token, and most configs, share shaders."""
+
+    rows: int  # of each of the struct's lists
+    pools: int
+    has_drafts: bool
+    has_siblings: bool
+
+
+class BatchStruct:
+    """The struct's words, and a view of each of its fields."""
+
+    def __init__(self, label: str, most_tokens: int, pools: int, table_words: int, drafts: tuple[bool, bool]) -> None:
+        rows = 1 << (max(_LEAST_ROWS, most_tokens) - 1).bit_length()
+        self.bounds = BatchBounds(rows, pools, *drafts)
+        sizes = [5, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
+        self._words = np.zeros(sum(sizes) + table_words, np.uint32)
+        self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
+            self._words, np.cumsum(sizes)
+        )
+        self._tokens, self._tiles, self._spans = (words.reshape(rows, -1) for words in lists)
+        self.buffer = working_buffer(label, self._words.nbytes, "raise kv_cache.page_size")
+
+
+class TrainingLayout(BatchStruct):
+    def __init__(self, most_tokens: int) -> None:
+        super().__init__("training batch", most_tokens, 1, 1, (False, False))
+
+    def encode(self, batch: Batch, chunk: slice) -> Words:
+        starts, stops = np.transpose(batch.spans)
+        tokens, outputs = self._tokens[: len(batch.token_ids)], batch.outputs[chunk]
+        tokens[:, 0], tokens[:, 1] = batch.token_ids, batch.positions
+        tokens[:, 2] = np.repeat(np.arange(len(starts)), stops - starts)
+        self._spans[: len(starts), 0], self._spans[: len(starts), 1] = starts, stops - starts
+        self._outputs[: len(outputs)], self._targets[: len(outputs)] = outputs, batch.targets[chunk]
+        self._counts[:] = len(tokens), len(outputs), 0, 0, len(starts)
+        return self._words
+
+
+class StepLayout(BatchStruct):
+    def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
+        self._capacity = capacity
+        self._split_keys = kernels.decode_attention.keys
+        self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None
+        most_tokens, pools = max(map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
+        table_words = capacity.sequences * pools * capacity.pages_per_sequence
+        drafts = capacity.draft_tokens > 0, capacity.draft_siblings > 0
+        super().__init__(f"{token_class} step", most_tokens, pools, table_words, drafts)
+
+    def encode(self, step: Step, adaptation_numbers: dict[bytes, int]) -> tuple[Words, tuple[int, ...]]:
+        """The words to upload, and the counts of tokens, outputs, query tiles, key splits and spans."""
+        tokens = self._tokens[: len(step.token_ids)]
+        tokens[:, 0], tokens[:, 1], tokens[:, 2] = step.token_ids, step.positions, step.sequences
+        tokens[:, 5:] = step.cache_slots(self._capacity)
+        if step.adaptations:
+            numbers = np.full(len(step.page_tables), NOWHERE)
+            numbers[list(step.adaptations)] = [adaptation_numbers[digest] for digest in step.adaptations.values()]
+            tokens[:, 4] = numbers[step.sequences]
+        self._outputs[: len(step.outputs)] = step.outputs
+        self._targets[: len(step.targets)] = step.targets
+        if self.bounds.has_drafts:
+            self._parents[: len(step.outputs)] = step.drafting.parents if step.drafting else np.array(NOWHERE)
+        self._tables[: step.page_tables.size] = step.page_tables.ravel()
+        tiles, spans = [], []
+        if size := self._tile:
+            tiles = [
+                (first, min(size, stop - first)) for start, stop in step.spans() for first in range(start, stop, size)
+            ]
+            self._tiles[: len(tiles)] = tiles
+        if step.states:
+            spans = [(start, stop - start) for start, stop in step.spans()]
+            self._spans[: len(spans)] = np.column_stack([spans, step.states.sources, step.states.finals])
+            tokens[:, 3] = step.states.copies
+        key_splits = ceil_div(int(step.positions.max()) + 1, self._split_keys)
+        self._counts[:] = counts = len(tokens), len(step.outputs), len(tiles), key_splits, len(spans)
+        return self._words[: len(self._words) - len(self._tables) + step.page_tables.size], counts

@@ -1,0 +1,1 @@
+"""The wgpu driver: adapters, buffers, pipelines and queues."""

@@ -1,0 +1,119 @@
+"""From a file and overrides to a sweep whose every job has been composed and validated."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from doppler_engine.bundled import CONF
+from doppler_engine.config.load import SWEEP_SECTIONS, Composed, File, draft, locate, unset_faults, with_schema_faults
+from doppler_engine.config.overrides import apply_values, parse_overrides
+from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.schema import load_schema
+from doppler_engine.config.sections import CompletionConfig, SweepConfig
+from doppler_engine.config.sweep_space import (
+    Point,
+    SweepSpace,
+    choices_key,
+    dimensions_of,
+    group_points,
+    swept_choices,
+    trial_points,
+)
+from doppler_engine.config.tree import Tree, from_tree
+from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SweepPlan:
+    """For a search, `jobs` are only those by which its space was validated."""
+
+    settings: SweepConfig
+    space: SweepSpace
+    jobs: list[tuple[Point, Config]]
+
+
+def describes_sweep(file: File, overrides: Sequence[str]) -> bool:
+    """Whether it is one that `doppler run` would refuse as a sweep."""
+    path, overrides = locate(file, overrides)
+    parsed = parse_overrides(overrides, path)
+    apply_values(tree := draft(path, parsed.chosen).tree, {}, parsed.values)
+    return bool(parsed.axes) or any(map(tree.get, SWEEP_SECTIONS))
+
+
+def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> SweepPlan:
+    path, overrides = locate(file, overrides)
+    parsed = parse_overrides(overrides, path, prompts)
+    own_values = [(key, value) for key, value in parsed.values if _section_of(key) in SWEEP_SECTIONS]
+    job_values = [(key, value) for key, value in parsed.values if _section_of(key) not in SWEEP_SECTIONS]
+    stated = _take_sweep_sections(unswept := draft(path, parsed.chosen))
+    settings = _settings(stated, own_values, parsed.faults)
+    dimensions, origins = dimensions_of(settings, parsed, path, unswept.origins)
+
+    drafts = {}
+    for point in group_points(dimensions, path):
+        drafts[choices_key(point)] = composed = draft(path, parsed.chosen | swept_choices(point))
+        if _take_sweep_sections(composed) != stated:
+            raise refuse(", ".join(point), "a swept choice changes the launcher or the sweep, too late to take effect")
+        if faults := apply_values(composed.tree, composed.origins, job_values):
+            raise ConfigError(faults)
+    space = SweepSpace(dimensions, drafts, origins, str(Path.cwd()))
+    jobs = _validated_jobs(space, space.grid() if settings.sweeper.name == "grid" else trial_points(space))
+    if settings.sweep.shards > 1 and any(getattr(config.task, "shard", True) for _, config in jobs):
+        raise refuse("sweep.shards", "needs a task that reads records, with task.shard=null")
+    if any(f"${{{key}}}" in str(each.tree.get("output")) for key in space.keys for each in drafts.values()):
+        raise refuse("output.dir", "is the folder of the whole sweep, so it cannot depend on a swept key")
+    _warn_of_equal_jobs(space, [config for _, config in jobs])
+    return SweepPlan(settings, space, jobs)
+
+
+def _warn_of_equal_jobs(space: SweepSpace, configs: list[Config]) -> None:
+    idle = [key for key in space.keys if key in ("seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")]
+    if idle and all(
+        isinstance(config, InferenceConfig)
+        and isinstance(config.task, CompletionConfig)
+        and config.sampling
+        and not config.sampling.temperature
+        for config in configs
+    ):
+        log.warning("at sampling.temperature=0, sweeping %s changes no sample", " and ".join(idle))
+
+
+def _section_of(key: str) -> str:
+    return key.partition(".")[0]
+
+
+def _take_sweep_sections(composed: Composed) -> Tree:
+    return {section: composed.tree.pop(section) for section in SWEEP_SECTIONS if section in composed.tree}
+
+
+def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) -> SweepConfig:
+    stock = read_yaml(CONF / "sweep.yaml")
+    tree = {"sweep": stock["sweep"]}
+    for group in ("launcher", "sweeper"):
+        tree[group] = deepcopy(stated.get(group)) or read_yaml(CONF / group / f"{stock[group]}.yaml")
+    faults = faults + apply_values(tree, {}, [("sweep", stated["sweep"]), *values] if "sweep" in stated else values)
+    if faults := with_schema_faults(tree, "sweep_settings.json", faults + unset_faults(tree)):
+        raise ConfigError(faults)
+    settings: SweepConfig = from_tree(SweepConfig, tree)
+    metrics = load_schema("metrics.json")["properties"].keys() - {"format_version", "repeats", "experts"}
+    if settings.sweeper.name == "optuna" and (metric := settings.sweeper.metric) not in metrics:
+        raise refuse("sweeper.metric", f"metrics.json has no number {metric}{did_you_mean(metric, metrics)}")
+    return settings
+
+
+def _validated_jobs(space: SweepSpace, points: Iterator[Point]) -> list[tuple[Point, Config]]:
+    jobs, refusals = [], []
+    for point in points:
+        try:
+            jobs.append((point, space.config(point)))
+        except ConfigError as error:
+            refusals.append(error)
+    if refusals:
+        raise ConfigError(dict.fromkeys(fault for error in refusals for fault in error.faults), refusals[0].advice)
+    return [(point, replace(config, output=jobs[0][1].output)) for point, config in jobs]

@@ -1,0 +1,168 @@
+"""Adds the config's diagnostics to a graph, and reads what each step brings back."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.capacity import TokenClass
+from doppler_engine.backends.interface import Observations, Timing
+from doppler_engine.config.sections import DiagnosticsConfig
+from doppler_engine.engine.probes.probes import Catch, Reading, find_taps, record_of
+from doppler_engine.engine.sequence import ScheduledStep, Sequence
+from doppler_engine.graph.graph import Graph, Stage
+from doppler_engine.graph.ops import CheckFinite, TopKRouter
+from doppler_engine.graph.parts import Value
+from doppler_engine.graph.passes import with_observers
+
+_GUARDED = ("embed_out", "post_attn", "layer_out", "logits_final")
+
+
+class FinitenessGuard:
+    def __init__(self, graph: Graph) -> None:
+        self.checks = {
+            stage: CheckFinite(Value(f"{stage} guard", 1, part.value.axis, 1), part.value)
+            for stage, part in graph.stages.items()
+            if stage.name in _GUARDED
+        }
+
+    def finding(self, graph: Graph, readback: Floats, positions: Ints, outputs: Ints, prompt_length: int) -> str | None:
+        """The first place with a NaN or an infinity in one sequence's rows of a step."""
+        for stage, check in self.checks.items():
+            rows = outputs if check.out.axis == "outputs" else np.arange(len(positions))
+            if len(found := rows[readback[rows, graph.readback[check.out].start] != 0]):
+                position = int(positions[found[0]])
+                where = stage.name if stage.layer is None else f"layer {stage.layer} ({stage.name})"
+                step = (
+                    f"decode step {position - prompt_length + 1}"
+                    if position >= prompt_length
+                    else "step 0, the prefill"
+                )
+                return f"the first NaN or infinity is in {where} at {step}, position {position}"
+        return None
+
+
+class ExpertLoad:
+    def __init__(self, graph: Graph) -> None:
+        routes = graph.each(TopKRouter)
+        self._layers = [stage.layer for stage in graph.stages if stage.name == "expert_ids"]
+        self._experts = [route.logits.width for route in routes]
+        places = [graph.readback[route.out] for route in routes]
+        self._columns = [column for place in places for column in range(place.start, place.stop)]
+        # All layers are counted at once, each in bins of its own.
+        self._first_bins = np.repeat(
+            np.cumsum([0, *self._experts])[:-1], [place.stop - place.start for place in places]
+        )
+        self._counts = np.zeros(sum(self._experts), np.int64)
+
+    def add(self, readback: Floats) -> None:
+        if self._columns:
+            bins = readback[:, self._columns].astype(np.int64) + self._first_bins
+            self._counts += np.bincount(bins.ravel(), minlength=len(self._counts))
+
+    def reset(self) -> None:
+        self._counts[:] = 0
+
+    def figures(self) -> dict[str, Any]:
+        counts = np.split(self._counts, np.cumsum(self._experts))
+        return load_figures([(layer, each.tolist()) for layer, each in zip(self._layers, counts, strict=False)])
+
+
+def load_figures(counts: list[tuple[Any, list[int]]]) -> dict[str, Any]:
+    """For metrics.json, from each layer's number and counts."""
+    layers = [{"layer": layer, "counts": each, "load_balance_loss": _loss(each)} for layer, each in counts]
+    if not layers:
+        return {}
+    return {"load_balance_loss": sum(_loss(each) for _, each in counts) / len(layers), "experts": layers}
+
+
+def _loss(counts: list[int]) -> float:
+    """0 when every expert is chosen equally often."""
+    choices, experts = sum(counts), len(counts)
+    return experts * sum((count / choices - 1 / experts) ** 2 for count in counts) if choices else 0.0
+
+
+class LogitRows:
+    """It holds a row only until that is taken."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.record = record_of(graph, Stage("logits_final", None), None)
+        self._rows: dict[Sequence, deque[Floats]] = defaultdict(deque)
+
+    def add(self, graph: Graph, scheduled: ScheduledStep, readback: Floats) -> None:
+        rows = readback[scheduled.step.outputs, graph.readback[self.record.out]]
+        for sequence, row in zip(scheduled.drawing, rows, strict=True):
+            self._rows[sequence].append(row)
+
+    def take(self, sequence: Sequence) -> Floats:
+        row = self._rows[sequence].popleft()
+        if not self._rows[sequence]:
+            del self._rows[sequence]
+        return row
+
+    def clear(self) -> None:
+        self._rows.clear()
+
+
+class TracedStep(NamedTuple):
+    number: int
+    token_class: TokenClass
+    tokens: int
+    timings: list[Timing]
+
+
+class Observer:
+    def __init__(self, settings: DiagnosticsConfig, graph: Graph, positions: int, keeps_logits: bool) -> None:
+        self._taps = find_taps(settings.probes, graph, positions)
+        self._guard = FinitenessGuard(graph) if settings.finiteness_guard else None
+        checks = self._guard.checks.values() if self._guard else ()
+        self.logits = LogitRows(graph) if keeps_logits else None
+        graph = with_observers(graph, [self.logits.record] if self.logits else [])
+        self.graph = with_observers(graph, [*checks, *(record for tap in self._taps for record in tap.records)])
+        self.expert_load = ExpertLoad(self.graph)
+        self.trace: deque[TracedStep] = deque(maxlen=settings.trace.max_steps if settings.trace else 0)
+        self.on_readings: Callable[[dict[str, Any], Iterable[Reading]], None] = lambda names, readings: None
+        self._catches: dict[Sequence, Catch] = {}
+        self._steps = 0
+
+    def reset(self) -> None:
+        self.expert_load.reset()
+        self.trace.clear()
+        if self.logits:
+            self.logits.clear()
+        self._steps = 0
+
+    def see(
+        self, scheduled: ScheduledStep, observations: Observations, members: Collection[Sequence], tokens: Ints | None
+    ) -> dict[Sequence, str]:
+        """Looks only at those members and, if given, only at those tokens. Returns what the guard found."""
+        step, readback = scheduled.step, observations.readback
+        if observations.timings:
+            self.trace.append(TracedStep(self._steps, step.token_class, len(step.positions), observations.timings))
+        self._steps += 1
+        if not readback.size:
+            return {}
+        if self.logits:
+            self.logits.add(self.graph, scheduled, readback)
+        if tokens is None:
+            ended = [member.slot for member in scheduled.members if member not in members]
+            tokens = np.flatnonzero(~np.isin(step.sequences, ended)) if ended else np.arange(len(readback))
+        self.expert_load.add(readback[tokens] if len(tokens) < len(readback) else readback)
+        findings = {}
+        for member in members if self._taps or self._guard else ():
+            rows = tokens[step.sequences[tokens] == member.slot]
+            own = self.graph, readback[rows], step.positions[rows], np.flatnonzero(np.isin(rows, step.outputs))
+            if self._taps:
+                self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(*own)
+            if self._guard and (finding := self._guard.finding(*own, len(member.prompt))):
+                findings[member] = finding
+        return findings
+
+    def hand_over(self, sequence: Sequence, names: dict[str, Any]) -> None:
+        if catch := self._catches.pop(sequence, None):
+            self.on_readings(names, catch.readings())
+
+    def forget(self, sequence: Sequence) -> None:
+        self._catches.pop(sequence, None)

@@ -1,0 +1,158 @@
+"""Continuous batching with chunked prefill, in plain integers. It never needs to see a generated token."""
+
+import heapq
+from collections import deque
+from collections.abc import Sequence as Items
+
+from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.step import LAST_DRAWN
+from doppler_engine.engine.kv_cache import BlockManager, PageHolder, Snapshots, prefix_keys
+from doppler_engine.engine.sequence import Chunk, ScheduledStep, Sequence, build_step
+from doppler_engine.errors import MigrationError, RunError
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, prefix_cache: bool, has_state: bool, holders: Items[PageHolder]) -> None:
+        self.capacity = capacity
+        self.paging = BlockManager(capacity, holders)
+        self._prefix_cache = prefix_cache
+        self._has_state = has_state
+        self._snapshots = Snapshots(capacity)
+        self._snapshot_pages: dict[Sequence, set[int]] = {}  # after how many pages each leaves a snapshot
+        self._free_slots = list(range(capacity.sequences))
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.cached_tokens = 0  # all that the prefix cache has spared
+        self.parkings = 0
+
+    def add(self, sequence: Sequence) -> None:
+        if self._prefix_cache:
+            adapters_digest = sequence.adaptation.digest if sequence.adaptation else b""
+            sequence.page_keys = prefix_keys(sequence.prompt, self.capacity.page_size, adapters_digest)
+        self.waiting.append(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        """Schedule it no more. Its pages and slot come back once its steps in flight have ended."""
+        if not sequence.has_ended:
+            sequence.has_ended = True
+            if sequence.slot < 0:
+                self.waiting.remove(sequence)
+            else:
+                self._release_if_idle(sequence)
+
+    def complete(self, scheduled: ScheduledStep) -> None:
+        for sequence in scheduled.members:
+            sequence.steps_in_flight -= 1
+            self._release_if_idle(sequence)
+
+    def next_step(self) -> ScheduledStep | None:
+        """Prompts come first, so that the batch fills up before it decodes."""
+        return self.prompt_step() or self._generated_step()
+
+    def prompt_step(self) -> ScheduledStep | None:
+        unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
+        shares, room = [], self.capacity.prompt_tokens
+        while room and (sequence := unfinished.popleft() if unfinished else self._admit()):
+            span = range(sequence.scheduled, sequence.scheduled + min(room, sequence.prompt_left))
+            self.paging.grow(sequence.slot, span.stop)
+            # Later sequences can share these at once: each layer writes the step's keys before it attends.
+            self.paging.publish(sequence.slot, span, sequence.page_keys)
+            outputs = max(0, min(len(span), span.stop - sequence.first_output))
+            shares.append(self._share(sequence, span, sequence.prompt[span.start : span.stop], outputs))
+            shares[-1].state_copies = self._snapshots_in(sequence, span)
+            room -= len(span)
+        self._snapshots.finish_step()
+        return self._start("prompt", shares)
+
+    def _generated_step(self) -> ScheduledStep | None:
+        shares = [
+            self._share(sequence, range(sequence.scheduled, stop), [LAST_DRAWN], 1)
+            for sequence, stop in self.decoding()
+        ]
+        return self._start("generated", shares)
+
+    def _share(self, sequence: Sequence, span: range, token_ids: list[int], outputs: int) -> Chunk:
+        return Chunk(sequence, span, token_ids, outputs, sequence.state, self.capacity.own_state(sequence.slot, 0), {})
+
+    def _start(self, token_class: TokenClass, shares: list[Chunk]) -> ScheduledStep | None:
+        for share in shares:
+            share.sequence.steps_in_flight += 1
+            self.advance(share.sequence, share.positions[-1] + 1, share.final_state)
+        return self.build(token_class, shares) if shares else None
+
+    def build(self, token_class: TokenClass, shares: list[Chunk]) -> ScheduledStep:
+        return build_step(token_class, shares, self.paging.tables, self._has_state)
+
+    def advance(self, sequence: Sequence, position: int, state: int) -> None:
+        sequence.scheduled, sequence.state = position, state
+        self.paging.slide(sequence.slot, position)
+
+    def decoding(self) -> list[tuple[Sequence, int]]:
+        """The sequences of the next generated step, each with the position up to which it holds pages for drafts."""
+        active = [each for each in self.running if not each.has_ended and each.scheduled < each.positions]
+        # A mask or a draft follows from the token before it. All wait, as a split batch would read the weights twice.
+        if any(each.steps_in_flight and (each.mask is not None or self.capacity.draft_tokens) for each in active):
+            return []
+        try:
+            return self._make_room(active)
+        except RunError as error:
+            raise MigrationError(str(error)) from error
+
+    def _make_room(self, active: list[Sequence]) -> list[tuple[Sequence, int]]:
+        """When pages run out, the youngest sequences are parked on the host. They come back oldest first."""
+        ready, paging = [], self.paging
+        for sequence in active:
+            stop = min(max(sequence.scheduled + 1, sequence.known) + self.capacity.draft_tokens, sequence.positions)
+            if sequence.slot in paging.parked and not paging.unpark(sequence.slot, stop):
+                break
+            while sequence.slot not in paging.parked and not paging.grow(sequence.slot, stop):
+                if any(each.steps_in_flight for each in self.running):
+                    return []  # one of them may end and return its pages
+                paging.park(next(each.slot for each in reversed(active) if each.slot not in paging.parked))
+                self.parkings += 1
+            if sequence.slot in paging.parked:
+                break
+            ready.append((sequence, stop))
+        return ready
+
+    def _admit(self) -> Sequence | None:
+        """Start the longest-waiting sequence, if there are pages for its prompt."""
+        if not self.waiting or not self._free_slots:
+            return None
+        sequence, page_size = self.waiting[0], self.capacity.page_size
+        # A token whose logits are wanted is always computed.
+        keys = sequence.page_keys[: sequence.first_output // page_size]
+        resumable = self.paging.resumable(keys)
+        if self._has_state:
+            if any(self._snapshots.is_being_written(keys[pages - 1]) for pages in resumable if pages):
+                return None  # it can start from there in the next step
+            resumable = {pages for pages in resumable if not pages or self._snapshots.has(keys[pages - 1])}
+        skipped = keys[: max(resumable)]
+        # Where it parts from an earlier prompt, others are likely to; and its own end serves a repeat or a next turn.
+        snapshot_pages = {self.paging.shared_start(keys), len(keys)} if self._has_state else set()
+        if not self.paging.open(self._free_slots[0], len(sequence.prompt), sequence.positions, skipped):
+            return None
+        sequence.slot, sequence.scheduled = heapq.heappop(self._free_slots), len(skipped) * page_size
+        has_snapshot = self._has_state and skipped
+        sequence.state = (
+            self._snapshots.read(skipped[-1]) if has_snapshot else self.capacity.own_state(sequence.slot, 0)
+        )
+        self._snapshot_pages[sequence] = snapshot_pages
+        self.cached_tokens += sequence.scheduled
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+    def _snapshots_in(self, sequence: Sequence, span: range) -> dict[int, int]:
+        copies = {}
+        for pages in sorted(self._snapshot_pages[sequence]):
+            last = pages * self.capacity.page_size - 1
+            if last in span and (slot := self._snapshots.write(sequence.page_keys[pages - 1])) is not None:
+                copies[last - span.start] = slot
+        return copies
+
+    def _release_if_idle(self, sequence: Sequence) -> None:
+        if sequence.has_ended and not sequence.steps_in_flight:
+            self.running.remove(sequence)
+            del self._snapshot_pages[sequence]
+            self.paging.close(sequence.slot)
+            heapq.heappush(self._free_slots, sequence.slot)

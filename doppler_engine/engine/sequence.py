@@ -1,0 +1,117 @@
+"""A sequence as the scheduler sees it, and from each one's chunk of a step to the flat arrays that a backend takes."""
+
+from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from doppler_engine.arrays import Ints, Words
+from doppler_engine.backends.capacity import TokenClass
+from doppler_engine.backends.sampler import Sampler
+from doppler_engine.backends.step import NOWHERE, StateSlots, Step
+from doppler_engine.graph.adaptation import Adaptation
+
+
+@dataclass(eq=False)
+class Sequence:
+    """It either generates, with a sampler, or scores the `targets` that follow its prompt's last tokens."""
+
+    prompt: list[int]
+    sampler: Sampler | None
+    max_draws: int
+    targets: list[int]
+    adaptation: Adaptation | None
+    drawn: list[int] = field(default_factory=list)  # as far as the host has seen
+    mask: Words | None = None  # the tokens that the next draw may give; its sample renews it after each one
+    # With a mask: those that would follow each of some drafted tokens, for as long as the tokens are allowed.
+    foresee: Callable[[list[int]], list[Words]] = lambda tokens: []
+    slot: int = -1
+    page_keys: list[bytes] = field(default_factory=list)
+    scheduled: int = 0  # positions that are cached or in a step
+    settled: int = 0  # drawn tokens that the device counts already
+    state: int = -1  # the slot with its recurrent state after the scheduled positions
+    steps_in_flight: int = 0
+    has_ended: bool = False
+
+    @property
+    def prompt_left(self) -> int:
+        return max(0, len(self.prompt) - self.scheduled)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are wanted."""
+        return len(self.prompt) - max(1, len(self.targets))
+
+    @property
+    def known(self) -> int:
+        return len(self.prompt) + len(self.drawn)
+
+    @property
+    def positions(self) -> int:
+        """The last token drawn is never fed back."""
+        return len(self.prompt) + max(0, self.max_draws - 1)
+
+
+@dataclass(slots=True)
+class Chunk:
+    sequence: Sequence
+    positions: Items[int]
+    token_ids: Items[int]
+    outputs: int  # its last tokens
+    source_state: int
+    final_state: int
+    state_copies: dict[int, int]  # by index among its tokens
+
+
+@dataclass(frozen=True)
+class ScheduledStep:
+    step: Step
+    members: list[Sequence]
+    drawing: list[Sequence]  # in the order of the step's outputs
+
+
+def flat(parts: Iterable[Iterable[int]]) -> Ints:
+    return np.fromiter(chain.from_iterable(parts), np.int64)
+
+
+def build_step(token_class: TokenClass, shares: list[Chunk], page_tables: Ints, has_state: bool) -> ScheduledStep:
+    slots: list[int] = []
+    outputs: list[int] = []
+    targets: list[int] = []
+    drawing: list[Sequence] = []
+    for share in shares:
+        sequence = share.sequence
+        slots += [sequence.slot] * len(share.positions)
+        if share.outputs:
+            outputs += range(len(slots) - share.outputs, len(slots))
+            drawing += [sequence] * share.outputs
+            targets += sequence.targets[: share.positions[-1] + 1 - sequence.first_output][-share.outputs :]
+    starting = drawing if token_class == "prompt" else ()
+    members = [share.sequence for share in shares]
+    step = Step(
+        token_class=token_class,
+        token_ids=flat(share.token_ids for share in shares),
+        positions=flat(share.positions for share in shares),
+        sequences=np.array(slots, np.int64),
+        page_tables=page_tables[: max(slots) + 1],
+        outputs=np.array(outputs, np.int64),
+        targets=np.array(targets, np.int64),
+        new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
+        masks={row: sequence.mask for row, sequence in enumerate(drawing) if sequence.mask is not None},
+        states=_state_slots(shares) if has_state else None,
+        drafting=None,
+        adaptations={each.slot: each.adaptation.digest for each in members if each.adaptation},
+    )
+    return ScheduledStep(step, members, drawing)
+
+
+def _state_slots(shares: list[Chunk]) -> StateSlots:
+    return StateSlots(
+        sources=np.array([share.source_state for share in shares]),
+        finals=np.array([share.final_state for share in shares]),
+        copies=flat(
+            [share.state_copies.get(index, NOWHERE) for index in range(len(share.positions))] for share in shares
+        ),
+    )

@@ -1,0 +1,180 @@
+"""A run folder: its files' names, writing one, and reading one."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import cached_property
+from itertools import count, takewhile
+from pathlib import Path
+from typing import IO, Any
+
+from doppler_engine.artifacts.digests import file_sha256
+from doppler_engine.artifacts.manifest import inside_name
+from doppler_engine.config.load import load_config
+from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.save import saved_sha256
+from doppler_engine.config.sections import ProbeConfig
+from doppler_engine.engine.results import Row
+from doppler_engine.errors import InputError, refuse
+from doppler_engine.storage import claim, read_stored, writing
+from doppler_engine.tasks.registry import OUTCOMES
+
+CONFIG = "config.yaml"
+RESULTS = "results.jsonl"
+PARTIAL_RESULTS = "results.partial.jsonl"
+METRICS = "metrics.json"
+RECEIPT = "receipt.json"
+PARTIAL_RECEIPT = "receipt.partial.json"
+PROBE_RECORDS = "probes.jsonl"
+PARTIAL_PROBE_RECORDS = "probes.partial.jsonl"
+PROBE_TENSORS = "probes"
+TRACE = "trace.json"
+
+RECEIPT_VERSION = 1
+RESULTS_VERSION = 1
+METRICS_VERSION = 1
+DIAGNOSTICS_VERSION = 1
+
+_OUTCOME_BY_FIELDS = {frozenset(field.name for field in dataclasses.fields(kind)): kind for kind in OUTCOMES}
+
+
+def output_path(config: Config, parent: str) -> Path:
+    """Where `output.dir` points. It is refused if it is in use."""
+    unique = Path(parent) / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
+    path = (unique if config.output.dir == "auto" else Path(config.output.dir)).absolute()
+    try:
+        nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+        if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise refuse("output.dir", f"cannot write to {path}: {nearest} is not a writable folder")
+        # A draft left by a killed process holds nothing that was ever finished.
+        if nearest == path and (not path.is_dir() or any(not file.match(".*.tmp") for file in path.iterdir())):
+            raise refuse("output.dir", f"{path} is in use, and a run never overwrites; name a new folder, or `auto`")
+    except OSError as error:
+        raise refuse("output.dir", f"cannot use {path}: {error.strerror}") from error
+    return path
+
+
+def probes_of(config: Config) -> tuple[ProbeConfig, ...]:
+    return config.diagnostics.probes if isinstance(config, InferenceConfig) else ()
+
+
+def probe_tensor_file(folder: Path, number: int) -> Path:
+    return folder / PROBE_TENSORS / f"{number:06}.safetensors"
+
+
+def probe_tensor_files(folder: Path) -> list[Path]:
+    """In the order of their samples."""
+    return list(takewhile(Path.is_file, (probe_tensor_file(folder, number) for number in count())))
+
+
+def probes_sha256(folder: Path) -> str | None:
+    files = [folder / PROBE_RECORDS, *probe_tensor_files(folder)]
+    return joint_sha256(file_sha256(path) for path in files if path.is_file())
+
+
+def joint_sha256(digests: Iterable[str]) -> str | None:
+    return hashlib.sha256(joined.encode()).hexdigest() if (joined := "".join(digests)) else None
+
+
+def result_line(outcome: Row) -> bytes:
+    return json.dumps(vars(outcome), ensure_ascii=False, allow_nan=False).encode() + b"\n"
+
+
+def read_results(path: Path) -> Iterator[Row]:
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(file, start=1):
+                try:
+                    fields = json.loads(line)
+                    outcome = _OUTCOME_BY_FIELDS[frozenset(fields)](**fields)
+                except (KeyError, ValueError, TypeError) as error:
+                    raise InputError(f"{path}, line {number} is damaged") from error
+                yield outcome
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def claim_results(file: IO[bytes], folder: Path) -> None:
+    """Two writers would leave some lines twice, under a receipt that calls them complete."""
+    if not claim(file):
+        file.close()
+        raise InputError(f"another process is still running in {folder}")
+
+
+class ResultsWriter:
+    """Appends to the partial results. Unless it continues some, creating them claims the folder for this run."""
+
+    def __init__(self, folder: Path, continues: bool) -> None:
+        self._path = folder / PARTIAL_RESULTS
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("ab" if continues else "xb", buffering=0)
+        except OSError as error:
+            raise refuse("output.dir", f"cannot write to {folder}: {error.strerror}") from error
+        claim_results(self._file, folder)
+
+    def append(self, outcome: Row) -> None:
+        line = memoryview(result_line(outcome))
+        with writing(self._path):
+            while line:
+                line = line[self._file.write(line) :]
+
+    def publish(self) -> None:
+        with writing(self._path):
+            os.fsync(self._file.fileno())
+            self.close()
+            self._path.rename(self._path.with_name(RESULTS))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class StoredRun:
+    """The folder of a complete run, wherever it has been moved to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not (path / RECEIPT).is_file():
+            why = "its run did not finish" if (path / PARTIAL_RECEIPT).is_file() else "it is not a run folder"
+            raise InputError(f"{path} has no {RECEIPT}: {why}")
+        self.receipt = read_stored(path / RECEIPT, "receipt.json", RECEIPT_VERSION)
+        if self.receipt["status"] != "complete":
+            raise InputError(f"the run in {path} did not finish ({self.receipt['status']}: {self.receipt['error']})")
+
+    @cached_property
+    def config(self) -> Config:
+        return load_config(self.path / CONFIG)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return read_stored(self.path / METRICS, "metrics.json", METRICS_VERSION)
+
+    @property
+    def scalar_metrics(self) -> dict[str, Any]:
+        """Those that fit a cell of a table."""
+        figures = self.metrics.items()
+        return {name: value for name, value in figures if name != "format_version" and not isinstance(value, list)}
+
+    @property
+    def probes(self) -> tuple[ProbeConfig, ...]:
+        return probes_of(self.config)
+
+    def results(self) -> Iterator[Row]:
+        return read_results(self.path / RESULTS)
+
+    def edited_files(self) -> list[str]:
+        """Those of the folder's own files that no longer match the receipt."""
+        digests: dict[str, tuple[str | None, str | None]] = {
+            CONFIG: (saved_sha256(self.path / CONFIG), self.receipt["config_sha256"]),
+            RESULTS: (file_sha256(self.path / RESULTS), self.receipt["results_sha256"]),
+            METRICS: (file_sha256(self.path / METRICS), self.receipt["metrics_sha256"]),
+            f"{PROBE_TENSORS}*": (probes_sha256(self.path), self.receipt["probes_sha256"]),
+        }
+        for name, digest in self.receipt["outputs"].items():
+            path = self.path / inside_name(name, self.path / RECEIPT)
+            digests[name] = file_sha256(path) if path.is_file() else None, digest
+        return [name for name, (now, then) in digests.items() if now != then]

@@ -1,0 +1,177 @@
+"""Choosing and opening the backend and its kernels. wgpu is imported only where it may be used."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+
+import psutil
+
+from doppler_engine.backends.interface import Backend
+from doppler_engine.config.checks import BACKEND_OF_KERNELS
+from doppler_engine.config.load import bundled_choice
+from doppler_engine.config.root import Config
+from doppler_engine.config.sections import (
+    BackendConfig,
+    CompiledKernelsConfig,
+    CpuBackendConfig,
+    KernelsConfig,
+    NumpyKernelsConfig,
+    WgpuBackendConfig,
+    WgslKernelsConfig,
+)
+from doppler_engine.errors import refuse
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass
+class Decisions:
+    made: list[dict[str, Any]] = field(default_factory=list)
+
+    def note(self, key: str, value: T, reason: str) -> T:
+        self.made.append({"key": key, "value": value, "reason": reason})
+        log.info("%s = %s (%s)", key, value if isinstance(value, str) else json.dumps(value), reason)
+        return value
+
+
+if TYPE_CHECKING:
+    from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
+
+
+class LocalRank(NamedTuple):
+    """This process among those that share the machine. `auto` gives each its part."""
+
+    number: int
+    of: int
+
+
+_AVX_512_BUILDS = ("skylakex", "cooperlake", "sapphirerapids")
+ONLY_RANK = LocalRank(0, 1)
+C = TypeVar("C", bound=Config)
+
+
+def resolve_device(config: C, decisions: Decisions, worker: LocalRank) -> C:
+    """The config with a concrete backend and kernels that the device can run."""
+    backend: CpuBackendConfig | WgpuBackendConfig
+    kernels = config.kernels
+    if config.backend.name != "auto":
+        backend = config.backend
+    else:
+        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), BackendConfig)
+        if kernels and kernels.name != "auto" and (wanted := BACKEND_OF_KERNELS[kernels.name]) != backend.name:
+            raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
+    if backend.name == "numpy":
+        if backend.threads == "auto":
+            reason = "one per usable core" if worker.of == 1 else f"the usable cores, over {worker.of} workers"
+            threads = decisions.note("backend.threads", max(1, usable_cores() // worker.of), reason)
+            backend = replace(backend, threads=threads)
+        return _on_device(config, backend, kernels and _cpu_kernels(kernels, config.task.name, decisions))
+
+    adapter = _adapter(backend)
+    if backend.adapter == "auto":
+        # Only cards of one model, so that it cannot matter which worker gets a job.
+        alike = [other for other in adapters() if other.model == adapter.model]
+        adapter = alike[worker.number % len(alike)]
+    if backend.adapter != adapter.name:
+        reason = "the best adapter" if backend.adapter == "auto" else f"matches {backend.adapter!r}"
+        backend = replace(backend, adapter=decisions.note("backend.adapter", adapter.name, f"{reason}: {adapter.kind}"))
+    if not kernels:
+        return _on_device(config, backend, None)
+    if kernels.name == "auto":
+        choice, reason = ("subgroup", "has") if "subgroup" in adapter.features else ("portable", "lacks")
+        kernels = bundled_choice(
+            "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), KernelsConfig
+        )
+    assert isinstance(kernels, WgslKernelsConfig)
+    if lacking := sorted(set(kernels.requires) - adapter.features):
+        raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
+    return _on_device(config, backend, kernels)
+
+
+def _cpu_kernels(kernels: KernelsConfig, task: str, decisions: Decisions) -> KernelsConfig:
+    if kernels.name == "auto":
+        obstacle = "they cannot train" if task == "train" else obstacle_to_compiling()
+        choice, reason = ("numpy", f"not compiled ones: {obstacle}") if obstacle else ("compiled", "this CPU runs them")
+        kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), KernelsConfig)
+    elif kernels.name == "compiled" and (obstacle := obstacle_to_compiling()):
+        raise refuse("kernels", f"compiled kernels cannot run here: {obstacle}; use kernels=numpy")
+    assert isinstance(kernels, NumpyKernelsConfig | CompiledKernelsConfig)
+    if kernels.row_tile != "auto":
+        return kernels
+    return replace(kernels, row_tile=decisions.note("kernels.row_tile", *_row_tile(kernels.name)))
+
+
+def obstacle_to_compiling() -> str | None:
+    if not find_spec("llvmlite"):
+        return "llvmlite is not installed"
+    from doppler_engine.backends.cpu.llvm.jit import obstacle
+
+    return obstacle()
+
+
+def _row_tile(kernels: str) -> tuple[int, str]:
+    if kernels == "compiled":
+        from doppler_engine.backends.cpu.llvm.jit import tile_lanes
+
+        return tile_lanes() // 4, "so many fit this CPU's registers"
+    from doppler_engine.backends.cpu.threads import blas_build
+
+    if blas_build().lower().endswith(_AVX_512_BUILDS):
+        return 4, "this BLAS has kernels for small matrices"
+    return 1, "this BLAS is quickest with one token at a time"
+
+
+def _on_device(config: C, backend: BackendConfig, kernels: KernelsConfig | None) -> C:
+    sections: dict[str, Any] = {"backend": backend} | ({"kernels": kernels} if kernels else {})
+    return cast(C, replace(cast(Config, config), **sections))
+
+
+def open_backend(config: Config) -> Backend:
+    """For a config that `resolve_device` has made concrete. One without kernels asks nothing of the device."""
+    plainest = "numpy" if config.backend.name == "numpy" else "portable"
+    match config.backend, config.kernels or bundled_choice("kernels", plainest, KernelsConfig):
+        case CpuBackendConfig(threads=int(threads)), (NumpyKernelsConfig() | CompiledKernelsConfig()) as cpu_kernels:
+            from doppler_engine.backends.cpu.backend import CpuBackend
+
+            return CpuBackend(threads, cpu_kernels)
+        case WgpuBackendConfig() as settings, WgslKernelsConfig() as kernels:
+            from doppler_engine.backends.gpu.backend import GpuBackend
+
+            return GpuBackend(_adapter(settings), settings, kernels)
+    raise ValueError("the config's backend is not resolved")
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def adapters() -> tuple["GpuAdapter", ...]:
+    from doppler_engine.backends.gpu.wgpu.adapters import list_adapters
+
+    return list_adapters()
+
+
+def automatic_backend() -> tuple[str, str]:
+    """What `backend=auto` means on this machine, and why."""
+    if not adapters():
+        return "numpy", "there is no WebGPU adapter"
+    if adapters()[0].is_software:
+        return "numpy", "the only WebGPU adapter is software, which is slower"
+    return "wgpu", "there is a hardware GPU"
+
+
+def _adapter(settings: WgpuBackendConfig) -> "GpuAdapter":
+    """The adapter with that name, or else the best whose name contains it."""
+    if not adapters():
+        raise refuse("backend", "there is no WebGPU adapter; install a Vulkan driver, or use backend=numpy")
+    wanted = settings.adapter
+    matching = [adapter for adapter in adapters() if wanted == "auto" or wanted.lower() in adapter.name.lower()]
+    if not matching:
+        known = "; ".join(adapter.name for adapter in adapters())
+        raise refuse("backend.adapter", f"no adapter matches {wanted!r} (there are: {known}); `auto` takes the best")
+    return next((adapter for adapter in matching if adapter.name == wanted), matching[0])

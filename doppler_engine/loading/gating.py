@@ -1,0 +1,112 @@
+"""Whether a tiered cache compresses. Unpacking costs arithmetic and saves traffic, so `auto` asks the device."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+import numpy as np
+
+from doppler_engine.artifacts.random_checkpoint import random_matrix
+from doppler_engine.backends.capacity import Capacity, Compression, TokenClass
+from doppler_engine.backends.interface import Backend
+from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.sections import GatingConfig, decided
+from doppler_engine.engine.sequence import Chunk, Sequence, build_step
+from doppler_engine.graph import ops
+from doppler_engine.graph.graph import Builder
+from doppler_engine.graph.parts import Projection
+from doppler_engine.loading.devices import open_backend
+
+
+def decide_gating(config: InferenceConfig, gating: GatingConfig) -> Iterator[tuple[str, float | None, str]]:
+    """The fields of `gating` that change when it is resolved, with their values and reasons."""
+    if gating.mode != "auto":
+        for name in ("min_alu_bw_ratio", "alu_bw_ratio"):
+            if getattr(gating, name) is not None:
+                yield name, None, f"the mode is {gating.mode}, so no ratio counts"
+    elif gating.alu_bw_ratio == "auto":
+        yield "alu_bw_ratio", measure_ratio(config), "FLOP per byte, measured on this device"
+
+
+def gate_verdict(config: InferenceConfig) -> tuple[str, str]:
+    """What `auto` comes to in a resolved config, and why."""
+    assert config.kv_cache.name == "tiered"
+    gating = config.kv_cache.tiering.gating
+    verdict, relation = ("on", "reaches") if _is_open(gating) else ("off", "is below")
+    return verdict, f"{gating.alu_bw_ratio} FLOP per byte {relation} the minimum of {gating.min_alu_bw_ratio}"
+
+
+def compression_of(config: InferenceConfig) -> Compression | None:
+    """For a resolved config."""
+    cache = config.kv_cache
+    if cache.name != "tiered" or not _is_open(cache.tiering.gating):
+        return None
+    keys, values = cache.tiering.compression.keys, cache.tiering.compression.values
+    if keys == values == "none":
+        return None
+    return Compression(
+        cache.tiering.hot_window, cache.dtype if keys == "none" else keys, cache.dtype if values == "none" else values
+    )
+
+
+def _is_open(gating: GatingConfig) -> bool:
+    if gating.mode != "auto":
+        return gating.mode == "force_on"
+    assert gating.alu_bw_ratio is not None
+    assert gating.min_alu_bw_ratio is not None
+    return decided(gating.alu_bw_ratio) >= gating.min_alu_bw_ratio
+
+
+# The matrix grows until a step is long enough to time, and too large for a fast device's caches.
+_SIDES = (256, 512, 1024, 2048, 4096, 8192)
+_ENOUGH_SECONDS = 0.05
+_PRODUCTS = 8
+_PROMPT_TOKENS = 256
+_measured: dict[object, float] = {}
+
+
+def measure_ratio(config: Config) -> float:
+    """FLOP/s of the tiled product over bytes/s of the row product. A process measures each device once."""
+    if (key := (config.backend, config.kernels)) not in _measured:
+        with closing(open_backend(config)) as backend:
+            _measured[key] = float(f"{_rate(backend, 'prompt') / _rate(backend, 'generated'):.3g}")
+    return _measured[key]
+
+
+def _rate(backend: Backend, token_class: TokenClass) -> float:
+    tokens = _PROMPT_TOKENS if token_class == "prompt" else 1
+    capacity = Capacity(
+        sequences=1,
+        prompt_tokens=tokens,
+        draft_tokens=0,
+        draft_siblings=0,
+        positions=tokens,
+        page_size=tokens,
+        pages=1,
+        snapshots=0,
+        windows=(None,),
+        cache_dtype="f32",
+        compression=None,
+        top_logprobs=0,
+        scoring=False,
+        traced=False,
+    )
+    share = Chunk(Sequence([], None, 0, [], None, slot=0), range(tokens), range(tokens), 0, 0, 0, {})
+    step = build_step(token_class, [share], np.zeros((1, 1, 1), np.int64), has_state=False).step
+    for side in _SIDES:
+        matrix, graph = random_matrix(side, side), Builder()
+        x = graph.emit(ops.Embed(graph.value("x", side), matrix, 1.0, False))
+        for _ in range(_PRODUCTS):
+            x = graph.linear("x", x, Projection(matrix, None))
+        graph.select_outputs("out", x)
+        with closing(backend.compile(graph.graph(), capacity, 1)) as plan:
+            times = []
+            for _ in range(4):
+                started = time.perf_counter()
+                plan.submit(step)
+                plan.collect()
+                times.append(time.perf_counter() - started)
+            work = 2 * tokens * side * side if token_class == "prompt" else plan.memory.weight_bytes
+        if min(times) >= _ENOUGH_SECONDS:
+            break
+    return _PRODUCTS * work / min(times)

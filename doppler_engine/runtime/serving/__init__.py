@@ -1,1 +1,0 @@
-"""Answering requests that come and go while others run. Nothing here knows HTTP."""

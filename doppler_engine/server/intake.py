@@ -1,0 +1,179 @@
+"""What a served model is called, and the digest of all that its bits depend on."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from pathlib import PurePath
+from typing import Any
+
+from doppler_engine.artifacts.digests import Digests
+from doppler_engine.artifacts.random_checkpoint import PREFIX
+from doppler_engine.artifacts.sources import is_hub_id
+from doppler_engine.config.sections import CompletionConfig, SamplingConfig, ServerConfig, StructuredConfig
+from doppler_engine.config.tree import from_tree, to_tree
+from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.prompts import Prompt, PromptTooLongError, prepare_prompt
+from doppler_engine.engine.records import PROMPT_RECORD
+from doppler_engine.engine.sample import Completion
+from doppler_engine.engine.structured import ConstrainedCompletion, Constraint, constraint_of
+from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
+from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.loading.resolve import Setup
+from doppler_engine.server.jobs import (
+    Choice,
+    ClientRequest,
+    RequestError,
+    ScoredPrompt,
+    ServerJob,
+    TooLongError,
+    UnknownModelError,
+)
+
+
+def base_name(source: str) -> str:
+    """Clients are not told where the files lie."""
+    return source if is_hub_id(source) else PurePath(source).name
+
+
+def model_names(base: str, adapters: list[str]) -> dict[str, list[str]]:
+    """The adapters that each name stands for. The last name has them all, as a run would."""
+    if base in adapters:
+        raise InputError(f"an adapter is called {base}, as the model is; rename it, or set server.model_name")
+    return {base: [], **{name: [name] for name in adapters}, **({"+".join(adapters): adapters} if adapters else {})}
+
+
+def model_digest(model: LoadedModel, digests: Digests) -> bytes:
+    """Files count by their content, so a copy elsewhere has the same."""
+    config, capacity = model.setup.config, model.setup.capacity
+    source = config.model.source
+    described = {
+        "files": sorted(map(digests.of, model.setup.model_files(config.model))),
+        "random": [source, config.seed] if source.startswith(PREFIX) else None,
+        "quantize": config.model.quantize,
+        "cache": [capacity.cache_dtype, capacity.compression],
+        "kernels": [to_tree(config.kernels), model.plan.kernel_digests],
+        "device": to_tree(model.plan.device),
+    }
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).digest()
+
+
+def fingerprint(model: bytes, adaptation: Adaptation | None) -> str:
+    return "fp_" + hashlib.sha256(model + (adaptation.digest if adaptation else b"")).hexdigest()[:16]
+
+
+_SEED_BITS = 53  # JavaScript could not send a wider one back
+
+
+class Intake:
+    def __init__(self, setup: Setup, server: ServerConfig) -> None:
+        task = setup.config.task
+        assert isinstance(task, CompletionConfig)
+        self._setup = setup
+        self._server = server
+        self._task = replace(task, chat=False, match=None)
+        self._configured = constraint_of(setup, task) if isinstance(task, StructuredConfig) else None
+        try:
+            self._compiled({})  # reads the vocabulary now, or the first requests with a schema would each read it
+        except ConfigError as error:
+            # Where no grammar can work, plain requests still do, and one with a schema is told why.
+            if server.response_format.reasoning:
+                faults = (Fault(key.replace("task.", "server.response_format."), why) for key, why in error.faults)
+                raise ConfigError(faults) from error
+
+    def job(self, request: ClientRequest, current: Setup, models: dict[str, list[str]], digest: bytes) -> ServerJob:
+        """`current` has the adapters that `models` names."""
+        name = [*models][-1] if request.model is None else request.model
+        if name not in models:
+            known = f"(known: {', '.join(models)}){did_you_mean(name, models)}"
+            raise UnknownModelError("model", f"there is no model {name!r} {known}")
+        samples = self._task.samples if request.samples is None else request.samples
+        self._refuse_excess(request, samples)
+        seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
+        setup = replace(current, config=replace(self._setup.config, seed=seed, sampling=self._sampling(request)))
+        prompts = [self._prompt(setup, request, index, models[name]) for index in range(len(request.records))]
+        constraint = self._constraint(request)
+        scored = {
+            prompt.id: ScoredPrompt(prompt, setup.sampling.top_logprobs)
+            for prompt in prompts
+            if request.scores_prompts and len(prompt.token_ids) > 1
+        }
+        return ServerJob(
+            model=name,
+            seed=seed,
+            fingerprint=fingerprint(digest, prompts[0].adaptation),
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
+            streams=request.streams,
+            scored=list(scored.values()),
+            choices=[
+                Choice(prompt, scored.get(prompt.id), _completion(setup, prompt, index, constraint))
+                for prompt in prompts
+                for index in range(samples)
+            ],
+        )
+
+    def _refuse_excess(self, request: ClientRequest, samples: int) -> None:
+        server = self._server
+        if (choices := len(request.records) * samples) > server.max_choices:
+            problem = f"{choices} samples in all are more than server.max_choices={server.max_choices}"
+            raise RequestError("samples" if samples > 1 else "records", problem)
+        if request.sampling.get("top_logprobs", 0) > server.max_top_logprobs:
+            raise RequestError("top_logprobs", f"is more than server.max_top_logprobs={server.max_top_logprobs}")
+        if request.scores_prompts and not server.score_prompts:
+            raise RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
+
+    def _sampling(self, request: ClientRequest) -> SamplingConfig:
+        sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(self._setup.sampling) | dict(request.sampling))
+        if sampling.logit_bias:
+            with _blaming("logit_bias"):
+                self._setup.refuse_foreign(list(sampling.logit_bias))
+        return sampling
+
+    def _prompt(self, setup: Setup, request: ClientRequest, index: int, adapters: list[str]) -> Prompt:
+        with _blaming("records"):
+            record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
+            prompt = prepare_prompt(setup, self._task, record, index)
+        # The config's own limit is cut to the room that is left, as in a run. A request's is a promise.
+        length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
+        if length + wanted > (context := setup.config.kv_cache.max_seq_len):
+            problem = f"{wanted} tokens after a prompt of {length} are more than kv_cache.max_seq_len={context}"
+            raise TooLongError("max_tokens", problem)
+        return prompt
+
+    def _constraint(self, request: ClientRequest) -> Constraint | None:
+        if isinstance(schema := request.form, dict):  # and so never a text, which a task takes for a path
+            size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
+            if size > (most := self._server.max_schema_chars):
+                problem = f"the schema has {size} characters, more than server.max_schema_chars={most}"
+                raise RequestError("form", problem)
+            with _blaming("form"):
+                constraint: Constraint | None = self._compiled(schema)
+        else:
+            constraint = None if request.form == "text" else self._configured
+        if constraint and request.sampling.get("stop"):
+            raise RequestError("stop", "cannot go with a structured output, which it would end half-way")
+        return constraint
+
+    def _compiled(self, schema: dict[str, Any]) -> Constraint:
+        common = {field.name: getattr(self._task, field.name) for field in fields(CompletionConfig)}
+        settings: dict[str, Any] = common | vars(self._server.response_format) | {"name": "structured"}
+        return constraint_of(self._setup, StructuredConfig(**settings, schema=schema, regex=None, choices=None))
+
+
+def _completion(setup: Setup, prompt: Prompt, index: int, constraint: Constraint | None) -> Completion | None:
+    if not setup.sampling.max_tokens:
+        return None
+    return ConstrainedCompletion(setup, prompt, index, constraint) if constraint else Completion(setup, prompt, index)
+
+
+@contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        key, problem = error.faults[0]
+        raise RequestError(part, problem if key == "task.schema" else f"the server's {key} {problem}") from error
+    except InputError as error:
+        raise (TooLongError if isinstance(error, PromptTooLongError) else RequestError)(part, str(error)) from error

@@ -1,7 +1,0 @@
-// The ledger has a row for each token, and comes back to the host with the step. place[0] is this op's first column.
-{{ binding() }} var<storage, read> place: array<u32>;
-{{ binding() }} var<storage, read_write> ledger: array<f32>;
-
-fn note(token: u32, column: u32, value: f32) {
-    ledger[token * {{ ledger_width }}u + place[0] + column] = value;
-}

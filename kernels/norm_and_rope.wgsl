@@ -1,0 +1,39 @@
+// Norms query and key heads before they are turned, and stores keys and values. A workgroup takes one head of a token.
+{% set threads = 32 %}
+{% include "fragments/common.wgsl" %}
+{% include "fragments/head_norm.wgsl" %}
+{% include "fragments/epilogues/rope_and_cache.wgsl" %}
+
+const ALL_HEADS = {{ heads + 2 * kv_heads }}u;
+
+// Those of the queries, then those of the keys.
+{{ binding() }} var<storage, read> gains: array<f32>;
+
+fn elements_of(pair: u32) -> vec2<u32> {
+{% if not is_interleaved %}
+    if pair < {{ turned_pairs }}u {
+        return vec2(pair, pair + {{ turned_pairs }}u);
+    }
+{% endif %}
+    return vec2(2u * pair, 2u * pair + 1u);
+}
+
+@compute @workgroup_size({{ threads }})
+fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+    let token = group_index(workgroup) / ALL_HEADS;
+    let head = group_index(workgroup) % ALL_HEADS;
+    if token >= batch.token_count {
+        return;
+    }
+    let start = token * {{ x_stride }}u + head * HEAD_DIM;
+    let scale = inverse_head_rms(thread, start);
+    for (var pair = thread; pair < HEAD_PAIRS; pair += {{ threads }}u) {
+        var values = vec2(x[start + 2u * pair], x[start + 2u * pair + 1u]);
+        if head < {{ heads + kv_heads }}u {
+            let elements = elements_of(pair);
+            let gain = elements + select(HEAD_DIM, 0u, head < {{ heads }}u);
+            values = vec2(x[start + elements.x], x[start + elements.y]) * scale * vec2(gains[gain.x], gains[gain.y]);
+        }
+        epilogue(token, head * HEAD_PAIRS + pair, values);
+    }
+}
