@@ -22,7 +22,7 @@ fn compute(row: u32, column: u32) {
     out[batch.outputs[row] * {{ out_stride }}u + column] = dy[at];
 {% elif kind == "Activate" %}
     out[at] = activate(x[at]);
-{% elif kind == "SquashGradient" %}
+{% elif kind == "SoftCapGradient" %}
     out[at] = dy[at] * f32({{ function.scale }}){{ " * soft_cap_slope(y[at], f32(%r))" % function.cap if function.cap }};
 {% elif kind == "Gate" %}
     let gate = row * {{ x_stride }}u + column;

@@ -138,6 +138,7 @@ def test_accumulation_and_the_chunk_change_only_the_rounding(checkpoints):
     ("name", "changes"),
     [
         thorough("plain", ["model.quantize=q8_0", "backend.max_binding_bytes=1000000"], id="q8_0"),
+        thorough("gemma2", [], id="softcap"),
         *(hardware(name, [f"model.quantize={format}"]) for name in ("plain", "gemma2") for format in ("q8_0", "q4_k")),
         hardware("biased_f32", ["backend.max_binding_bytes=40000", "task.max_seq_len=9", "task.truncate=true"]),
         hardware("tied_f16_sharded", ["backend.max_workgroups=16", "kernels=portable"]),
