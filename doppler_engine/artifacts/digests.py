@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.manifest import Algorithm, ListedFile
-from doppler_engine.artifacts.rdrr.blake import variant_blake3
+from doppler_engine.artifacts.rdrr.blake import hex_digest
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
 from doppler_engine.storage import cache_folder
@@ -43,7 +43,7 @@ def file_sha256(path: Path) -> str:
 def file_digest(path: Path, algorithm: Algorithm) -> str:
     try:
         with path.open("rb") as file:
-            return variant_blake3(file) if algorithm == "blake3" else hashlib.file_digest(file, algorithm).hexdigest()
+            return hex_digest(file, algorithm)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 

@@ -10,13 +10,24 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.artifacts.manifest import FileSpan, TensorEntry
-from doppler_engine.artifacts.tensor import BLOCKS, STORAGE, BlockFormat, Format, Tensor, decode_blocks, stored_shape
+from doppler_engine.artifacts.tensor import (
+    BLOCKS,
+    STORAGE,
+    BlockFormat,
+    Format,
+    Tensor,
+    block_of,
+    decode_blocks,
+    stored_shape,
+)
 from doppler_engine.artifacts.views import transposed
 from doppler_engine.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class _InFiles(Tensor):
+class _FileTensor(Tensor):
+    """Read through short-lived memory maps, in the format that the files have."""
+
     folder: Path
     spans: tuple[FileSpan, ...]
 
@@ -29,16 +40,13 @@ class _InFiles(Tensor):
             start, stop = start - size, stop - size
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
 
-
-@dataclass(frozen=True, eq=False)
-class _AsStored(_InFiles):
     def stored(self, start: int, stop: int) -> NDArray[Any]:
         data = self._bytes(start * self.row_bytes, stop * self.row_bytes).view(STORAGE[self.format])
         return data.reshape(stop - start, *stored_shape(self.format, self.shape)[1:])
 
 
 @dataclass(frozen=True, eq=False)
-class _Decoded(_InFiles):
+class _Decoded(_FileTensor):
     """Blocks that no backend can keep. They are padded after every `run` values."""
 
     dtype: str
@@ -59,11 +67,7 @@ def open_tensor(name: str, entry: TensorEntry, folder: Path) -> Tensor:
     where = f"{folder / entry.spans[0].file}: {name}"
     format = cast(Format, entry.dtype.lower())
     is_plain = format in STORAGE and format not in BLOCKS
-    block = (
-        BlockFormat(1, STORAGE[format].itemsize)
-        if is_plain
-        else BLOCKS.get(format) or _foreign_block(entry.dtype, where)
-    )
+    block = block_of(format) if format in STORAGE else _foreign_block(entry.dtype, where)
     by_columns = entry.layout == "col" and not is_plain
     shape = entry.shape[::-1] if by_columns else entry.shape
     count = math.prod(shape)
@@ -74,7 +78,7 @@ def open_tensor(name: str, entry: TensorEntry, folder: Path) -> Tensor:
         )
     tensor: Tensor
     if is_plain or (format in BLOCKS and len(shape) > 1 and (run == shape[-1] or shape[-1] % block.values == 0)):
-        tensor = _AsStored(name, shape, format, folder, entry.spans)
+        tensor = _FileTensor(name, shape, format, folder, entry.spans)
     else:
         tensor = _Decoded(name, shape, "f32", folder, entry.spans, entry.dtype, block, run)
     return transposed(tensor) if by_columns else tensor

@@ -39,10 +39,14 @@ STORAGE: dict[Format, np.dtype[Any]] = {
 }
 
 
+def block_of(format: Format) -> BlockFormat:
+    """An unquantised format counts as having blocks of one value."""
+    return BLOCKS.get(format) or BlockFormat(1, STORAGE[format].itemsize)
+
+
 def bits_per_value(format: Format) -> float:
-    """With the scales of its blocks."""
-    block = BLOCKS.get(format) or BlockFormat(1, STORAGE[format].itemsize)
-    return 8 * block.size / block.values
+    """The average, counting the scales of its blocks."""
+    return 8 * block_of(format).size / block_of(format).values
 
 
 def stored_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,161 +1,134 @@
-"""Parts and rearrangements of a tensor, read on demand. Equal views are equal, so backends load each only once."""
+"""Lazy views of a tensor: slices, transposes, permutations and joins, whose rows are read only when asked for."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.artifacts.tensor import BLOCKS, BlockFormat, Tensor
+from doppler_engine.artifacts.tensor import BLOCKS, Format, Tensor, block_of
 from doppler_engine.errors import InputError
+
+_MXFP4_CODE_BYTES = 16
 
 
 @dataclass(frozen=True)
 class _View(Tensor):
-    whole_tensor: Tensor
+    """Views with the same `key` are equal, so backends load them only once. Without one, a view equals only itself."""
+
+    read: Callable[[int, int], NDArray[Any]] = field(compare=False)
+    key: Hashable = field(default_factory=object)
+
+    def stored(self, start: int, stop: int) -> NDArray[Any]:
+        return self.read(start, stop)
 
 
 @dataclass(frozen=True)
-class _Entry(_View):
-    index: int
+class _Transposed(Tensor):
+    original: Tensor
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
-        return np.asarray(self.whole_tensor.stored(self.index, self.index + 1)[0, start:stop])
-
-
-@dataclass(frozen=True)
-class _Transposed(_View):
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        return np.ascontiguousarray(self.whole_tensor.read_as(self.format, 0, self.shape[1])[:, start:stop].T)
-
-
-@dataclass(frozen=True)
-class _Runs(_View):
-    first: int
-    length: int
-    period: int
-
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        run, place = np.divmod(np.arange(start, stop), self.length)
-        return self.whole_tensor.stored_at(self.first + run * self.period + place)
-
-
-def entry(tensor: Tensor, index: int) -> Tensor:
-    """`tensor[index]`"""
-    return _Entry(tensor.name, tensor.shape[1:], tensor.format, tensor, index)
+        return np.ascontiguousarray(self.original.read_as(self.format, 0, self.shape[1])[:, start:stop].T)
 
 
 def transposed(matrix: Tensor) -> Tensor:
     if original := untransposed(matrix):
         return original
-    # Blocks run along rows, so they cannot stay.
+    # Quantisation blocks run along rows, so a quantised matrix must be decoded.
     return _Transposed(matrix.name, matrix.shape[::-1], "f32" if matrix.format in BLOCKS else matrix.format, matrix)
 
 
-def runs(tensor: Tensor, first: int, length: int, period: int) -> Tensor:
-    """Of every `period` rows, the `length` that begin at `first`."""
-    shape = (tensor.shape[0] // period * length, *tensor.shape[1:])
-    return _Runs(tensor.name, shape, tensor.format, tensor, first, length, period)
-
-
 def untransposed(matrix: Tensor) -> Tensor | None:
-    """The matrix that this one is the transpose of, with its blocks if it has any."""
-    return matrix.whole_tensor if isinstance(matrix, _Transposed) else None
+    """The matrix that this one is the transpose of, still in its stored format."""
+    return matrix.original if isinstance(matrix, _Transposed) else None
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows(Tensor):
-    original: Tensor
-    order: Ints
+def entry(tensor: Tensor, index: int) -> Tensor:
+    """`tensor[index]`"""
 
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        return self.original.stored_at(self.order[start:stop])
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return np.asarray(tensor.stored(index, index + 1)[0, start:stop])
 
-
-@dataclass(frozen=True, eq=False)
-class _Columns(Tensor):
-    original: Tensor
-    order: Ints
-
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        rows = self.original.read_as(self.format, start, stop)
-        return rows.reshape(len(rows), len(self.order), -1)[:, self.order].reshape(rows.shape)
+    return _View(tensor.name, tensor.shape[1:], tensor.format, read, (entry, tensor, index))
 
 
-@dataclass(frozen=True, eq=False)
-class _Computed(Tensor):
-    original: Tensor
-    function: Callable[[Floats], Floats]
+def runs(tensor: Tensor, first: int, length: int, period: int) -> Tensor:
+    """A strided slice: from every `period` rows, the `length` that begin at `first`."""
 
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        return self.function(self.original.widened(start, stop)).reshape(stop - start, *self.shape[1:])
+    def read(start: int, stop: int) -> NDArray[Any]:
+        run, place = np.divmod(np.arange(start, stop), length)
+        return tensor.stored_at(first + run * period + place)
 
-
-@dataclass(frozen=True, eq=False)
-class _Joined(Tensor):
-    parts: Sequence[Tensor]
-    axis: int
-
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        stacked = np.stack([part.read_as(self.format, start, stop) for part in self.parts], self.axis)
-        return stacked.reshape(stop - start, self.shape[1], *stacked.shape[3:])
+    shape = (tensor.shape[0] // period * length, *tensor.shape[1:])
+    return _View(tensor.name, shape, tensor.format, read, (runs, tensor, first, length, period))
 
 
 def rows_in_order(tensor: Tensor, order: Ints) -> Tensor:
     """`tensor[order]`"""
-    return _Rows(tensor.name, (len(order), *tensor.shape[1:]), tensor.format, tensor, order)
+    shape = (len(order), *tensor.shape[1:])
+    return _View(tensor.name, shape, tensor.format, lambda start, stop: tensor.stored_at(order[start:stop]))
 
 
 def columns_in_order(matrix: Tensor, order: Ints) -> Tensor:
-    """With equal runs of columns put in `order`. Blocks stay if no run ends inside one."""
-    splits_blocks = matrix.shape[1] // len(order) % BLOCKS.get(matrix.format, BlockFormat(1, 1)).values
-    return _Columns(matrix.name, matrix.shape, "f32" if splits_blocks else matrix.format, matrix, order)
+    """The matrix with equal groups of columns permuted. It stays quantised unless a group ends inside a block."""
+    splits_blocks = matrix.shape[1] // len(order) % block_of(matrix.format).values
+    format: Format = "f32" if splits_blocks else matrix.format
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        rows = matrix.read_as(format, start, stop)
+        return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
+
+    return _View(matrix.name, matrix.shape, format, read)
 
 
 def computed(tensor: Tensor, function: Callable[[Floats], Floats], shape: tuple[int, ...]) -> Tensor:
-    """`function` of each value, in a shape with the same first axis."""
-    return _Computed(tensor.name, shape, "f32", tensor, function)
+    """An elementwise `function` of the tensor, in a shape with the same first axis."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return function(tensor.widened(start, stop)).reshape(stop - start, *shape[1:])
+
+    return _View(tensor.name, shape, "f32", read)
 
 
 def joined(parts: Sequence[Tensor], alternating: bool) -> Tensor:
-    """Tensors of one shape, along their second axis: one after the other, or an entry of each in turn."""
+    """Tensors of one shape, concatenated or interleaved along their second axis."""
     first = parts[0]
     shape = (first.shape[0], first.shape[1] * len(parts), *first.shape[2:])
     stays = all(part.format == first.format for part in parts) and (len(shape) > 2 or first.format not in BLOCKS)
-    return _Joined(first.name, shape, first.format if stays else "f32", parts, 2 if alternating else 1)
+    format: Format = first.format if stays else "f32"
 
+    def read(start: int, stop: int) -> NDArray[Any]:
+        stacked = np.stack([part.read_as(format, start, stop) for part in parts], 2 if alternating else 1)
+        return stacked.reshape(stop - start, shape[1], *stacked.shape[3:])
 
-_CODE_BYTES = 16
-
-
-@dataclass(frozen=True, eq=False)
-class _BlocksAndScales(Tensor):
-    codes: Tensor
-    exponents: Tensor
-
-    def stored(self, start: int, stop: int) -> NDArray[Any]:
-        # There a byte holds two neighbours. In a GGML block it holds values i and i + 16.
-        early, late = np.split(self.codes.stored(start, stop), 2, axis=-1)
-        blocks = np.empty((*early.shape[:-1], 1 + _CODE_BYTES), np.uint8)
-        blocks[..., 0] = self.exponents.stored(start, stop)
-        blocks[..., 1::2] = (early & 15) | (late << 4)
-        blocks[..., 2::2] = (early >> 4) | (late & 240)
-        return blocks.reshape(*blocks.shape[:-2], -1)
+    return _View(first.name, shape, format, read)
 
 
 def join_mxfp4(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each such pair becomes one tensor, under the name NAME_blocks."""
+    """Transformers stores MXFP4 as NAME_blocks and NAME_scales. Each pair becomes one tensor, named NAME_blocks."""
     joined = dict(tensors)
     for name, codes in tensors.items():
         if not name.endswith("_blocks") or codes.format != "u8":
             continue
         exponents = joined.pop(scales := name.removesuffix("_blocks") + "_scales", None)
-        if not exponents or exponents.format != "u8" or codes.shape != (*exponents.shape, _CODE_BYTES):
+        if not exponents or exponents.format != "u8" or codes.shape != (*exponents.shape, _MXFP4_CODE_BYTES):
             raise InputError(
-                f"{name} is not MXFP4: that needs {scales}, with a byte for every {_CODE_BYTES} of its own"
+                f"{name} is not MXFP4: that needs {scales}, with a byte for every {_MXFP4_CODE_BYTES} of its own"
             )
-        shape = (*exponents.shape[:-1], exponents.shape[-1] * 2 * _CODE_BYTES)
-        joined[name] = _BlocksAndScales(name, shape, "mxfp4", codes, exponents)
+        joined[name] = _mxfp4(name, codes, exponents)
     return joined
+
+
+def _mxfp4(name: str, codes: Tensor, exponents: Tensor) -> Tensor:
+    def read(start: int, stop: int) -> NDArray[Any]:
+        # In Transformers a byte holds two neighbours. In a GGML block it holds values i and i + 16.
+        early, late = np.split(codes.stored(start, stop), 2, axis=-1)
+        blocks = np.empty((*early.shape[:-1], 1 + _MXFP4_CODE_BYTES), np.uint8)
+        blocks[..., 0] = exponents.stored(start, stop)
+        blocks[..., 1::2] = (early & 15) | (late << 4)
+        blocks[..., 2::2] = (early >> 4) | (late & 240)
+        return blocks.reshape(*blocks.shape[:-2], -1)
+
+    return _View(name, (*exponents.shape[:-1], exponents.shape[-1] * 2 * _MXFP4_CODE_BYTES), "mxfp4", read)

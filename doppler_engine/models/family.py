@@ -18,6 +18,7 @@ from doppler_engine.models.spec import ModelSpec
 from doppler_engine.models.weights import Layout, Place
 
 _FOLDER = CONF / "families"
+_JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)
 
 
 def model_types() -> list[str]:
@@ -47,12 +48,7 @@ def evaluate(node: Any, scope: Mapping[str, Any]) -> Any:
 
 @cache
 def _formula(source: str) -> Any:
-    return _environment().compile_expression(source, undefined_to_none=False)
-
-
-@cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(undefined=jinja2.StrictUndefined)
+    return _JINJA.compile_expression(source, undefined_to_none=False)
 
 
 Settings = Mapping[str, Any]

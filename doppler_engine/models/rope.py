@@ -117,10 +117,8 @@ def _yarn(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(trained / (times * math.tau)) / math.log(theta)
 
-    first, last = (
-        pair_that_turns(parameters.number("beta_fast", 32)),
-        pair_that_turns(parameters.number("beta_slow", 1)),
-    )
+    first = pair_that_turns(parameters.number("beta_fast", 32))
+    last = pair_that_turns(parameters.number("beta_slow", 1))
     if parameters.unread.pop("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)

@@ -1,7 +1,6 @@
 """The adapter manifests of Doppler (JavaScript), with their tensors inline or in a safetensors file."""
 
 import base64
-import hashlib
 import io
 import math
 import re
@@ -15,7 +14,7 @@ from doppler_engine.artifacts.adapters.adapter import LowRank, Target, paired, r
 from doppler_engine.artifacts.digests import file_digest
 from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.manifest import inside_name
-from doppler_engine.artifacts.rdrr.blake import variant_blake3
+from doppler_engine.artifacts.rdrr.blake import hex_digest
 from doppler_engine.artifacts.safetensors import read_arrays
 from doppler_engine.artifacts.tensor import STORAGE, widen
 from doppler_engine.config.schema import find_faults
@@ -100,9 +99,7 @@ def _inline_tensors(manifest: dict[str, Any]) -> list[tuple[str, Floats]]:
     tensors = [(entry["name"], _inline(entry)) for entry in manifest["tensors"]]
     if "checksum" in manifest:
         joined = b"".join(values.astype("<f4").tobytes() for _, values in tensors)
-        is_variant = _algorithm(manifest) == "blake3"
-        digest = variant_blake3(io.BytesIO(joined)) if is_variant else hashlib.sha256(joined).hexdigest()
-        _refuse_other_checksum("its inline data", digest, manifest)
+        _refuse_other_checksum("its inline data", hex_digest(io.BytesIO(joined), _algorithm(manifest)), manifest)
     return tensors
 
 

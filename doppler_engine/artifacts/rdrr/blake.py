@@ -3,11 +3,14 @@
 An array's columns are independent chunks or tree nodes, and all of them are compressed at once.
 """
 
+import hashlib
+from io import BufferedReader, BytesIO
 from typing import BinaryIO
 
 import numpy as np
 
 from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.artifacts.manifest import Algorithm
 
 _IV = np.array(
     [0x6A09E667, 0xBB67AE85, 0x3C6EF372, 0xA54FF53A, 0x510E527F, 0x9B05688C, 0x1F83D9AB, 0x5BE0CD19], np.uint32
@@ -18,6 +21,10 @@ _CHUNK_START, _CHUNK_END, _PARENT, _ROOT = 1, 2, 4, 8
 _BLOCK = 64
 _CHUNK = 1024
 _CHUNKS_AT_ONCE = 8192
+
+
+def hex_digest(file: BufferedReader | BytesIO, algorithm: Algorithm) -> str:
+    return variant_blake3(file) if algorithm == "blake3" else hashlib.file_digest(file, algorithm).hexdigest()
 
 
 def variant_blake3(file: BinaryIO) -> str:

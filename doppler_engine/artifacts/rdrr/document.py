@@ -19,7 +19,7 @@ from doppler_engine.artifacts.manifest import (
     TensorEntry,
     inside_name,
 )
-from doppler_engine.artifacts.rdrr.blake import variant_blake3
+from doppler_engine.artifacts.rdrr.blake import hex_digest
 from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError
@@ -81,7 +81,7 @@ def layout_hash(name: str, group: Json, tensors: Json, algorithm: Algorithm) -> 
         ],
     }
     data = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
-    return variant_blake3(io.BytesIO(data)) if algorithm == "blake3" else hashlib.sha256(data).hexdigest()
+    return hex_digest(io.BytesIO(data), algorithm)
 
 
 def _refuse_malformed(content: Json, schema: str, path: Path) -> None:

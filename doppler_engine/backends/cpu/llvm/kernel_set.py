@@ -122,10 +122,8 @@ class LlvmKernelSet(KernelSet[Panels]):
         heads, head_dim = op.cache.heads, op.cache.head_dim
         formats = tuple((store.tier.keys, store.tier.values) for store in stores)
         shape = AttentionShape(head_dim, op.out.width // (heads * head_dim), formats, bool(op.cap), bool(op.sinks))
-        decode, prefill = (
-            compile_kernel(decode_attention, shape),
-            compile_kernel(prefill_attention, shape, tile_lanes()),
-        )
+        decode = compile_kernel(decode_attention, shape)
+        prefill = compile_kernel(prefill_attention, shape, tile_lanes())
         settings: list[Argument] = [op.scale, *([op.cap] if op.cap else []), *([op.sinks.whole()] if op.sinks else [])]
 
         def compute(frame: Frame) -> Floats:

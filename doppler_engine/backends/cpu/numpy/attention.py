@@ -136,10 +136,8 @@ class PagedAttention:
         places = np.repeat(np.arange(tile), group)[:, None]
         tiers = []
         for store in self._stores:
-            wanted, reach = (
-                store.tier.visible(first, first + count - 1),
-                store.tier.visible(origin, origin + padded.shape[1] - 1),
-            )
+            wanted = store.tier.visible(first, first + count - 1)
+            reach = store.tier.visible(origin, origin + padded.shape[1] - 1)
             tiers.append((store.tier, reach.start, self._read_span(store, page_tables, wanted, reach)))
 
         def work(job: tuple[int, slice]) -> None:
@@ -148,9 +146,7 @@ class PagedAttention:
             for tier, oldest, stored in tiers:
                 if seen := tier.visible(start, start + tile - 1):
                     both = stored[:, head, seen.start - oldest : seen.stop - oldest]
-                    scores.append(
-                        _masked(self._scores(tiles[head, index], both[_KEYS]), tier, start + places, seen, tile)
-                    )
+                    scores.append(_masked(self._scores(tiles[head, index], both[_KEYS]), tier, start + places, seen))
                     values.append(both[_VALUES])
             sinks = None if self._sinks is None else np.tile(self._sinks[head], (1, tile, 1))
             tiles[head, index] = _softmax(_joined(scores, 2), sinks) @ _joined(values, 1)
@@ -169,9 +165,9 @@ def _joined(parts: list[Floats], axis: int) -> Floats:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
-def _masked(scores: Floats, tier: Tier, positions: Ints, seen: range, tile: int) -> Floats:
+def _masked(scores: Floats, tier: Tier, positions: Ints, seen: range) -> Floats:
     """Only a tile's worth of keys at either end can be too young or too old for one of its queries."""
-    keys = np.arange(seen.start, seen.stop)
+    keys, tile = np.arange(seen.start, seen.stop), _QUERY_TILE
     np.copyto(scores[..., -tile:], -np.inf, where=keys[-tile:] > positions - tier.youngest)
     if tier.window:
         np.copyto(scores[..., :tile], -np.inf, where=keys[:tile] <= positions - tier.window)

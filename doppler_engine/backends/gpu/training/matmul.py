@@ -48,7 +48,7 @@ _TILE = 16
 _TOKENS = 0  # in place of a size: as many as the batch has
 
 
-class _MatrixView(NamedTuple):
+class _Strided(NamedTuple):
     """A matrix somewhere in a buffer, counted in floats."""
 
     buffer: BufferSpec
@@ -57,27 +57,21 @@ class _MatrixView(NamedTuple):
     strides: tuple[int, int]
 
     @property
-    def transposed(self) -> "_MatrixView":
+    def transposed(self) -> "_Strided":
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
 
-def _columns(context: TrainingContext, value: Value, part: slice = slice(None)) -> _MatrixView:
+def _columns(context: TrainingContext, value: Value, part: slice = slice(None)) -> _Strided:
     start, stop, _ = part.indices(value.width)
-    return _MatrixView(context.buffer(value), start, (_TOKENS, stop - start), (padded(value.width), 1))
+    return _Strided(context.buffer(value), start, (_TOKENS, stop - start), (padded(value.width), 1))
 
 
-def _block(context: TrainingContext, slot: Slot, block: Block) -> _MatrixView:
-    return _MatrixView(context.slots[slot], block.start, (block.rows, block.columns), (block.columns, 1))
+def _block(context: TrainingContext, slot: Slot, block: Block) -> _Strided:
+    return _Strided(context.slots[slot], block.start, (block.rows, block.columns), (block.columns, 1))
 
 
 def _small_matmul(
-    context: TrainingContext,
-    label: str,
-    out: _MatrixView,
-    left: _MatrixView,
-    right: _MatrixView,
-    scale: float,
-    adds: bool,
+    context: TrainingContext, label: str, out: _Strided, left: _Strided, right: _Strided, scale: float, adds: bool
 ) -> Dispatch:
     """Shapes go in a buffer, so that one shader serves them all."""
     sizes = (*out.shape, left.shape[1])
