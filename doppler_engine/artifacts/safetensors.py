@@ -6,9 +6,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from doppler_engine.arrays import Floats
-from doppler_engine.artifacts.file_tensor import open_tensor
 from doppler_engine.artifacts.manifest import FileSpan, Manifest, TensorEntry, add_tensors, inside_name
-from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint
+from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint, open_tensor
 from doppler_engine.errors import InputError
 
 _SINGLE = "model.safetensors"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import doppler_engine as de
 from doppler_engine.artifacts import hub
-from doppler_engine.artifacts.q4_k import encode_q4_k
+from doppler_engine.artifacts.quantize import encode_q4_k
 from doppler_engine.artifacts.rdrr import blake
 from doppler_engine.cli.main import main
 from doppler_engine.config.tree import get_at, leaves, set_at

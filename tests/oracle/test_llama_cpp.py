@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
+from doppler_engine.artifacts.gguf.checkpoint import GgufVocabulary
 from doppler_engine.artifacts.gguf.header import Metadata, read_header
-from doppler_engine.artifacts.gguf.vocabulary import GgufVocabulary
 from doppler_engine.artifacts.manifest import role_of
 from doppler_engine.artifacts.quantize import encode
 from doppler_engine.artifacts.tensor import widen

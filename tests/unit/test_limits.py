@@ -12,7 +12,7 @@ from doppler_engine import limits
 from doppler_engine.config.load import revalidate
 from doppler_engine.config.sweep import load_sweep
 from doppler_engine.engine.records import PROMPT_RECORD
-from doppler_engine.text import json_schema
+from doppler_engine.text import json_form
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.forms import InvalidOutputError, RegexForm
 from doppler_engine.text.json_form import JsonForm
@@ -133,17 +133,17 @@ def test_records_and_schemas_have_64_levels():
     assert PROMPT_RECORD.checked({"prompt": "a", "metadata": nested(63)})
     with pytest.raises(de.InputError, match="64 levels"):
         PROMPT_RECORD.checked({"prompt": "a", "metadata": nested(64)})
-    assert json_schema.schema_faults(nested(64)) == []
-    assert "64 levels" in json_schema.schema_faults(nested(65))[0]
-    assert "1,048,576 characters" in json_schema.schema_faults({"title": "x" * 2**20})[0]
+    assert json_form.schema_faults(nested(64)) == []
+    assert "64 levels" in json_form.schema_faults(nested(65))[0]
+    assert "1,048,576 characters" in json_form.schema_faults({"title": "x" * 2**20})[0]
 
 
 def test_placing_a_fault_compiles_a_schema_only_a_few_times_over(monkeypatch):
-    compiled, compile_ = [], json_schema._compiler_error
-    monkeypatch.setattr(json_schema, "_compiler_error", lambda part: compiled.append(part) or compile_(part))
+    compiled, compile_ = [], json_form._compiler_error
+    monkeypatch.setattr(json_form, "_compiler_error", lambda part: compiled.append(part) or compile_(part))
     definitions = {f"d{n}": {"type": "string"} for n in range(200)} | {"bad": {"pattern": "(?=a)b"}}
     schema = {"$defs": definitions, "items": {"$ref": "#/$defs/bad"}}
-    assert json_schema.schema_faults(schema)[0].startswith("#/$defs/bad: ")
+    assert json_form.schema_faults(schema)[0].startswith("#/$defs/bad: ")
     assert len(json.dumps(compiled)) < 3 * len(json.dumps(schema))
 
 

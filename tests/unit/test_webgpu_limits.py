@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.gpu import shaders
-from doppler_engine.backends.gpu.training.lower import lower
-from doppler_engine.backends.gpu.training.matmul import TrainingContext
+from doppler_engine.backends.gpu.training.lower import TrainingContext, lower
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.gpu.wgpu.traced_queue import nanoseconds
 from doppler_engine.bundled import KERNELS

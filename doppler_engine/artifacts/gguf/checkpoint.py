@@ -1,6 +1,8 @@
-"""A GGUF file, or the parts of a split one."""
+"""A GGUF file, or the parts of a split one, presented as Transformers' config, tokenizer and weight files."""
 
 import re
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,14 +11,19 @@ from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.gguf.header import Header, Metadata, read_header
 from doppler_engine.artifacts.gguf.settings import GgufArchitecture, find_architecture, transformers_settings
 from doppler_engine.artifacts.gguf.tensors import transformers_tensors
-from doppler_engine.artifacts.gguf.vocabulary import GgufVocabulary
 from doppler_engine.artifacts.manifest import ListedFile, Manifest, TensorEntry, add_tensors
 from doppler_engine.artifacts.rdrr.document import Document
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.errors import InputError
+from doppler_engine.text import definitions
+from doppler_engine.text.definitions import Piece, PieceKind
 
 _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf")
+_SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# Where a SentencePiece vocabulary has these, unless the file says otherwise.
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_CURE = "give its tokenizer.json in model.tokenizer"
 
 
 class GgufCheckpoint(StoredCheckpoint):
@@ -82,3 +89,68 @@ class GgufCheckpoint(StoredCheckpoint):
     @cached_property
     def _tokenizer(self) -> str | None:
         return GgufVocabulary(self._metadata).definition()
+
+
+class GgufVocabulary:
+    def __init__(self, metadata: Metadata) -> None:
+        self._whole_definition = metadata.optional("tokenizer.huggingface.json", str)
+        self._own = metadata.below("tokenizer.ggml")
+        self._tokens = self._own.items("tokens", str, None) if self._own.raw("tokens") else []
+
+    def definition(self) -> str | None:
+        """The text of a tokenizer.json."""
+        own, model = self._own, self._own.optional("model", str)
+        if self._whole_definition or not self._tokens:
+            return self._whole_definition
+        if model not in ("gpt2", "llama"):
+            raise InputError(f"{own.origin}: tokenizer.ggml.model {model!r} is not supported; {_CURE}")
+        for step in ("lowercase", "strip_accents", *(("nfc",) if model == "llama" else ())):
+            if own.optional(f"normalizer.{step}", bool):
+                raise InputError(f"{own.origin}: tokenizer.ggml.normalizer.{step} is not supported; {_CURE}")
+        if model == "llama":
+            prefix = own.optional("add_space_prefix", bool) is not False
+            return definitions.sentencepiece(self._pieces(), prefix, *self._marks(adds_start=True))
+        if (name := own.optional("pre", str)) not in (known := definitions.splitters()):
+            raise InputError(f"{own.origin}: tokenizer.ggml.pre {name!r} is not one of {', '.join(known)}; {_CURE}")
+        splitter, merges = known[name], own.items("merges", str, None)
+        if own.optional("normalizer.nfc", bool):
+            splitter = replace(splitter, composes=True)
+        return definitions.byte_level(self._pieces(), merges, splitter, *self._marks(splitter.adds_start))
+
+    def special_tokens(self) -> dict[str, Any]:
+        ids = {ours: self._token_id(key) for ours, key in _SPECIAL.items()}
+        return {name: self._tokens[token] for name, token in ids.items() if token is not None}
+
+    def stop_ids(self, stop_tokens: Collection[str]) -> list[int]:
+        """GGUF keeps one of generation_config.json's tokens. The architecture names the others."""
+        stated = {self._token_id(key) for key in ("eos", "eot", "eom")}
+        named = {self._tokens.index(token) for token in stop_tokens if token in self._tokens}
+        return sorted(token for token in stated | named if token is not None)
+
+    def _pieces(self) -> list[Piece]:
+        own, count = self._own, len(self._tokens)
+        # GGUF allows that, but a chat template's special tokens would then be cut into pieces.
+        if own.raw("token_type") is None:
+            raise InputError(f"{own.origin}: without tokenizer.ggml.token_type, no token is known as special; {_CURE}")
+        kinds = own.items("token_type", int, count)
+        if not set(kinds) <= set(PieceKind):
+            raise own.fault("token_type", f"a list of numbers from 1 to {len(PieceKind)}")
+        scores = [0.0] * count if own.raw("scores") is None else own.items("scores", float, count)
+        return list(map(Piece, self._tokens, map(PieceKind, kinds), scores))
+
+    def _marks(self, adds_start: bool) -> tuple[int | None, int | None]:
+        """The tokens that go before and after a raw text."""
+        stated = self._own.optional("add_bos_token", bool)
+        start = self._token_id("bos") if (adds_start if stated is None else stated) else None
+        return start, self._token_id("eos") if self._own.optional("add_eos_token", bool) else None
+
+    def _token_id(self, name: str) -> int | None:
+        token = self._own.optional(key := f"{name}_token_id", int)
+        if token is None and self._own.optional("model", str) == "llama":
+            token = _SENTENCEPIECE_IDS.get(name)
+        # Converters write -1, or its unsigned twin, for a token that the model does not have.
+        if token is None or token in (-1, 2**32 - 1) or not self._tokens:
+            return None
+        if not 0 <= token < len(self._tokens):
+            raise self._own.fault(key, f"one of the {len(self._tokens):,} tokens")
+        return token

@@ -10,11 +10,9 @@ from doppler_engine.artifacts.tensor import STORAGE
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.llvm import rowwise
-from doppler_engine.backends.cpu.llvm.attention import AttentionShape
-from doppler_engine.backends.cpu.llvm.decode_attention import decode_attention
+from doppler_engine.backends.cpu.llvm.attention import AttentionShape, decode_attention, prefill_attention
 from doppler_engine.backends.cpu.llvm.jit import compile_kernel, compiler, tile_lanes
 from doppler_engine.backends.cpu.llvm.matmul import Panels, held_format
-from doppler_engine.backends.cpu.llvm.prefill_attention import prefill_attention
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
 from doppler_engine.config.sections import CompiledKernelsConfig

@@ -1,26 +1,27 @@
-"""Interprets a training graph. BLAS runs on one thread and sees the same bands of a matrix, however many we use."""
+"""Interprets a training graph in NumPy. BLAS sees the same bands of a matrix whatever the number of threads."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
-from doppler_engine.arrays import Floats, ceil_div
+from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.artifacts.tensor import row_ranges
+from doppler_engine.backends.capacity import first_visible
 from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.kernel_set import Values, weight_stacks
 from doppler_engine.backends.cpu.numpy.kernel_set import NumpyKernelSet
 from doppler_engine.backends.cpu.numpy.matmul import Matrix, bands
-from doppler_engine.backends.cpu.rowwise import Turns
-from doppler_engine.backends.cpu.training import ops as training_rowwise
-from doppler_engine.backends.cpu.training.ops import attend, attend_gradient
+from doppler_engine.backends.cpu.rowwise import Turns, soft_cap
 from doppler_engine.backends.host_memory import memory_errors
 from doppler_engine.backends.interface import DeviceInfo, Memory, Trainer
 from doppler_engine.backends.training import CLIP_EPS, SLOTS, AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.graph import ops
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.gradients import TrainingGraph
-from doppler_engine.graph.parts import Stack, Value, stacked_bias
+from doppler_engine.graph.parts import Activation, Norm, SoftCap, Stack, Value, stacked_bias
+from doppler_engine.graph.training_ops import AttentionParams, Heads, RopeParams
 
 
 class _Frame(Values):
@@ -100,12 +101,12 @@ class CpuTrainer(Trainer):
             case training.LoraMatMul():
                 return self._project(op, frame)
             case training.Rope():
-                return training_rowwise.turn(frame[op.x], op.turning, frame.turns)
+                return turn(frame[op.x], op.turning, frame.turns)
             case training.SelfAttention():
                 return self._by_examples(op, frame, partial(attend, op.attention, block))
             case training.CrossEntropy():
                 targets = batch.targets[frame.chunk]
-                frame.losses[frame.chunk], slopes = training_rowwise.cross_entropy(frame[op.logits], targets)
+                frame.losses[frame.chunk], slopes = cross_entropy(frame[op.logits], targets)
                 return slopes
             case training.Zeros():
                 return frame.zeros(op.out)
@@ -117,18 +118,16 @@ class CpuTrainer(Trainer):
             case training.MatMulGradient():
                 return self._project_gradient(op, frame)
             case training.NormGradient():
-                return training_rowwise.norm_gradient(frame[op.dy], frame[op.x], op.norm)
+                return norm_gradient(frame[op.dy], frame[op.x], op.norm)
             case training.RopeGradient():
-                return training_rowwise.turn_gradient(frame[op.dy], frame[op.x], op.turning, frame.turns)
+                return turn_gradient(frame[op.dy], frame[op.x], op.turning, frame.turns)
             case training.AttentionGradient():
                 return self._by_examples(op, frame, partial(attend_gradient, op.attention, block))
             case training.GateGradient():
-                gradient = training_rowwise.gate_gradient
-                return self._kernels.by_tokens(
-                    op, lambda dy, x: gradient(dy, x, op.function), frame[op.dy], frame[op.x]
-                )
+                gradient = partial(gate_gradient, function=op.function)
+                return self._kernels.by_tokens(op, gradient, frame[op.dy], frame[op.x])
             case training.SoftCapGradient():
-                return training_rowwise.softcap_gradient(frame[op.dy], frame[op.y], op.function)
+                return softcap_gradient(frame[op.dy], frame[op.y], op.function)
         raise NotImplementedError(type(op).__name__)
 
     def _by_examples(self, op: ops.Op, frame: _Frame, compute: Callable[..., None]) -> Floats:
@@ -174,3 +173,101 @@ class CpuTrainer(Trainer):
         if op.lora and op.dlow:
             dx += frame[op.dlow] @ op.lora.a.within(self._slots["parameters"])
         return dx
+
+
+def norm_gradient(dy: Floats, x: Floats, norm: Norm) -> Floats:
+    inverse = 1 / np.sqrt((x * x).mean(axis=-1, keepdims=True) + norm.eps)
+    gained = dy * norm.gains()
+    return np.asarray((gained - x * ((gained * x).mean(axis=-1, keepdims=True) * inverse * inverse)) * inverse)
+
+
+def _normed_heads(x: Floats, heads: Heads) -> list[Floats]:
+    """Views of the queries and the keys, as [token, head, element]."""
+    return np.split(x.reshape(len(x), -1, heads.width), [heads.queries, -heads.keys], axis=1)[:2]
+
+
+def _rotate(x: Floats, turning: RopeParams, turns: Turns, backwards: bool) -> None:
+    heads = x.reshape(len(x), -1, turning.heads.width)[:, : -turning.heads.keys]
+    heads[...] = turns.turned(heads, turning.rotation, slice(None), backwards=backwards)
+
+
+def turn(x: Floats, turning: RopeParams, turns: Turns) -> Floats:
+    out = x.copy()
+    for norm, part in zip(turning.norms or (), _normed_heads(out, turning.heads), strict=False):
+        part[...] = rowwise.normalizer(norm)(part)
+    _rotate(out, turning, turns, backwards=False)
+    return out
+
+
+def turn_gradient(dy: Floats, x: Floats, turning: RopeParams, turns: Turns) -> Floats:
+    _rotate(out := dy.copy(), turning, turns, backwards=True)
+    parts = zip(turning.norms or (), _normed_heads(out, turning.heads), _normed_heads(x, turning.heads), strict=False)
+    for norm, part, before in parts:
+        part[...] = norm_gradient(part, before, norm)
+    return out
+
+
+def gate_gradient(dy: Floats, x: Floats, function: Activation) -> Floats:
+    gate, up = np.split(x, 2, axis=1)
+    return np.hstack([dy * up * rowwise.activation_slope(gate, function), dy * rowwise.activate(gate, function)])
+
+
+def softcap_gradient(dy: Floats, y: Floats, function: SoftCap) -> Floats:
+    return np.asarray(dy * (function.scale * (1 - (y / function.cap) ** 2 if function.cap else 1)))
+
+
+def cross_entropy(logits: Floats, targets: Ints) -> tuple[Floats, Floats]:
+    """The losses, and the gradient of their sum."""
+    wanted = np.arange(len(logits)), targets
+    shares = logits - logits.max(axis=1, keepdims=True)
+    gaps = shares[wanted]
+    sums = np.exp(shares, out=shares).sum(axis=1)
+    shares /= sums[:, None]
+    shares[wanted] -= 1
+    return np.log(sums) - gaps, shares
+
+
+def attend(attention: AttentionParams, block: int, x: Floats, out: Floats) -> None:
+    queries, keys, values = _parts(x, attention.heads)
+    for own, seen, weights, _ in _blocks(queries, keys, attention, block):
+        _grouped(out, attention.heads)[:, :, own] = weights @ values[:, :, seen]
+
+
+def attend_gradient(attention: AttentionParams, block: int, dy: Floats, x: Floats, y: Floats, out: Floats) -> None:
+    """`out` starts as zeros."""
+    heads = attention.heads
+    (queries, keys, values), (d_queries, d_keys, d_values) = _parts(x, heads), _parts(out, heads)
+    mean_slopes = _grouped(dy * y, heads).sum(axis=-1, keepdims=True)
+    dy = _grouped(dy, heads)
+    for own, seen, weights, scores in _blocks(queries, keys, attention, block):
+        slopes = weights * (dy[:, :, own] @ values[:, :, seen].mT - mean_slopes[:, :, own]) * attention.scale
+        if attention.cap:
+            slopes *= 1 - (scores / attention.cap) ** 2
+        d_queries[:, :, own] = slopes @ keys[:, :, seen]
+        d_keys[:, :, seen] += (slopes.mT @ queries[:, :, own]).sum(axis=1, keepdims=True)
+        d_values[:, :, seen] += (weights.mT @ dy[:, :, own]).sum(axis=1, keepdims=True)
+
+
+def _grouped(rows: Floats, heads: Heads) -> Floats:
+    """A view as [key head, head of its group, token, element]."""
+    return rows.reshape(len(rows), heads.keys, -1, heads.width).transpose(1, 2, 0, 3)
+
+
+def _parts(x: Floats, heads: Heads) -> list[Floats]:
+    edges = [heads.queries * heads.width, (heads.queries + heads.keys) * heads.width]
+    return [_grouped(part, heads) for part in np.split(x, edges, axis=1)]
+
+
+def _blocks(
+    queries: Floats, keys: Floats, attention: AttentionParams, block: int
+) -> Iterator[tuple[slice, slice, Floats, Floats]]:
+    """Each block's queries, the keys that they see, the softmax's weights, and the scores."""
+    for start, stop in row_ranges(0, queries.shape[2], block):
+        own, seen = slice(start, stop), slice(first_visible(start, attention.window), stop)
+        scores = (queries[:, :, own] * attention.scale) @ keys[:, :, seen].mT
+        if attention.cap:
+            scores = soft_cap(scores, attention.cap)
+        ages = np.arange(start, stop)[:, None] - np.arange(seen.start, stop)
+        weights = np.where((ages >= 0) & (ages < (attention.window or stop)), scores, -np.inf)
+        weights = np.exp(weights - weights.max(axis=-1, keepdims=True))
+        yield own, seen, weights / weights.sum(axis=-1, keepdims=True), scores

@@ -1,4 +1,4 @@
-"""The kernels of each op."""
+"""Lowering a graph's ops to dispatches. Matrix multiplication and attention have modules of their own."""
 
 import math
 from collections.abc import Sequence
@@ -6,14 +6,19 @@ from collections.abc import Sequence
 import numpy as np
 
 from doppler_engine.arrays import ceil_div
-from doppler_engine.backends.gpu.dispatch import Dispatch
-from doppler_engine.backends.gpu.lowering import attention, experts, rowwise
-from doppler_engine.backends.gpu.lowering.context import Dispatches, StepContext, constants, given, need_quads
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, padded
+from doppler_engine.backends.gpu.lowering import attention
+from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, StepContext, constants, given, need_quads
 from doppler_engine.backends.gpu.lowering.matmul import matmul
+from doppler_engine.backends.gpu.packing import PackedMatrix
 from doppler_engine.backends.gpu.readout import GpuReadout
+from doppler_engine.backends.step import LAST_DRAWN
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.passes import Fused
+
+# The threads of a recurrent op are independent, so small workgroups spread them over more of the chip.
+_SCAN_THREADS = 32
 
 
 def lower(context: StepContext, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
@@ -24,13 +29,13 @@ def lower(context: StepContext, readout: GpuReadout, adaptations: Sequence[Adapt
 def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> Dispatches:
     match op := fused.main:
         case ops.Embed():
-            return rowwise.embed(context, op, fused, readout.last_drawn)
+            return embed(context, op, fused, readout.last_drawn)
         case ops.Normalize():
-            return rowwise.normalize(context, op, fused)
+            return normalize(context, op, fused)
         case ops.SelectOutputs():
-            return rowwise.select_outputs(context, op)
+            return select_outputs(context, op)
         case ops.Observe():
-            return rowwise.observe(context, op)
+            return observe(context, op)
         case ops.MatMul():
             return matmul(context, op, fused, adaptations)
         case ops.RopeAndCache():
@@ -38,9 +43,9 @@ def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations:
         case ops.Attention():
             return attention.attend(context, op)
         case ops.TopKRouter():
-            return experts.topk_router(context, op)
+            return topk_router(context, op)
         case ops.MixExperts():
-            return experts.mix(context, op, fused)
+            return mix_experts(context, op, fused)
         case ops.Convolve():
             return convolve(context, op)
         case ops.DeltaScan():
@@ -50,17 +55,13 @@ def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations:
     raise NotImplementedError(f"{type(op).__name__} runs only as part of the op before it")
 
 
-# Their threads work alone, so small workgroups spread them over more of the chip.
-_THREADS = 32
-
-
 def convolve(context: StepContext, op: ops.Convolve) -> Dispatches:
     channels, _, taps = op.taps.shape
     bias = op.bias.whole() if op.bias else np.zeros(channels, np.float32)
     operands = context.values(x=op.x, out=op.out) | constants(op, "taps", np.vstack([op.taps.whole()[:, 0].T, bias]))
-    operands |= given(history=context.state(op.state), threads=_THREADS, channels=channels, tap_count=taps)
+    operands |= given(history=context.state(op.state), threads=_SCAN_THREADS, channels=channels, tap_count=taps)
     gates = (op.before.start, op.after.start) if op.before and op.after else None
-    groups = ceil_div(channels, _THREADS)
+    groups = ceil_div(channels, _SCAN_THREADS)
     yield context.dispatch(op.out.name, "convolve", operands | given(gates=gates), lambda shape: shape.spans * groups)
 
 
@@ -69,9 +70,9 @@ def delta_scan(context: StepContext, op: ops.DeltaScan) -> Dispatches:
     need_quads(key_dim)
     operands = context.values(x=op.x, controls=op.strengths, out=op.out) | given(steps_start=op.steps.start)
     operands |= constants(op, "rates", np.stack([np.exp(op.log_rates.whole()), op.step_bias.whole()], axis=1))
-    operands |= given(memory=context.state(op.state), threads=_THREADS, eps=ops.UNIT_LENGTH_EPS)
+    operands |= given(memory=context.state(op.state), threads=_SCAN_THREADS, eps=ops.UNIT_LENGTH_EPS)
     operands |= given(heads=heads, key_heads=op.key_heads, key_dim=key_dim, value_dim=value_dim)
-    groups, size = ceil_div(heads * value_dim, _THREADS), math.prod(op.state.shape)
+    groups, size = ceil_div(heads * value_dim, _SCAN_THREADS), math.prod(op.state.shape)
     yield context.dispatch(
         op.out.name,
         "delta_scan",
@@ -87,3 +88,51 @@ def gated_head_norm(context: StepContext, op: ops.GatedHeadNorm) -> Dispatches:
     heads = op.x.width // head_dim
     operands |= given(heads=heads, head_dim=head_dim, eps=op.norm.eps)
     yield context.dispatch(op.out.name, "gated_head_norm", operands, lambda shape: shape.tokens * heads)
+
+
+def embed(context: Context, op: ops.Embed, fused: Fused, last_drawn: BufferSpec | None) -> Dispatches:
+    """Training draws no tokens, and has no `last_drawn`."""
+    mark = LAST_DRAWN if last_drawn and not op.by_position else None
+    operands = context.values(out=fused.out) | context.addition(fused.after)
+    operands |= given(last_drawn=last_drawn, last_drawn_mark=mark, scale=op.scale, by_position=op.by_position)
+    for segment in PackedMatrix(((op.table,),), None).segments(context.max_binding_bytes):
+        yield context.dispatch(fused.out.name, "embed", operands | given(**vars(segment)), lambda shape: shape.tokens)
+
+
+def normalize(context: Context, op: ops.Normalize, fused: Fused) -> Dispatches:
+    operands = context.values(x=op.x, out=fused.out) | context.addition(fused.after)
+    operands |= constants(op, "gain", op.norm.gains())
+    operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
+    if op.norm.bias:
+        operands |= constants(op, "bias", op.norm.bias.whole())
+    yield context.dispatch(fused.out.name, "normalize", operands, lambda shape: shape.rows(op.x.axis))
+
+
+def select_outputs(context: Context, op: ops.SelectOutputs) -> Dispatches:
+    operands = context.values(x=op.x, out=op.out) | given(columns=op.x.width)
+    yield context.dispatch(op.out.name, "select_outputs", operands, lambda shape: shape.outputs)
+
+
+def observe(context: StepContext, op: ops.Observe) -> Dispatches:
+    operands = context.values(x=op.x) | given(axis=op.x.axis)
+    if isinstance(op, ops.Record):
+        row, column = np.divmod(op.elements, op.x.width)
+        if op.x in context.column_orders:
+            column = np.argsort(context.column_orders[op.x])[column]
+        operands |= context.readback(op, *(row * padded(op.x.width) + column).tolist())
+        kernel, operands = "record", operands | given(depth=op.x.depth, count=len(op.elements))
+    else:
+        kernel, operands = "check_finite", operands | context.readback(op) | given(columns=op.x.width)
+    yield context.dispatch(op.out.name, kernel, operands, lambda shape: shape.rows(op.x.axis))
+
+
+def topk_router(context: StepContext, op: ops.TopKRouter) -> Dispatches:
+    operands = context.values(logits=op.logits, out=op.out) | context.readback(op)
+    operands |= given(experts=op.logits.width, chosen=op.out.width // 2, normalize=op.normalize)
+    yield context.dispatch(op.out.name, "topk_router", operands, lambda shape: shape.tokens)
+
+
+def mix_experts(context: StepContext, op: ops.MixExperts, fused: Fused) -> Dispatches:
+    operands = context.values(x=op.x, choices=op.choices, out=fused.out) | context.addition(fused.after)
+    operands |= given(columns=op.x.width, chosen=op.x.depth)
+    yield context.dispatch(fused.out.name, "mix_experts", operands, lambda shape: shape.tokens)

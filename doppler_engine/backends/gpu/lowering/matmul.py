@@ -1,25 +1,27 @@
-"""Matrix products, dense or over experts, with the norm before them and the epilogue after."""
+"""Lowering matrix multiplications, dense or over experts, with a fused norm, LoRA update and epilogue."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from doppler_engine.arrays import ceil_div
-from doppler_engine.backends.gpu.dispatch import CHUNK, Dispatch, StepShape
+from doppler_engine.arrays import ceil_div, round_up
+from doppler_engine.backends.gpu.dispatch import CHUNK, BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.lowering.attention import rotation_operands
 from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, Operands, StepContext, constants, given
-from doppler_engine.backends.gpu.lowering.experts import group_tokens, most_tiles
-from doppler_engine.backends.gpu.lowering.lora import LoraUpdate
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
 from doppler_engine.config.rules import MatrixFacts, counts_by_rule, first_match
 from doppler_engine.config.sections import RowRuleConfig, TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
-from doppler_engine.graph.parts import stacked_bias
+from doppler_engine.graph.parts import Value, stacked_bias
 from doppler_engine.graph.passes import Fused
 
 Rule = RowRuleConfig | TiledRuleConfig
+_RANK_BLOCK = 16
 
 
 def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
@@ -41,7 +43,7 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
         operands |= constants(op, "vectors", np.concatenate(vectors), fused.before)
     if fused.before:
         operands |= given(eps=fused.before.norm.eps)
-    if update := LoraUpdate.of(context, op, matrix, adaptations):
+    if update := _LoraUpdate.of(context, op, matrix, adaptations):
         yield update.shrink(operands)
     operands |= update.operands if update else given(update_parts=None)
 
@@ -54,7 +56,7 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
         elif rule.tokens == 1:
             form |= given(tiling="chosen") | context.values(choices=op.choices)
         else:
-            grouping, groups = group_tokens(context, op, op.choices, rule.tokens, counts)
+            grouping, groups = _group_tokens(context, op, op.choices, rule.tokens, counts)
             yield grouping
             form |= given(tiling="grouped") | groups
         for segment in matrix.segments(context.max_binding_bytes):
@@ -112,7 +114,7 @@ def _dispatch(
     def workgroups(shape: StepShape) -> int:
         if (tokens := shape.rows(axis)) not in counts:
             return 0
-        tiles = most_tiles(op, tokens, rule.tokens) if op.choices else ceil_div(tokens, rule.tokens)
+        tiles = _most_tiles(op, tokens, rule.tokens) if op.choices else ceil_div(tokens, rule.tokens)
         return tiles * ceil_div(segment.rows, rule.rows)
 
     dispatch = context.dispatch(
@@ -123,3 +125,89 @@ def _dispatch(
         lambda shape: 2.0 * shape.rows(axis) * depth * segment.rows * segment.columns,
     )
     return replace(dispatch, weight_share=depth / len(op.stacks))
+
+
+def _most_tiles(op: ops.MatMul, tokens: int, tile_tokens: int) -> int:
+    """However the tokens choose, each expert leaves at most one tile part empty."""
+    members = tokens * op.out.depth
+    return min(members, members // tile_tokens + len(op.stacks))
+
+
+def _group_tokens(
+    context: StepContext, op: ops.MatMul, choices: Value, tile_tokens: int, counts: frozenset[int]
+) -> tuple[Dispatch, Operands]:
+    """The dispatch that sorts a step's choices into tiles of one expert each, and what a product reads them with."""
+    members = context.layout.bounds.rows * op.out.depth
+    size = 4 + 12 * members + 4 * members  # follows kernels/fragments/groups.wgsl
+    groups = given(
+        groups=working_buffer(f"{context.token_class} expert groups", size, "lower scheduler.prefill_chunk"),
+        experts=len(op.stacks),
+        chosen=op.out.depth,
+        tile_tokens=tile_tokens,
+    )
+    label = f"{op.out.name} groups at {min(counts)} to {max(counts)} tokens"
+    operands = groups | context.values(choices=choices)
+    return context.dispatch(label, "group_by_expert", operands, lambda shape: int(shape.tokens in counts)), groups
+
+
+class _LoraUpdate:
+    @classmethod
+    def of(
+        cls, context: StepContext, op: ops.MatMul, matrix: PackedMatrix, adaptations: Sequence[Adaptation]
+    ) -> Self | None:
+        """None if no adapter touches the product."""
+        ranks = {
+            each: round_up(max(each.rank(part.site) for part in op.stacks[0]), _RANK_BLOCK) for each in adaptations
+        }
+        return cls(context, op, matrix, ranks) if any(ranks.values()) else None
+
+    def __init__(
+        self, context: StepContext, op: ops.MatMul, matrix: PackedMatrix, ranks: dict[Adaptation, int]
+    ) -> None:
+        self._context, self._op, self._matrix, self._ranks = context, op, matrix, ranks
+        self._parts = op.stacks[0]
+        self._lows = len(self._parts) * max(ranks.values())  # of one token
+        self._low_floats = self._lows * max(map(context.capacity.tokens, context.capacity.token_classes))
+        floats_per_rank = len(self._parts) * padded(matrix.columns) + matrix.rows
+        sizes = (rank * floats_per_rank for rank in ranks.values())
+        *self._starts, floats = accumulate(sizes, initial=4 * len(ranks) + self._low_floats)
+        advice = "use fewer adapters at once, or lower scheduler.prefill_chunk"
+        buffer = BufferSpec((op, "updates"), "adapters", 4 * floats, f"{op.out.name} adapters", advice, self._content)
+        is_alternating = len(self._parts) == 2 and matrix.order()[1] == self._parts[0].outputs
+        part_starts = tuple(accumulate((part.outputs for part in self._parts[:-1]), initial=0))
+        self.operands = given(updates=buffer, update_parts=part_starts, parts_alternate=bool(is_alternating))
+        self.operands |= given(only_entry=tuple(self._entries()[0].tolist()) if len(ranks) == 1 else None)
+
+    def _entries(self) -> NDArray[Any]:
+        places = zip(self._ranks.values(), self._starts, strict=True)
+        return np.array([(rank, start, 4 * len(self._ranks), self._lows) for rank, start in places], np.uint32) // 4
+
+    def shrink(self, product: Operands) -> Dispatch:
+        """It reads what the product reads."""
+        names = ("has_norm", "has_bias")
+        operands = Operands({name: product.parameters[name] for name in names}, product.buffers) | self.operands
+        return self._context.dispatch(
+            f"{self._op.out.name} adapters",
+            "shrink",
+            operands | given(columns=self._matrix.columns),
+            lambda shape: shape.tokens * self._lows // 4,
+            lambda shape: 2.0 * shape.tokens * self._lows * self._matrix.columns,
+        )
+
+    def _content(self) -> Iterator[NDArray[Any]]:
+        yield self._entries()
+        yield np.zeros(self._low_floats, np.float32)
+        for adaptation, rank in self._ranks.items():
+            if rank:
+                yield from self._matrices(adaptation, rank)
+
+    def _matrices(self, adaptation: Adaptation, rank: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        columns, first = self._matrix.columns, 0
+        all_a = np.zeros((len(self._parts), rank, padded(columns)), np.float32)
+        all_b = np.zeros((self._matrix.rows, rank), np.float32)
+        for index, part in enumerate(self._parts):
+            if matrices := adaptation.matrices(part.site):
+                a, b = matrices
+                all_a[index, : len(a), :columns], all_b[first : first + len(b), : len(a)] = a, b
+            first += part.outputs
+        return all_a, all_b[self._matrix.order()]

@@ -8,8 +8,7 @@ from doppler_engine.arrays import Floats, ceil_div
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, working_buffer
 from doppler_engine.backends.gpu.lowering.context import given
 from doppler_engine.backends.gpu.programs import Gpu, Programs
-from doppler_engine.backends.gpu.training.lower import lower
-from doppler_engine.backends.gpu.training.matmul import TrainingContext
+from doppler_engine.backends.gpu.training.lower import TrainingContext, lower
 from doppler_engine.backends.interface import Trainer
 from doppler_engine.backends.training import CLIP_EPS, AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.graph.gradients import TrainingGraph
