@@ -1,4 +1,4 @@
-// Notes in the readback whether a token's row has a NaN or an infinity. A workgroup takes one token.
+// Writes to the readback whether a token's row has a NaN or an infinity. A workgroup takes one token.
 {% set threads = 128 %}
 {% include "fragments/observed.wgsl" %}
 {% include "fragments/workgroup_sum.wgsl" %}

@@ -1,4 +1,4 @@
-// The gated delta rule, token by token. A channel is one column of one head's memory. Each thread finds the
+// The gated delta rule, token by token. A channel is one column of one head's state. Each thread finds the
 // lengths of the query and key for itself, so none waits for another.
 {% include "fragments/scan.wgsl" %}
 {% set quads = key_dim // 4 %}

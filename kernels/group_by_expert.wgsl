@@ -1,5 +1,5 @@
-// Sorts a step's choices by expert, in one workgroup. The order within an expert is left to chance:
-// a product computes each member alone, so no result depends on it.
+// Sorts a step's choices by expert, in one workgroup. The order within an expert is arbitrary:
+// a matmul computes each member alone, so no result depends on it.
 {% set threads = 256 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/choices.wgsl" %}

@@ -1,4 +1,4 @@
-// The weighted sum of what a token's experts gave, in the order of their rank. A workgroup takes one token.
+// The weighted sum of a token's expert outputs, in the order of their rank. A workgroup takes one token.
 {% set threads = 128 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/chunk.wgsl" %}

@@ -1,4 +1,4 @@
-// Norms query and key heads before they are turned, and stores keys and values. A workgroup takes one head of a token.
+// Applies the head norms and RoPE to queries and keys, and writes the KV cache. A workgroup takes one head of a token.
 {% set threads = 32 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/head_norm.wgsl" %}
@@ -6,7 +6,7 @@
 
 const ALL_HEADS = {{ heads + 2 * kv_heads }}u;
 
-// Those of the queries, then those of the keys.
+// The gains of the query norm, then those of the key norm.
 {{ binding() }} var<storage, read> gains: array<f32>;
 
 fn elements_of(pair: u32) -> vec2<u32> {

@@ -1,5 +1,5 @@
-// Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, and keeps a
-// running softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block of which a token
+// Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, and keeps an
+// online softmax over blocks of keys that start at multiples of BLOCK_KEYS. A block of which a token
 // sees nothing changes none of its bits, as long as the values are finite, so its place in a tile does not matter.
 // With two tiers, it goes through the blocks of the cold one and then through those of the hot one.
 //

@@ -1,4 +1,4 @@
-// The product for generated tokens, which is bound by reading the weights. A workgroup takes a few rows and
+// Matrix multiplication for decoding, which is bound by reading the weights. A workgroup takes a few rows and
 // a few tokens. Lane i sums chunks i, i + LANES, ..., and the lanes' sums meet in a balanced tree of
 // neighbours. That order is the same for every tile, unrolling, variant and subgroup size.
 {% include "fragments/matmul.wgsl" %}

@@ -1,5 +1,5 @@
-// A x, the first half of an adapter's update. A workgroup takes one token and four rows of its adapter's A.
-// Where the product has a norm, only the gains are applied here: the product scales the whole sum.
+// LoRA's down-projection, A x. A workgroup takes one token and four rows of its adapter's A.
+// Where the matmul has a fused norm, only the gains are applied here: the matmul scales the whole sum.
 {% set threads = 256 %}
 {% set updates_access = "read_write" %}
 {% include "fragments/common.wgsl" %}

@@ -1,4 +1,4 @@
-// The product for prompt tokens, which is bound by arithmetic. A workgroup takes a tile of tokens and rows,
+// Matrix multiplication for prefill, which is bound by arithmetic. A workgroup takes a tile of tokens and rows,
 // and stages a few columns of both in workgroup memory. One thread adds all of an output's terms, column by
 // column, so no tile size changes a bit.
 {% include "fragments/matmul.wgsl" %}

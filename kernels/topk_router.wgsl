@@ -1,4 +1,4 @@
-// Chooses a token's experts and weighs them. A workgroup takes one token, and a thread finds one expert's rank.
+// The top-k router: a token's experts and their weights. A workgroup takes one token, and a thread ranks one expert.
 {% set threads = [(experts + 31) // 32 * 32, 256] | min %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/readback.wgsl" %}

@@ -1,4 +1,4 @@
-"""Where a model's settings, tokenizer and tensors come from. Whatever the format, they are as in Transformers."""
+"""The interface of a checkpoint. Every format presents its config, tokenizer and tensors as Transformers does."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -11,7 +11,7 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Checkpoint(ABC):
-    """Small files are at hand once it is open. Weights are fetched only when a tensor is asked for."""
+    """A model's files. Small ones are available once it is open; weights are fetched on first use."""
 
     def __init__(self, source: str, commit: str | None) -> None:
         self.source = source
@@ -24,7 +24,7 @@ class Checkpoint(ABC):
         self.files_read.clear()
 
     def file(self, name: str) -> Path | None:
-        """A small file that is not text, or None if the checkpoint has no such file."""
+        """The path of a small binary file, or None if the checkpoint has no such file."""
         return None
 
     @abstractmethod
@@ -37,7 +37,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def tensor_names(self) -> set[str]:
-        """The tensors that are stored, each of which a model must account for."""
+        """The names of the stored tensors. A model must use or explicitly ignore each one."""
 
     @abstractmethod
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...

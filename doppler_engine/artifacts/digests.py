@@ -1,4 +1,4 @@
-"""Digests of files, remembered for as long as a file stays as it is, and checking files against stated digests."""
+"""Hashing files, caching the digests until a file changes, and verifying files against a manifest."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ _SETTLED_SECONDS = 2
 
 
 def stamp(path: Path) -> FileStamp:
-    """Changes whenever the file does. Empty if there is no file."""
+    """A file's inode, size and times, which change whenever it does. Empty if there is no file."""
     try:
         status = path.stat()
     except OSError:
@@ -49,7 +49,7 @@ def file_digest(path: Path, algorithm: Algorithm) -> str:
 
 
 class Digests:
-    """Hashes a file once, and leaves a note in the user's cache for later processes. `afresh` reads no such note."""
+    """A cache of digests, which later processes share through notes on disk. `afresh` ignores those notes."""
 
     def __init__(self, *, afresh: bool) -> None:
         self._afresh = afresh
@@ -93,7 +93,7 @@ ALGORITHM_NAMES = {"sha256": "SHA-256", "blake3": "non-standard BLAKE3"}
 
 
 class Finding(NamedTuple):
-    """`digest` is that of the file as it is, if it can be read."""
+    """The result of verifying one file. `digest` is the actual one, or None if the file cannot be read."""
 
     file: ListedFile
     digest: str | None

@@ -1,4 +1,4 @@
-"""The files of conf/families and conf/gguf, each merged with the one that it extends."""
+"""Reading the YAML files of conf/families and conf/gguf, which inherit through `extends`."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -11,7 +11,7 @@ from doppler_engine.errors import InputError, did_you_mean
 
 @cache
 def read_extended(path: Path) -> dict[str, Any]:
-    """Lists are appended, `architecture` is merged field by field, and in other mappings an entry replaces one."""
+    """A file merged with its parent: lists are appended, `architecture` merges deeply, and other mappings by key."""
     own = read_yaml(path)
     if "extends" not in own:
         return own
@@ -29,7 +29,7 @@ def read_extended(path: Path) -> dict[str, Any]:
 
 
 def _by_field(inherited: Any, own: Any, where: str) -> Any:
-    """A mapping with a `name` is one of several kinds, each with its own fields, so it is replaced whole."""
+    """A deep merge. A mapping with a `name` is a tagged union, so it is replaced whole."""
     if not (isinstance(inherited, dict) and isinstance(own, dict)) or "name" in inherited:
         return own
     for key in own:
@@ -38,6 +38,6 @@ def _by_field(inherited: Any, own: Any, where: str) -> Any:
 
 
 def _refuse_new(key: str, known: Mapping[str, Any], where: str) -> None:
-    """Nothing would read it, and the model would run without what it asks for."""
+    """Refuses a key that the parent lacks. Nothing would read it, so it would be silently ignored."""
     if key not in known:
         raise InputError(f"{where}{key} is not in _common.yaml{did_you_mean(key, known)}")

@@ -23,7 +23,7 @@ class Folder:
         return (self.path / name).is_file()
 
     def file(self, name: str) -> Path:
-        """The path of a file that is there, and is not merely a stand-in for itself."""
+        """The path of a file, which must exist and must not be a Git LFS pointer."""
         path = self.path / name
         try:
             if not path.is_file():
@@ -36,7 +36,7 @@ class Folder:
         return path
 
     def listing(self, name: str) -> ListedFile:
-        """What is stated of a file that no manifest lists. The hub's cache names a large file after its SHA-256."""
+        """The entry of a file that no manifest lists. The hub's cache names a large file after its SHA-256."""
         blob = self._blob(name)
         return ListedFile(name, None, "sha256", blob if blob and re.fullmatch("[0-9a-f]{64}", blob) else None)
 
@@ -54,7 +54,7 @@ class Folder:
 
 
 class HubFolder(Folder):
-    """`below` is a folder in the repository, or empty for its top. `first` are the files to fetch at once."""
+    """A hub repository, or its subfolder `below`. The files in `first` are fetched at once, and others on demand."""
 
     def __init__(self, source: str, repository: str, below: str, revision: str, first: Sequence[str]) -> None:
         self._repository = repository

@@ -67,7 +67,7 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
 
 
 def _in_doubt(repository: str, snapshot: Path, names: Sequence[str]) -> list[str]:
-    """Another program may have cached only some files. These are neither here nor known not to exist."""
+    """The files that are neither cached nor known not to exist. Another program may have cached only some."""
     cached, commit = snapshot.parents[1], snapshot.name
     absent = [name for name in names if not (snapshot / name).is_file()]
     try:

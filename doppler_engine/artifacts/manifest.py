@@ -1,4 +1,4 @@
-"""What every stored source comes down to: its files, the digests stated for them, and where each tensor lies."""
+"""A checkpoint's files, digests and tensor locations in any format, and what a tensor's name says of its role."""
 
 import re
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from doppler_engine.errors import InputError
 
 Kind = Literal["safetensors", "gguf", "rdrr"]
 Algorithm = Literal["sha256", "blake3"]
-# Blocks run along each row, along each column, or through all the values without a break.
+# Quantisation blocks run along each row, along each column, or through the flattened tensor.
 Layout = Literal["row", "col", "flat"]
 
 
 class ListedFile(NamedTuple):
-    """A size or digest that nothing states is None."""
+    """A file, with its expected size and digest where those are known."""
 
     name: str
     size: int | None
@@ -29,7 +29,7 @@ class FileSpan(NamedTuple):
 
 
 class TensorEntry(NamedTuple):
-    """`dtype` is GGML's name for it, and `shape` has the outermost axis first."""
+    """Where and how a tensor is stored. `dtype` is GGML's name, and `shape` has the outermost axis first."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -54,7 +54,7 @@ class Manifest:
 
 
 def inside_name(name: str, named_by: object) -> str:
-    """`name`, if on every system it is that of a file below the folder."""
+    """Returns `name`, refusing a path that could leave the folder on any operating system."""
     if PureWindowsPath(name).drive or {"\\", "\0"} & set(name) or {"", ".", ".."} & set(name.split("/")):
         raise InputError(f"{named_by} names {name!r}, which is outside the checkpoint's folder")
     return name
@@ -93,6 +93,6 @@ def group_of(name: str) -> str:
 
 
 def is_transposed(name: str, model_type: str) -> bool:
-    """Whether it is stored as [input, output]."""
+    """Whether a weight matrix is stored as [input, output]."""
     patterns = {"gpt2": r"\.c_(attn|proj|fc)\.weight$", "gpt_oss": r"\.experts\.\w+_proj$"}
     return model_type in patterns and bool(re.search(patterns[model_type], name))

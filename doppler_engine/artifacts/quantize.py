@@ -27,7 +27,7 @@ _SMALL = 1024
 # Few enough values to stay in a core's cache, and enough for NumPy to leave the GIL alone most of the time.
 _JOB_VALUES = 1 << 18
 _MAX_THREADS = 8
-# A block's f16 unit overflows not far above this.
+# A block's f16 scale overflows not far above this.
 _LARGEST = 1e6
 _POOL_ROWS = 16
 
@@ -36,7 +36,7 @@ _GROUP = 32
 _GROUPS = 8
 _TOP_CODE = 15
 _TOP_FACTOR = 63
-# A group's range is laid on each of these stretches of codes in turn. Those past 0 or 15 clip an extreme value.
+# The code ranges onto which a group's values are tried. Those past 0 or 15 clip an extreme value.
 _TRIALS = ((0.0, 15.0), (-0.45, 15.0), (0.0, 15.45), (-0.45, 15.45))
 
 
@@ -82,7 +82,7 @@ class QuantizedCheckpoint(Checkpoint):
         return transposed(self._encoded(transposed(tensor), role))
 
     def _encoded(self, tensor: Tensor, role: Role) -> Tensor:
-        # An error in these two goes straight into the logits.
+        # Quantisation error in these two goes straight into the logits.
         format: Format = "q8_0" if role in ("embedding", "lm_head") else self._format
         if tensor.format in BLOCKS:
             if bits_per_value(tensor.format) <= bits_per_value(format):
@@ -112,7 +112,7 @@ class _Encoded(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class _Pooled(_Encoded):
-    """Random weights, for a benchmark: a few rows are encoded, and every row takes each block from one of those."""
+    """Random weights for benchmarks. Only a few rows are quantised, and the others reuse their blocks."""
 
     @cached_property
     def _pool(self) -> NDArray[np.uint8]:
@@ -146,7 +146,7 @@ def _encoded_rows(tensor: _Encoded, start: int, stop: int) -> NDArray[np.uint8]:
 
 
 def encode(values: Floats, format: Format) -> NDArray[np.uint8]:
-    """As `stored_shape` has it. A block's bytes depend on nothing but its values."""
+    """Quantises to blocks, in the shape that `stored_shape` gives. A block's bytes depend only on its values."""
     rows, block = values.reshape(-1, values.shape[-1]), BLOCKS[format]
     encoded = np.empty(stored_shape(format, rows.shape), STORAGE[format])
     padding = round_up(rows.shape[1], block.values) - rows.shape[1]
@@ -194,7 +194,7 @@ def encode_q4_k(values: Floats) -> NDArray[np.uint8]:
 
 
 def _fit(x: Floats) -> tuple[Floats, Floats]:
-    """For each trial's codes, the least-squares step and depth. Each group keeps its best."""
+    """Each group's step and depth: the best of the trials' least-squares fits."""
     # A depth cannot be negative, so code 0 never stands above zero.
     low = np.minimum(x.min(axis=0), 0)
     extent, total = x.max(axis=0) - low, x.sum(axis=0)
@@ -221,7 +221,7 @@ def _codes(x: Floats, steps: Floats, depths: Floats) -> Floats:
 
 
 def _shared_unit(amounts: Floats) -> tuple[NDArray[np.float16], Floats]:
-    """A block's eight amounts as 6-bit multiples of one f16."""
+    """A block's eight steps or depths, as one f16 unit and 6-bit multiples of it."""
     amounts = amounts.reshape(-1, _GROUPS)
     exact = amounts.max(axis=1, keepdims=True) / _TOP_FACTOR
     units = exact.astype("<f2")
@@ -231,6 +231,6 @@ def _shared_unit(amounts: Floats) -> tuple[NDArray[np.float16], Floats]:
 
 
 def _ratio(above: Floats | np.float32, below: Floats) -> Floats:
-    """Zero where `below` is too small to divide by, as in a group of equal values."""
+    """A division that gives zero where `below` is too small, as in a group of equal values."""
     shape = np.broadcast_shapes(above.shape, below.shape)
     return np.divide(above, below, out=np.zeros(shape, np.float32), where=below > np.finfo(np.float32).tiny)

@@ -72,7 +72,7 @@ class RandomCheckpoint(Checkpoint):
 
 
 def random_matrix(rows: int, columns: int) -> Tensor:
-    """Of no model. A product with it keeps its input's magnitude."""
+    """A random weight matrix, scaled so that multiplying by it keeps the input's magnitude."""
     uniform = np.random.PCG64(0).random_raw(2 * _POOL) / 2.0**63 - 1
     return _RandomTensor("random", (rows, columns), "bf16", _as_bf16(uniform * math.sqrt(3 / columns)))
 

@@ -1,4 +1,4 @@
-"""Checkpoints in Transformers' own layout. The library checks each file, and we read its header for the offsets."""
+"""Safetensors checkpoints. The library validates each file, and we read its header for the offsets."""
 
 import json
 from pathlib import Path
@@ -39,7 +39,7 @@ class SafetensorsCheckpoint(StoredCheckpoint):
 
 
 def read_arrays(path: Path) -> dict[str, Floats]:
-    """All of a small file, as copies that outlive it."""
+    """Every tensor of a small file, copied into memory."""
     entries = _read_header(path, path.name)
     if odd := [name for name, entry in entries.items() if not entry.shape or not entry.size or entry.dtype == "U8"]:
         raise InputError(f"{path}: {odd[0]} is not an array of floats")

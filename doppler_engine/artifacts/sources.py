@@ -1,4 +1,4 @@
-"""From the `model` section to a checkpoint."""
+"""Opening the checkpoint that the `model` section names, in any format."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ _PICKLES = (".bin", ".ckpt", ".pkl", ".pt", ".pth")
 
 
 def checkpoint_key(model: ModelConfig, seed: int) -> tuple[object, ...]:
-    """Equal for configs that have the same weights."""
+    """A cache key, equal for configs that have the same weights."""
     return model.source, model.revision, model.quantize, model.verify, seed if model.source.startswith(PREFIX) else None
 
 
@@ -59,7 +59,7 @@ def locate(model: ModelConfig) -> tuple[Folder, str | None]:
 
 
 def stored_manifest(folder: Folder, file: str | None) -> Document | None:
-    """A manifest beside a GGUF file may be that of another model."""
+    """The manifest.json that covers the source, if any. One beside a GGUF file may belong to another model."""
     stored = read_document(folder)
     return stored if stored and file in (None, *(listed.name for listed in stored.manifest.weights)) else None
 
@@ -82,7 +82,7 @@ def open_stored(folder: Folder, file: str | None, digests: Digests | None) -> St
 
 
 def _on_hub(model: ModelConfig) -> tuple[Folder, str | None]:
-    """The id may go on with a folder or a GGUF file in the repository."""
+    """Locates a hub id, which may continue with a folder or a GGUF file in the repository."""
     if model.revision is None:
         raise refuse("model.revision", f"{model.source} is not a folder, and a hub id needs a revision or `auto`")
     parts = model.source.rstrip("/").split("/")

@@ -43,7 +43,7 @@ OLDER_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_t
 
 
 class StoredCheckpoint(Checkpoint):
-    """`stored` is the manifest.json that covers it, if any. Without `digests`, no digest is checked."""
+    """A checkpoint in files. `stored` is its manifest.json, if any. Without `digests`, nothing is verified."""
 
     def __init__(self, folder: Folder, stored: Document | None, digests: Digests | None) -> None:
         super().__init__(folder.source, folder.commit)
@@ -59,7 +59,7 @@ class StoredCheckpoint(Checkpoint):
         """Fetch the weights and read their headers."""
 
     def _arranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The stored tensors as Transformers has them."""
+        """The stored tensors under Transformers' names and in its layout."""
         return join_mxfp4(tensors)
 
     @cached_property
@@ -78,7 +78,7 @@ class StoredCheckpoint(Checkpoint):
         return self._listed.get(name) or self.folder.listing(name)
 
     def unlisted(self, files: Sequence[ListedFile]) -> list[str]:
-        """A fault for each file that has appeared beside a manifest which listed all that there were."""
+        """A fault for each file that is missing from a manifest which claims to be complete."""
         names = [file.name for file in files if file.name not in self._listed]
         is_complete = self.stored and self.stored.is_sealed
         return [f"{self.folder.path / name} is not in the {MANIFEST} beside it" for name in names if is_complete]
@@ -118,7 +118,7 @@ class StoredCheckpoint(Checkpoint):
         return tensor
 
     def stored_tensors(self) -> dict[str, Tensor]:
-        """Under their names in the files, and not yet verified."""
+        """The tensors under their names in the files, not yet verified."""
         return {name: open_tensor(name, entry, self.folder.path) for name, entry in self.manifest.tensors.items()}
 
     @cached_property
@@ -172,7 +172,7 @@ class _FileTensor(Tensor):
         parts = []
         for file, offset, size in self.spans:
             if (first := max(start, 0)) < (last := min(stop, size)):
-                # A map of its own leaves the process's memory when the caller drops the piece.
+                # With a map for each read, the memory is released as soon as the caller drops the piece.
                 parts.append(np.asarray(np.memmap(self.folder / file, np.uint8, "r", offset + first, last - first)))
             start, stop = start - size, stop - size
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint8), *parts])
@@ -184,7 +184,7 @@ class _FileTensor(Tensor):
 
 @dataclass(frozen=True, eq=False)
 class _Decoded(_FileTensor):
-    """Blocks that no backend can keep. They are padded after every `run` values."""
+    """A quantised tensor that no backend supports, decoded to f32. It is padded after every `run` values."""
 
     dtype: str
     block: BlockFormat
@@ -200,7 +200,7 @@ class _Decoded(_FileTensor):
 
 
 def open_tensor(name: str, entry: TensorEntry, folder: Path) -> Tensor:
-    """The caller has checked that the spans lie within their files."""
+    """The tensor of a manifest's entry. The caller must have checked that its spans lie within their files."""
     where = f"{folder / entry.spans[0].file}: {name}"
     format = cast(Format, entry.dtype.lower())
     is_plain = format in STORAGE and format not in BLOCKS

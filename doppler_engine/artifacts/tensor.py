@@ -1,4 +1,4 @@
-"""A stored tensor and its formats. It is read a few rows at a time, so no whole copy of the weights is ever needed."""
+"""Weight formats, and the `Tensor` interface. Tensors are read a few rows at a time, never copied whole."""
 
 import math
 from abc import ABC, abstractmethod
@@ -50,14 +50,14 @@ def bits_per_value(format: Format) -> float:
 
 
 def stored_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """With blocks, the last axis counts bytes, and each row is padded to whole blocks."""
+    """The shape of the stored array. If quantised, its last axis counts bytes and is padded to whole blocks."""
     if block := BLOCKS.get(format):
         return *shape[:-1], ceil_div(shape[-1], block.values) * block.size
     return shape
 
 
 def widen(stored: NDArray[Any], format: Format) -> Floats:
-    """The values, with those of any padding."""
+    """Converts or dequantises to float32, including any padding."""
     if format == "bf16":
         return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
     if format in BLOCKS:
@@ -85,7 +85,7 @@ class Tensor(ABC):
         """Entries `start` to `stop` of the first axis, as stored: see `stored_shape`."""
 
     def stored_at(self, rows: Ints) -> NDArray[Any]:
-        """It reads all that lies between them, so they should be close together."""
+        """The given rows, as stored. It reads all rows between them too, so they should be close together."""
         first = int(rows.min())
         return np.asarray(self.stored(first, int(rows.max()) + 1)[rows - first])
 
@@ -93,7 +93,7 @@ class Tensor(ABC):
         return np.ascontiguousarray(widen(self.stored(start, stop), self.format)[..., : self.shape[-1]])
 
     def read_as(self, format: Format, start: int, stop: int) -> NDArray[Any]:
-        """`format` is its own, or f32."""
+        """A range of rows in `format`, which must be the tensor's own or f32."""
         return self.stored(start, stop) if format == self.format else self.widened(start, stop)
 
     def whole(self) -> Floats:

@@ -1,4 +1,4 @@
-"""Whether a load fits the host. Linux grants memory that it lacks, and later kills the process without a word."""
+"""Checking that a load fits in host memory. Linux overcommits, and would later kill the process without a message."""
 
 import math
 import mmap
@@ -30,7 +30,7 @@ def memory_errors(purpose: str) -> Iterator[None]:
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """Takes memory only where it is written. `np.zeros` clears, and so takes, whatever the allocator reuses."""
+    """Zeros that take memory only where they are written. `np.zeros` touches any memory that the allocator reuses."""
     try:
         pages = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
     except OSError as error:
@@ -39,14 +39,14 @@ def untouched_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
 
 
 def refuse_excess(needs: Mapping[str, int], cure: str) -> None:
-    """`needs` has the bytes that are yet to be allocated, by what they are for."""
+    """Refuses allocations that exceed the free memory. `needs` has their sizes in bytes, by purpose."""
     if (needed := sum(needs.values())) > (free := free_bytes()):
         parts = ", ".join(f"{size:,} for {purpose}" for purpose, size in needs.items() if size)
         raise RunError(f"this needs {needed:,} bytes of memory ({parts}), but only {free:,} are free; {cure}")
 
 
 def free_bytes() -> int:
-    """Swap counts: a run that is merely slow is not refused."""
+    """The free memory, including swap: a run that is merely slow is not refused."""
     with warnings.catch_warnings(action="ignore"):  # of paging counters that some containers lack
         memory, swap = psutil.virtual_memory(), psutil.swap_memory()
     if sys.platform != "linux":  # other systems enlarge their swap as it fills
@@ -55,7 +55,7 @@ def free_bytes() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
-    """A container or a cluster's job has limits of its own, at any level above the process."""
+    """The memory left under each cgroup above the process, such as a container's or a cluster job's."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.is_file() else ():
         _, controller, name = line.split(":", 2)
         if controller not in _LIMITS:

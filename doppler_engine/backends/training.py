@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from doppler_engine.arrays import Ints
 from doppler_engine.graph.gradients import Phase
 
-# Each has a float for every parameter. `means` and `squares` are AdamW's running means of the gradient.
+# The optimiser's arrays, with a float for every parameter. `means` and `squares` are AdamW's two moments.
 Slot = Literal["parameters", "gradients", "means", "squares"]
 SLOTS: tuple[Slot, ...] = ("parameters", "gradients", "means", "squares")
 # As in PyTorch, this is added to the norm that clipping divides by.
@@ -21,7 +21,7 @@ class TrainingCapacity(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples end to end, each from position 0."""
+    """Packed training examples, each starting at position 0."""
 
     token_ids: Ints
     positions: Ints
@@ -30,7 +30,7 @@ class Batch:
     targets: Ints  # those next tokens
 
     def phases(self, learns: bool, chunk: int) -> Iterator[tuple[Phase, slice]]:
-        """In the order in which they run, each with the outputs that it works on."""
+        """The phases in running order, each with its chunk of the outputs."""
         yield "forward", slice(0)
         for first in range(0, len(self.outputs), chunk):
             yield "loss", slice(first, first + chunk)
@@ -41,7 +41,7 @@ class Batch:
 
 
 class AdamStep(NamedTuple):
-    """With g the gradient times `gradient_scale`, clipped to `max_norm`:
+    """One AdamW update. The gradient is multiplied by `gradient_scale` and clipped to `max_norm`; then:
 
     parameters = kept * parameters - step_size * means / (sqrt(squares) * root_scale + eps)
     """

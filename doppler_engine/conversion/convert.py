@@ -91,7 +91,7 @@ def _pieces(tensors: Mapping[str, Tensor], total: int, progress: Progress) -> It
 
 
 def _small_files(model: ModelConfig, source: Checkpoint) -> dict[str, bytes]:
-    """Those that the source has are copied. Those that it only stands for, as GGUF does, are written out."""
+    """The config and tokenizer files: copied if the source has them, and generated if it embeds them, as GGUF does."""
     files, given = {}, given_files(model)
     for name in (*SETTINGS_FILES, *TOKENIZER_FILES, *OLDER_TOKENIZER_FILES):
         if model.tokenizer and name in _VOCABULARIES and name not in given:

@@ -1,4 +1,4 @@
-"""`doppler manifest` records the digests of a checkpoint's files, and `doppler verify` checks them."""
+"""`doppler manifest`, which records the digests of a checkpoint's files, and `doppler verify`, which checks them."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`doppler keygen` and `doppler sign`"""
+"""`doppler keygen` and `doppler sign`: key pairs, and signed hot-swap manifests."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from doppler_engine.textfile import read_json_object
 
 
 def make_keys(name: Path) -> tuple[Path, Path]:
-    """The files of the private key, which only its owner can read, and of the public one."""
+    """Writes a key pair. Returns the private key's file, which only its owner can read, and the public key's."""
     private, public = (name.with_name(f"{name.name}.{kind}.jwk") for kind in ("private", "public"))
     if taken := [path for path in (private, public) if path.exists()]:
         raise InputError(f"{taken[0]} exists, and a key is never overwritten")

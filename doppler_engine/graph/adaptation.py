@@ -1,4 +1,4 @@
-"""What adapters add to a graph's projections."""
+"""Combining LoRA adapters, and matching their matrices to a graph's projections."""
 
 import hashlib
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Adaptation:
         return sum(len(update.a) for update, _, _ in self._updates(site))
 
     def matrices(self, site: Site | None) -> tuple[Floats, Floats] | None:
-        """A and B, with every scale in B. Several adapters lie side by side along the rank."""
+        """A site's LoRA A and B, with the scales folded into B. Several adapters are concatenated along the rank."""
         if not site or not (updates := self._updates(site)):
             return None
         a = np.concatenate([update.a for update, _, _ in updates])
@@ -39,7 +39,7 @@ class Adaptation:
         return a, np.concatenate(b, axis=1)
 
     def _updates(self, site: Site | None) -> list[tuple[LowRank, float, int]]:
-        """Each with its adapter's scale, and the number of projections that its B spans."""
+        """A site's updates, each with its adapter's scale and the number of fused projections that its B spans."""
         return [
             (adapter.updates[target], scale, parts)
             for adapter, scale in self.parts
@@ -53,7 +53,7 @@ def _targets(site: Site) -> list[tuple[Target, int]]:
 
 
 def refuse_misfit(adapter: LoraAdapter, graph: Graph) -> None:
-    """Every one of its tensors must have a place in the model."""
+    """Refuses an adapter unless each of its matrices fits a projection of the model."""
     shapes = {
         target: (parts * projection.outputs, projection.weight.shape[1])
         for site, projection in graph.sites.items()

@@ -1,4 +1,4 @@
-"""From the graph that generates to the programs that train: no cache, an adapter, and reverse-mode gradients."""
+"""Turns an inference graph into a training graph: no KV cache, a LoRA adapter, and reverse-mode gradients."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class TrainingGraph:
 
 
 def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
-    """Of the forward pass, only each layer's input is kept. The backward pass computes the rest again."""
+    """Builds the phases with activation checkpointing: only each layer's input is kept, and the rest recomputed."""
     whole = list(_for_training(graph, parameters))
     at, select = next((at, op) for at, op in enumerate(whole) if isinstance(op, ops.SelectOutputs))
     layers, head = whole[:at], whole[at:]
@@ -103,7 +103,7 @@ class _Reverse:
         return op.out
 
     def _again(self, value: Value) -> Value:
-        """Computed when first asked for, so only one layer's values are alive, and only those that a rule reads."""
+        """A forward value, recomputed on first use, so that only those which one layer's rules read are alive."""
         if value not in self._at_hand:
             op = self._makers[value]
             fields = vars(op).items()
@@ -112,7 +112,7 @@ class _Reverse:
         return self._at_hand[value]
 
     def _rule(self, op: ops.Op, dy: Value) -> Iterator[tuple[Value, Value]]:
-        """The table of gradients: each varying input of the op, with its term."""
+        """The gradient rules. Yields each varying input of the op, with its contribution to that input's gradient."""
         again, dlow = self._again, None
         if isinstance(op, ops.Add) and op.scale == 1:
             yield from ((value, dy) for value in op.inputs if value in self._varying)

@@ -1,4 +1,4 @@
-"""Where the matrices of an adapter in training lie, in one flat array of parameters."""
+"""The layout of a trainable adapter's LoRA A and B matrices in one flat array of parameters."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from doppler_engine.graph.graph import Graph
 
 
 class Block(NamedTuple):
-    """A matrix among the parameters, or among anything that has a number for each of them."""
+    """A matrix's place in the flat parameters, or in an array of the same layout, such as the gradients."""
 
     start: int
     rows: int
@@ -26,7 +26,7 @@ class Block(NamedTuple):
 
 
 class TrainedPart(NamedTuple):
-    """One projection of a stack. It gives `outputs` of the product, and reads `lows` of A x."""
+    """One adapted projection of a stack. It writes `outputs` of the matmul, and reads `lows` of A x."""
 
     module: str
     outputs: slice
@@ -36,7 +36,7 @@ class TrainedPart(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Lora:
-    """Of one product. Its parts' A matrices are stacked into one."""
+    """The trainable adapter of one matmul. Its parts' A matrices are stacked into one."""
 
     a: Block
     parts: tuple[TrainedPart, ...]
@@ -58,7 +58,7 @@ class Parameters:
 
 
 def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: float) -> Parameters:
-    """`targets` are the last parts of the modules' names."""
+    """Lays out A and B for each module whose name ends with one of `targets`, such as q_proj."""
     of_product, count = {}, 0
     for op in graph.each(ops.MatMul):
         stops = accumulate(part.outputs for part in op.stacks[0])

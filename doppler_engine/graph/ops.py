@@ -29,7 +29,7 @@ class Op:
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
-    """The row of each token, or of its position."""
+    """An embedding lookup, by token id or by position."""
 
     table: Tensor
     scale: float
@@ -44,7 +44,7 @@ class Normalize(Op):
 
 @dataclass(frozen=True, eq=False)
 class MatMul(Op):
-    """With `choices`, there is a stack for each expert, and a token meets only those chosen for it."""
+    """x @ weights.T + bias. With `choices` there is a stack for each expert, and a token uses only its chosen ones."""
 
     x: Value
     stacks: tuple[Stack, ...]
@@ -59,7 +59,7 @@ class Activate(Op):
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
-    """The activation of x's first half, times its second half."""
+    """A gated linear unit: the activation of x's first half, times its second half."""
 
     x: Value
     function: Activation | ClampedSwiGlu
@@ -81,9 +81,9 @@ class SelectOutputs(Op):
 
 @dataclass(frozen=True, eq=False)
 class RopeAndCache(Op):
-    """x begins with queries, keys and values. Each query and key head is normed and turned; `out` holds both.
+    """Applies the head norms and RoPE to the queries and keys, which `out` holds. x begins with q, k and v.
 
-    Keys and values go to the cache. A backend may reorder the elements of query and key heads alike.
+    Keys and values go to the KV cache. A backend may permute the elements of query and key heads alike.
     """
 
     x: Value
@@ -94,7 +94,7 @@ class RopeAndCache(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    """Causal grouped-query attention over the cache, which holds this step's keys already.
+    """Causal grouped-query attention over the KV cache, which holds this step's keys already.
 
     A sink is a head's score for a key without a value. The result is multiplied by sigmoid(gate).
     """
@@ -109,9 +109,9 @@ class Attention(Op):
 
 @dataclass(frozen=True, eq=False)
 class TopKRouter(Op):
-    """The ids of each token's best experts, best first and ties to the lowest id, and then their weights.
+    """The ids of each token's top-k experts, best first and ties to the lowest id, and then their weights.
 
-    The weights are a softmax over the chosen experts, or else over all. The ids also go to the readback.
+    The weights are a softmax over all experts or, with `normalize`, the chosen. The ids also go to the readback.
     """
 
     logits: Value
@@ -120,7 +120,7 @@ class TopKRouter(Op):
 
 @dataclass(frozen=True, eq=False)
 class MixExperts(Op):
-    """The weighted sum of each token's rows, in the order of their rank."""
+    """The weighted sum of each token's expert outputs, added in the order of their rank."""
 
     x: Value
     choices: Value
@@ -169,14 +169,14 @@ class GatedHeadNorm(Op):
 
 @dataclass(frozen=True, eq=False)
 class Observe(Op):
-    """Its `out` lives in the readback, a row for each token that comes back with the step. It never affects fusion."""
+    """A probe. Its `out` goes to the readback, which the host receives with the step. It never affects fusion."""
 
     x: Value
 
 
 @dataclass(frozen=True, eq=False)
 class Record(Observe):
-    """Copies some elements of each token's rows, counted as if those lay end to end."""
+    """Copies some elements of each token's rows, indexed as if those were flattened."""
 
     elements: tuple[int, ...]
 

@@ -1,4 +1,4 @@
-"""What ops are made of: values, weights with their settings, and what a sequence remembers."""
+"""The operands of ops: activations, weights with their settings, KV caches and recurrent states."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -34,7 +34,7 @@ class Columns:
 
 @dataclass(frozen=True)
 class Site:
-    """Where an adapter can attach. Of every `parts` runs of `run` outputs of its module, the projection is one."""
+    """A projection that LoRA can adapt. A fused module has `parts` of them, interleaved in runs of `run` outputs."""
 
     layer: int
     role: str
@@ -57,12 +57,12 @@ class Projection:
         return self.weight.shape[0]
 
 
-# Projections of one input, whose outputs lie side by side.
+# Projections of one input, fused into one matmul with their outputs concatenated.
 Stack = tuple[Projection, ...]
 
 
 def stacked_bias(stacks: tuple[Stack, ...]) -> Floats | None:
-    """A row for each stack."""
+    """The concatenated biases, a row for each stack, or None if there are none."""
     if not any(part.bias for part in stacks[0]):
         return None
     parts = (part for stack in stacks for part in stack)
@@ -85,7 +85,7 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class RopeTable:
-    """RoPE: `table[position, i]` is the cosine and sine that turn a head's pair i. Later elements are not turned."""
+    """`table[position, i]` is the cosine and sine that rotate a head's pair i. Later elements are not rotated."""
 
     table: Floats
     is_interleaved: bool  # pair i is elements 2i and 2i + 1, and otherwise i and i + pairs
@@ -104,7 +104,7 @@ class RopeTable:
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """One layer's keys and values. With a window, a token sees itself and the `window` - 1 before it."""
+    """One layer's KV cache. With a sliding window, a token sees itself and the `window` - 1 before it."""
 
     name: str
     heads: int
@@ -114,7 +114,7 @@ class KvCache:
 
 @dataclass(frozen=True, eq=False)
 class RecurrentState:
-    """What one recurrent op carries from a sequence's token to its next. At position 0 it is all zeros."""
+    """The state that a recurrent op carries from one token to the next. At position 0 it is all zeros."""
 
     name: str
     shape: tuple[int, ...]
@@ -129,7 +129,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class ClampedSwiGlu:
-    """g * sigmoid(alpha * g) * (up + 1), with g = min(gate, limit) and up held within the limit."""
+    """g * sigmoid(alpha * g) * (up + 1), with g = min(gate, limit) and up clamped to the limit."""
 
     name: Literal["clamped_swiglu"]
     alpha: float

@@ -9,7 +9,7 @@ from doppler_engine.graph.parts import Activation, KvCache, Norm, RopeTable, Sof
 
 @dataclass(frozen=True)
 class Heads:
-    """A row that holds a token's query heads, then its key heads, then its value heads."""
+    """The layout of a QKV row: a token's query heads, then its key heads, then its value heads."""
 
     queries: int
     keys: int
@@ -37,7 +37,7 @@ class AttentionParams:
 
 @dataclass(frozen=True, eq=False)
 class Shrink(Op):
-    """A x"""
+    """LoRA's down-projection, A x."""
 
     x: Value
     lora: Lora
@@ -45,7 +45,7 @@ class Shrink(Op):
 
 @dataclass(frozen=True, eq=False)
 class LoraMatMul(Op):
-    """The frozen product, plus B times `low` where it is adapted."""
+    """The matmul with the frozen weights, plus LoRA B times `low` where it is adapted."""
 
     x: Value
     stack: Stack
@@ -55,7 +55,7 @@ class LoraMatMul(Op):
 
 @dataclass(frozen=True, eq=False)
 class Rope(Op):
-    """Norms and turns the query and key heads. Values pass through."""
+    """Applies the head norms and RoPE to the queries and keys. Values pass through."""
 
     x: Value
     turning: RopeParams
@@ -71,7 +71,7 @@ class SelfAttention(Op):
 
 @dataclass(frozen=True, eq=False)
 class CrossEntropy(Op):
-    """Notes each output's loss. `out` is the gradient of their sum."""
+    """Records each output's loss. `out` is the gradient of their sum."""
 
     logits: Value
 

@@ -1,4 +1,4 @@
-"""The blocks of a layer: attention, the short convolution and the gated delta net; a dense FFN, and routed experts."""
+"""A layer's blocks: its mixer (attention, short convolution or gated delta net) and its FFN (dense or MoE)."""
 
 from dataclasses import replace
 from functools import cache

@@ -1,4 +1,4 @@
-"""From a checkpoint's config.json, through its family's file in conf/families, to a spec and a tensor layout."""
+"""The families of conf/families, whose formulas turn a config.json into a `ModelSpec` and a tensor layout."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase

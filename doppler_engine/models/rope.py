@@ -1,4 +1,4 @@
-"""RoPE's settings in all their spellings, and its table. Angles are float64 on the host: late positions need that."""
+"""RoPE's settings, scaling methods and table. Angles are computed in float64, which late positions need."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -39,7 +39,7 @@ class _Waves(NamedTuple):
 
 
 class _Parameters:
-    """Remembers what was read, so that a parameter which no formula uses is noticed."""
+    """RoPE's parameters. It tracks unread ones, so that a parameter which no formula uses is noticed."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.unread = {key: value for key, value in given.items() if value is not None}
@@ -61,7 +61,7 @@ def read_rope(
     context: int,
     ignored: Collection[str],
 ) -> Rope:
-    """`parameters` is config.json's object or None. It may restate `theta` and the `fraction` of a head that turns."""
+    """`parameters` is config.json's object or None. It may override `theta` and the rotated `fraction` of a head."""
     if not isinstance(parameters, dict | None):
         raise InputError(f"config.json: RoPE's settings must be an object, not {parameters!r}")
     if head_dim > _WIDEST_HEAD:
@@ -89,7 +89,7 @@ def read_rope(
 
 
 def _divisors(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
-    """A number for each pair: the form in which GGUF keeps Llama 3's scaling."""
+    """A divisor for each frequency: the form in which GGUF keeps Llama 3's scaling."""
     divisors = parameters.unread.pop("divisors", None)
     if not isinstance(divisors, list) or len(divisors) != len(plain.frequencies):
         raise InputError(f"config.json: RoPE's divisors must be a list of {len(plain.frequencies)} numbers")
@@ -134,7 +134,7 @@ def _yarn(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
 
 
 def _blend(plain: _Waves, factor: float, kept: NDArray[Any]) -> NDArray[np.float64]:
-    """Each frequency between itself, where `kept` is 1, and itself over `factor`."""
+    """Interpolates each frequency between itself, where `kept` is 1, and itself over `factor`."""
     return np.asarray(plain.frequencies * (kept + (1 - kept) / factor), np.float64)
 
 

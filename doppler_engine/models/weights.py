@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by their role in the model, with an account of which were used."""
+"""Looking up a checkpoint's tensors by their role in the model, and tracking which were used."""
 
 import logging
 from collections.abc import Mapping
@@ -70,7 +70,7 @@ class Weights:
         return next((place for place in places if self._name(place, place.weight) in self._stored), None)
 
     def _place(self, role: str) -> Place:
-        """Random weights list no tensors, and have any that is asked for."""
+        """Where a role is stored. The first place is the fallback, since random weights list no tensors."""
         return self._find(role) or self._layout.places[role][0]
 
     def _name(self, place: Place, suffix: str) -> str:
@@ -108,7 +108,7 @@ class Weights:
         return Projection(weight, self.bias(role, outputs) if bias else None, self._site(role, outputs))
 
     def _site(self, role: str, outputs: int) -> Site | None:
-        """Adapters attach neither to experts nor to the head."""
+        """Where LoRA attaches to a projection. None for experts and the head, which cannot be adapted."""
         if self._experts or "layer" not in self._fields:
             return None
         place = self._place(role)

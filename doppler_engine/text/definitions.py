@@ -1,4 +1,4 @@
-"""Writing the tokenizer.json of a vocabulary that came in another form."""
+"""Building a tokenizer.json from a vocabulary in another form: GGUF, SentencePiece, or vocab.json and merges.txt."""
 
 import json
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def splitters() -> dict[str, Splitter]:
 def byte_level(
     pieces: Sequence[Piece], merges: Sequence[str], splitter: Splitter, start: int | None, end: int | None
 ) -> str:
-    """Each merge is two pieces with a space between. `start` and `end` go around a raw text."""
+    """A byte-level BPE tokenizer. A merge is two pieces with a space between. `start` and `end` are BOS and EOS."""
     bytes_as_text = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     steps: list[dict[str, Any]] = [{"type": "Digits", "individual_digits": True}] * splitter.digits_apart
     if splitter.pattern:
@@ -71,7 +71,7 @@ def byte_level(
 
 
 def sentencepiece(pieces: Sequence[Piece], prefix: bool, start: int | None, end: int | None) -> str:
-    """With `prefix`, a space goes before each stretch of text between special tokens."""
+    """A SentencePiece BPE tokenizer. With `prefix`, a space goes before each stretch between special tokens."""
     normalizers = [{"type": "Prepend", "prepend": SPACE}] * prefix + [_replacing(" ", SPACE)]
     decoders = [_replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
@@ -94,7 +94,7 @@ def _replacing(old: str, new: str) -> dict[str, Any]:
 
 
 def _implied_merges(pieces: Sequence[Piece]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the piece of the highest score, and of equals the leftmost."""
+    """The BPE merges that the scores imply. SentencePiece merges by highest score, and among equals leftmost."""
     normal = {piece.text: piece.score for piece in pieces if piece.kind == PieceKind.NORMAL}
     merges = [
         (text[:cut], text[cut:])

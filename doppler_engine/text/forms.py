@@ -1,4 +1,4 @@
-"""The forms that an output can be held to. Each gives a grammar, and checks finished text without that grammar."""
+"""Constraints on an output's text. Each gives a grammar, and validates finished text without that grammar."""
 
 import json
 import re
@@ -20,13 +20,13 @@ class InvalidOutputError(Exception):
 
 
 class Form(ABC):
-    """Making one refuses whatever cannot be enforced. `lark` is the grammar, in llguidance's dialect."""
+    """A constraint. Its constructor refuses what cannot be enforced. `lark` is its grammar, in llguidance's dialect."""
 
     lark: str
 
     @abstractmethod
     def value_of(self, text: str) -> Any:
-        """What `text` stands for, or an InvalidOutputError."""
+        """The value that `text` parses to. Raises InvalidOutputError if it does not fit."""
 
 
 class RegexForm(Form):

@@ -1,4 +1,4 @@
-"""Which tokens may come next if the text is to keep its form. A mask has a bit for each row of the model's head."""
+"""Constrained decoding: masks of the tokens that a grammar allows next, with a bit for each row of the head."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,12 +40,12 @@ class Vocabulary:
         return np.packbits(bits, bitorder="little").view(np.uint32)
 
     def fitted(self, bitmask: bytes) -> Words:
-        """From a mask over the tokenizer, which may be narrower or wider than the head."""
+        """Resizes a mask over the tokenizer's vocabulary, which may be narrower or wider than the head."""
         size = 4 * self._words
         return np.frombuffer(bitmask[:size].ljust(size, b"\0"), np.uint32) & self._real
 
 
-# It takes some tenths of a second, and the jobs of a sweep nearly always have the same one.
+# Building one takes some tenths of a second, and the jobs of a sweep nearly always have the same one.
 vocabulary_of = lru_cache(maxsize=1)(Vocabulary)
 
 
@@ -69,7 +69,7 @@ class Grammar:
 
 
 class Matcher:
-    """One output's way through a grammar. It shares no state, so llguidance's limits fall alike in any batch."""
+    """One output's position in a grammar. It shares no state, so llguidance's limits apply alike in any batch."""
 
     def __init__(self, grammar: Grammar) -> None:
         self._vocabulary = grammar.vocabulary
@@ -79,7 +79,7 @@ class Matcher:
         self._matcher.consume_token(token)
 
     def masks_along(self, tokens: list[int], mask: Words) -> list[Words]:
-        """Those that would follow each token, for as long as the tokens are allowed and the text goes on."""
+        """The mask after each of some drafted tokens, for as long as they are allowed and the text goes on."""
         fork, masks = copy(self), [mask]
         fork._matcher = self._matcher.deep_copy()
         with suppress(InvalidOutputError):
@@ -98,7 +98,7 @@ class Matcher:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def mask(self) -> Words:
-        """Stop tokens are in it only where the text is complete."""
+        """The tokens allowed next. Stop tokens are among them only where the text is complete."""
         mask = self._vocabulary.fitted(self._matcher.compute_bitmask())
         # In a state of error llguidance raises nothing, and allows the stop tokens.
         if (error := self._matcher.get_error()) and not error.startswith("NoExtension"):

@@ -80,7 +80,7 @@ def subschemas(schema: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Schem
 
 
 def schema_faults(schema: Schema) -> list[str]:
-    """Each check relies on those before it."""
+    """What is invalid or unenforceable in a schema. Each check relies on those before it."""
     return _too_large(schema) or _malformed(schema) or list(_unenforceable(schema)) or _uncompilable(schema)
 
 
@@ -143,7 +143,7 @@ def _uncompilable(schema: Schema) -> list[str]:
 
 
 def _place_of(problem: str, schema: Schema) -> KeyPath:
-    """llguidance does not say where. The place is the deepest part that, on its own, fails in the same way."""
+    """Locates an error, which llguidance does not: the deepest part that fails in the same way on its own."""
     dialect = {"$schema": schema["$schema"]} if "$schema" in schema else {}
     definitions = {keyword: schema[keyword] for keyword in _DEFINITIONS if keyword in schema}
     # A part that refers needs all definitions. Trying each such part would take quadratic time.
@@ -229,7 +229,7 @@ _TIMED_KEYWORDS = {
 
 
 def _without_dialects(schema: Schema) -> Schema:
-    """A part that names its draft would be handed to jsonschema's stock validator."""
+    """A copy without `$schema`. A part that names its draft would be handed to jsonschema's stock validator."""
     schema = deepcopy(schema)
     for _, part in list(subschemas(schema)):
         part.pop("$schema", None)

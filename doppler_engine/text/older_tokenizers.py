@@ -1,4 +1,4 @@
-"""The two forms of tokenizer from before tokenizer.json. `settings` is the checkpoint's tokenizer_config.json."""
+"""Tokenizers from tokenizer.model, or vocab.json and merges.txt. `settings` is the tokenizer_config.json."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _MAX_ADDED = 1 << 16
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """The package encodes the text between special tokens, which it would take for plain text itself."""
+    """A tokenizer.model. We split out the special tokens first, since the package would treat them as text."""
 
     def __init__(self, path: Path, settings: Settings) -> None:
         import sentencepiece  # most checkpoints do not need it
@@ -63,7 +63,7 @@ def _piece(processor: Any, token: int) -> Piece:
 
 
 def vocabulary_tokenizer(vocabulary: Path, merges: Path, settings: Settings, model_type: object) -> Tokenizer:
-    """These files do not say how a text is cut into words. The tokenizer's class does, or else the model's type."""
+    """A byte-level BPE tokenizer. The files name no pre-tokenizer, so the tokenizer's class or model type decides."""
     user = str(settings.get("tokenizer_class") or model_type).removesuffix("Fast")
     splitter = next((each for each in definitions.splitters().values() if user in each.used_by), None)
     if splitter is None or settings.get("add_prefix_space"):

@@ -1,4 +1,4 @@
-"""Regular expressions from outside. Python's own engine cannot be stopped, so `regex` runs them."""
+"""Users' regular expressions, with limits on time and size, and matching a text against expected answers."""
 
 import math
 import re
@@ -16,7 +16,7 @@ _HIDES_BRACKETS = re.compile(r"\(\?#|\(\?[a-zA-Z]*x|\[:")
 
 
 class Pattern:
-    """In the syntax of `re`."""
+    """A regular expression in the syntax of `re`. The `regex` package runs it, since `re` has no timeout."""
 
     def __init__(self, source: str) -> None:
         self._source = source
@@ -55,7 +55,7 @@ def _compiled(source: str) -> Any:
 
 
 def _written_out_length(source: str) -> int:
-    """`regex` copies what must repeat. `re` has accepted `source`, so its brackets match."""
+    """The length with counted repeats expanded, as `regex` does. `re` has accepted it, so its brackets match."""
     if _HIDES_BRACKETS.search(source):  # then any group may hold all the others
         repeats = [(group, max(1, int(count))) for group, count in re.findall(r"([)\s]?)\{([0-9]+)", source)]
         singles = sum(count for group, count in repeats if not group)

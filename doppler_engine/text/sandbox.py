@@ -42,7 +42,7 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 
 @contextmanager
 def budgeted() -> Iterator[None]:
-    """Around each rendering."""
+    """Gives one rendering its budget of time and size."""
     token = _budget.set(_Budget())
     try:
         yield
@@ -95,7 +95,7 @@ def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
 
 class _Charging(NodeTransformer):
-    """Charges what the sandbox has no hook for: a loop's turns, output, `~`, slices, and lists and their like."""
+    """Charges the budget where the sandbox has no hook: loop iterations, output, `~`, slices and containers."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node, *args, **kwargs)
@@ -119,7 +119,7 @@ def _refuse_size(size: int) -> None:
 
 
 def _size(value: Any) -> int:
-    """About its length in print, so a shared part counts at each use."""
+    """Roughly a value's printed length, so a shared part counts at each use."""
     if isinstance(value, str | bytes):
         size = len(value)
     elif isinstance(value, int):
@@ -137,12 +137,12 @@ def _size(value: Any) -> int:
 
 
 def _widest(arguments: Sequence[Any]) -> int:
-    """An indent can be a text or a number of spaces."""
+    """The largest argument's size. An indent can be a text or a number of spaces."""
     return max((each if isinstance(each, int) else _size(each) for each in arguments), default=0)
 
 
 def _foreseen_size(operation: str, subject: Any, arguments: Sequence[Any]) -> int:
-    """For the few operations whose result can dwarf their operands. The others are measured afterwards."""
+    """Predicts the size of a result that can dwarf its operands. Other results are measured afterwards."""
     if operation in ("*", "**") and isinstance(subject, int) and isinstance(arguments[0], int):
         return (subject.bit_length() * max(0, arguments[0])) ** 2 >> 10 if operation == "**" else 0
     if operation == "*":

@@ -1,4 +1,4 @@
-"""Generated tokens to text, piece by piece: no piece splits a character or gives away the start of a stop text."""
+"""Streaming output: incremental detokenization, stop texts, and the bytes of single tokens."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _MAX_CONTEXT = 8
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded in a window with those before it."""
+    """Decodes token by token, never splitting a character. A token's text depends on a window of earlier ones."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._decode = tokenizer.decode
@@ -65,7 +65,7 @@ class StopFilter:
 
 
 class Spelling:
-    """Making one takes some tenths of a second. After that it neither waits nor grows by more than the vocabulary."""
+    """The bytes of each token, even of partial characters. Building one takes some tenths of a second."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -78,7 +78,7 @@ class Spelling:
         return self._known[token]
 
     def name_of(self, token: int) -> str:
-        """Its text, or as OpenAI writes a part of a character."""
+        """A token's text or, for part of a character, OpenAI's `bytes:` notation."""
         spelt = self.bytes_of(token)
         return spelt.decode() if _is_whole(spelt) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelt)
 

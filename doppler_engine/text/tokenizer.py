@@ -1,4 +1,4 @@
-"""A tokenizer.json, on either line of the `tokenizers` package."""
+"""A tokenizer.json, run by the `tokenizers` package, version 0.x or 1.x."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -37,7 +37,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(list(token_ids), skip_special_tokens=False))
 
     def texts(self, token_ids: Iterable[int]) -> Iterator[str]:
-        """Each one's own. It is decoded after another token, as some tokenizers drop the space that begins a text."""
+        """Each token's own text. It is decoded after another token, as some tokenizers drop a leading space."""
         lead = self.encode("a", add_special_tokens=False)
         skipped = len(self.decode(lead))
         return (self.decode([*lead, token])[skipped:] for token in token_ids)
@@ -48,6 +48,6 @@ class Tokenizer:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens the two begin with alike."""
+    """The length of the common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

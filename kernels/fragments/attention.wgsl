@@ -1,4 +1,4 @@
-// Reading queries and the paged cache. A cache slot holds all of a token's key heads, then all its value heads.
+// Reading queries and the paged KV cache. A slot holds all of a token's key heads, then all its value heads.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/math.wgsl" %}
 {% include "fragments/heads.wgsl" %}

@@ -1,4 +1,4 @@
-// A token's row holds the ids of its CHOSEN experts, then their weights. Member token * CHOSEN + rank is one of them.
+// The router's output: a token's CHOSEN expert ids, then their weights. A member is token * CHOSEN + rank.
 {{ binding() }} var<storage, read> choices: array<f32>;
 
 fn expert_of(member: u32) -> u32 {

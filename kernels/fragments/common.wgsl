@@ -1,7 +1,7 @@
 {% include "fragments/workgroup.wgsl" %}
 {% include "fragments/floats.wgsl" %}
 
-// backends/wgpu/step_layout.py writes these, from the Step of backends/step.py.
+// backends/gpu/step_layout.py writes these, from the Step of backends/step.py.
 const NOWHERE = 0xffffffffu;
 
 struct Token {
@@ -43,7 +43,7 @@ struct Batch {
 {{ binding() }} var<storage, read> batch: Batch;
 {% if axis is defined %}
 
-// Of a value along the op's axis.
+// The number of rows along the op's axis.
 fn row_count() -> u32 {
     return batch.{{ "token_count" if axis == "tokens" else "output_count" }};
 }

@@ -1,5 +1,5 @@
-// The second half of an update, after shrink.wgsl. It joins the sums before anything else is done with them,
-// so the arithmetic of a token without an adapter is that of the plain product.
+// LoRA's B (A x), after shrink.wgsl. It is added to the sums before the norm's scale, the bias and the epilogue,
+// so the arithmetic of a token without an adapter is that of the plain matmul.
 {% set updates_access = "read" %}
 {% include "fragments/updates.wgsl" %}
 

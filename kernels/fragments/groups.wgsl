@@ -1,4 +1,4 @@
-// A step's choices, sorted by expert and cut into tiles.
+// A step's (token, expert) pairs, sorted by expert and cut into tiles.
 struct Group {
     expert: u32,
     first_member: u32,

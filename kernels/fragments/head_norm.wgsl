@@ -1,4 +1,4 @@
-// The norm of one head, by a workgroup.
+// RMSNorm of one head, computed by a workgroup.
 {% include "fragments/workgroup_sum.wgsl" %}
 
 const HEAD_DIM = {{ head_dim }}u;

@@ -1,4 +1,4 @@
-// Finding the best of a row of logits, with a workgroup of 256 threads.
+// The argmax of a row of logits, with a workgroup of 256 threads.
 {% set threads = 256 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/workgroup_sum.wgsl" %}

@@ -9,12 +9,12 @@ fn soft_cap(x: f32, cap: f32) -> f32 {
     return select(cap, -cap, x < 0.0) * ((1.0 - fall) / (1.0 + fall));
 }
 
-// The slope of soft_cap where it gave `capped`.
+// The derivative of soft_cap, given its output.
 fn soft_cap_slope(capped: f32, cap: f32) -> f32 {
     return 1.0 - (capped / cap) * (capped / cap);
 }
 
-// The slope of x * sigmoid(z).
+// The derivative of x * sigmoid(z).
 fn times_sigmoid_slope(x: f32, z: f32, z_slope: f32) -> f32 {
     let sigmoid = times_sigmoid(1.0, z);
     return sigmoid * fma(x * z_slope, 1.0 - sigmoid, 1.0);

@@ -1,5 +1,5 @@
-// What the row and tiled products share. Rows are finished in pairs: the host orders them so that a pair
-// is what an epilogue needs together, such as a gate and its up row, or the two elements that RoPE turns.
+// What the row and tiled matmuls share. Rows are finished in pairs: the host orders them so that a pair
+// is what an epilogue needs together, such as a gate and its up row, or the two elements that RoPE rotates.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/matrix.wgsl" %}
 {% include "fragments/input.wgsl" %}
@@ -8,7 +8,7 @@ const TILE_TOKENS = {{ tile_tokens }}u;
 const TILE_ROWS = {{ tile_rows }}u;
 const CHOSEN = {{ chosen }}u;
 
-// A workgroup's share. A member is a token or, with experts, one of a token's choices. A spare has no rows.
+// A workgroup's tile. A member is a token or, with experts, one of a token's choices. A spare tile has no rows.
 struct Tile {
     first_row: u32,
     expert: u32,
@@ -16,7 +16,7 @@ struct Tile {
     members: u32,
 }
 
-// Each gives `find_tile`, and `out_row`, which is safe to call for a place past the tile's members.
+// Each tiling defines `find_tile`, and `out_row`, which is safe to call for a place past the tile's members.
 // Tiles that read the same weights run side by side, while those are in cache.
 {% include "fragments/tilings/" ~ tiling ~ ".wgsl" %}
 

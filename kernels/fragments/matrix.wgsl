@@ -1,5 +1,5 @@
 // One segment of a weight matrix: ROWS rows from FIRST_ROW on, for each expert in turn if it has experts.
-// A matrix above the binding limit, or in several formats, has several.
+// A matrix above the binding limit, or in several formats, has several segments.
 {% include "fragments/chunk.wgsl" %}
 {% include "fragments/weights/" ~ format ~ ".wgsl" %}
 
@@ -16,7 +16,7 @@ fn load_weights(expert: u32, row: u32, chunk: u32) -> StoredChunk {
 {% endif %}
 {% if not planes or format == "mxfp4" %}
 
-// For the row product. weights/affine.wgsl has a quicker way.
+// For the row matmul. weights/affine.wgsl has a quicker way.
 fn row_term(stored: StoredChunk) -> Chunk {
     return decode(stored);
 }

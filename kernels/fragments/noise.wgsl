@@ -1,4 +1,4 @@
-// Counter-based Gumbel noise. backends/numpy/noise.py is the same generator.
+// Counter-based Gumbel noise. backends/cpu/sampling.py has the same generator.
 
 // The first word of Threefry-2x32 with 20 rounds (Salmon et al., 2011).
 fn threefry(key_0: u32, key_1: u32, first: u32, second: u32) -> u32 {

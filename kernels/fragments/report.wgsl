@@ -1,4 +1,4 @@
-// backends/wgpu/readout.py reads this. A log-probability is a gap less the log of `sum`.
+// backends/gpu/readout.py reads this. A log-probability is a gap less the log of `sum`.
 struct Report {
     is_finite: u32,
     sum: f32,

@@ -10,7 +10,7 @@ const SLICES = (VOCABULARY + SLICE_LENGTH - 1u) / SLICE_LENGTH;
 const ROUNDS = 4u;
 const OUTPUT_BINS = 2u * ROUNDS * THREADS;
 
-// backends/wgpu/sampling.py writes this. Zero turns off temperature, top-k and top-p.
+// backends/gpu/readout.py writes this. Zero turns off temperature, top-k and top-p.
 struct Sampler {
     key_low: u32,
     key_high: u32,
@@ -51,7 +51,7 @@ fn score(logit: f32, best: f32, inverse_temperature: f32) -> f32 {
     return max(logit - best, -f32({{ max_logit_gap }})) * inverse_temperature;
 }
 
-// The slice with this thread's number, or one that counts for nothing.
+// The slice with this thread's number or, past the last, a neutral one.
 fn own_slice(output: u32, thread: u32) -> Slice {
     if thread < SLICES {
         return slices[output * SLICES + thread];

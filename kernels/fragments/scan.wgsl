@@ -1,5 +1,5 @@
 // A thread walks through one sequence's tokens for one of CHANNELS, with its state in registers. So it reads the
-// stored state before it writes it, and where a chunk ends changes no bit.
+// stored state before it writes it, and the results do not depend on how a prompt is chunked.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/math.wgsl" %}
 

@@ -8,7 +8,7 @@ struct Softmax {
     sum: f32,
 }
 
-// Of the row that starts there. Every thread gets it.
+// The maximum and the softmax's denominator of the logits that start at `row`. Every thread gets them.
 fn softmax_of(thread: u32, row: u32) -> Softmax {
     var best = NOBODY;
     for (var id = thread; id < VOCABULARY; id += THREADS) {

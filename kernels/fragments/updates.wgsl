@@ -1,4 +1,4 @@
-// The adapters' updates to one product, B (A x). All is counted in quads, and ranks are padded to four of those.
+// The LoRA updates of one matmul, B (A x). Offsets and ranks count vec4s, and ranks are padded to four of those.
 // The buffer has an Entry for each adaptation, then each token's A x as [projection][rank], and then for each
 // adaptation its A as [projection][rank][column] and its B as [row][rank].
 {{ binding() }} var<storage, {{ updates_access }}> updates: array<vec4<u32>>;
@@ -16,7 +16,7 @@ struct Entry {
 fn entry_of(token: u32) -> Entry {
     let adaptation = batch.tokens[token].adaptation;
 {% if only_entry %}
-    // Everything else would have to wait for this read.
+    // A constant, since everything else would have to wait for a read of it.
     let words = vec4<u32>{{ only_entry }};
 {% else %}
     let words = updates[select(adaptation, 0u, adaptation == NOWHERE)];

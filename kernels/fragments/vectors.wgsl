@@ -1,4 +1,4 @@
-// A product's small weights. They share a binding, since WebGPU promises only eight.
+// A matmul's norm gains and biases. They share a binding, since WebGPU promises only eight.
 struct Vectors {
 {% if has_norm %}
     gain: array<Chunk, CHUNKS>,

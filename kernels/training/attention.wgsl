@@ -1,5 +1,5 @@
 // Attention among the tokens of each example, and its gradient, in stages that each compute the scores anew:
-//   sums     the logarithm of each query's softmax sum
+//   sums     the log-sum-exp of each query's scores
 //   outputs  the result
 //   queries  the gradient at the queries
 //   keys     the gradient at the keys and values, from all the query heads that share them
@@ -101,7 +101,7 @@ fn weights_of(scores: mat4x4<f32>, queries: vec4<u32>, keys: vec4<u32>, head: u3
 }
 {% if is_gradient %}
 
-// The gradient at the products of queries and keys.
+// The gradient at the dot products of queries and keys.
 fn slopes_of(
     scores: mat4x4<f32>, weights: mat4x4<f32>, mean_slopes: vec4<f32>, queries: vec4<u32>, keys: vec4<u32>, head: u32,
 ) -> mat4x4<f32> {

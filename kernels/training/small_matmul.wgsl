@@ -1,5 +1,5 @@
-// out = scale * left @ right, for the adapter's thin matrices, wherever they lie in their buffers and either way
-// round. A workgroup takes a square of the result, and a thread one element of it.
+// out = scale * left @ right, for LoRA's thin matrices, as strided views that may be transposed.
+// A workgroup takes a square of the result, and a thread one element of it.
 {% include "fragments/common.wgsl" %}
 
 struct Place {

@@ -1,4 +1,4 @@
-// dy @ W, the gradient at a frozen product's input, from the weights as they are stored. A workgroup takes a tile of
+// dy @ W, the gradient at a frozen matmul's input, from the weights as they are stored. A workgroup takes a tile of
 // tokens and columns, and stages a few rows at a time. A segment after the first adds to the result.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/matrix.wgsl" %}

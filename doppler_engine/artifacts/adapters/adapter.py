@@ -1,4 +1,4 @@
-"""An adapter as it is held in memory, whatever it was read from."""
+"""A LoRA adapter in memory, whatever format it was read from."""
 
 import hashlib
 import re
@@ -14,18 +14,18 @@ from doppler_engine.errors import InputError
 
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)*")
 
-# A module as `bare_module` names it, or a layer and the role that a projection has there.
+# What an update applies to: a module's name from `bare_module`, or a layer and a projection's role in it.
 Target = str | tuple[int, str]
 
 
 def bare_module(name: str) -> str:
-    """Without the prefixes that differ between classes of one model."""
+    """A module's name without the prefixes that differ between Transformers' classes for one model."""
     return _WRAPPERS.sub("", name)
 
 
 @dataclass(frozen=True, eq=False)
 class LowRank:
-    """It adds scale * (x @ a.T) @ b.T to a projection. `name` is what its file calls it."""
+    """LoRA A and B for one projection, adding scale * (x @ a.T) @ b.T. `name` is what its file calls it."""
 
     name: str
     a: Floats
@@ -47,7 +47,7 @@ class LoraAdapter:
 
     @cached_property
     def digest(self) -> bytes:
-        """Of what it computes, whatever its name or place."""
+        """A hash of the weights and scales. The adapter's name and source do not count."""
         running = hashlib.sha256()
         for target, update in sorted(self.updates.items(), key=lambda item: str(item[0])):
             running.update(repr((target, update.a.shape, update.b.shape, update.scale)).encode())
@@ -56,7 +56,7 @@ class LoraAdapter:
 
 
 def paired(halves: Mapping[tuple[str, str], Floats]) -> dict[str, tuple[Floats, Floats]]:
-    """From matrices by module and half, "a" or "b", to the two of each module."""
+    """Each module's LoRA A and B, from matrices keyed by module and "a" or "b"."""
     modules = dict.fromkeys(module for module, _ in halves)
     if not modules:
         raise InputError("it holds no tensors")

@@ -1,4 +1,4 @@
-"""A hot-swap manifest and the adapters that it lists. Only bytes whose digest was checked are ever read as one."""
+"""Fetching a hot-swap manifest and its adapters. No file is parsed as an adapter until its digest is verified."""
 
 import re
 import tempfile
@@ -38,12 +38,12 @@ class Bundle:
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """Orders versions. 1.2 equals 1.2.0."""
+        """The version as a sort key. 1.2 equals 1.2.0."""
         return tuple(map(int, re.sub(r"(\.0+)+$", "", self.version).split(".")))
 
 
 def fetch_bundle(location: str, policy: HotSwapConfig) -> Bundle:
-    """It works on a private copy, so a file cannot change between its check and its use."""
+    """Fetches and verifies a bundle. It reads a private copy, so no file can change between its check and its use."""
     with _private_folder() as scratch:
         described, folder = Path(scratch, "manifest"), Path(scratch, "files")
         try:

@@ -37,7 +37,7 @@ _ROLES = {
 
 
 def read_updates(folder: Folder, manifest: dict[str, Any]) -> tuple[dict[Target, LowRank], Path | None]:
-    """With the file of the weights, if they are not inline."""
+    """The adapter's updates, and its weights file unless the tensors are inline."""
     if faults := find_faults(_without_numbers(manifest), "adapter_manifest.json"):
         raise InputError(f"it is not an adapter manifest: {faults[0].key} {faults[0].problem}")
     if ("weightsPath" in manifest) == bool(manifest.get("tensors")):
@@ -59,7 +59,7 @@ def read_updates(folder: Folder, manifest: dict[str, Any]) -> tuple[dict[Target,
 
 
 def _without_numbers(manifest: dict[str, Any]) -> dict[str, Any]:
-    """A schema would take minutes over inline data."""
+    """The manifest without its inline data, which would take minutes to validate."""
     if not isinstance(tensors := manifest.get("tensors"), list):
         return manifest
     return manifest | {

@@ -1,4 +1,4 @@
-"""PEFT folders: reading them, and the two files of one that we trained."""
+"""Reading and writing LoRA adapters as PEFT folders."""
 
 import json
 import math
@@ -22,13 +22,13 @@ WEIGHTS = "adapter_model.safetensors"
 
 _WRAPPER = "base_model.model."
 _TENSOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight")
-# These choose modules or steer training. The tensors say what came of them.
+# These only select modules or affect training, and the tensors already reflect them.
 _HARMLESS = {
     *("auto_mapping", "bias", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out"),
     *("inference_mode", "layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core", "peft_version"),
     *("qalora_group_size", "revision", "runtime_config", "task_type"),
 }
-# The other ways change the base weights before training starts.
+# Other values of init_lora_weights change the base weights before training starts.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
@@ -83,12 +83,12 @@ def _is_targeted(module: str, targets: str | list[str] | None) -> bool:
 
 
 def _for_module(module: str, patterns: Mapping[str, Any] | None, common: Any) -> Any:
-    """The first pattern wins that matches the name's end, from a dot on."""
+    """A module's own rank or alpha: that of the first pattern to match the end of its name, from a dot on."""
     return next((value for key, value in (patterns or {}).items() if _matches(rf"(.*\.)?({key})", module)), common)
 
 
 def _targets(modules: Collection[str]) -> list[str] | str:
-    """Bare names would have PEFT adapt a multimodal model's vision tower too, and miss its matrices."""
+    """PEFT's target_modules. Bare names would match a vision tower too, for which we have no matrices."""
     names = sorted({module.rpartition(".")[2] for module in modules})
     is_wrapped = all("language_model." in module for module in modules)
     return rf".*language_model\..*\.({'|'.join(names)})" if is_wrapped else names
@@ -97,7 +97,7 @@ def _targets(modules: Collection[str]) -> list[str] | str:
 def folder_files(
     matrices: Mapping[str, tuple[Floats, Floats]], rank: int, alpha: float, base_model: str, revision: str | None
 ) -> dict[str, bytes]:
-    """`matrices` has A and B by the full name of their module."""
+    """The contents of a PEFT folder, by file name. `matrices` has LoRA A and B by their module's full name."""
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

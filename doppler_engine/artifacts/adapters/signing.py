@@ -17,7 +17,7 @@ _NUMBER_BYTES = 32
 
 
 def new_key() -> dict[str, str]:
-    """A private key. Without `d`, it is the public one."""
+    """A new private key as a JWK. Without its `d`, it is the public key."""
     private = ec.generate_private_key(ec.SECP256R1()).private_numbers()
     numbers = {"x": private.public_numbers.x, "y": private.public_numbers.y, "d": private.private_value}
     return {"kty": "EC", "crv": "P-256"} | {

@@ -1,4 +1,4 @@
-"""From an adapter's `source` to the adapter."""
+"""Opening an adapter's `source`: a PEFT folder, a Doppler manifest or a hub id."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _MANIFEST = "manifest.json"
 
 
 def open_adapter(source: str) -> LoraAdapter:
-    """Its files are read now, and never again."""
+    """Loads the whole adapter into memory, so later changes to its files have no effect."""
     try:
         folder, file = _locate(source)
         described = folder.file(file)
@@ -34,7 +34,7 @@ def open_adapter(source: str) -> LoraAdapter:
 
 
 def pinned_source(source: str) -> str:
-    """A hub id with the commit that it names now."""
+    """The source, with a hub id pinned to the commit that it names now."""
     return source if Path(source).is_absolute() else _on_hub(source).source
 
 

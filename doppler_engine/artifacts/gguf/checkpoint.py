@@ -27,7 +27,7 @@ _CURE = "give its tokenizer.json in model.tokenizer"
 
 
 class GgufCheckpoint(StoredCheckpoint):
-    """Its settings are in the same file as its weights, so these are fetched as soon as anything is asked for."""
+    """GGUF keeps its settings in the weights file, so asking for anything downloads the weights."""
 
     def __init__(self, folder: Folder, stored: Document | None, digests: Digests | None, name: str) -> None:
         super().__init__(folder, stored, digests)
@@ -122,7 +122,7 @@ class GgufVocabulary:
         return {name: self._tokens[token] for name, token in ids.items() if token is not None}
 
     def stop_ids(self, stop_tokens: Collection[str]) -> list[int]:
-        """GGUF keeps one of generation_config.json's tokens. The architecture names the others."""
+        """The stop tokens. GGUF keeps only one of generation_config.json's, so conf/gguf names the others."""
         stated = {self._token_id(key) for key in ("eos", "eot", "eom")}
         named = {self._tokens.index(token) for token in stop_tokens if token in self._tokens}
         return sorted(token for token in stated | named if token is not None)
@@ -139,7 +139,7 @@ class GgufVocabulary:
         return list(map(Piece, self._tokens, map(PieceKind, kinds), scores))
 
     def _marks(self, adds_start: bool) -> tuple[int | None, int | None]:
-        """The tokens that go before and after a raw text."""
+        """The BOS and EOS tokens that are added to a raw text, if any."""
         stated = self._own.optional("add_bos_token", bool)
         start = self._token_id("bos") if (adds_start if stated is None else stated) else None
         return start, self._token_id("eos") if self._own.optional("add_eos_token", bool) else None

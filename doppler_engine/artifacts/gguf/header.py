@@ -1,4 +1,4 @@
-"""A GGUF file's header. The gguf package's own reader takes seconds over a vocabulary, and trusts every count."""
+"""Parsing a GGUF header, and typed access to its metadata. The gguf package's reader is slow and trusts every count."""
 
 import math
 import mmap
@@ -153,7 +153,7 @@ T = TypeVar("T")
 
 
 class Metadata:
-    """Remembers what was read, so that a setting which nothing understands is noticed."""
+    """Typed access to the keys under a prefix. It tracks unread keys, so that unknown settings are noticed."""
 
     def __init__(self, values: dict[str, Any], origin: object, prefix: str) -> None:
         self._values = values

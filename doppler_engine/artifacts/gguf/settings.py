@@ -1,6 +1,6 @@
-"""From GGUF's metadata, through its architecture's file in conf/gguf, to the config.json of the same model.
+"""The GGUF architectures of conf/gguf, and translating a file's metadata into Transformers' config.json.
 
-What the file leaves out is as llama.cpp takes it.
+A missing key gets the default that llama.cpp gives it.
 """
 
 from collections.abc import Callable, Mapping
@@ -150,13 +150,13 @@ def _windows(settings: Settings, own: Metadata, tensors: Tensors) -> None:
 
 
 def _all_but_each_last(own: Metadata, period_key: str, usual_period: int) -> list[bool]:
-    """For each block, whether it comes before the last of its period."""
+    """For each layer, False if it is the last of its period, and otherwise True."""
     period = usual_period if own.raw(period_key) is None else own.count(period_key)
     return [(block + 1) % period != 0 for block in range(own.count("block_count"))]
 
 
 def _query_scalar(settings: Settings, own: Metadata, tensors: Tensors) -> None:
-    """GGUF does not store it. Only Gemma's largest models, known by their depth, depart from the head's width."""
+    """Gemma's query_pre_attn_scalar, which GGUF omits. It is the head width, except in the deepest models."""
     is_largest = own.count("block_count") == settings[_WIDE_LAYERS]
     width = own.count("embedding_length") // own.count("attention.head_count") if is_largest else _head_width(own)
     settings["query_pre_attn_scalar"] = width

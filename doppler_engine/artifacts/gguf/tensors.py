@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 def transformers_tensors(
     architecture: GgufArchitecture, own: Metadata, layers: int, stored: dict[str, Tensor]
 ) -> dict[str, Tensor]:
-    """A tensor that the architecture does not name keeps its own name, and the model refuses it as unused."""
+    """The renamed tensors. One that the architecture does not list keeps its name, and is refused as unused."""
     tensors: dict[str, Tensor] = {}
     used, widened = {ROPE_DIVISORS}, set()
     for sources, name, steps in _recipes(architecture, layers):
@@ -77,7 +77,7 @@ def _require(holds: bool, tensor: Tensor, own: Metadata) -> None:
 
 
 def _unpaired(tensor: Tensor, own: Metadata, heads: int) -> Tensor:
-    """GGUF has the two rows that RoPE turns together side by side. Transformers has them half a head apart."""
+    """Undoes GGUF's RoPE permutation: it interleaves each pair's rows, which Transformers keeps half a head apart."""
     _require(tensor.shape[0] % (2 * heads) == 0, tensor, own)
     return rows_in_order(tensor, np.arange(tensor.shape[0]).reshape(heads, -1, 2).transpose(0, 2, 1).ravel())
 
@@ -93,7 +93,7 @@ def _transposed(tensor: Tensor, own: Metadata) -> Tensor:
 
 
 def _value_head_order(tensor: Tensor, own: Metadata, length: int) -> Ints:
-    """GGUF deals the value heads out to the key heads in turn. Transformers keeps those of a key head together."""
+    """The order of the value heads. GGUF assigns them to key heads round-robin; Transformers groups them."""
     keys, values = own.count("ssm.group_count"), own.count("ssm.time_step_rank")
     _require(values % keys == 0 and length > 0 and length % values == 0, tensor, own)
     return np.arange(values).reshape(-1, keys).T.ravel()

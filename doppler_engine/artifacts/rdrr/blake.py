@@ -54,7 +54,7 @@ def _hex(root: Words) -> str:
 
 
 def _chunk_values(data: bytes, count: int, first: int, last_flags: int) -> Words:
-    """Of `count` chunks of equal length, the first of which has the number `first`."""
+    """The chaining values of `count` chunks of equal length, numbered from `first`."""
     length = len(data) // count
     blocks = max(1, ceil_div(length, _BLOCK))
     words = np.frombuffer(data.ljust(count * blocks * _BLOCK, b"\0"), "<u4").reshape(count, blocks, 16)

@@ -1,4 +1,4 @@
-"""An RDRR artifact. Ours keep the source's config.json; for others, the manifest's own description stands in."""
+"""An RDRR artifact as a checkpoint. Ours keep the source's config.json; for others it is derived from the manifest."""
 
 import re
 from pathlib import Path
@@ -33,7 +33,7 @@ class RdrrCheckpoint(StoredCheckpoint):
         return super().auxiliary_files() if self.stored.is_sealed else self.stored.manifest.auxiliary
 
     def forget_reads(self) -> None:
-        # Unlike that of a direct source, this manifest has a say in the results.
+        # Unlike a direct source's manifest, this one affects the results.
         super().forget_reads()
         self._note_read(MANIFEST)
 

@@ -33,7 +33,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Document:
-    """`faults` are the digests inside it that do not hold."""
+    """A parsed manifest.json. `faults` reports any of its own digests that do not match its content."""
 
     content: Json
     manifest: Manifest
@@ -41,7 +41,7 @@ class Document:
 
     @property
     def is_sealed(self) -> bool:
-        """Those that we write have a digest of their own, and list every file."""
+        """Whether we wrote it, in which case it has a digest of itself and lists every file."""
         return SEAL in self.content.get("metadata", {})
 
 
@@ -131,7 +131,7 @@ def _manifest(content: Json, folder: Folder, path: Path) -> Manifest:
 
 
 def tokenizer_files(content: Json) -> dict[str, str]:
-    """From a file's usual name to the one that it has in the artifact."""
+    """The artifact's tokenizer files, by their usual names."""
     stated = content.get("tokenizer") or {}
     keys = {"tokenizer.json": "file", "tokenizer.model": "sentencepieceModel"}
     return {usual: stated[key] for usual, key in keys.items() if stated.get(key)}

@@ -1,4 +1,4 @@
-"""From a manifest's `architecture` and `inference` blocks to the config.json of the same model."""
+"""Translating a manifest's `architecture` and `inference` blocks into Transformers' config.json."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -21,7 +21,7 @@ _SIZES = {
 
 
 def transformers_settings(content: Json, tensor_names: Collection[str], path: Path) -> Json:
-    """The schema holds each field that these families do not have to its neutral value."""
+    """The model's config.json. The schema requires a neutral value in each field that no family supports."""
     if any(name.startswith("blk.") for name in tensor_names):
         raise InputError(f"{path} keeps GGUF's tensor names, which is not supported; run the GGUF file itself")
     try:

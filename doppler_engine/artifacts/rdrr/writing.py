@@ -27,7 +27,7 @@ def shard_name(index: int) -> str:
 
 
 def spans_of(start: int, size: int, shard_bytes: int) -> tuple[FileSpan, ...]:
-    """Where those bytes lie when all tensors are laid end to end and cut into shards."""
+    """The shard spans of a byte range, when all tensors are concatenated and cut into shards."""
     spans = []
     while size:
         index, offset = divmod(start, shard_bytes)
@@ -59,7 +59,7 @@ def write_file(folder: Path, name: str, parts: Iterable[bytes | memoryview]) -> 
 
 
 def document_text(manifest: Manifest, model: Json) -> str:
-    """`model` has the fields that describe the model itself. Nothing in the text depends on when it was written."""
+    """The text of manifest.json, with no timestamp. `model` has the fields that describe the architecture."""
     is_direct = manifest.kind != "rdrr"
     indices = {file.name: index for index, file in enumerate(manifest.weights)}
     names = [f"source_{index:05}.bin" if is_direct else name for name, index in indices.items()]

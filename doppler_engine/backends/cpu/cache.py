@@ -1,4 +1,4 @@
-"""One tier of one layer's keys and values, as arrays with a row for each slot."""
+"""The KV cache on the CPU. A `Store` is one tier of one layer, as arrays with a row for each slot."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ class _Floats:
 
 
 class _Codes:
-    """Signed integers, with a scale for each token and head that takes its largest magnitude to the largest code."""
+    """Keys or values quantised to int8 or int4, with an absmax scale for each token and head."""
 
     def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
         self._bits = CACHE_BITS[format]
@@ -78,13 +78,13 @@ class Store:
         self.arrays = [array for half in self.halves for array in half.arrays]
 
     def slots(self, page_tables: Ints, positions: range) -> Ints:
-        """From one sequence's tables, or as a row for each of several."""
+        """The cache slots of `positions`, for one sequence's page tables or as a row for each of several."""
         page, place = np.divmod(np.arange(positions.start, positions.stop), self._page_size)
         return np.asarray(page_tables[..., self.pool, :].take(page, -1) * self._page_size + place)
 
 
 def copy_to_cold(cold: Store, hot: Store, slots: Ints) -> None:
-    """`slots` is [token, pool]. A cold tier is made from the hot one, as that has rounded the keys and values."""
+    """Compresses tokens into the cold tier, from their rounded copies in the hot one. `slots` is [token, pool]."""
     for source, target in zip(hot.halves, cold.halves, strict=True):
         source.read(slots[:, hot.pool], rounded := np.empty((len(slots), *hot.head_shape), np.float32))
         target.write(slots[:, cold.pool], rounded)

@@ -1,4 +1,4 @@
-"""The interface of the CPU's heavy ops, and the values of the step that they compute."""
+"""The interface that the NumPy and compiled kernels implement, and the `Frame` of activations that they work on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Values:
-    """Values that share a buffer's number replace each other, which frees the earlier one."""
+    """Activations by value. Values with the same buffer number replace each other, which frees the earlier one."""
 
     def __init__(self, buffers: dict[Value, int]) -> None:
         self._buffers = buffers
@@ -48,7 +48,7 @@ class Frame(Values):
         self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """For what all layers of a step have in common."""
+        """Computes something once per step, for all layers to share."""
         if key not in self._shared:
             self._shared[key] = make()
         shared: T = self._shared[key]
@@ -59,7 +59,7 @@ Compute = Callable[[Frame], Floats]
 
 
 Tensors = tuple[Tensor, ...]
-# An adapter's b @ a @ x, for tokens at some positions.
+# A LoRA update, b @ a @ x, for tokens at some positions.
 Update = Callable[[Floats, Ints, TokenClass], Floats]
 
 
@@ -73,8 +73,8 @@ M = TypeVar("M", bound=HeldMatrix)
 
 
 class KernelSet(ABC, Generic[M]):
-    folder: str  # of its source
-    libraries: str  # those that do its arithmetic
+    folder: str  # of its source files
+    libraries: str  # the libraries that do its arithmetic
 
     def __init__(self, workers: ThreadPool) -> None:
         self.workers = workers
@@ -86,7 +86,7 @@ class KernelSet(ABC, Generic[M]):
         return self.loaded[stack]
 
     def times_experts(self, experts: Sequence[M], chosen: Ints, x: Floats) -> Floats:
-        """A row for each entry of `chosen`."""
+        """Multiplies each token by its chosen experts, giving a row for each entry of `chosen`."""
         order, counts = np.argsort(chosen, kind="stable"), np.bincount(chosen).tolist()
         groups = [
             (expert, slice(stop - count, stop))
@@ -124,11 +124,11 @@ class KernelSet(ABC, Generic[M]):
 
     @abstractmethod
     def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
-        """Without the op's gate."""
+        """Attention over the KV cache. The caller applies the op's gate."""
 
 
 def weight_stacks(program: Iterable[ops.Op]) -> list[Tensors]:
-    """Those that become a matrix each. The largest come first, so that threads that load them finish together."""
+    """The stacks of weights to load, a matrix each. Largest first, so that the loading threads finish together."""
     stacks: list[Tensors] = []
     for op in program:
         if isinstance(op, ops.Embed):

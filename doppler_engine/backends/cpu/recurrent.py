@@ -1,4 +1,4 @@
-"""The ops with state. `states` has an entry for each of a step's `StateSlots`."""
+"""The recurrent ops: causal convolution and the gated delta rule. A step's `StateSlots` index `states`."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def _runs(step: Step, states: Floats) -> Iterator[_Run]:
 
 
 def convolve(x: Floats, taps: Floats, states: Floats, step: Step) -> Floats:
-    """`taps` is [age, channel], oldest first."""
+    """A causal depthwise convolution. `taps` is [age, channel], oldest first."""
     out = np.zeros(x.shape, np.float32)
     for tokens, history, copies in _runs(step, states):
         inputs = np.concatenate([history, x[tokens.start : tokens.stop]])

@@ -1,4 +1,4 @@
-"""The ops that work on each row alone. Sums run over contiguous rows, whose order the batch cannot change."""
+"""Row-wise ops in NumPy: norms, activations, expert routing and RoPE. The batch cannot change the order of a sum."""
 
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 def normalizer(norm: Norm) -> Callable[[Floats], Floats]:
-    """Over the last axis."""
+    """RMSNorm or LayerNorm over the last axis."""
     gains, bias = norm.gains(), norm.bias.whole() if norm.bias else None
 
     def rms_norm(x: Floats) -> Floats:
@@ -77,14 +77,14 @@ def mix_experts(x: Floats, choices: Floats) -> Floats:
 
 
 class Turns:
-    """The angles of some tokens, looked up once for all layers."""
+    """RoPE's cosines and sines at some positions, looked up once for all layers."""
 
     def __init__(self, positions: Ints) -> None:
         self._positions = positions
         self._factors: dict[RopeTable, tuple[Floats, Floats, Ints]] = {}
 
     def turned(self, heads: Floats, rotation: RopeTable, tokens: slice, *, backwards: bool) -> Floats:
-        """`heads` is [token, head, element], for those of the tokens."""
+        """Applies RoPE, or its inverse, to `heads`, which is [token, head, element] for the given `tokens`."""
         if rotation not in self._factors:
             self._factors[rotation] = self._look_up(rotation, heads.shape[2])
         own, crossed, partners = self._factors[rotation]
@@ -94,7 +94,7 @@ class Turns:
         return out
 
     def _look_up(self, rotation: RopeTable, width: int) -> tuple[Floats, Floats, Ints]:
-        """What multiplies each element and its partner, and that partner."""
+        """The factors of each element and of its partner in the pair, and that partner's index."""
         first, second = rotation.pair_order(width)[: 2 * rotation.pairs].reshape(-1, 2).T
         cos, sin = rotation.table[self._positions, None].transpose(3, 0, 1, 2)
         own, partners = np.ones((len(self._positions), 1, width), np.float32), np.arange(width)

@@ -21,7 +21,7 @@ def padded(width: int) -> int:
 
 @dataclass(frozen=True)
 class BufferSpec:
-    """Specs with equal keys are one buffer. `advice` says which settings shrink it."""
+    """A GPU buffer to allocate. Specs with equal keys share one. `advice` says which settings shrink it."""
 
     key: Hashable
     role: Literal["weights", "adapters", "cache", "working"]
@@ -53,7 +53,7 @@ class StepShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispatch:
-    """`workgroups` gives 0 for a step that does not run this dispatch."""
+    """One kernel launch. `workgroups` returns 0 for a step that skips it."""
 
     label: str
     shader: Shader
@@ -61,4 +61,4 @@ class Dispatch:
     workgroups: Callable[[StepShape], int]
     flops: Callable[[StepShape], float] = lambda shape: 0.0
     weight_share: float = 0.0  # how much of its weights one token reads
-    matrix: MatrixFacts | None = None  # of a product, what chose its form
+    matrix: MatrixFacts | None = None  # for a matmul, the facts that selected its tiling rule

@@ -45,7 +45,7 @@ class Pairing(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """Tensors stacked on each other: one stack, or one for each expert."""
+    """A weight matrix made of stacked tensors: one stack, or one for each expert."""
 
     stacks: tuple[tuple[Tensor, ...], ...]
     pairing: Pairing | None
@@ -59,7 +59,7 @@ class PackedMatrix:
         return round_up(sum(tensor.shape[0] for tensor in self.stacks[0]), 2)
 
     def facts(self, chosen: int) -> MatrixFacts:
-        """Of several formats, the first counts."""
+        """What tiling rules match on. With mixed formats, the first tensor's counts."""
         bits = int(bits_per_value(self.stacks[0][0].format))
         return MatrixFacts(self.columns, self.rows, bits, chosen, len(self.stacks))
 
@@ -87,7 +87,7 @@ class PackedMatrix:
         return segments
 
     def _runs_of_one_format(self) -> list[tuple[Format, int, int]]:
-        """Where the experts, or the two rows of a pair, differ in format, they are widened."""
+        """Row ranges of one format. Where experts, or the two rows of a pair, differ in format, that is f32."""
         widest = _FORMATS.index("f32")
         parts = [{tensor.format for tensor in alike} for alike in zip(*self.stacks, strict=True)]
         codes = [_FORMATS.index(formats.pop()) if len(formats) == 1 else widest for formats in parts]
@@ -120,14 +120,14 @@ class PackedMatrix:
 
 
 def vector_buffer(key: Hashable, label: str, values: NDArray[Any], advice: str) -> BufferSpec:
-    """Small constants, padded to whole chunks."""
+    """A buffer of small constants, padded to whole chunks."""
     flat = values.ravel()
     whole = np.pad(flat, (0, -len(flat) % CHUNK)) if len(flat) % CHUNK else flat
     return BufferSpec(key, "working", whole.nbytes, label, advice, lambda: [whole])
 
 
 class _Parts(NamedTuple):
-    """Each is [row, block, ...]. `codes` has a word for each quad, and a byte of it for each code."""
+    """A block's fields, each as [row, block, ...]. `codes` has a byte for each code, four to a word."""
 
     codes: Words
     minor: Bytes | None
@@ -139,7 +139,7 @@ def _words(data: Bytes, *shape: int) -> Words:
 
 
 def _nibbles(data: Bytes, run: int) -> Words:
-    """Every `run` bytes hold `run` codes in their low nibbles, and the next `run` in their high ones."""
+    """Unpacks 4-bit codes. Every `run` bytes hold `run` in their low nibbles, and the next `run` in the high ones."""
     words = _words(data, -1, run // 4)
     return np.stack([words & _NIBBLES, (words >> 4) & _NIBBLES], axis=3).reshape(*data.shape[:2], -1)
 

@@ -51,7 +51,7 @@ class Gpu:
 
 
 class Programs(Generic[K]):
-    """Buffers that `lender` has are shared with it. One that fails half-way through loading frees what it made."""
+    """Compiled dispatch lists and their buffers, sharing any that `lender` has. A failed load frees what it made."""
 
     def __init__(self, gpu: Gpu, programs: Mapping[K, list[Dispatch]], lender: "Programs[Any] | None" = None) -> None:
         self._gpu = gpu
@@ -118,7 +118,7 @@ class Programs(Generic[K]):
         compiles = [partial(device.pipeline, each) for each in sorted(shaders, key=lambda each: -len(each.source))]
         device.side_by_side([*fills[:1], *compiles, *fills[1:]])
         device.wait()
-        # Only weights that arrived whole are shared.
+        # Weights are shared only once their upload has finished.
         weights |= {spec: self.buffers[spec] for spec in new if spec.role == "weights"}
         self._owned = [self.buffers[spec] for spec in new if spec.role != "weights"]
         for key, program in self.dispatches.items():
@@ -144,7 +144,7 @@ class Programs(Generic[K]):
         return batches
 
     def run(self, key: K, shape: StepShape) -> None:
-        """For work that reports nothing. It does not wait."""
+        """Submits a program that returns no result, without waiting for it."""
         with gpu_errors(f"running {key}"):
             for commands in self.submissions(key, shape, is_idle=False):
                 self._queue.start(commands)
@@ -154,7 +154,7 @@ class Programs(Generic[K]):
             self._device.handle.queue.write_buffer(self.buffers[spec], offset, data)
 
     def read(self, spec: BufferSpec) -> memoryview:
-        """It waits for all that has been submitted."""
+        """Reads a buffer back, waiting for all submitted work."""
         with gpu_errors(f"reading {spec.label}"):
             return memoryview(self._device.handle.queue.read_buffer(self.buffers[spec]))
 
@@ -166,7 +166,7 @@ class Programs(Generic[K]):
 
 
 def fold_grid(workgroups: int, most: int) -> tuple[int, int, int]:
-    """At least `workgroups`, with no axis above `most` and few to spare."""
+    """A 3D grid of at least `workgroups`, with no axis above `most` and few to spare."""
     z = ceil_div(workgroups, most * most)
     if z > most:
         raise refuse("backend.max_workgroups", f"{most} along each axis cannot hold a dispatch of {workgroups:,}")

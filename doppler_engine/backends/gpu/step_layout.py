@@ -15,7 +15,7 @@ _LEAST_ROWS = 128
 
 
 class BatchBounds(NamedTuple):
-    """Every shader depends on these, so they are coarse: both classes of token, and most configs, share shaders."""
+    """The struct's sizes. Every shader depends on them, so they are rounded up to let most configs share shaders."""
 
     rows: int  # of each of the struct's lists
     pools: int

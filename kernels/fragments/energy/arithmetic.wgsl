@@ -1,6 +1,6 @@
 // Arithmetic that every device rounds as NumPy does. Adam and the concave binarize term magnify a difference in the
-// last bit until two boards part, so each sum and product is rounded once, in the order written here and in
-// backends/numpy/fixed_order.py.
+// last bit until two boards diverge, so each sum and product is rounded once, in the order written here and in
+// tasks/energy/cpu.py.
 
 // A compiler cannot know that settings.zero is 0, so it can neither fuse nor reorder across these.
 fn pinned(value: f32) -> f32 {

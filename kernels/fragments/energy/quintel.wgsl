@@ -8,7 +8,7 @@ struct Problem {
     center_target: f32,
 }
 
-// The Flag of backends/energy.py.
+// The Flag of tasks/energy/relaxation.py.
 const MIRROR_X = 1u;
 const MIRROR_Y = 2u;
 const DIAGONAL = 4u;

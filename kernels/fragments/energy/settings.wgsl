@@ -1,4 +1,4 @@
-// backends/wgpu/energy_layout.py writes the settings and reads the progress.
+// tasks/energy/gpu.py writes the settings and reads the progress.
 struct Settings {
     moment_rates: vec2<f32>,  // 1 - beta, for Adam's two moments
     eps: f32,
@@ -26,7 +26,7 @@ struct Progress {
     energies: array<f32>,  // those since the last read-back
 }
 
-// The Stop of backends/energy.py.
+// The Stop of tasks/energy/relaxation.py.
 const RUNNING = 0u;
 const CONVERGED = 1u;
 const STALLED = 2u;

@@ -1,5 +1,5 @@
-// Pairs run through the queries, then the keys, then the values. Queries and keys stay in pair order,
-// which their dot product does not notice.
+// Applies RoPE and writes the KV cache. Pairs run through the queries, then the keys, then the values.
+// Queries and keys keep each pair's elements adjacent, which does not change their dot product.
 {% include "fragments/cache/" ~ cache_dtype ~ ".wgsl" %}
 
 const HEAD_PAIRS = {{ head_dim // 2 }}u;

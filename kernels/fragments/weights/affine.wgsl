@@ -17,7 +17,7 @@ fn codes_in_place(stored: StoredChunk) -> Chunk {
 {% endif %}
 }
 
-// With the one rounding that GGML has.
+// Dequantises with a single rounding, as GGML does.
 fn decode(stored: StoredChunk) -> Chunk {
     let both = factors(stored);
     let codes = codes_in_place(stored);
@@ -25,7 +25,7 @@ fn decode(stored: StoredChunk) -> Chunk {
     return Chunk(fma(codes.low, scales.low, vec4(-both.y)), fma(codes.high, scales.high, vec4(-both.y)));
 }
 
-// The row product applies the two factors once to a chunk's sums, not to each weight.
+// The row matmul applies the two factors once to a chunk's sums, not to each weight.
 struct RowTerm {
     codes: Chunk,
     factors: vec2<f32>,

@@ -1,4 +1,4 @@
-// A quantised row, as backends/wgpu/planes.py lays it out. The format sets `code_bits` and `scale_planes`:
+// A quantised row, as backends/gpu/packing.py lays it out. The format sets `code_bits` and `scale_planes`:
 // for each, its name, its first word, the chunks that share a field, and the fields in a word.
 {{ binding() }} var<storage, read> weights: array<vec4<u32>>;
 

@@ -12,7 +12,7 @@ from doppler_engine.backends.cpu.llvm.rowwise import FLOAT_ELEMENTS
 
 BLOCK = 4 * LANES  # keys. The softmax so far is scaled down whenever a block has a higher score than any before.
 LOWEST = -3e38  # not minus infinity, whose difference from itself is NaN
-# A head as vectors of LANES, the last filled up with zeros.
+# A head as vectors of LANES, the last padded with zeros.
 Head = list[Number]
 
 
@@ -29,7 +29,7 @@ class CachedTier:
     def __init__(self, code: Code, formats: tuple[CacheFormat, CacheFormat], width: int) -> None:
         self._slots, self.own_slots = code.takes_arrays(I64, I64)
         self._reach, self.youngest, self.window = code.takes_integers(3)
-        # Each takes a slot times the number of key heads, plus the head.
+        # Readers, which take the row `slot * key_heads + head`.
         self.key, self.value = (_takes_half(code, format, width) for format in formats)
 
     def slot(self, owner: Number, position: Number) -> Number:
@@ -59,7 +59,7 @@ class AttentionArguments:
         return soft_cap(scores, self._cap) if self._cap else scores
 
     def before_any_key(self, head: Number, lanes: int) -> tuple[Number, Number]:
-        """The highest score, and the sum of the weights."""
+        """The initial state of the online softmax: the highest score, and the sum of the weights."""
         zeros = head.code.floats(0, lanes)
         return (zeros + self._sinks[head], zeros + 1) if self._sinks else (zeros + LOWEST, zeros)
 
@@ -165,7 +165,7 @@ def _sums(vectors: list[Number]) -> Number:
 
 
 class _PrefillTile:
-    """Some tokens of one sequence, and one of their query heads."""
+    """Consecutive tokens of one sequence, for one query head."""
 
     def __init__(self, code: Code, shape: AttentionShape, lanes: int) -> None:
         self._code, self._width, self._lanes = code, shape.head_dim, lanes
@@ -209,7 +209,7 @@ class _PrefillTile:
             self._add_values(kept, count)
 
     def _weigh(self, tier: CachedTier, first_age: Number, count: Number) -> Number:
-        """Gives the share of the earlier weights that is kept."""
+        """Updates the online softmax with a block of keys. Returns the factor that rescales the earlier sums."""
         code, lanes, peak = self._code, self._lanes, Variable(self._peak.now)
         for key in code.range(0, count, self._together):
             zeros = [code.floats(0, lanes)] * self._together
@@ -238,7 +238,7 @@ class _PrefillTile:
     def _chains(
         self, firsts: list[Number], vectors: Array, length: Number | int, scalars: Array, *, across: bool
     ) -> list[Number]:
-        """Adds up `vectors` several times over, each time weighted by another row of the block, or another column."""
+        """A small matmul: several weighted sums of `vectors`, each with another row or column of the block."""
         sums = [Variable(first) for first in firsts]
         for step in self._code.range(0, length, 1):
             vector = vectors.vector(step * self._lanes, self._lanes)

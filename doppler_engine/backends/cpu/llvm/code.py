@@ -1,4 +1,4 @@
-"""Kernels are Python functions that emit LLVM's code. No fast-math flag is set, so sums keep the order they are given.
+"""A small DSL for emitting LLVM IR. No fast-math flag is set, so sums keep the order in which they are written.
 
 A `for` over `Code.range` is a loop of the kernel; a `for` over anything else is unrolled.
 """
@@ -49,7 +49,7 @@ class Number:
     __and__ = _operator(None, "and_")
 
     def compare(self, relation: str, other: "Operand") -> "Number":
-        """False where either is NaN."""
+        """A lane-wise comparison, false where either side is NaN."""
         builder = self.code.builder
         emit = builder.icmp_signed if isinstance(self.element, ir.IntType) else builder.fcmp_ordered
         return Number(self.code, emit(relation, *self.code.alike(self, other)))
@@ -67,7 +67,7 @@ class Number:
         return Number(self.code, getattr(self.code.builder, instruction)(self.value, _type(element, self.lanes)))
 
     def pick(self, lanes: Iterable[int], beyond: "Operand") -> "Number":
-        """The lanes of `beyond` are numbered on from our own."""
+        """A shuffle. The lanes of `beyond` are numbered after our own."""
         order = list(lanes)
         mask = ir.Constant(ir.VectorType(I32, len(order)), order)
         builder, kind = self.code.builder, ir.VectorType(self.element, self.lanes)  # a scalar cannot be shuffled
@@ -75,12 +75,12 @@ class Number:
         return Number(self.code, builder.shuffle_vector(own, other, mask))
 
     def parts(self, lanes: int) -> list["Number"]:
-        """The last one is filled up with zeros."""
+        """Splits into vectors of `lanes`, padding the last with zeros."""
         starts = range(0, self.lanes, lanes)
         return [self.pick((min(lane, self.lanes) for lane in range(start, start + lanes)), 0) for start in starts]
 
     def fold(self, join: Callable[["Number", "Number"], "Number"]) -> "Number":
-        """Joins halves until one lane is left. The lanes must be a power of two."""
+        """A tree reduction to a scalar. The number of lanes must be a power of two."""
         if self.lanes == 1:
             return Number(self.code, self.code.builder.extract_element(self.value, I32(0)))
         return join(*self.parts(self.lanes // 2)).fold(join)
@@ -118,7 +118,7 @@ class Array:
         self.code.builder.store(number.value, self.after(index).address, align=1)
 
     def prefetch(self, index: Number | int) -> None:
-        """Past the end of the array it does no harm."""
+        """A cache hint, which is harmless past the end of the array."""
         self.code.call("llvm.prefetch.p0", VOID, self.after(index).address, I32(0), I32(3), I32(1))
 
 
@@ -177,7 +177,7 @@ class Code:
         return Array(self, place, element)
 
     def alike(self, *operands: Operand) -> list[Any]:
-        """As values of one type: constants take it, and scalars are repeated."""
+        """Broadcasts the operands to one type, that of the widest."""
         widest = max((each for each in operands if isinstance(each, Number)), key=lambda number: number.lanes)
         kind, values = widest.value.type, []
         for operand in operands:
@@ -215,7 +215,7 @@ class Code:
             index.now += step
 
     def across(self, width: Number) -> Iterator[tuple[Number, int]]:
-        """The places in a row, with how many lanes to take: whole vectors, and then the rest one by one."""
+        """A loop over a row, giving the index and the number of lanes: whole vectors, then the rest one by one."""
         whole = width - width % LANES
         for start, stop, lanes in ((self.integer(0), whole, LANES), (whole, width, 1)):
             for index in self.range(start, stop, lanes):

@@ -1,4 +1,4 @@
-"""From a kernel's Python function to machine code, in memory."""
+"""JIT compilation of a kernel's Python function to machine code."""
 
 import platform
 import struct
@@ -51,7 +51,7 @@ def obstacle() -> str | None:
 
 
 def tile_lanes() -> int:
-    """The floats in two registers, or in four of ARM's. A quarter as many such vectors leave room for operands."""
+    """A tile's width: the floats in two registers, or four on ARM. A quarter as many accumulators fit in registers."""
     return 32 if "avx512f" in host().features else 16
 
 
@@ -60,7 +60,7 @@ def compiler() -> str:
 
 
 def compile_kernel(emit: Callable[..., None], *constants: Hashable) -> Kernel:
-    """Each is compiled once in a process."""
+    """Compiles a kernel for these constants, once in a process."""
     with _COMPILING:
         return _compile(host(), emit, constants)
 

@@ -1,4 +1,4 @@
-"""Each heavy op as a call of its kernel, with the arguments in the order in which that takes them."""
+"""The compiled kernel set. Each op calls its kernel, passing the arguments in the order in which that declares them."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -19,11 +19,11 @@ from doppler_engine.config.sections import CompiledKernelsConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import Axis, Norm
 
-_ROWWISE_WORK = 16  # about how many multiplications of a product take as long as one element of these
+_ROWWISE_WORK = 16  # about how many multiplications of a matmul take as long as one element of these
 
 
 class _Places:
-    """Where a step's tokens write and read in the cache."""
+    """The KV cache slots that a step's tokens write and read."""
 
     def __init__(self, frame: Frame) -> None:
         self._step = frame.step
@@ -40,7 +40,7 @@ class _Places:
         return np.array([*starts, len(self.positions)], np.int64)
 
     def slots(self, store: Store) -> Ints:
-        """As [owner, position]."""
+        """The slot of every position, as [owner, position]. An owner is one of the step's sequences."""
         if store.pool not in self._slots:
             self._slots[store.pool] = store.slots(self._page_tables, range(self.reach))
         return self._slots[store.pool]

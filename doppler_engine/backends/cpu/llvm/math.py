@@ -1,4 +1,4 @@
-"""Functions built on exp, from plain arithmetic. They are within a few units of the last place, and keep NaN."""
+"""exp, sigmoid and softcap from plain arithmetic. They are accurate to a few ulp, and propagate NaN."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""Matrix products. Each output is one chain of `fma` along the inputs, so no tile, batch or thread changes its bits."""
+"""Matrix multiplication. Each output is one `fma` chain over the inputs, so no tile, batch or thread changes a bit."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -67,7 +67,7 @@ class Panels:
 
 
 def product(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
-    """An item is one panel times one block of tokens."""
+    """A work item multiplies one panel by one block of tokens."""
     dtype, unit = _UNITS[format]
     weights, x, out = code.takes_arrays(unit, F32, F32)
     panels, width, tokens, block = code.takes_integers(4)

@@ -1,4 +1,4 @@
-"""The kernels that work on each token alone. An item is a token."""
+"""The norm, gate and RoPE kernels. A work item is one token."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -20,7 +20,7 @@ def normalize(code: Code, kind: NormKind) -> None:
 
 
 def _takes_norm(code: Code, kind: NormKind) -> Callable[[Array, Array, Number], None]:
-    """Its arguments are an array of the gains, then any bias, and eps."""
+    """Declares a norm's arguments (the gains followed by any bias, then eps), and returns its emitter."""
     [gains], eps = code.takes_arrays(F32), code.takes_float()
 
     def normalize_row(x: Array, out: Array, width: Number) -> None:

@@ -1,4 +1,4 @@
-"""Attention over the paged cache. Every product's shape follows from the query's position alone."""
+"""Attention over the paged KV cache. Each matmul's shape depends only on the query's position, never on the batch."""
 
 from collections import defaultdict
 from itertools import product
@@ -25,7 +25,7 @@ _GROUP_KEYS = 1024  # so that a group's keys and values stay in a core's cache
 
 
 class _Group(NamedTuple):
-    """Generated tokens that read as many blocks of keys from each tier."""
+    """Generated tokens that read the same number of key blocks from each tier, and so run as one batch."""
 
     tokens: list[int]
     slots: list[Ints]  # for each tier, as [token, key]
@@ -62,7 +62,7 @@ class TokenSlots:
 
 
 def _padded(tokens: list[int], slots: list[list[Ints]], lengths: tuple[int, ...]) -> _Group:
-    """Padding repeats a token's last key, since other slots may hold anything."""
+    """Pads the tokens' slots to `lengths` by repeating the last key, since other slots may hold anything."""
     tiers, is_padding = [], []
     for tier, length in enumerate(lengths):
         places, own = np.arange(length), [slots[token][tier] for token in tokens]
@@ -72,7 +72,7 @@ def _padded(tokens: list[int], slots: list[list[Ints]], lengths: tuple[int, ...]
 
 
 class PagedAttention:
-    """It takes queries that are scaled already, and works on them as [token, key head, group, dim]."""
+    """One layer's attention. It takes pre-scaled queries, and works on them as [token, KV head, group, dim]."""
 
     def __init__(self, op: Attention, stores: list[Store], workers: ThreadPool) -> None:
         self._head_shape = op.cache.heads, op.cache.head_dim
@@ -111,7 +111,7 @@ class PagedAttention:
         return np.asarray(weights[0] @ wide[_VALUES].swapaxes(1, 2))
 
     def of_prompt(self, queries: Floats, step: Step) -> Floats:
-        """Queries go in tiles at fixed positions, each against all keys that any place in the tile can see."""
+        """Prefill. Queries go in tiles at fixed positions, each against all keys that any row of the tile can see."""
         grouped = queries.reshape(len(queries), self._head_shape[0], -1, self._head_shape[1])
         out = np.empty_like(grouped)
         for start, stop in step.spans():
@@ -120,7 +120,7 @@ class PagedAttention:
         return out.reshape(queries.shape)
 
     def _read_span(self, store: Store, page_tables: Ints, wanted: range, reach: range) -> Floats:
-        """As [half, head, position in `reach`, dim]. Unwanted positions may be unwritten or freed, and are zero."""
+        """Keys and values as [2, head, position in `reach`, dim]. Unwanted positions may be invalid, so are zero."""
         wide = np.zeros((2, len(reach), *self._head_shape), np.float32)
         slots, start = store.slots(page_tables, wanted), wanted.start - reach.start
         for half, out in zip(store.halves, wide, strict=True):
@@ -166,7 +166,7 @@ def _joined(parts: list[Floats], axis: int) -> Floats:
 
 
 def _masked(scores: Floats, tier: Tier, positions: Ints, seen: range) -> Floats:
-    """Only a tile's worth of keys at either end can be too young or too old for one of its queries."""
+    """Applies the causal and window masks. Only a tile's worth of keys at either end can need masking."""
     keys, tile = np.arange(seen.start, seen.stop), _QUERY_TILE
     np.copyto(scores[..., -tile:], -np.inf, where=keys[-tile:] > positions - tier.youngest)
     if tier.window:

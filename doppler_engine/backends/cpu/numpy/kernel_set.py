@@ -1,4 +1,4 @@
-"""Each heavy op in NumPy. BLAS must be on one thread while one is prepared or run."""
+"""The NumPy kernel set. BLAS must be limited to one thread while an op is prepared or run."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +33,7 @@ class NumpyKernelSet(KernelSet[Matrix]):
         return Matrix(stack, self.settings)
 
     def _times_groups(self, groups: list[tuple[Matrix, slice]], x: Floats) -> Floats:
-        """Prompt tokens go row by row too: an expert's share would leave tiles empty."""
+        """Even prompt tokens go row by row, since an expert gets too few of them to fill tiles."""
         out = np.empty((len(x), groups[0][0].height), np.float32)
 
         def work(job: tuple[Matrix, slice, slice]) -> None:

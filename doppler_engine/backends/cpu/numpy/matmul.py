@@ -1,5 +1,5 @@
-"""Matrix multiplication whose bits do not depend on the batch. BLAS may add in another order for another shape,
-or for another row of a tile, so it only ever sees the same ones.
+"""Batch-invariant matrix multiplication in NumPy. BLAS may add in another order for another shape, or for another
+row of a tile, so we probe which calls give the same bits and use only those.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -23,13 +23,13 @@ Classes = tuple[tuple[int, ...], ...]
 
 
 def by_tiles(weights: Floats, x: Floats, size: int, out: Floats) -> None:
-    """With the weights on the left, BLAS is a quarter faster."""
+    """A BLAS call for each tile. With the weights on the left, BLAS is a quarter faster."""
     for tile, result in enumerate(weights @ x.reshape(-1, size, x.shape[1]).mT):
         out[tile * size : (tile + 1) * size] = result.T
 
 
 def by_blocks(weights: Floats, x: Floats, size: int, out: Floats) -> None:
-    """At most BLOCK_ROWS rows at a time. BLAS multiplies such small matrices without copying them first."""
+    """Multiplies at most BLOCK_ROWS rows at a time, which BLAS does without copying them first."""
     rows = BLOCK_ROWS if x.shape[1] <= _WIDE else BLOCK_ROWS // 4
     blocks = weights.reshape(-1, 1, rows, x.shape[1]).mT
     results = out.reshape(-1, size, len(blocks), rows).transpose(2, 0, 1, 3)
@@ -53,7 +53,7 @@ def _result(product: Product, weights: Floats, x: Floats, size: int) -> Floats:
 
 
 def alike_rows(shapes: Iterable[tuple[int, int]], size: int, product: Product) -> Classes:
-    """A tile's rows, in classes that give the same bits with weights of these shapes."""
+    """Partitions a tile's rows into classes that give the same bits with weights of these shapes."""
     classes = np.array([np.zeros(size, np.int64), *(_classes(*shape, size, product) for shape in shapes)])
     common = np.unique(classes.T, axis=0, return_inverse=True)[1].ravel()
     return tuple(tuple(np.flatnonzero(common == number).tolist()) for number in range(common.max() + 1))
@@ -61,7 +61,7 @@ def alike_rows(shapes: Iterable[tuple[int, int]], size: int, product: Product) -
 
 @cache
 def _classes(rows: int, columns: int, size: int, product: Product) -> Ints:
-    """Fills tiles with copies of one random token. Another order of sums would show in the last bits."""
+    """Each row's class, probed with copies of one random token. Another order of sums would show in the last bits."""
     tokens = np.repeat(_random(_PROBES if rows < 256 else 2, columns, 1), size, axis=0)
     products = _result(product, _random(rows, columns, 0), tokens, size).reshape(-1, size, rows)
     first_with: dict[bytes, int] = {}
@@ -75,7 +75,7 @@ def is_same_at_once(rows: int, columns: int, size: int, tokens: int) -> bool:
 
 
 class Tiling:
-    """Position p takes row p mod `size` or, to leave fewer rows empty, one that gives the same bits."""
+    """Places tokens in tiles. Position p takes row p mod `size` or, to pack tighter, a row with the same bits."""
 
     def __init__(self, positions: Ints, classes: Classes) -> None:
         self.size = sum(map(len, classes))
@@ -89,7 +89,7 @@ class Tiling:
         self._rows = round_up(int(places.max()) + 1, self.size)
 
     def scatter(self, x: Floats) -> Floats:
-        """Whole tiles, end to end."""
+        """The tokens in their rows of whole tiles, padded with zeros."""
         if self.is_in_order and len(x) == self._rows:
             return x
         tiles = np.zeros((self._rows, x.shape[1]), np.float32)
@@ -109,7 +109,7 @@ _TOKENS_STEP = 16  # so that few shapes need probing
 
 @cache
 def bands(length: int, least: int) -> list[slice]:
-    """An even number of equal ones, which keeps two threads equally busy."""
+    """Splits rows into equal bands. An even number of them keeps two threads equally busy."""
     height = round_up(ceil_div(length, round_up(least, 2)), BLOCK_ROWS)
     return [slice(*band) for band in row_ranges(0, length, height)]
 

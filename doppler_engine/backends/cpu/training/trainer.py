@@ -25,7 +25,7 @@ from doppler_engine.graph.training_ops import AttentionParams, Heads, RopeParams
 
 
 class _Frame(Values):
-    """A batch, and the values computed so far."""
+    """A batch, and its activations so far."""
 
     def __init__(self, batch: Batch, buffers: dict[Value, int]) -> None:
         super().__init__(buffers)
@@ -131,7 +131,7 @@ class CpuTrainer(Trainer):
         raise NotImplementedError(type(op).__name__)
 
     def _by_examples(self, op: ops.Op, frame: _Frame, compute: Callable[..., None]) -> Floats:
-        """`compute` gets one example's rows of the op's inputs and then of its result."""
+        """Runs `compute` on each example, with its rows of the op's inputs and then of the output."""
         arrays = [*(frame[value] for value in op.inputs), frame.zeros(op.out)]
         self._workers.each(frame.batch.spans, lambda span: compute(*(rows[slice(*span)] for rows in arrays)))
         return arrays[-1]
@@ -234,7 +234,7 @@ def attend(attention: AttentionParams, block: int, x: Floats, out: Floats) -> No
 
 
 def attend_gradient(attention: AttentionParams, block: int, dy: Floats, x: Floats, y: Floats, out: Floats) -> None:
-    """`out` starts as zeros."""
+    """Accumulates the gradients of queries, keys and values in `out`, which must start as zeros."""
     heads = attention.heads
     (queries, keys, values), (d_queries, d_keys, d_values) = _parts(x, heads), _parts(out, heads)
     mean_slopes = _grouped(dy * y, heads).sum(axis=-1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Writing the cache, and attention over it."""
+"""Lowering RoPE, writes to the KV cache, and attention."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ _COMPRESS_THREADS = 32
 
 
 def rotation_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
-    """For the `rope_and_cache` epilogue, which leaves queries and keys in pair order."""
+    """The operands of the `rope_and_cache` epilogue, which leaves each RoPE pair's two elements adjacent."""
     head_dim, rotation = op.cache.head_dim, op.rotation
     operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads)
     if not rotation:

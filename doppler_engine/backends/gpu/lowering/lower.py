@@ -91,7 +91,7 @@ def gated_head_norm(context: StepContext, op: ops.GatedHeadNorm) -> Dispatches:
 
 
 def embed(context: Context, op: ops.Embed, fused: Fused, last_drawn: BufferSpec | None) -> Dispatches:
-    """Training draws no tokens, and has no `last_drawn`."""
+    """`last_drawn` is None in training, which samples no tokens."""
     mark = LAST_DRAWN if last_drawn and not op.by_position else None
     operands = context.values(out=fused.out) | context.addition(fused.after)
     operands |= given(last_drawn=last_drawn, last_drawn_mark=mark, scale=op.scale, by_position=op.by_position)

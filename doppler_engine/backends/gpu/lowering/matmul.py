@@ -25,7 +25,7 @@ _RANK_BLOCK = 16
 
 
 def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
-    # An observed product runs twice on the same weights: once with its epilogue, and once to store its own result.
+    # A probed matmul runs twice on the same weights: once with its epilogue, and once to store its own result.
     reader = next((other.after for other in context.ops if other.main is op and other.after), None)
     matrix = PackedMatrix(tuple(tuple(part.weight for part in stack) for stack in op.stacks), _pairing(reader))
     if matrix.pairing:
@@ -64,7 +64,7 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
 
 
 def plain_matmul(context: Context, op: ops.MatMul, most_tokens: int) -> Dispatches:
-    """Tiled, with nothing fused in, and in the one form that suits `most_tokens`."""
+    """A tiled matmul with nothing fused in, using the one rule that suits `most_tokens`."""
     matrix, bias = PackedMatrix((tuple(part.weight for part in op.stacks[0]),), None), stacked_bias(op.stacks)
     rule = matrix.facts(1).match(context.kernels.tiled_product, most_tokens)
     operands = context.values(x=op.x, out=op.out) | _form(context, matrix.facts(1), rule)
@@ -128,7 +128,7 @@ def _dispatch(
 
 
 def _most_tiles(op: ops.MatMul, tokens: int, tile_tokens: int) -> int:
-    """However the tokens choose, each expert leaves at most one tile part empty."""
+    """An upper bound on the tiles: whatever the routing, each expert leaves at most one partly empty."""
     members = tokens * op.out.depth
     return min(members, members // tile_tokens + len(op.stacks))
 
@@ -136,7 +136,7 @@ def _most_tiles(op: ops.MatMul, tokens: int, tile_tokens: int) -> int:
 def _group_tokens(
     context: StepContext, op: ops.MatMul, choices: Value, tile_tokens: int, counts: frozenset[int]
 ) -> tuple[Dispatch, Operands]:
-    """The dispatch that sorts a step's choices into tiles of one expert each, and what a product reads them with."""
+    """The dispatch that groups a step's tokens by expert into tiles, and the matmul's operands for reading them."""
     members = context.layout.bounds.rows * op.out.depth
     size = 4 + 12 * members + 4 * members  # follows kernels/fragments/groups.wgsl
     groups = given(
@@ -155,7 +155,7 @@ class _LoraUpdate:
     def of(
         cls, context: StepContext, op: ops.MatMul, matrix: PackedMatrix, adaptations: Sequence[Adaptation]
     ) -> Self | None:
-        """None if no adapter touches the product."""
+        """One matmul's LoRA updates, laid out for kernels/fragments/updates.wgsl. None if no adapter targets it."""
         ranks = {
             each: round_up(max(each.rank(part.site) for part in op.stacks[0]), _RANK_BLOCK) for each in adaptations
         }
@@ -183,7 +183,7 @@ class _LoraUpdate:
         return np.array([(rank, start, 4 * len(self._ranks), self._lows) for rank, start in places], np.uint32) // 4
 
     def shrink(self, product: Operands) -> Dispatch:
-        """It reads what the product reads."""
+        """The dispatch that computes A x. It takes its input from the `main` matmul's operands."""
         names = ("has_norm", "has_bias")
         operands = Operands({name: product.parameters[name] for name in names}, product.buffers) | self.operands
         return self._context.dispatch(

@@ -86,7 +86,7 @@ def lower(context: TrainingContext, op: ops.Op) -> Dispatches:
 
 
 class _Strided(NamedTuple):
-    """A matrix somewhere in a buffer, counted in floats."""
+    """A strided view of a matrix in a buffer, counted in floats."""
 
     buffer: BufferSpec
     start: int
@@ -110,7 +110,7 @@ def _block(context: TrainingContext, slot: Slot, block: Block) -> _Strided:
 def _small_matmul(
     context: TrainingContext, label: str, out: _Strided, left: _Strided, right: _Strided, scale: float, adds: bool
 ) -> Dispatch:
-    """Shapes go in a buffer, so that one shader serves them all."""
+    """A matmul with LoRA's thin matrices. The shapes go in a buffer, so that one shader serves them all."""
     sizes = (*out.shape, left.shape[1])
     places = [word for view in (left, right, out) for word in (view.start, *view.strides)]
     words = np.array([*sizes, *places, adds, np.float32(scale).view(np.uint32)], np.uint32)
@@ -179,7 +179,7 @@ def _transposed_matmul(
 
 
 def _values(context: TrainingContext, op: ops.Op) -> Operands:
-    """Each under the name of the op's field."""
+    """The op's inputs and output, bound under the names of its fields."""
     return context.values(**{name: field for name, field in vars(op).items() if isinstance(field, Value)})
 
 

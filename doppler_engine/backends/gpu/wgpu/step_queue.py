@@ -16,7 +16,7 @@ class Command(NamedTuple):
     dispatch: Dispatch
 
 
-# The first bytes of some buffers. They come back joined.
+# Buffers to read back, each with a byte count from its start. The results are concatenated.
 Copies = Sequence[tuple[Any, int]]
 # A buffer, an offset, and what is written there before the step runs.
 Writes = Sequence[tuple[Any, int, bytes]]
@@ -36,7 +36,7 @@ def with_copies_last(submissions: Sequence[Any], copies: Copies) -> list[tuple[A
 
 
 class StepQueue:
-    """Each step in flight has a read-back buffer of its own, so the next step need not wait for the host."""
+    """Runs steps in order. Each one in flight has its own readback buffer, so the next need not wait for the host."""
 
     def __init__(self, device: Device, ring: Sequence[Any]) -> None:
         self._device = device.handle
@@ -71,7 +71,7 @@ class StepQueue:
         return self._ring[-1]
 
     def start(self, commands: Sequence[Command]) -> None:
-        """One submission, from which nothing comes back."""
+        """Submits commands with no readback."""
         encoder = self._device.create_command_encoder()
         encode_pass(encoder, commands)
         self._device.queue.submit([encoder.finish()])
@@ -87,7 +87,7 @@ class StepQueue:
         return data
 
     def timings(self) -> list[Timing]:
-        """Of the step that was last collected."""
+        """The kernel timings of the last collected step."""
         return []
 
     def close(self) -> None: ...

@@ -59,7 +59,7 @@ class TracedQueue(StepQueue):
 
 
 def nanoseconds(ticks: NDArray[np.uint64], tick_ns: float) -> Ints:
-    """A device may reset its clock at any time. A step backwards counts as no time."""
+    """Converts ticks to nanoseconds. A device may reset its clock, so a step backwards counts as no time."""
     # Only differences are small enough to be exact as floats.
     elapsed = np.diff(ticks, prepend=ticks[0]).astype(np.int64).clip(min=0).cumsum()
     return np.asarray(round(int(ticks[0]) * tick_ns) + (elapsed * tick_ns).astype(np.int64))
