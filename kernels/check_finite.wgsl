@@ -15,6 +15,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     }
     found = workgroup_sum(thread, found);
     if thread == 0u {
-        note(token_of(row), 0u, min(found, 1.0));
+        write_readback(token_of(row), 0u, min(found, 1.0));
     }
 }

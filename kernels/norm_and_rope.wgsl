@@ -11,8 +11,8 @@ const ALL_HEADS = {{ heads + 2 * kv_heads }}u;
 
 fn elements_of(pair: u32) -> vec2<u32> {
 {% if not is_interleaved %}
-    if pair < {{ turned_pairs }}u {
-        return vec2(pair, pair + {{ turned_pairs }}u);
+    if pair < {{ rope_pairs }}u {
+        return vec2(pair, pair + {{ rope_pairs }}u);
     }
 {% endif %}
     return vec2(2u * pair, 2u * pair + 1u);

@@ -9,6 +9,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         return;
     }
     for (var column = thread; column < {{ count }}u; column += {{ threads }}u) {
-        note(token_of(row), column, x[row * {{ depth * x_stride }}u + place[1u + column]]);
+        write_readback(token_of(row), column, x[row * {{ depth * x_stride }}u + place[1u + column]]);
     }
 }

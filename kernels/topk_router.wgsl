@@ -48,6 +48,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         }
         out[token * {{ out_stride }}u + rank] = f32(ranked[rank]);
         out[token * {{ out_stride }}u + CHOSEN + rank] = exp(logits[row + ranked[rank]] - peak) / total;
-        note(token, rank, f32(ranked[rank]));
+        write_readback(token, rank, f32(ranked[rank]));
     }
 }

@@ -25,6 +25,7 @@ _NOTE_VERSION = 1
 _NOTED_BYTES = 1 << 22
 # File times are coarse. A file that changed less than this long ago could change again and keep its stamp.
 _SETTLED_SECONDS = 2
+ALGORITHM_NAMES = {"sha256": "SHA-256", "blake3": "non-standard BLAKE3"}
 
 
 def stamp(path: Path) -> FileStamp:
@@ -87,9 +88,6 @@ def _recall(note: Path, now: FileStamp) -> str | None:
     except InputError:
         return None
     return None if find_faults(content, "digest_note.json") or tuple(content["stamp"]) != now else content["digest"]
-
-
-ALGORITHM_NAMES = {"sha256": "SHA-256", "blake3": "non-standard BLAKE3"}
 
 
 class Finding(NamedTuple):

@@ -11,6 +11,17 @@ Kind = Literal["safetensors", "gguf", "rdrr"]
 Algorithm = Literal["sha256", "blake3"]
 # Quantisation blocks run along each row, along each column, or through the flattened tensor.
 Layout = Literal["row", "col", "flat"]
+Role = Literal["embedding", "lm_head", "matmul", "norm", "router", "expert", "other"]
+# The first that matches wins.
+_ROLES: tuple[tuple[str, Role], ...] = (
+    (r"norm|\bln_", "norm"),
+    (r"\b(router|ffn_gate_inp|(mlp|block_sparse_moe)\.gate)\.", "router"),
+    (r"(bias|_scales)$|conv1d|conv\.conv\.|\b(wpe|position_embd)\.", "other"),
+    (r"\b(embed_tokens|wte|token_embd)\.weight$", "embedding"),
+    (r"(\blm_head|^output)\.weight$", "lm_head"),
+    (r"\bexperts\.|_exps\.|block_sparse_moe\.", "expert"),
+    (r"\.weight$", "matmul"),
+)
 
 
 class ListedFile(NamedTuple):
@@ -64,20 +75,6 @@ def add_tensors(tensors: dict[str, TensorEntry], more: dict[str, TensorEntry], o
     if repeated := sorted(more.keys() & tensors.keys()):
         raise InputError(f"{origin} holds {repeated[0]}, which another shard holds too")
     tensors |= more
-
-
-Role = Literal["embedding", "lm_head", "matmul", "norm", "router", "expert", "other"]
-
-# The first that matches wins.
-_ROLES: tuple[tuple[str, Role], ...] = (
-    (r"norm|\bln_", "norm"),
-    (r"\b(router|ffn_gate_inp|(mlp|block_sparse_moe)\.gate)\.", "router"),
-    (r"(bias|_scales)$|conv1d|conv\.conv\.|\b(wpe|position_embd)\.", "other"),
-    (r"\b(embed_tokens|wte|token_embd)\.weight$", "embedding"),
-    (r"(\blm_head|^output)\.weight$", "lm_head"),
-    (r"\bexperts\.|_exps\.|block_sparse_moe\.", "expert"),
-    (r"\.weight$", "matmul"),
-)
 
 
 def role_of(name: str) -> Role:

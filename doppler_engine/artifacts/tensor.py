@@ -13,6 +13,7 @@ from doppler_engine.arrays import Floats, Ints, ceil_div
 
 # u8 is no format for weights: it holds masks, and the parts of a packed tensor.
 Format = Literal["f32", "f16", "bf16", "u8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "mxfp4"]
+PIECE_BYTES = 16 << 20
 
 
 class BlockFormat(NamedTuple):
@@ -69,9 +70,6 @@ def decode_blocks(rows: NDArray[np.uint8], ggml_type: str) -> Floats:
     import gguf  # slow to import, and most checkpoints do not need it
 
     return np.asarray(gguf.dequantize(rows, gguf.GGMLQuantizationType[ggml_type]), np.float32)
-
-
-PIECE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)

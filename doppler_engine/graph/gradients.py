@@ -32,11 +32,11 @@ def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
     loss = training.CrossEntropy(_gradient_of(graph.logits), graph.logits)
     varying = _varying(whole)
 
-    through_head = _Reverse(head, [op.out for op in head], varying)
+    through_head = _Backward(head, [op.out for op in head], varying)
     at_outputs = through_head.run(head[1:], loss.out)[select.out]
     at_tokens = _gradient_of(select.x)
     kept = [part.value for stage, part in graph.stages.items() if stage.name == "attn_input"]
-    through_layers = _Reverse(layers, kept, varying)
+    through_layers = _Backward(layers, kept, varying)
     through_layers.run(layers, at_tokens)
     phases: dict[Phase, list[ops.Op]] = {
         "forward": [*layers, training.Zeros(at_tokens)],
@@ -48,23 +48,23 @@ def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
 
 
 def _for_training(graph: Graph, parameters: Parameters) -> Iterator[ops.Op]:
-    turned: dict[Value, Value] = {}
+    rotated: dict[Value, Value] = {}
     for op in graph.ops:
         match op:
             case ops.MatMul(choices=None):
                 low = None
-                if lora := parameters.of_product.get(op):
+                if lora := parameters.of_matmul.get(op):
                     low = replace(op.out, name=f"{op.out.name} low", width=lora.a.rows)
                     yield training.Shrink(low, op.x, lora)
                 yield training.LoraMatMul(op.out, op.x, op.stacks[0], low, lora)
             case ops.RopeAndCache() if op.rotation and not op.rotation.is_interleaved:
-                turned[op.out] = replace(op.out, width=op.x.width)
+                rotated[op.out] = replace(op.out, width=op.x.width)
                 heads = training.Heads.of(op.x.width, op.cache)
-                yield training.Rope(turned[op.out], op.x, training.RopeParams(heads, op.norms, op.rotation))
-            case ops.Attention(sinks=None, gate=None) if op.rotated in turned:
-                heads = training.Heads.of(turned[op.rotated].width, op.cache)
+                yield training.Rope(rotated[op.out], op.x, training.RopeParams(heads, op.norms, op.rotation))
+            case ops.Attention(sinks=None, gate=None) if op.rotated in rotated:
+                heads = training.Heads.of(rotated[op.rotated].width, op.cache)
                 attention = training.AttentionParams(heads, op.cache.window, op.scale, op.cap)
-                yield training.SelfAttention(op.out, turned[op.rotated], attention)
+                yield training.SelfAttention(op.out, rotated[op.rotated], attention)
             case _:
                 yield op
 
@@ -82,11 +82,11 @@ def _gradient_of(value: Value) -> Value:
     return replace(value, name=f"d {value.name}")
 
 
-class _Reverse:
+class _Backward:
     def __init__(self, forward: Sequence[ops.Op], kept: Collection[Value], varying: set[Value]) -> None:
         self.ops: list[ops.Op] = []
-        self._makers = {op.out: op for op in forward}
-        self._at_hand = {value: value for value in kept}
+        self._producers = {op.out: op for op in forward}
+        self._available = {value: value for value in kept}
         self._varying = varying
 
     def run(self, forward: Sequence[ops.Op], at_end: Value) -> dict[Value, Value]:
@@ -102,23 +102,25 @@ class _Reverse:
         self.ops.append(op)
         return op.out
 
-    def _again(self, value: Value) -> Value:
+    def _recompute(self, value: Value) -> Value:
         """A forward value, recomputed on first use, so that only those which one layer's rules read are alive."""
-        if value not in self._at_hand:
-            op = self._makers[value]
+        if value not in self._available:
+            op = self._producers[value]
             fields = vars(op).items()
-            inputs = {name: self._again(field) for name, field in fields if any(field is x for x in op.inputs)}
-            self._at_hand[value] = self._emit(replace(op, out=replace(value), **inputs))
-        return self._at_hand[value]
+            inputs = {name: self._recompute(field) for name, field in fields if any(field is x for x in op.inputs)}
+            self._available[value] = self._emit(replace(op, out=replace(value), **inputs))
+        return self._available[value]
 
     def _rule(self, op: ops.Op, dy: Value) -> Iterator[tuple[Value, Value]]:
         """The gradient rules. Yields each varying input of the op, with its contribution to that input's gradient."""
-        again, dlow = self._again, None
+        recompute, dlow = self._recompute, None
         if isinstance(op, ops.Add) and op.scale == 1:
             yield from ((value, dy) for value in op.inputs if value in self._varying)
             return
         if isinstance(op, training.LoraMatMul) and op.lora and op.low:
-            dlow = self._emit(training.LoraGradient(_gradient_of(op.low), dy, again(op.x), again(op.low), op.lora))
+            dlow = self._emit(
+                training.LoraGradient(_gradient_of(op.low), dy, recompute(op.x), recompute(op.low), op.lora)
+            )
         if (x := op.inputs[0]) not in self._varying:
             return
         dx = _gradient_of(x)
@@ -126,15 +128,15 @@ class _Reverse:
             case training.LoraMatMul():
                 self._emit(training.MatMulGradient(dx, dy, op.stack, dlow, op.lora))
             case ops.Normalize() if not op.norm.bias:
-                self._emit(training.NormGradient(dx, dy, again(x), op.norm))
+                self._emit(training.NormGradient(dx, dy, recompute(x), op.norm))
             case training.Rope():
-                self._emit(training.RopeGradient(dx, dy, again(x), op.turning))
+                self._emit(training.RopeGradient(dx, dy, recompute(x), op.params))
             case training.SelfAttention():
-                self._emit(training.AttentionGradient(dx, dy, again(x), again(op.out), op.attention))
+                self._emit(training.AttentionGradient(dx, dy, recompute(x), recompute(op.out), op.attention))
             case ops.Gate(function=Activation() as activation):
-                self._emit(training.GateGradient(dx, dy, again(x), activation))
+                self._emit(training.GateGradient(dx, dy, recompute(x), activation))
             case ops.Activate(function=SoftCap() as softcap):
-                self._emit(training.SoftCapGradient(dx, dy, again(op.out), softcap))
+                self._emit(training.SoftCapGradient(dx, dy, recompute(op.out), softcap))
             case _:
                 raise NotImplementedError(f"{op.out.name} has no gradient rule")
         yield x, dx

@@ -45,21 +45,21 @@ class Lora:
 
 @dataclass(frozen=True)
 class Parameters:
-    of_product: dict[ops.MatMul, Lora]
+    of_matmul: dict[ops.MatMul, Lora]
     count: int
 
     def matrices(self, flat: Floats) -> dict[str, tuple[Floats, Floats]]:
         """Views of A and B, by the name of their module."""
         return {
             part.module: (lora.a.within(flat)[part.lows], part.b.within(flat))
-            for lora in self.of_product.values()
+            for lora in self.of_matmul.values()
             for part in lora.parts
         }
 
 
 def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: float) -> Parameters:
     """Lays out A and B for each module whose name ends with one of `targets`, such as q_proj."""
-    of_product, count = {}, 0
+    of_matmul, count = {}, 0
     for op in graph.each(ops.MatMul):
         stops = accumulate(part.outputs for part in op.stacks[0])
         chosen = [
@@ -75,5 +75,5 @@ def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: f
             b = Block(count, outputs.stop - outputs.start, rank)
             parts.append(TrainedPart(module, outputs, slice(index * rank, (index + 1) * rank), b))
             count = b.stop
-        of_product[op] = Lora(a, tuple(parts), scale)
-    return Parameters(of_product, count)
+        of_matmul[op] = Lora(a, tuple(parts), scale)
+    return Parameters(of_matmul, count)

@@ -16,6 +16,8 @@ from doppler_engine.graph.parts import (
     Value,
 )
 
+UNIT_LENGTH_EPS = 1e-6
+
 
 @dataclass(frozen=True, eq=False)
 class Op:
@@ -153,9 +155,6 @@ class DeltaScan(Op):
     step_bias: Tensor
     key_heads: int
     state: RecurrentState  # [value head, key width, value width]
-
-
-UNIT_LENGTH_EPS = 1e-6
 
 
 @dataclass(frozen=True, eq=False)

@@ -58,7 +58,7 @@ class Rope(Op):
     """Applies the head norms and RoPE to the queries and keys. Values pass through."""
 
     x: Value
-    turning: RopeParams
+    params: RopeParams
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +116,7 @@ class NormGradient(Op):
 class RopeGradient(Op):
     dy: Value
     x: Value
-    turning: RopeParams
+    params: RopeParams
 
 
 @dataclass(frozen=True, eq=False)

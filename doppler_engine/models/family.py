@@ -19,6 +19,7 @@ from doppler_engine.models.weights import Layout, Place
 
 _FOLDER = CONF / "families"
 _JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)
+Settings = Mapping[str, Any]
 
 
 def model_types() -> list[str]:
@@ -49,9 +50,6 @@ def evaluate(node: Any, scope: Mapping[str, Any]) -> Any:
 @cache
 def _formula(source: str) -> Any:
     return _JINJA.compile_expression(source, undefined_to_none=False)
-
-
-Settings = Mapping[str, Any]
 
 
 def text_settings(config_json: Settings) -> dict[str, Any]:

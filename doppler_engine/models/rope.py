@@ -32,7 +32,7 @@ class Rope:
         return RopeTable(table, self.is_interleaved)
 
 
-class _Waves(NamedTuple):
+class _Frequencies(NamedTuple):
     frequencies: NDArray[np.float64]
     amplitude: float
     context: int
@@ -82,43 +82,43 @@ def read_rope(
         given.unread.pop(key, None)
     if (theta := given.number("rope_theta", theta)) <= 1:
         raise InputError(f"config.json: rope_theta must be above 1, not {theta}")
-    waves = _SCALINGS[kind](_Waves(theta ** (-np.arange(0, width, 2) / width), 1.0, context), theta, given)
+    scaled = _SCALINGS[kind](_Frequencies(theta ** (-np.arange(0, width, 2) / width), 1.0, context), theta, given)
     if unknown := ", ".join(key for key in given.unread if key not in ignored):
         raise InputError(f"config.json: RoPE of type {kind} does not understand {unknown}; see model.ignore_settings")
-    return Rope(tuple(waves.frequencies.tolist()), waves.amplitude, waves.context, is_interleaved)
+    return Rope(tuple(scaled.frequencies.tolist()), scaled.amplitude, scaled.context, is_interleaved)
 
 
-def _divisors(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
+def _divisors(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
     """A divisor for each frequency: the form in which GGUF keeps Llama 3's scaling."""
     divisors = parameters.unread.pop("divisors", None)
     if not isinstance(divisors, list) or len(divisors) != len(plain.frequencies):
         raise InputError(f"config.json: RoPE's divisors must be a list of {len(plain.frequencies)} numbers")
     checked = [_Parameters({"divisors": divisor}).number("divisors") for divisor in divisors]
-    return _Waves(plain.frequencies / checked, 1.0, plain.context)
+    return _Frequencies(plain.frequencies / checked, 1.0, plain.context)
 
 
-def _linear(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
+def _linear(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
     factor = parameters.number("factor")
-    return _Waves(plain.frequencies / factor, 1.0, int(plain.context * factor))
+    return _Frequencies(plain.frequencies / factor, 1.0, int(plain.context * factor))
 
 
-def _llama3(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
+def _llama3(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
     low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
-    turns = parameters.number("original_max_position_embeddings", plain.context) * plain.frequencies / math.tau
-    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else 1.0 * (turns >= low)
-    return _Waves(_blend(plain, parameters.number("factor"), kept), 1.0, plain.context)
+    rotations = parameters.number("original_max_position_embeddings", plain.context) * plain.frequencies / math.tau
+    kept = np.clip((rotations - low) / (high - low), 0, 1) if high > low else 1.0 * (rotations >= low)
+    return _Frequencies(_blend(plain, parameters.number("factor"), kept), 1.0, plain.context)
 
 
-def _yarn(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
+def _yarn(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
     trained = parameters.number("original_max_position_embeddings", plain.context)
     factor = parameters.number("factor", plain.context / trained)
     pairs = len(plain.frequencies)
 
-    def pair_that_turns(times: float) -> float:
-        return pairs * math.log(trained / (times * math.tau)) / math.log(theta)
+    def pair_with(rotations: float) -> float:
+        return pairs * math.log(trained / (rotations * math.tau)) / math.log(theta)
 
-    first = pair_that_turns(parameters.number("beta_fast", 32))
-    last = pair_that_turns(parameters.number("beta_slow", 1))
+    first = pair_with(parameters.number("beta_fast", 32))
+    last = pair_with(parameters.number("beta_slow", 1))
     if parameters.unread.pop("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -130,15 +130,15 @@ def _yarn(plain: _Waves, theta: float, parameters: _Parameters) -> _Waves:
     numerator, denominator = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
     implied = growth(numerator) / growth(denominator) if numerator and denominator else growth(1)
     amplitude = parameters.number("attention_factor", implied)
-    return _Waves(_blend(plain, factor, kept), amplitude, max(plain.context, int(trained * factor)))
+    return _Frequencies(_blend(plain, factor, kept), amplitude, max(plain.context, int(trained * factor)))
 
 
-def _blend(plain: _Waves, factor: float, kept: NDArray[Any]) -> NDArray[np.float64]:
+def _blend(plain: _Frequencies, factor: float, kept: NDArray[Any]) -> NDArray[np.float64]:
     """Interpolates each frequency between itself, where `kept` is 1, and itself over `factor`."""
     return np.asarray(plain.frequencies * (kept + (1 - kept) / factor), np.float64)
 
 
-_SCALINGS: dict[str, Callable[[_Waves, float, _Parameters], _Waves]] = {
+_SCALINGS: dict[str, Callable[[_Frequencies, float, _Parameters], _Frequencies]] = {
     "default": lambda plain, theta, parameters: plain,
     "linear": _linear,
     "llama3": _llama3,

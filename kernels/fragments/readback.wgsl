@@ -2,6 +2,6 @@
 {{ binding() }} var<storage, read> place: array<u32>;
 {{ binding() }} var<storage, read_write> readback: array<f32>;
 
-fn note(token: u32, column: u32, value: f32) {
+fn write_readback(token: u32, column: u32, value: f32) {
     readback[token * {{ readback_width }}u + place[0] + column] = value;
 }

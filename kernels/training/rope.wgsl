@@ -3,16 +3,16 @@
 {% include "fragments/common.wgsl" %}
 
 const COLUMNS = {{ head_dim }}u;
-const PAIRS = {{ turned_pairs }}u;
+const PAIRS = {{ rope_pairs }}u;
 const QUERY_HEADS = {{ heads }}u;
-const TURNED_HEADS = {{ heads + kv_heads }}u;
+const ROTATED_HEADS = {{ heads + kv_heads }}u;
 const ALL_HEADS = {{ heads + 2 * kv_heads }}u;
 
 {{ binding() }} var<storage, read> x: array<f32>;
 {% if is_gradient %}
 {{ binding() }} var<storage, read> dy: array<f32>;
 {% endif %}
-{{ binding() }} var<storage, read> turns: array<vec2<f32>>;
+{{ binding() }} var<storage, read> rope_table: array<vec2<f32>>;
 {{ binding() }} var<storage, read_write> out: array<f32>;
 {% if eps is not none %}
 {{ binding() }} var<storage, read> gains: array<f32>;
@@ -31,7 +31,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     for (var at = start; at < start + COLUMNS; at++) {
         out[at] = {{ source }}[at];
     }
-    if head >= TURNED_HEADS {
+    if head >= ROTATED_HEADS {
         return;
     }
 {% if eps is not none %}
@@ -48,10 +48,10 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     }
 {% endif %}
     for (var pair = 0u; pair < PAIRS; pair++) {
-        let turn = turns[batch.tokens[token].position * PAIRS + pair] * vec2(1.0, {{ "-1.0" if is_gradient else "1.0" }});
+        let cos_sin = rope_table[batch.tokens[token].position * PAIRS + pair] * vec2(1.0, {{ "-1.0" if is_gradient else "1.0" }});
         let values = vec2(out[start + pair], out[start + PAIRS + pair]);
-        out[start + pair] = values.x * turn.x - values.y * turn.y;
-        out[start + PAIRS + pair] = values.y * turn.x + values.x * turn.y;
+        out[start + pair] = values.x * cos_sin.x - values.y * cos_sin.y;
+        out[start + PAIRS + pair] = values.y * cos_sin.x + values.x * cos_sin.y;
     }
 {% if eps is not none and is_gradient %}
     var along = 0.0;

@@ -24,6 +24,7 @@ _MAX_AXES = 4
 _MAX_NESTING = 8
 # Ten times the longest list of merges. A wrong count in a file of many gigabytes would otherwise be believed.
 _MAX_COUNT = 5_000_000
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -147,9 +148,6 @@ def _tensor(reader: _Reader, path: Path) -> tuple[int, int, str, str, tuple[int,
     if shape[-1] % values or 0 in shape:
         raise _DamageError(f"{name} has the shape {list(shape)}, which {dtype} cannot fill")
     return offset, math.prod(shape) // values * size, name, dtype, shape
-
-
-T = TypeVar("T")
 
 
 class Metadata:

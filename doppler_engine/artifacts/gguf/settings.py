@@ -15,6 +15,21 @@ from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.bundled import CONF
 from doppler_engine.errors import InputError
 
+Settings = dict[str, Any]
+Tensors = Mapping[str, Tensor]
+ROPE_DIVISORS = "rope_freqs.weight"
+_EMBEDDING = "token_embd.weight"
+_YARN = {
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
+    "attention_factor": "yarn_attn_factor",
+    "truncate": "yarn_truncate",
+}
+# Private to this module's rules: constants that say how to read the file, and are no part of config.json.
+_WINDOW_PERIOD, _ATTENTION_PERIOD = "_window_period", "_attention_period"
+_WIDE_LAYERS, _LOCAL_THETA = "_layers_if_scaled_by_width", "_local_rope_theta"
+
 
 @dataclass(frozen=True)
 class GgufArchitecture:
@@ -55,23 +70,6 @@ def _read(path: Path) -> GgufArchitecture:
         )
 
     return GgufArchitecture(**{name: without_removed(section) for name, section in read_extended(path).items()})
-
-
-Settings = dict[str, Any]
-Tensors = Mapping[str, Tensor]
-
-ROPE_DIVISORS = "rope_freqs.weight"
-_EMBEDDING = "token_embd.weight"
-_YARN = {
-    "original_max_position_embeddings": "original_context_length",
-    "beta_fast": "yarn_beta_fast",
-    "beta_slow": "yarn_beta_slow",
-    "attention_factor": "yarn_attn_factor",
-    "truncate": "yarn_truncate",
-}
-# Private to this module's rules: constants that say how to read the file, and are no part of config.json.
-_WINDOW_PERIOD, _ATTENTION_PERIOD = "_window_period", "_attention_period"
-_WIDE_LAYERS, _LOCAL_THETA = "_layers_if_scaled_by_width", "_local_rope_theta"
 
 
 def transformers_settings(architecture: GgufArchitecture, metadata: Metadata, tensors: Tensors) -> Settings:

@@ -76,8 +76,8 @@ class RdrrCheckpoint(StoredCheckpoint):
                     arranged[name.replace("gate_up", part)] = runs(tensor, first, half, tensor.shape[0])
             else:
                 # The shape decides, since the converter sets embeddingTranspose by a guess that is often wrong.
-                is_turned = name == _EMBEDDING and is_matrix and tensor.shape[0] == hidden != tensor.shape[1]
-                arranged[name] = transposed(tensor) if is_turned else tensor
+                is_transposed = name == _EMBEDDING and is_matrix and tensor.shape[0] == hidden != tensor.shape[1]
+                arranged[name] = transposed(tensor) if is_transposed else tensor
         return arranged
 
 

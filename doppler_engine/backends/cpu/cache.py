@@ -13,7 +13,7 @@ from doppler_engine.graph.parts import KvCache
 F16_OVERFLOW = 65520
 
 
-class _Floats:
+class _FloatCache:
     def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
         self._is_finite_f16 = format == "f16"
         self._values = untouched_zeros(shape, np.float16 if format == "f16" else np.float32)
@@ -38,7 +38,7 @@ class _Floats:
         out *= np.float32(2.0**112)
 
 
-class _Codes:
+class _IntegerCache:
     """Keys or values quantised to int8 or int4, with an absmax scale for each token and head."""
 
     def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
@@ -62,7 +62,7 @@ class _Codes:
         out *= self._scales.take(slots, 0)
 
 
-Half = _Floats | _Codes
+Half = _FloatCache | _IntegerCache
 
 
 class Store:
@@ -73,7 +73,8 @@ class Store:
         self.head_shape = cache.heads, cache.head_dim
         shape = capacity.cache_slots(tier.window), *self.head_shape
         self.halves: list[Half] = [
-            (_Codes if format.startswith("int") else _Floats)(format, shape) for format in (tier.keys, tier.values)
+            (_IntegerCache if format.startswith("int") else _FloatCache)(format, shape)
+            for format in (tier.keys, tier.values)
         ]
         self.arrays = [array for half in self.halves for array in half.arrays]
 

@@ -18,6 +18,11 @@ from doppler_engine.graph.parts import Axis, Columns, Value
 from doppler_engine.graph.training_ops import LoraMatMul
 
 T = TypeVar("T")
+M = TypeVar("M", bound="HeldMatrix")
+Compute = Callable[["Frame"], Floats]
+Tensors = tuple[Tensor, ...]
+# A LoRA update, b @ a @ x, for tokens at some positions.
+Update = Callable[[Floats, Ints, TokenClass], Floats]
 
 
 class Values:
@@ -55,21 +60,10 @@ class Frame(Values):
         return shared
 
 
-Compute = Callable[[Frame], Floats]
-
-
-Tensors = tuple[Tensor, ...]
-# A LoRA update, b @ a @ x, for tokens at some positions.
-Update = Callable[[Floats, Ints, TokenClass], Floats]
-
-
 class HeldMatrix(Protocol):
     height: int
 
     def rows_at(self, ids: Ints) -> Floats: ...
-
-
-M = TypeVar("M", bound=HeldMatrix)
 
 
 class KernelSet(ABC, Generic[M]):

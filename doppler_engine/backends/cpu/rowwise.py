@@ -76,14 +76,14 @@ def mix_experts(x: Floats, choices: Floats) -> Floats:
     return out
 
 
-class Turns:
+class RopeAngles:
     """RoPE's cosines and sines at some positions, looked up once for all layers."""
 
     def __init__(self, positions: Ints) -> None:
         self._positions = positions
         self._factors: dict[RopeTable, tuple[Floats, Floats, Ints]] = {}
 
-    def turned(self, heads: Floats, rotation: RopeTable, tokens: slice, *, backwards: bool) -> Floats:
+    def rotate(self, heads: Floats, rotation: RopeTable, tokens: slice, *, backwards: bool) -> Floats:
         """Applies RoPE, or its inverse, to `heads`, which is [token, head, element] for the given `tokens`."""
         if rotation not in self._factors:
             self._factors[rotation] = self._look_up(rotation, heads.shape[2])

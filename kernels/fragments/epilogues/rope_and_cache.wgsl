@@ -6,8 +6,8 @@ const HEAD_PAIRS = {{ head_dim // 2 }}u;
 const QUERY_PAIRS = {{ heads }}u * HEAD_PAIRS;
 const KEY_PAIRS = {{ kv_heads }}u * HEAD_PAIRS;
 
-{% if turned_pairs %}
-{{ binding() }} var<storage, read> turns: array<vec2<f32>>;
+{% if rope_pairs %}
+{{ binding() }} var<storage, read> rope_table: array<vec2<f32>>;
 {% endif %}
 {{ binding() }} var<storage, read_write> out: array<vec2<f32>>;
 {{ binding() }} var<storage, read_write> cache: array<CachedPair>;
@@ -15,10 +15,10 @@ const KEY_PAIRS = {{ kv_heads }}u * HEAD_PAIRS;
 fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
     var result = values;
     if pair < QUERY_PAIRS + KEY_PAIRS {
-{% if turned_pairs %}
-        if pair % HEAD_PAIRS < {{ turned_pairs }}u {
-            let turn = turns[batch.tokens[token].position * {{ turned_pairs }}u + pair % HEAD_PAIRS];
-            result = fma(values, turn.xx, vec2(-values.y, values.x) * turn.y);
+{% if rope_pairs %}
+        if pair % HEAD_PAIRS < {{ rope_pairs }}u {
+            let cos_sin = rope_table[batch.tokens[token].position * {{ rope_pairs }}u + pair % HEAD_PAIRS];
+            result = fma(values, cos_sin.xx, vec2(-values.y, values.x) * cos_sin.y);
         }
 {% endif %}
         out[token * {{ out_stride // 2 }}u + pair] = result;

@@ -22,7 +22,7 @@ from doppler_engine.graph.parts import Axis, Norm
 _ROWWISE_WORK = 16  # about how many multiplications of a matmul take as long as one element of these
 
 
-class _Places:
+class _CacheSlots:
     """The KV cache slots that a step's tokens write and read."""
 
     def __init__(self, frame: Frame) -> None:
@@ -109,7 +109,7 @@ class LlvmKernelSet(KernelSet[Panels]):
 
         def compute(frame: Frame) -> Floats:
             out = np.empty((len(x := frame[op.x]), op.out.width), np.float32)
-            places = frame.once(_Places, lambda: _Places(frame))
+            places = frame.once(_CacheSlots, lambda: _CacheSlots(frame))
             arrays = x, out, places.own_slots[hot.pool], places.positions
             self._pool.run(kernel, len(x), _ROWWISE_WORK * x.size, *arrays, *fixed)
             return out
@@ -125,7 +125,7 @@ class LlvmKernelSet(KernelSet[Panels]):
         settings: list[Argument] = [op.scale, *([op.cap] if op.cap else []), *([op.sinks.whole()] if op.sinks else [])]
 
         def compute(frame: Frame) -> Floats:
-            places = frame.once(_Places, lambda: _Places(frame))
+            places = frame.once(_CacheSlots, lambda: _CacheSlots(frame))
             out, tiers = np.empty((len(places.positions), op.out.width), np.float32), list[Argument]()
             for store in stores:
                 tiers += [places.slots(store), places.own_slots[store.pool], places.reach]

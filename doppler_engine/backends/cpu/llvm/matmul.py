@@ -43,7 +43,7 @@ class Panels:
         self.height, self._width, self._format, self._block = height, width, format, settings.tile_tokens
         rows, unit = tile_lanes(), _UNITS[format][0]
         self._panels = _aligned_zeros((ceil_div(height, rows), width // _per_unit(format), rows), unit)
-        self._kernel = compile_kernel(product, format, rows, decided(settings.row_tile))
+        self._kernel = compile_kernel(matmul, format, rows, decided(settings.row_tile))
 
     def fill(self, first: int, stored: NDArray[Any]) -> None:
         rows = self._panels.shape[2]
@@ -66,7 +66,7 @@ class Panels:
         return out[:, : self.height]
 
 
-def product(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
+def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
     """A work item multiplies one panel by one block of tokens."""
     dtype, unit = _UNITS[format]
     weights, x, out = code.takes_arrays(unit, F32, F32)

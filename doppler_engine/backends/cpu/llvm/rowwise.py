@@ -72,7 +72,7 @@ def rope_and_cache(code: Code, norm: NormKind | None, pairing: Pairing | None, c
     if pairing:
         [table], [pairs] = code.takes_arrays(F32), code.takes_integers(1)
         for head in code.range(0, both, head_dim):
-            _turn(code, out.after(head), table.after(positions[code.item] * pairs * 2), pairs, pairing)
+            _rotate(code, out.after(head), table.after(positions[code.item] * pairs * 2), pairs, pairing)
     for index, lanes in code.across(key_width):
         for cache, source in ((keys, out.after(query_width)), (values, x.after(both))):
             stored = source.vector(index, lanes)
@@ -82,7 +82,7 @@ def rope_and_cache(code: Code, norm: NormKind | None, pairing: Pairing | None, c
             cache[slots[code.item] * key_width + index] = stored
 
 
-def _turn(code: Code, head: Array, angles: Array, pairs: Number, pairing: Pairing) -> None:
+def _rotate(code: Code, head: Array, angles: Array, pairs: Number, pairing: Pairing) -> None:
     def evens_and_odds(array: Array, pair: Number, lanes: int) -> list[Number]:
         if lanes == 1:
             return [array[pair * 2], array[pair * 2 + 1]]

@@ -12,7 +12,7 @@ from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.numpy.attention import PagedAttention, TokenSlots
 from doppler_engine.backends.cpu.numpy.matmul import BLOCK_ROWS, Matrix, Tiling, alike_rows, by_blocks, by_tiles
-from doppler_engine.backends.cpu.rowwise import Turns
+from doppler_engine.backends.cpu.rowwise import RopeAngles
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
 from doppler_engine.config.sections import NumpyKernelsConfig, decided
 from doppler_engine.graph import ops
@@ -86,20 +86,20 @@ class NumpyKernelSet(KernelSet[Matrix]):
     def _rope_and_cache(
         self, op: ops.RopeAndCache, hot: Store, norms: list[Callable[[Floats], Floats]], frame: Frame
     ) -> Floats:
-        x, cache, turns = frame[op.x], op.cache, frame.once(Turns, lambda: Turns(frame.step.positions))
+        x, cache, angles = frame[op.x], op.cache, frame.once(RopeAngles, lambda: RopeAngles(frame.step.positions))
         out, size = np.empty((len(x), op.out.width), np.float32), self.settings.tile_tokens
 
         def work(first: int) -> None:
             own = slice(first, first + size)
             heads = x[own, : op.out.width + cache.heads * cache.head_dim].reshape(len(x[own]), -1, cache.head_dim)
-            turned, values = heads[:, : -cache.heads], heads[:, -cache.heads :]
+            rotated, values = heads[:, : -cache.heads], heads[:, -cache.heads :]
             if norms:
-                parts = zip(norms, np.split(turned, [-cache.heads], axis=1), strict=True)
-                turned = np.concatenate([normalize(part) for normalize, part in parts], axis=1)
+                parts = zip(norms, np.split(rotated, [-cache.heads], axis=1), strict=True)
+                rotated = np.concatenate([normalize(part) for normalize, part in parts], axis=1)
             if op.rotation:
-                turned = turns.turned(turned, op.rotation, own, backwards=False)
-            out[own] = turned.reshape(len(turned), -1)
-            for half, stored in zip(hot.halves, (turned[:, -cache.heads :], values), strict=True):
+                rotated = angles.rotate(rotated, op.rotation, own, backwards=False)
+            out[own] = rotated.reshape(len(rotated), -1)
+            for half, stored in zip(hot.halves, (rotated[:, -cache.heads :], values), strict=True):
                 half.write(frame.cache_slots[own, hot.pool], stored)
 
         self.workers.each(range(0, len(x), size), work)

@@ -16,9 +16,11 @@ BLOCK_ROWS = 32
 _WIDE = 4096
 _PROBES = 16
 _MANY_TOKENS = 96
+_GIL_RELEASE_OUTPUTS = 500
+_TOKENS_STEP = 16  # so that few shapes need probing
 
 # Takes weights, tokens as [token, input], the size of a tile, and the array to fill, as [token, output].
-Product = Callable[[Floats, Floats, int, Floats], None]
+MatMulRoutine = Callable[[Floats, Floats, int, Floats], None]
 Classes = tuple[tuple[int, ...], ...]
 
 
@@ -47,25 +49,25 @@ def _random(rows: int, columns: int, seed: int) -> Floats:
     return np.random.default_rng(seed).random((rows, columns), np.float32) - np.float32(0.5)
 
 
-def _result(product: Product, weights: Floats, x: Floats, size: int) -> Floats:
-    product(weights, x, size, out := np.empty((len(x), len(weights)), np.float32))
+def _result(multiply: MatMulRoutine, weights: Floats, x: Floats, size: int) -> Floats:
+    multiply(weights, x, size, out := np.empty((len(x), len(weights)), np.float32))
     return out
 
 
-def alike_rows(shapes: Iterable[tuple[int, int]], size: int, product: Product) -> Classes:
+def alike_rows(shapes: Iterable[tuple[int, int]], size: int, multiply: MatMulRoutine) -> Classes:
     """Partitions a tile's rows into classes that give the same bits with weights of these shapes."""
-    classes = np.array([np.zeros(size, np.int64), *(_classes(*shape, size, product) for shape in shapes)])
+    classes = np.array([np.zeros(size, np.int64), *(_classes(*shape, size, multiply) for shape in shapes)])
     common = np.unique(classes.T, axis=0, return_inverse=True)[1].ravel()
     return tuple(tuple(np.flatnonzero(common == number).tolist()) for number in range(common.max() + 1))
 
 
 @cache
-def _classes(rows: int, columns: int, size: int, product: Product) -> Ints:
+def _classes(rows: int, columns: int, size: int, multiply: MatMulRoutine) -> Ints:
     """Each row's class, probed with copies of one random token. Another order of sums would show in the last bits."""
     tokens = np.repeat(_random(_PROBES if rows < 256 else 2, columns, 1), size, axis=0)
-    products = _result(product, _random(rows, columns, 0), tokens, size).reshape(-1, size, rows)
+    results = _result(multiply, _random(rows, columns, 0), tokens, size).reshape(-1, size, rows)
     first_with: dict[bytes, int] = {}
-    return np.array([first_with.setdefault(products[:, row].tobytes(), row) for row in range(size)])
+    return np.array([first_with.setdefault(results[:, row].tobytes(), row) for row in range(size)])
 
 
 @cache
@@ -101,10 +103,6 @@ class Tiling:
 
     def times(self, weights: Floats, tiles: Floats) -> Floats:
         return _result(by_tiles, weights, tiles, self.size)
-
-
-_GIL_RELEASE_OUTPUTS = 500
-_TOKENS_STEP = 16  # so that few shapes need probing
 
 
 @cache
@@ -158,10 +156,10 @@ class Matrix:
         return tiling.gather(out)[:, : len(self.rows)]
 
     def times_tiles(self, x: Floats, tiling: Tiling, workers: ThreadPool) -> Floats:
-        tiles, product = tiling.scatter(x), by_tiles
+        tiles, multiply = tiling.scatter(x), by_tiles
         tokens = min(len(tiles), round_up(len(x), _TOKENS_STEP))
         if tiling.is_in_order and all(is_same_at_once(*shape, tiling.size, tokens) for shape in self.tile_shapes):
-            tiles, product = tiles[:tokens], at_once
+            tiles, multiply = tiles[:tokens], at_once
         out = np.empty((len(tiles), len(self.rows)), np.float32)
-        workers.each(self.tile_bands, lambda band: product(self.rows[band], tiles, tiling.size, out[:, band]))
+        workers.each(self.tile_bands, lambda band: multiply(self.rows[band], tiles, tiling.size, out[:, band]))
         return tiling.gather(out)

@@ -13,7 +13,7 @@ from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.kernel_set import Values, weight_stacks
 from doppler_engine.backends.cpu.numpy.kernel_set import NumpyKernelSet
 from doppler_engine.backends.cpu.numpy.matmul import Matrix, bands
-from doppler_engine.backends.cpu.rowwise import Turns, soft_cap
+from doppler_engine.backends.cpu.rowwise import RopeAngles, soft_cap
 from doppler_engine.backends.host_memory import memory_errors
 from doppler_engine.backends.interface import DeviceInfo, Memory, Trainer
 from doppler_engine.backends.training import CLIP_EPS, SLOTS, AdamStep, Batch, Slot, TrainingCapacity
@@ -24,14 +24,14 @@ from doppler_engine.graph.parts import Activation, Norm, SoftCap, Stack, Value, 
 from doppler_engine.graph.training_ops import AttentionParams, Heads, RopeParams
 
 
-class _Frame(Values):
+class _TrainingFrame(Values):
     """A batch, and its activations so far."""
 
     def __init__(self, batch: Batch, buffers: dict[Value, int]) -> None:
         super().__init__(buffers)
         self.batch = batch
         self.chunk = slice(0)
-        self.turns = Turns(batch.positions)
+        self.angles = RopeAngles(batch.positions)
         self.losses = np.empty(len(batch.outputs), np.float32)
 
     def zeros(self, value: Value) -> Floats:
@@ -51,7 +51,7 @@ class CpuTrainer(Trainer):
 
     @memory_errors("a batch; lower task.batch_size or task.loss_chunk")
     def losses(self, batch: Batch, learns: bool) -> Floats:
-        frame = _Frame(batch, self._buffers)
+        frame = _TrainingFrame(batch, self._buffers)
         with self._workers.single_threaded_blas(), np.errstate(all="ignore"):
             for phase, frame.chunk in batch.phases(learns, self._capacity.outputs):
                 for op in self._graph.phases[phase]:
@@ -81,7 +81,7 @@ class CpuTrainer(Trainer):
     def close(self) -> None:
         self._slots.clear()
 
-    def _compute(self, op: ops.Op, frame: _Frame) -> Floats:
+    def _compute(self, op: ops.Op, frame: _TrainingFrame) -> Floats:
         batch, block = frame.batch, self._kernels.settings.tile_tokens
         match op:
             case ops.Embed():
@@ -99,14 +99,14 @@ class CpuTrainer(Trainer):
             case training.Shrink():
                 return frame[op.x] @ op.lora.a.within(self._slots["parameters"]).T
             case training.LoraMatMul():
-                return self._project(op, frame)
+                return self._lora_matmul(op, frame)
             case training.Rope():
-                return turn(frame[op.x], op.turning, frame.turns)
+                return _rope(frame[op.x], op.params, frame.angles)
             case training.SelfAttention():
-                return self._by_examples(op, frame, partial(attend, op.attention, block))
+                return self._by_examples(op, frame, partial(_attend, op.attention, block))
             case training.CrossEntropy():
                 targets = batch.targets[frame.chunk]
-                frame.losses[frame.chunk], slopes = cross_entropy(frame[op.logits], targets)
+                frame.losses[frame.chunk], slopes = _cross_entropy(frame[op.logits], targets)
                 return slopes
             case training.Zeros():
                 return frame.zeros(op.out)
@@ -116,21 +116,21 @@ class CpuTrainer(Trainer):
             case training.LoraGradient():
                 return self._lora_gradient(op, frame)
             case training.MatMulGradient():
-                return self._project_gradient(op, frame)
+                return self._matmul_gradient(op, frame)
             case training.NormGradient():
-                return norm_gradient(frame[op.dy], frame[op.x], op.norm)
+                return _norm_gradient(frame[op.dy], frame[op.x], op.norm)
             case training.RopeGradient():
-                return turn_gradient(frame[op.dy], frame[op.x], op.turning, frame.turns)
+                return _rope_gradient(frame[op.dy], frame[op.x], op.params, frame.angles)
             case training.AttentionGradient():
-                return self._by_examples(op, frame, partial(attend_gradient, op.attention, block))
+                return self._by_examples(op, frame, partial(_attend_gradient, op.attention, block))
             case training.GateGradient():
-                gradient = partial(gate_gradient, function=op.function)
+                gradient = partial(_gate_gradient, function=op.function)
                 return self._kernels.by_tokens(op, gradient, frame[op.dy], frame[op.x])
             case training.SoftCapGradient():
-                return softcap_gradient(frame[op.dy], frame[op.y], op.function)
+                return _softcap_gradient(frame[op.dy], frame[op.y], op.function)
         raise NotImplementedError(type(op).__name__)
 
-    def _by_examples(self, op: ops.Op, frame: _Frame, compute: Callable[..., None]) -> Floats:
+    def _by_examples(self, op: ops.Op, frame: _TrainingFrame, compute: Callable[..., None]) -> Floats:
         """Runs `compute` on each example, with its rows of the op's inputs and then of the output."""
         arrays = [*(frame[value] for value in op.inputs), frame.zeros(op.out)]
         self._workers.each(frame.batch.spans, lambda span: compute(*(rows[slice(*span)] for rows in arrays)))
@@ -149,7 +149,7 @@ class CpuTrainer(Trainer):
         self._workers.each(bands(width, ceil_div(width, self._kernels.settings.tile_rows)), work)
         return out
 
-    def _project(self, op: training.LoraMatMul, frame: _Frame) -> Floats:
+    def _lora_matmul(self, op: training.LoraMatMul, frame: _TrainingFrame) -> Floats:
         y = self._times(frame[op.x], self._matrix(op.stack).rows.T)
         if (bias := stacked_bias((op.stack,))) is not None:
             y += bias
@@ -159,7 +159,7 @@ class CpuTrainer(Trainer):
                 y[:, part.outputs] += low[:, part.lows] @ part.b.within(self._slots["parameters"]).T
         return y
 
-    def _lora_gradient(self, op: training.LoraGradient, frame: _Frame) -> Floats:
+    def _lora_gradient(self, op: training.LoraGradient, frame: _TrainingFrame) -> Floats:
         parameters, gradients = self._slots["parameters"], self._slots["gradients"]
         dy, low, dlow = frame[op.dy], frame[op.low] * op.lora.scale, frame.zeros(op.out)
         for part in op.lora.parts:
@@ -168,14 +168,14 @@ class CpuTrainer(Trainer):
         op.lora.a.within(gradients)[...] += dlow.T @ frame[op.x]
         return dlow
 
-    def _project_gradient(self, op: training.MatMulGradient, frame: _Frame) -> Floats:
+    def _matmul_gradient(self, op: training.MatMulGradient, frame: _TrainingFrame) -> Floats:
         dx = self._times(frame[op.dy], self._matrix(op.stack).rows)
         if op.lora and op.dlow:
             dx += frame[op.dlow] @ op.lora.a.within(self._slots["parameters"])
         return dx
 
 
-def norm_gradient(dy: Floats, x: Floats, norm: Norm) -> Floats:
+def _norm_gradient(dy: Floats, x: Floats, norm: Norm) -> Floats:
     inverse = 1 / np.sqrt((x * x).mean(axis=-1, keepdims=True) + norm.eps)
     gained = dy * norm.gains()
     return np.asarray((gained - x * ((gained * x).mean(axis=-1, keepdims=True) * inverse * inverse)) * inverse)
@@ -186,37 +186,37 @@ def _normed_heads(x: Floats, heads: Heads) -> list[Floats]:
     return np.split(x.reshape(len(x), -1, heads.width), [heads.queries, -heads.keys], axis=1)[:2]
 
 
-def _rotate(x: Floats, turning: RopeParams, turns: Turns, backwards: bool) -> None:
-    heads = x.reshape(len(x), -1, turning.heads.width)[:, : -turning.heads.keys]
-    heads[...] = turns.turned(heads, turning.rotation, slice(None), backwards=backwards)
+def _rotate(x: Floats, params: RopeParams, angles: RopeAngles, backwards: bool) -> None:
+    heads = x.reshape(len(x), -1, params.heads.width)[:, : -params.heads.keys]
+    heads[...] = angles.rotate(heads, params.rotation, slice(None), backwards=backwards)
 
 
-def turn(x: Floats, turning: RopeParams, turns: Turns) -> Floats:
+def _rope(x: Floats, params: RopeParams, angles: RopeAngles) -> Floats:
     out = x.copy()
-    for norm, part in zip(turning.norms or (), _normed_heads(out, turning.heads), strict=False):
+    for norm, part in zip(params.norms or (), _normed_heads(out, params.heads), strict=False):
         part[...] = rowwise.normalizer(norm)(part)
-    _rotate(out, turning, turns, backwards=False)
+    _rotate(out, params, angles, backwards=False)
     return out
 
 
-def turn_gradient(dy: Floats, x: Floats, turning: RopeParams, turns: Turns) -> Floats:
-    _rotate(out := dy.copy(), turning, turns, backwards=True)
-    parts = zip(turning.norms or (), _normed_heads(out, turning.heads), _normed_heads(x, turning.heads), strict=False)
+def _rope_gradient(dy: Floats, x: Floats, params: RopeParams, angles: RopeAngles) -> Floats:
+    _rotate(out := dy.copy(), params, angles, backwards=True)
+    parts = zip(params.norms or (), _normed_heads(out, params.heads), _normed_heads(x, params.heads), strict=False)
     for norm, part, before in parts:
-        part[...] = norm_gradient(part, before, norm)
+        part[...] = _norm_gradient(part, before, norm)
     return out
 
 
-def gate_gradient(dy: Floats, x: Floats, function: Activation) -> Floats:
+def _gate_gradient(dy: Floats, x: Floats, function: Activation) -> Floats:
     gate, up = np.split(x, 2, axis=1)
     return np.hstack([dy * up * rowwise.activation_slope(gate, function), dy * rowwise.activate(gate, function)])
 
 
-def softcap_gradient(dy: Floats, y: Floats, function: SoftCap) -> Floats:
+def _softcap_gradient(dy: Floats, y: Floats, function: SoftCap) -> Floats:
     return np.asarray(dy * (function.scale * (1 - (y / function.cap) ** 2 if function.cap else 1)))
 
 
-def cross_entropy(logits: Floats, targets: Ints) -> tuple[Floats, Floats]:
+def _cross_entropy(logits: Floats, targets: Ints) -> tuple[Floats, Floats]:
     """The losses, and the gradient of their sum."""
     wanted = np.arange(len(logits)), targets
     shares = logits - logits.max(axis=1, keepdims=True)
@@ -227,13 +227,13 @@ def cross_entropy(logits: Floats, targets: Ints) -> tuple[Floats, Floats]:
     return np.log(sums) - gaps, shares
 
 
-def attend(attention: AttentionParams, block: int, x: Floats, out: Floats) -> None:
+def _attend(attention: AttentionParams, block: int, x: Floats, out: Floats) -> None:
     queries, keys, values = _parts(x, attention.heads)
     for own, seen, weights, _ in _blocks(queries, keys, attention, block):
         _grouped(out, attention.heads)[:, :, own] = weights @ values[:, :, seen]
 
 
-def attend_gradient(attention: AttentionParams, block: int, dy: Floats, x: Floats, y: Floats, out: Floats) -> None:
+def _attend_gradient(attention: AttentionParams, block: int, dy: Floats, x: Floats, y: Floats, out: Floats) -> None:
     """Accumulates the gradients of queries, keys and values in `out`, which must start as zeros."""
     heads = attention.heads
     (queries, keys, values), (d_queries, d_keys, d_values) = _parts(x, heads), _parts(out, heads)

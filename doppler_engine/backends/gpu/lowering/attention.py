@@ -11,22 +11,22 @@ from doppler_engine.graph import ops
 _COMPRESS_THREADS = 32
 
 
-def rotation_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
+def rope_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
     """The operands of the `rope_and_cache` epilogue, which leaves each RoPE pair's two elements adjacent."""
     head_dim, rotation = op.cache.head_dim, op.rotation
     operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads)
     if not rotation:
-        return operands | given(turned_pairs=0, is_interleaved=True)
+        return operands | given(rope_pairs=0, is_interleaved=True)
     context.column_orders[op.out] = (
         np.arange(0, op.out.width, head_dim)[:, None] + rotation.pair_order(head_dim)
     ).ravel()
-    turns = vector_buffer(rotation, "the RoPE table", rotation.table, "lower kv_cache.max_seq_len")
-    return operands | given(turns=turns, turned_pairs=rotation.pairs, is_interleaved=rotation.is_interleaved)
+    table = vector_buffer(rotation, "the RoPE table", rotation.table, "lower kv_cache.max_seq_len")
+    return operands | given(rope_table=table, rope_pairs=rotation.pairs, is_interleaved=rotation.is_interleaved)
 
 
 def rope_and_cache(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
-    assert op.norms, "without norms it is a product's epilogue"
-    operands = context.values(x=op.x, out=op.out) | rotation_operands(context, op) | given(eps=op.norms[0].eps)
+    assert op.norms, "without norms it is a matmul's epilogue"
+    operands = context.values(x=op.x, out=op.out) | rope_operands(context, op) | given(eps=op.norms[0].eps)
     operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in op.norms]))
     heads = op.out.width // op.cache.head_dim + op.cache.heads
     yield context.dispatch(op.out.name, "norm_and_rope", operands, lambda shape: shape.tokens * heads)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div, round_up
 from doppler_engine.backends.gpu.dispatch import CHUNK, BufferSpec, Dispatch, StepShape, padded, working_buffer
-from doppler_engine.backends.gpu.lowering.attention import rotation_operands
+from doppler_engine.backends.gpu.lowering.attention import rope_operands
 from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
 from doppler_engine.config.rules import MatrixFacts, counts_by_rule, first_match
@@ -94,7 +94,7 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
         case ops.Activate():
             return given(epilogue="activate", function=after.function)
         case ops.RopeAndCache():
-            return given(epilogue="rope_and_cache") | rotation_operands(context, after)
+            return given(epilogue="rope_and_cache") | rope_operands(context, after)
     return given(epilogue="store")
 
 
@@ -182,10 +182,10 @@ class _LoraUpdate:
         places = zip(self._ranks.values(), self._starts, strict=True)
         return np.array([(rank, start, 4 * len(self._ranks), self._lows) for rank, start in places], np.uint32) // 4
 
-    def shrink(self, product: Operands) -> Dispatch:
+    def shrink(self, main: Operands) -> Dispatch:
         """The dispatch that computes A x. It takes its input from the `main` matmul's operands."""
         names = ("has_norm", "has_bias")
-        operands = Operands({name: product.parameters[name] for name in names}, product.buffers) | self.operands
+        operands = Operands({name: main.parameters[name] for name in names}, main.buffers) | self.operands
         return self._context.dispatch(
             f"{self._op.out.name} adapters",
             "shrink",

@@ -114,7 +114,7 @@ def _small_matmul(
     sizes = (*out.shape, left.shape[1])
     places = [word for view in (left, right, out) for word in (view.start, *view.strides)]
     words = np.array([*sizes, *places, adds, np.float32(scale).view(np.uint32)], np.uint32)
-    job = vector_buffer(("small product", words.tobytes()), f"{label} shapes", words, "")
+    job = vector_buffer(("small matmul", words.tobytes()), f"{label} shapes", words, "")
     operands = given(left=left.buffer, right=right.buffer, out=out.buffer, job=job, tile=_MATMUL_TILE)
 
     def workgroups(shape: StepShape) -> int:
@@ -203,9 +203,9 @@ def _heads(heads: training.Heads) -> Operands:
 
 
 def _rope(context: TrainingContext, op: training.Rope | training.RopeGradient) -> Dispatch:
-    rotation, norms, all_heads = op.turning.rotation, op.turning.norms, op.out.width // op.turning.heads.width
-    turns = vector_buffer(rotation, "the RoPE table", rotation.table, "lower task.max_seq_len")
-    operands = _values(context, op) | _heads(op.turning.heads) | given(turns=turns, turned_pairs=rotation.pairs)
+    rotation, norms, all_heads = op.params.rotation, op.params.norms, op.out.width // op.params.heads.width
+    table = vector_buffer(rotation, "the RoPE table", rotation.table, "lower task.max_seq_len")
+    operands = _values(context, op) | _heads(op.params.heads) | given(rope_table=table, rope_pairs=rotation.pairs)
     operands |= given(is_gradient=isinstance(op, training.RopeGradient), eps=norms and norms[0].eps, threads=_THREADS)
     if norms:
         operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in norms]))
