@@ -6,7 +6,7 @@ from functools import cache
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import KvCache, RecurrentState, Value
-from doppler_engine.models.rope import Rope
+from doppler_engine.models.rope import RopeSpec
 from doppler_engine.models.spec import AttentionSpec, DeltaNetSpec, DenseSpec, ExpertsSpec, ShortConvSpec
 from doppler_engine.models.weights import Weights
 
@@ -15,7 +15,7 @@ class Mixers:
     def __init__(self, graph: Builder, positions: int) -> None:
         self._graph = graph
         self._positions = positions
-        self._rotation = cache(Rope.rotation)  # layers share their tables
+        self._rotation = cache(RopeSpec.rotation)  # layers share their tables
 
     def mix(self, spec: AttentionSpec | ShortConvSpec | DeltaNetSpec, weights: Weights, x: Value) -> Value:
         match spec:

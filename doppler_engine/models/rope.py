@@ -18,7 +18,7 @@ _WIDEST_HEAD = 4096
 
 
 @dataclass(frozen=True)
-class Rope:
+class RopeSpec:
     frequencies: tuple[float, ...]
     amplitude: float
     context: int
@@ -60,7 +60,7 @@ def read_rope(
     head_dim: int,
     context: int,
     ignored: Collection[str],
-) -> Rope:
+) -> RopeSpec:
     """`parameters` is config.json's object or None. It may override `theta` and the rotated `fraction` of a head."""
     if not isinstance(parameters, dict | None):
         raise InputError(f"config.json: RoPE's settings must be an object, not {parameters!r}")
@@ -85,7 +85,7 @@ def read_rope(
     scaled = _SCALINGS[kind](_Frequencies(theta ** (-np.arange(0, width, 2) / width), 1.0, context), theta, given)
     if unknown := ", ".join(key for key in given.unread if key not in ignored):
         raise InputError(f"config.json: RoPE of type {kind} does not understand {unknown}; see model.ignore_settings")
-    return Rope(tuple(scaled.frequencies.tolist()), scaled.amplitude, scaled.context, is_interleaved)
+    return RopeSpec(tuple(scaled.frequencies.tolist()), scaled.amplitude, scaled.context, is_interleaved)
 
 
 def _divisors(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:

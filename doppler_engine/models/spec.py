@@ -5,7 +5,7 @@ from typing import Literal
 
 from doppler_engine.errors import InputError
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu
-from doppler_engine.models.rope import Rope
+from doppler_engine.models.rope import RopeSpec
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class AttentionSpec:
     qkv_bias: bool
     out_bias: bool
     head_norms: bool
-    rope: Rope | None
+    rope: RopeSpec | None
     scale: float
     cap: float | None
     window: int | None
