@@ -16,7 +16,7 @@ defaults:
   - sweeper: null
   - _self_
 
-schema_version: 1
+schema_version: 2
 seed: 0
 output:
   dir: auto

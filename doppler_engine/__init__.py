@@ -1,48 +1,42 @@
-"""Language-model experiments from YAML, repeatable bit for bit, on WebGPU or NumPy."""
+"""Language-model experiments from YAML, repeatable bit for bit, on a GPU or the CPU."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from doppler_engine.errors import ConfigError, DopplerError, InputError, RunError
+from doppler_engine.errors import ConfigError, DopplerError, Fault, InputError, RunError
 from doppler_engine.version import __version__
 
 if TYPE_CHECKING:
-    from doppler_engine.config.load import load_config
-    from doppler_engine.config.root import Config
+    from doppler_engine.config.root import GENERATING_SECTIONS, SCORING_SECTIONS, Config, TaskSpec, config_class
     from doppler_engine.engine.api import Engine
-    from doppler_engine.engine.results import Result, Score, StructuredResult
-    from doppler_engine.experiments.run import Run, run
-
-__all__ = [
-    "Config",
-    "ConfigError",
-    "DopplerError",
-    "Engine",
-    "InputError",
-    "Result",
-    "Run",
-    "RunError",
-    "Score",
-    "StructuredResult",
-    "__version__",
-    "load_config",
-    "run",
-]
+    from doppler_engine.engine.results import Result, Row, Score, StructuredResult
+    from doppler_engine.experiments.api import Replay, Run, Sweep, load, replay, report, resume, run, sweep
+    from doppler_engine.tasks.registry import load_config
+    from doppler_engine.tasks.task import InferenceTask, Section, Task
 
 # Imported on first use, so that `doppler --help` does not wait for NumPy and Hydra.
 _HOMES = {
-    "Config": "config.root",
-    "Engine": "engine.api",
-    "Result": "engine.results",
-    "Run": "experiments.run",
-    "Score": "engine.results",
-    "StructuredResult": "engine.results",
-    "load_config": "config.load",
-    "run": "experiments.run",
+    "config.root": ("GENERATING_SECTIONS", "SCORING_SECTIONS", "Config", "TaskSpec", "config_class"),
+    "engine.api": ("Engine",),
+    "engine.results": ("Result", "Row", "Score", "StructuredResult"),
+    "experiments.api": ("Replay", "Run", "Sweep", "load", "replay", "report", "resume", "run", "sweep"),
+    "tasks.registry": ("load_config",),
+    "tasks.task": ("InferenceTask", "Section", "Task"),
 }
+__all__ = [
+    "GENERATING_SECTIONS", "SCORING_SECTIONS", "Config", "ConfigError", "DopplerError", "Engine", "Fault",
+    "InferenceTask", "InputError", "Replay", "Result", "Row", "Run", "RunError", "Score", "Section", "StructuredResult",
+    "Sweep", "Task", "TaskSpec", "__version__", "config_class", "load", "load_config", "replay", "report", "resume",
+    "run", "sweep",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

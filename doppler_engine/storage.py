@@ -3,14 +3,33 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError, RunError
 from doppler_engine.textfile import read_json_object
+
+Json = dict[str, Any]
+
+
+class Format(NamedTuple):
+    schema: str | None
+    upgrades: tuple[Callable[[Json], Json], ...] = ()  # from version 1 to 2, and so on; only ever appended to
+
+
+# Every kind of stored file but configs, which conf/migrations.yaml covers. A receipt states its results' version.
+FORMATS = {
+    "receipt": Format("receipt.json"),
+    "metrics": Format("metrics.json"),
+    "sweep": Format("sweep.json"),
+    "training_checkpoint": Format("training_checkpoint.json"),
+    "diagnostics": Format(None),
+    "row": Format(None),
+    "result": Format(None, (lambda row: row | {"stop_token_id": None, "stop_logprob": None},)),
+}
 
 
 @contextmanager
@@ -54,16 +73,29 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_stored(path: Path, schema: str, version: int) -> dict[str, Any]:
-    return checked_stored(read_json_object(path), path, schema, version)
+def version_of(kind: str) -> int:
+    return len(FORMATS[kind].upgrades) + 1
 
 
-def checked_stored(content: dict[str, Any], path: Path, schema: str, version: int) -> dict[str, Any]:
-    if type(found := content.get("format_version")) is int and found > version:
+def upgraded(content: Json, kind: str, version: int, path: Path) -> Json:
+    if version > (current := version_of(kind)):
         raise InputError(
-            f"{path} has format {found}, which is newer than this release's {version}; upgrade doppler-engine"
+            f"{path} has format {version}, which is newer than this release's {current}; upgrade doppler-engine"
         )
-    if faults := find_faults(content, schema):
+    for upgrade in FORMATS[kind].upgrades[version - 1 :]:
+        content = upgrade(content)
+    return content
+
+
+def read_stored(path: Path, kind: str) -> Json:
+    return checked_stored(read_json_object(path), path, kind)
+
+
+def checked_stored(content: Json, path: Path, kind: str) -> Json:
+    """For a file that states its own `format_version`."""
+    if type(version := content.get("format_version")) is int and version > 0:
+        content = upgraded(content, kind, version, path) | {"format_version": version_of(kind)}
+    if (schema := FORMATS[kind].schema) and (faults := find_faults(content, schema)):
         raise InputError(f"{path} is damaged: {faults[0].key} {faults[0].problem}")
     return content
 

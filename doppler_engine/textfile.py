@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -86,3 +87,10 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def as_path(given: object) -> str:
+    """A path that a caller gave."""
+    if not isinstance(given, str | os.PathLike) or not isinstance(path := os.fspath(given), str) or "\0" in path:
+        raise InputError(f"expected a path, not {given!r:.60}")
+    return path

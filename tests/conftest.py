@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from doppler_engine.cli.main import main
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
 from doppler_engine.loading.devices import adapters, obstacle_to_compiling
 from tests.support import tiny
 from tests.support.families import FAMILIES, write_family

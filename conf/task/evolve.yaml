@@ -7,6 +7,7 @@ prompts: ???
 chat: true
 samples: 1
 chat_date: auto
+chat_variables: {}
 match: contains
 experts:
   - {id: plain, model: null, adapters: [], system: null, template: null, sampling: {}, embedding: null}

@@ -4,5 +4,6 @@ prompts:
 chat: true
 samples: 1
 chat_date: auto
+chat_variables: {}
 match: null
 shard: null

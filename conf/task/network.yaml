@@ -8,6 +8,7 @@ prompts:
 chat: true
 samples: 1
 chat_date: auto
+chat_variables: {}
 match: null
 experts:
   - {id: plain, model: null, adapters: [], system: null, template: null, sampling: {}, embedding: null}

@@ -11,6 +11,7 @@ data: ???
 validation: 0.1
 chat: true
 chat_date: auto
+chat_variables: {}
 max_seq_len: 1024
 truncate: false
 lora:

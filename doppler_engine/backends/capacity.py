@@ -1,6 +1,6 @@
 """The most that a plan is ever asked to hold, and how its cache is laid out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -58,12 +58,18 @@ class Capacity:
     cache_dtype: Literal["f16", "f32"]
     compression: Compression | None
     top_logprobs: int
-    scoring: bool  # steps then give the log-probabilities of their `targets`, and draw nothing
+    generates: bool
+    scores: bool  # a scoring step gives the log-probabilities of its `targets`, and draws nothing
     traced: bool  # steps then time each of their kernels
 
     @property
     def token_classes(self) -> tuple[TokenClass, ...]:
-        return ("prompt",) if self.scoring else TOKEN_CLASSES
+        return TOKEN_CLASSES if self.generates else ("prompt",)
+
+    def parts(self) -> dict[bool, "Capacity"]:
+        """For the steps that generate, and under True for those that score. Only their working buffers differ."""
+        kinds = [False] * self.generates + [True] * self.scores
+        return {scoring: replace(self, generates=not scoring, scores=scoring) for scoring in kinds}
 
     def tokens(self, token_class: TokenClass) -> int:
         # After a sibling is accepted, it is computed again in its proper place.
@@ -73,7 +79,7 @@ class Capacity:
     def outputs(self, token_class: TokenClass) -> int:
         if token_class == "generated":
             return self.sequences * (1 + self.draft_tokens * (1 + self.draft_siblings))
-        return self.prompt_tokens if self.scoring else min(self.prompt_tokens, self.sequences)
+        return self.prompt_tokens if self.scores else min(self.prompt_tokens, self.sequences)
 
     def tiers(self, window: int | None) -> tuple[Tier, ...]:
         """Of a layer with that window, the oldest keys first."""

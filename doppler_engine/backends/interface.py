@@ -1,4 +1,4 @@
-"""The seam between the runtime and a backend."""
+"""The seam between the engine and a backend."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,6 @@ from doppler_engine.config.sections import KernelsConfig
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
-from doppler_engine.tasks.energy.relaxation import Relaxation, RelaxationSpec
 
 # For each of a pool's arrays, a row for each page.
 SavedPages = list[NDArray[Any]]
@@ -36,6 +35,13 @@ class Memory:
     device_bytes: int | None
     # What one generated token reads: not the experts that it did not choose, nor an embedding that is not the head.
     weight_bytes_per_step: int
+
+    @classmethod
+    def total(cls, parts: Sequence["Memory"]) -> "Memory":
+        """Of the plans of several models. The first is the one that decodes."""
+        device_bytes = parts[0].device_bytes and sum(part.device_bytes or 0 for part in parts)
+        weights, caches = sum(part.weight_bytes for part in parts), sum(part.cache_bytes for part in parts)
+        return cls(weights, caches, device_bytes, parts[0].weight_bytes_per_step)
 
 
 class Timing(NamedTuple):
@@ -140,6 +146,8 @@ class Trainer(ABC):
 class Backend(ABC):
     """Holds weights, so that several plans can share one load of them."""
 
+    device: DeviceInfo
+
     @abstractmethod
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
 
@@ -152,9 +160,6 @@ class Backend(ABC):
     def adopt(self, kernels: KernelsConfig | None) -> bool:
         """Compile with other kernels from now on, if the loaded weights suit them."""
         return False
-
-    @abstractmethod
-    def relaxation(self, spec: RelaxationSpec) -> Relaxation: ...
 
     @abstractmethod
     def close(self) -> None: ...

@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from doppler_engine.arrays import Floats
-from doppler_engine.config.sections import SamplingConfig, decided
+from doppler_engine.config.root import decided
+from doppler_engine.config.sections import SamplingConfig
 
 # With these two bounds a score stays finite at any temperature.
 MAX_INVERSE_TEMPERATURE = 1e30

@@ -52,6 +52,7 @@ class Step:
     states: StateSlots | None
     drafting: Drafting | None
     adaptations: dict[int, bytes]  # by sequence, for those that have one: the digest of one that the plan holds
+    scoring: bool = False  # its prompt tokens have `targets`, and the head runs on all of them
 
     def cache_slots(self, capacity: Capacity) -> Ints:
         """As [token, pool]."""

@@ -1,4 +1,7 @@
-"""A chat with a loaded model. Each turn renders the whole conversation, and the prefix cache spares its start."""
+"""`doppler chat`. Answers go to stdout, and all else to stderr.
+
+Each turn renders the whole conversation, and the prefix cache spares its start.
+"""
 
 import json
 import signal
@@ -10,15 +13,27 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.root import Config, shared_fields
 from doppler_engine.engine.api import Engine
-from doppler_engine.engine.prompts import prepare_prompt
+from doppler_engine.engine.capacity import CoreOptions
+from doppler_engine.engine.outputs import start_output
 from doppler_engine.engine.records import PROMPT_RECORD
+from doppler_engine.engine.request import PromptOptions, Request, prepare_prompt
 from doppler_engine.engine.results import Result, StructuredResult
-from doppler_engine.errors import InputError, RunError, did_you_mean
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import Setup
+from doppler_engine.errors import InputError, RunError, did_you_mean, refuse
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text
+
+_COMMANDS = {
+    "/system": "TEXT   set the system message; without a text, remove it",
+    "/undo": "       forget the last turn",
+    "/clear": "       forget all turns",
+    "/save": "FILE   write the turns as a .jsonl prompts file",
+    "/help": "       show this",
+    "/exit": "       leave, as Ctrl-D does",
+}
+_KEYS = "Ctrl-C stops an answer. Alt-Enter starts a new line. To begin a message with a slash, type two."
 
 
 class ChatTurn(NamedTuple):
@@ -31,15 +46,16 @@ class ChatTurn(NamedTuple):
 
 
 class Conversation(Engine):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config[Any]) -> None:
         super().__init__(config)
         self.system: str | None = None
         self.turns: list[ChatTurn] = []
 
-    def _set_up(self, config: InferenceConfig, residence: Residence) -> Setup:
-        setup = super()._set_up(config, residence)
-        setup.template("choose a chat model")  # before the weights load
-        return setup
+    def _prepare(self, model: ResolvedModel, decisions: Decisions) -> CoreOptions:
+        if not model.config.spec.serves:
+            raise refuse("task", f"{model.config.task.name} is only for a run; to chat, choose task=generate")
+        model.template("choose a chat model")
+        return super()._prepare(model, decisions)
 
     def ask(self, question: str, show: Callable[[str], None], is_interrupted: Callable[[], bool]) -> ChatTurn:
         """An answer stays as far as it got. A turn that was interrupted before any text is forgotten."""
@@ -47,21 +63,22 @@ class Conversation(Engine):
         for turn in self.turns:
             messages += [turn.messages[-1], {"role": "assistant", "content": turn.answer}]
         messages.append({"role": "user", "content": question})
-        record = PROMPT_RECORD.checked({"messages": messages})
-        prompt = prepare_prompt(self._model.setup, replace(self._task, match=None), record, len(self.turns))
-        sample, batcher = self._completion(prompt, 0), self._model.batcher
-        cached, shown = batcher.meter.cached_prompt_tokens, 0
-        batcher.add(sample)
+        core, record = self._core, PROMPT_RECORD.checked({"messages": messages})
+        options = replace(shared_fields(PromptOptions, self.config.task), match=None)
+        prompt = prepare_prompt(core.model, options, record, len(self.turns))
+        sample = start_output(core.model, Request(prompt, 0, core.model.sampling, self.config.seed, self._constraint))
+        cached, shown = core.stats.cached_prompt_tokens, 0
+        core.add(sample)
         try:
             while not sample.result and not is_interrupted():
-                batcher.advance()
+                core.step()
                 if sample.failure:
-                    batcher.give_up(sample)
+                    core.give_up(sample)
                 show("".join(sample.pieces[shown:]))
                 shown = len(sample.pieces)
         finally:
-            batcher.drop([sample])
-        cached = batcher.meter.cached_prompt_tokens - cached
+            core.drop([sample])
+        cached = core.stats.cached_prompt_tokens - cached
         turn = ChatTurn(
             messages, "".join(sample.pieces), sample.result, len(prompt.token_ids), cached, len(sample.tokens)
         )
@@ -75,17 +92,6 @@ class Conversation(Engine):
             {"messages": turn.messages, "metadata": {"answer": turn.answer, "interrupted": not turn.result}}
             for turn in self.turns
         ]
-
-
-_COMMANDS = {
-    "/system": "TEXT   set the system message; without a text, remove it",
-    "/undo": "       forget the last turn",
-    "/clear": "       forget all turns",
-    "/save": "FILE   write the turns as a .jsonl prompts file",
-    "/help": "       show this",
-    "/exit": "       leave, as Ctrl-D does",
-}
-_KEYS = "Ctrl-C stops an answer. Alt-Enter starts a new line. To begin a message with a slash, type two."
 
 
 class Chat:
@@ -185,7 +191,7 @@ def _typed_lines() -> Iterator[str]:
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[Callable[[], bool]]:
-    """An exception in the middle of a step would ruin the engine, so Ctrl-C is only noted. A second one does raise."""
+    """Ctrl-C in the middle of a step would cost the prefix cache, so it is only noted. A second one does raise."""
     heard: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:

@@ -10,8 +10,13 @@ import os
 import sys
 from contextlib import closing
 from importlib.util import find_spec
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from doppler_engine.errors import InputError
+
+if TYPE_CHECKING:
+    from doppler_engine.config.root import Config
 
 
 class _Notices(logging.Handler):
@@ -72,41 +77,44 @@ def _file_and_overrides(options: argparse.Namespace) -> tuple[str | None, list[s
     return first if has_file else None, arguments[has_file:]
 
 
-def _run(options: argparse.Namespace) -> bool:
-    from doppler_engine.config.load import load_with_prompts
+def _load(file: str | None, overrides: list[str], prompts: list[str], serving: bool = False) -> "Config[Any]":
+    from doppler_engine.config.load import load
+    from doppler_engine.tasks.registry import TASKS
 
+    return load(TASKS, file, overrides, prompts, serving=serving)
+
+
+def _run(options: argparse.Namespace) -> bool:
     if options.resume and (options.arguments or options.prompt):
         raise InputError("--resume takes only the folder, whose config.yaml says what to run")
     if options.resume:
-        from doppler_engine.experiments.resume import saved_config
+        from doppler_engine.experiments.resume import resume, saved_config
 
         config = saved_config(options.resume)
     else:
-        config = load_with_prompts(*_config_arguments(options))
-    from doppler_engine.cli.run_display import RunDisplay, summarise
-    from doppler_engine.experiments.resume import resume
-    from doppler_engine.experiments.run import run_watched
+        config = _load(*_config_arguments(options))
 
-    with RunDisplay(config) as display:
-        finished = resume(options.resume, config, display) if options.resume else run_watched(config, display)
-    summarise(config.task.name, finished)
+    from doppler_engine.cli.run_display import RunDisplay
+    from doppler_engine.experiments.run import run_anew
+    from doppler_engine.loading.model_cache import ModelCache
+
+    with RunDisplay(config) as display, closing(ModelCache()) as models:
+        finished = resume(options.resume, config, display) if options.resume else run_anew(config, display, models)
+    display.summarise(finished)
     return True
 
 
 def _sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
-    from doppler_engine.config.sweep import load_sweep
-    from doppler_engine.experiments.check import check_input
     from doppler_engine.experiments.sweep.record import SweepRecord
-    from doppler_engine.experiments.sweep.sweep import create_sweep, run_sweep
+    from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, run_sweep
 
     if options.resume:
         if options.arguments or options.prompt or options.dry_run:
             raise InputError("--resume takes only the folder: a sweep's jobs are frozen when it starts")
         sweep = SweepRecord.open(options.resume)
     else:
-        plan = load_sweep(*_config_arguments(options))
-        check_input(*(config for _, config in plan.jobs))
+        plan = checked_sweep(*_config_arguments(options))
         if options.dry_run:
             list_jobs(plan)
             return True
@@ -118,18 +126,20 @@ def _sweep(options: argparse.Namespace) -> bool:
 
 
 def _check(options: argparse.Namespace) -> bool:
-    from doppler_engine.config.load import load_with_prompts
-    from doppler_engine.config.save import config_yaml
+    from doppler_engine.config.load import config_yaml
     from doppler_engine.config.sweep import describes_sweep, load_sweep
-    from doppler_engine.experiments.check import check_device, check_input
+    from doppler_engine.tasks.registry import TASKS, check_input
 
     file, overrides, prompts = _config_arguments(options)
-    if describes_sweep(file, overrides):
-        configs = [config for _, config in load_sweep(file, overrides, prompts).jobs]
+    if describes_sweep(TASKS, file, overrides):
+        configs = [config for _, config in load_sweep(TASKS, file, overrides, prompts).jobs]
     else:
-        configs = [load_with_prompts(file, overrides, prompts)]
-        check_device(configs[0])
-    check_input(*configs)
+        configs = [config := _load(file, overrides, prompts)]
+        if config.backend.name == "wgpu" or (config.kernels and config.kernels.name == "wgsl"):
+            from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
+
+            resolve_device(config, Decisions(), ONLY_RANK)
+    check_input(configs, lambda path: resolve_name("doppler_engine.experiments.store:StoredRun")(path))
     print("---\n".join(map(config_yaml, configs)), end="")
     return True
 
@@ -137,9 +147,7 @@ def _check(options: argparse.Namespace) -> bool:
 def _serve(options: argparse.Namespace) -> bool:
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
         raise InputError(f"doppler serve needs {', '.join(missing)}; run: pip install 'doppler-engine[serve]'")
-    from doppler_engine.config.server_load import load_for_serving
-
-    config = load_for_serving(*_file_and_overrides(options))
+    config = _load(*_file_and_overrides(options), [], serving=True)
     from doppler_engine.server.serve import Listening
 
     Listening(config).run(lambda url: print(f"{url}/v1", flush=True))
@@ -147,9 +155,7 @@ def _serve(options: argparse.Namespace) -> bool:
 
 
 def _chat(options: argparse.Namespace) -> bool:
-    from doppler_engine.config.load import load_config
-
-    config = load_config(*_file_and_overrides(options))
+    config = _load(*_file_and_overrides(options), [])
     from doppler_engine.cli.chat import Chat, Conversation
 
     with Conversation(config) as conversation:
@@ -158,15 +164,11 @@ def _chat(options: argparse.Namespace) -> bool:
 
 def _replay(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.replay import ReplayOptions, replay_folder
-    from doppler_engine.experiments.workbench import Workbench
 
     holds = True
-    with closing(Workbench(hash_afresh=True)) as bench:
-        for label, verdict in replay_folder(
-            bench, options.folder, ReplayOptions(options.overrides, options.sample, options.tolerance)
-        ):
-            print("\n  ".join([label + verdict.summary, *verdict.details]), flush=True)
-            holds &= verdict.holds
+    for verdict in replay_folder(options.folder, ReplayOptions(options.overrides, options.sample, options.tolerance)):
+        print(verdict, flush=True)
+        holds &= verdict.holds
     return holds
 
 
@@ -181,7 +183,7 @@ def _diff(options: argparse.Namespace) -> bool:
 
 
 def _report(options: argparse.Namespace) -> bool:
-    from doppler_engine.experiments.report.write import write_report
+    from doppler_engine.experiments.report.page import write_report
 
     print(write_report(options.folder))
     return True

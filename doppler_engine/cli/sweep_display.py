@@ -12,28 +12,10 @@ from rich.text import Text
 from doppler_engine.config.sweep import SweepPlan
 from doppler_engine.config.sweep_space import Point
 from doppler_engine.experiments.compare import shown
-from doppler_engine.experiments.sweep.jobs import SweepWatcher
-from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord
+from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord, SweepWatcher
 from doppler_engine.experiments.sweep.sweep import best_row
+from doppler_engine.tasks.task import task_class
 
-_HEADLINE_METRICS = (
-    "best_score",
-    "validation_loss",
-    "training_loss",
-    "accuracy",
-    "valid_rate",
-    "kl_divergence",
-    "top1_agreement",
-    "perplexity",
-    "mean_logprob",
-    "energy",
-    "rules_satisfied",
-    "relaxation_steps",
-    "mean_row_score",
-    "acceptance_rate",
-    "decode_tokens_per_second",
-    "prefill_tokens_per_second",
-)
 _HEADLINES_SHOWN = 3
 
 
@@ -85,7 +67,8 @@ class SweepDisplay(SweepWatcher):
 
     def summarise(self, rows: list[SummaryRow]) -> None:
         sweeper = self._sweep.settings.sweeper
-        wanted = dict.fromkeys([*([sweeper.metric] if sweeper.name == "optuna" else []), *_HEADLINE_METRICS])
+        headlines = [name for job in self._sweep.jobs for name in task_class(job.config).headlines]
+        wanted = dict.fromkeys([*([sweeper.metric] if sweeper.name == "optuna" else []), *headlines])
         metrics = [name for name in wanted if any(row.get(name) is not None for row in rows)][:_HEADLINES_SHOWN]
         columns = ["job", "status", *self._sweep.space.keys, *metrics]
         table = Table(*(Column(Text(name)) for name in columns), box=None, pad_edge=False)

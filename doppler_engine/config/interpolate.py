@@ -1,19 +1,21 @@
 """`${other.key}` and `${now:FORMAT}` in config values. No other resolver runs: a config is data."""
 
+import os
 import re
-from collections.abc import Iterator
-from datetime import datetime
+from collections.abc import Iterator, Mapping
+from datetime import date, datetime
 from functools import cache
 from typing import Any
 
-from omegaconf import grammar_parser
+from omegaconf import DictConfig, ListConfig, OmegaConf, grammar_parser
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 from omegaconf.grammar.gen.OmegaConfGrammarParser import OmegaConfGrammarParser
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from doppler_engine.config.tree import KeyPath, Tree, dotted, get_at, leaves, set_at
-from doppler_engine.config.yaml_io import SizeCounter
-from doppler_engine.errors import Fault
+from doppler_engine.config.tree import KeyPath, Tree, dotted, get_at, leaves, map_texts, set_at
+from doppler_engine.config.yaml_io import UNSET, SizeCounter
+from doppler_engine.errors import Fault, InputError
+from doppler_engine.limits import MAX_CONFIG_LEVELS
 
 _LITERAL_HINT = r"write \${ for a literal ${, or put the text in a prompts file"
 
@@ -21,6 +23,41 @@ _LITERAL_HINT = r"write \${ for a literal ${, or put the text in a prompts file"
 def escape(text: str) -> str:
     """The spelling of `text` that interpolation turns back into `text`."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def escaped(node: Any) -> Any:
+    return map_texts(node, escape)
+
+
+def plain_tree(node: Any, level: int = 0) -> Any:
+    """A value from Python as it would be read from YAML. A DictConfig is resolved within its own application."""
+    if level > MAX_CONFIG_LEVELS:
+        raise InputError(f"the config has more than {MAX_CONFIG_LEVELS} levels")
+    if isinstance(node, DictConfig | ListConfig):
+        return _filled_in(node, OmegaConf.to_container(node))
+    if isinstance(node, Mapping):
+        return {str(key): plain_tree(child, level + 1) for key, child in node.items()}
+    if isinstance(node, list | tuple | range):
+        return [plain_tree(child, level + 1) for child in node]
+    if hasattr(node, "tolist"):  # NumPy's arrays and numbers
+        return plain_tree(node.tolist(), level + 1)
+    if isinstance(node, os.PathLike | date):
+        return str(node)
+    if not isinstance(node, str | int | float | None):
+        raise InputError(f"a config holds texts, numbers, lists and mappings, not {node!r:.80}")
+    return node
+
+
+def _filled_in(node: Any, unresolved: Any) -> Any:
+    """What the application cannot resolve, such as `${seed}` from the stock config, is left to the loader."""
+    values = {}
+    for key, raw in unresolved.items() if isinstance(unresolved, dict) else enumerate(unresolved):
+        try:
+            value = node[key]
+            values[str(key)] = plain_tree(value) if OmegaConf.is_config(value) else escaped(plain_tree(value))
+        except OmegaConfBaseException:
+            values[str(key)] = UNSET if raw == "???" else raw
+    return values if isinstance(unresolved, dict) else list(values.values())
 
 
 def check_interpolations(node: Any, path: tuple[str, ...] = ()) -> list[Fault]:

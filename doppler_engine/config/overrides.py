@@ -1,20 +1,21 @@
 """`key=value` arguments, in Hydra's grammar."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cache
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import FloatRange, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from doppler_engine.config.compose import HYDRA_IS_FIXED, choices, groups, unknown_choice
+from doppler_engine.config.compose import HYDRA_IS_FIXED, SearchPath, groups, unknown_choice
 from doppler_engine.config.interpolate import check_interpolations, escape
+from doppler_engine.config.migrate import migrate_override
 from doppler_engine.config.tree import Tree, to_tree
 from doppler_engine.errors import Fault
 from doppler_engine.limits import MAX_JOBS
@@ -41,12 +42,12 @@ class Overrides:
     axes: list[SweptKey] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
-    def add(self, key: str, value: Any, file: Path) -> None:
+    def add(self, key: str, value: Any, search: SearchPath) -> None:
         if key in groups() and not isinstance(value, dict | list):
-            if str(value) in (known := choices(key, file)):
+            if re.fullmatch(r"[^/\\']+", str(value)) and search.find(f"{key}/{value}"):
                 self.chosen[key] = str(value)
             else:
-                self.faults.append(unknown_choice(key, str(value), known))
+                self.faults.append(unknown_choice(key, str(value), search.choices(key)))
         elif faults := check_interpolations(value, (key,)):
             self.faults += faults
         else:
@@ -58,7 +59,7 @@ def _parser() -> OverridesParser:
     return OverridesParser.create()
 
 
-def parse_overrides(arguments: Sequence[str], file: Path, prompts: Sequence[str] = ()) -> Overrides:
+def parse_overrides(arguments: Sequence[str], search: SearchPath, prompts: Sequence[str] = ()) -> Overrides:
     """Any `prompts` become `task.prompts`, literally."""
     parsed = Overrides()
     for argument in arguments:
@@ -74,7 +75,7 @@ def parse_overrides(arguments: Sequence[str], file: Path, prompts: Sequence[str]
             elif override.is_delete():
                 parsed.values.append((key, _DELETE))
             else:
-                parsed.add(key, to_tree(override.value()), file)
+                parsed.add(key, to_tree(override.value()), search)
         except (ArithmeticError, HydraException, RecursionError, ValueError):
             parsed.faults.append(_unreadable(argument, "cannot be read as it stands"))
     if prompts:
@@ -107,6 +108,8 @@ def apply_values(tree: Tree, origins: dict[str, str], values: Sequence[tuple[str
             _apply(tree, origins, path, value)
         except (LookupError, TypeError, ValueError):
             faults.append(Fault(key, "there is no such key"))
+        if isinstance(value, dict | list):
+            migrate_override(tree, key)
     return faults
 
 

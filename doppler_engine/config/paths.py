@@ -5,84 +5,45 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.tree import Tree
+from doppler_engine.config.root import TaskSpec
+from doppler_engine.config.tree import Tree, children, holders
 
-# A star stands for each entry of a list.
-PATH_KEYS = (
-    ("task", "prompts"),
-    ("task", "schema"),
-    ("task", "reference"),
-    ("task", "data"),
-    ("task", "validation"),
-    ("task.experts.*.model", "source"),
-    ("task.experts.*.model", "tokenizer"),
-    ("task.experts.*.model", "chat_template"),
-    ("task.experts.*.adapters.*", "source"),
-    ("model", "source"),
-    ("model", "tokenizer"),
-    ("model", "chat_template"),
-    ("adapters.*", "source"),
-    ("speculative.draft", "source"),
-    ("task.problem", "manifest"),
-    ("task.problem", "data"),
-    ("output", "dir"),
-    ("hot_swap", "manifest"),
-    ("hot_swap.trusted_signers.*", "public_key"),
-    ("server", "api_key_file"),
+MODEL_PATHS = ("model.source", "model.tokenizer", "model.chat_template", "adapters.*.source")
+_PATHS = (
+    *MODEL_PATHS,
+    "speculative.draft.source",
+    "output.dir",
+    "hot_swap.manifest",
+    "hot_swap.trusted_signers.*.public_key",
+    "server.api_key_file",
 )
-_PATH_FIELDS = {field for _, field in PATH_KEYS}
-_ORIGIN = "\0origin"
+ORIGIN = "\0origin"
 
 
 def mark_origins(node: Any, folder: Path, is_swept: bool = False) -> None:
-    """Put `folder` beside each path field and swept key. Composition then keeps that of whichever file wins it."""
-    for key, child in _children(node):
-        mark_origins(child, folder, is_swept=key in ("grid", "paired") and isinstance(child, dict))
-        if key in _PATH_FIELDS or is_swept:
-            node[key + _ORIGIN] = str(folder)
+    """Put `folder` beside each text and swept key. Composition then keeps that of whichever file wins it."""
+    for key, child in children(node):
+        if key != "defaults":
+            mark_origins(child, folder, is_swept=key in ("grid", "paired") and isinstance(child, dict))
+        if is_swept or (isinstance(node, dict) and isinstance(child, str)):
+            node[key + ORIGIN] = str(folder)
 
 
-def take_origins(node: Any, prefix: str = "") -> dict[str, str]:
-    """Remove the marks, and return them by dotted key."""
-    origins = {}
-    for key, child in _children(node):
-        if key.endswith(_ORIGIN):
-            origins[prefix + key.removesuffix(_ORIGIN)] = node.pop(key)
-        else:
-            origins |= take_origins(child, f"{prefix}{key}.")
-    return origins
-
-
-def _children(node: Any) -> list[tuple[str, Any]]:
-    entries = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return [(str(key), child) for key, child in entries]
-
-
-def make_absolute(tree: Tree, origins: dict[str, str], cwd: Path) -> None:
-    for prefix, node, field in _paths(tree):
+def make_absolute(tree: Tree, spec: TaskSpec, origins: dict[str, str], cwd: Path) -> None:
+    for prefix, node, field in _paths(tree, spec):
         node[field] = absolute(field, node[field], _origin_of(prefix + field, origins) or cwd)
 
 
-def make_edits_absolute(tree: Tree, cwd: Path) -> None:
+def make_edits_absolute(tree: Tree, spec: TaskSpec, cwd: Path) -> None:
     """For a config that was loaded before, whose hub ids stay that even if `cwd` has a folder of the same name."""
-    for _, node, field in _paths(tree):
+    for _, node, field in _paths(tree, spec):
         if not Path(node[field]).is_absolute() and (field != "source" or node[field].startswith((".", "~"))):
             node[field] = absolute(field, node[field], cwd)
 
 
-def _paths(tree: Tree) -> Iterator[tuple[str, Tree, str]]:
-    for section, field in PATH_KEYS:
-        for prefix, node in _sections(tree, section.split("."), ""):
-            if isinstance(node.get(field), str):
-                yield prefix, node, field
-
-
-def _sections(node: Any, path: list[str], prefix: str) -> Iterator[tuple[str, Tree]]:
-    if not path and isinstance(node, dict):
-        yield prefix, node
-    for key, child in _children(node) if path else ():
-        if path[0] in (key, "*"):
-            yield from _sections(child, path[1:], f"{prefix}{key}.")
+def _paths(tree: Tree, spec: TaskSpec) -> Iterator[tuple[str, Tree, str]]:
+    for key in (*_PATHS, *(f"task.{key}" for key in spec.paths)):
+        yield from (found for found in holders(tree, key) if isinstance(found[1].get(found[2]), str))
 
 
 def _origin_of(key: str, origins: dict[str, str]) -> Path | None:

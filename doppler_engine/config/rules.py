@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from doppler_engine.config.sections import Rule
+from doppler_engine.config.sections import RowLanesRuleConfig, RowRuleConfig, TiledRuleConfig
 
-R = TypeVar("R", bound=Rule)
+R = TypeVar("R", bound=RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig)
 _OPERATORS = {
     "==": operator.eq,
     "!=": operator.ne,

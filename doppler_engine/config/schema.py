@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError
@@ -28,7 +29,7 @@ _BOUND_WORDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<="}
 
 
 @cache
-def load_schema(name: str) -> dict[str, Any]:
+def load_schema(name: str | Path) -> dict[str, Any]:
     schema: dict[str, Any] = json.loads((SCHEMAS / name).read_text(encoding="utf-8"), object_hook=_anchored)
     return schema
 
@@ -40,7 +41,7 @@ def _anchored(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _referenced(name: str, found: set[str]) -> set[str]:
+def _referenced(name: str | Path, found: set[str]) -> set[str]:
     for path, target in leaves(load_schema(name)):
         if path[-1] == "$ref" and (other := target.partition("#")[0]) and other not in found:
             found.add(other)
@@ -49,7 +50,7 @@ def _referenced(name: str, found: set[str]) -> set[str]:
 
 
 @cache
-def _validator(name: str) -> Draft202012Validator:
+def _validator(name: str | Path) -> Draft202012Validator:
     # A registry that fetched schemas on demand would search them anew at every reference.
     resources = ((other, Resource.from_contents(load_schema(other))) for other in _referenced(name, set()))
     registry: Registry[Any] = Registry().with_resources(resources).crawl()
@@ -58,17 +59,10 @@ def _validator(name: str) -> Draft202012Validator:
     )
 
 
-def find_faults(value: Any, schema_name: str) -> list[Fault]:
+def find_faults(value: Any, schema_name: str | Path) -> list[Fault]:
     """Every fault of `value`, one per key. NaN and broken text pass a schema, so they are looked for here."""
     problems = dict(_unstorable(value))
-    errors = list(_validator(schema_name).iter_errors(value))
-    # What is amiss inside a part that must go does not matter.
-    unwanted = {
-        error.absolute_path[0] for error in errors if error.validator == "not" and len(error.absolute_path) == 1
-    }
-    for error in errors:
-        if error.validator != "not" and error.absolute_path and error.absolute_path[0] in unwanted:
-            continue
+    for error in _validator(schema_name).iter_errors(value):
         for key, problem in _worded(error):
             problems.setdefault(key, problem)
     return [Fault(key, problem) for key, problem in problems.items()]
@@ -84,7 +78,7 @@ def describe(schema: dict[str, Any]) -> str:
         return str(schema["const"])
     if "enum" in schema:
         return "one of " + ", ".join(map(str, schema["enum"]))
-    words = _TYPE_WORDS[schema["type"]]
+    words = " or ".join(_TYPE_WORDS[name] for name in _TYPE_WORDS if name in schema.get("type", _TYPE_WORDS))
     if schema.get("minLength") or schema.get("minItems"):
         words += " (not empty)"
     bounds = " and ".join(f"{word} {schema[bound]}" for bound, word in _BOUND_WORDS.items() if bound in schema)
@@ -110,8 +104,6 @@ def _worded(error: ValidationError) -> Iterator[Fault]:
             yield from _worded(cause)
     elif error.validator == "required":
         yield from (Fault(dotted([*path, key]), "is missing") for key in schema["required"] if key not in found)
-    elif error.validator == "not":
-        yield Fault(dotted(path), schema["description"])
     elif error.validator == "additionalProperties":
         known = schema["properties"]
         for key in (key for key in found if key not in known):

@@ -1,18 +1,25 @@
 """From a file and overrides to a sweep whose every job has been composed and validated."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from doppler_engine.bundled import CONF
-from doppler_engine.config.load import SWEEP_SECTIONS, Composed, File, draft, locate, unset_faults, with_schema_faults
+from doppler_engine.config.load import (
+    SWEEP_SECTIONS,
+    Composed,
+    Source,
+    compose,
+    locate,
+    unset_faults,
+    with_schema_faults,
+)
 from doppler_engine.config.overrides import apply_values, parse_overrides
-from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.schema import load_schema
-from doppler_engine.config.sections import CompletionConfig, SweepConfig
+from doppler_engine.config.root import Config, TaskRegistry
+from doppler_engine.config.sections import SweepConfig
 from doppler_engine.config.sweep_space import (
     Point,
     SweepSpace,
@@ -35,52 +42,49 @@ class SweepPlan:
 
     settings: SweepConfig
     space: SweepSpace
-    jobs: list[tuple[Point, Config]]
+    jobs: list[tuple[Point, Config[Any]]]
 
 
-def describes_sweep(file: File, overrides: Sequence[str]) -> bool:
+def describes_sweep(tasks: TaskRegistry, source: Source, overrides: Iterable[str]) -> bool:
     """Whether it is one that `doppler run` would refuse as a sweep."""
-    path, overrides = locate(file, overrides)
-    parsed = parse_overrides(overrides, path)
-    apply_values(tree := draft(path, parsed.chosen).tree, {}, parsed.values)
+    search, overrides = locate(tasks, source, overrides)
+    parsed = parse_overrides(overrides, search)
+    apply_values(tree := compose(search, parsed.chosen).tree, {}, parsed.values)
     return bool(parsed.axes) or any(map(tree.get, SWEEP_SECTIONS))
 
 
-def load_sweep(file: File, overrides: Sequence[str], prompts: Sequence[str]) -> SweepPlan:
-    path, overrides = locate(file, overrides)
-    parsed = parse_overrides(overrides, path, prompts)
+def load_sweep(tasks: TaskRegistry, source: Source, overrides: Iterable[str], prompts: Sequence[str]) -> SweepPlan:
+    search, overrides = locate(tasks, source, overrides)
+    parsed = parse_overrides(overrides, search, prompts)
     own_values = [(key, value) for key, value in parsed.values if _section_of(key) in SWEEP_SECTIONS]
     job_values = [(key, value) for key, value in parsed.values if _section_of(key) not in SWEEP_SECTIONS]
-    stated = _take_sweep_sections(unswept := draft(path, parsed.chosen))
+    stated = _take_sweep_sections(unswept := compose(search, parsed.chosen))
     settings = _settings(stated, own_values, parsed.faults)
-    dimensions, origins = dimensions_of(settings, parsed, path, unswept.origins)
+    dimensions, origins = dimensions_of(settings, parsed, search, unswept.origins)
 
     drafts = {}
-    for point in group_points(dimensions, path):
-        drafts[choices_key(point)] = composed = draft(path, parsed.chosen | swept_choices(point))
+    for point in group_points(dimensions, search):
+        drafts[choices_key(point)] = composed = compose(search, parsed.chosen | swept_choices(point))
         if _take_sweep_sections(composed) != stated:
             raise refuse(", ".join(point), "a swept choice changes the launcher or the sweep, too late to take effect")
         if faults := apply_values(composed.tree, composed.origins, job_values):
             raise ConfigError(faults)
     space = SweepSpace(dimensions, drafts, origins, str(Path.cwd()))
-    jobs = _validated_jobs(space, space.grid() if settings.sweeper.name == "grid" else trial_points(space))
+    jobs = _validated_jobs(tasks, space, space.grid() if settings.sweeper.name == "grid" else trial_points(space))
     if settings.sweep.shards > 1 and any(getattr(config.task, "shard", True) for _, config in jobs):
         raise refuse("sweep.shards", "needs a task that reads records, with task.shard=null")
     if any(f"${{{key}}}" in str(each.tree.get("output")) for key in space.keys for each in drafts.values()):
         raise refuse("output.dir", "is the folder of the whole sweep, so it cannot depend on a swept key")
+    metrics = {name for _, config in jobs for name, kind in config.spec.metrics.items() if kind.get("type") != "array"}
+    if settings.sweeper.name == "optuna" and (metric := settings.sweeper.metric) not in metrics - {"format_version"}:
+        raise refuse("sweeper.metric", f"metrics.json has no number {metric}{did_you_mean(metric, metrics)}")
     _warn_of_equal_jobs(space, [config for _, config in jobs])
     return SweepPlan(settings, space, jobs)
 
 
-def _warn_of_equal_jobs(space: SweepSpace, configs: list[Config]) -> None:
+def _warn_of_equal_jobs(space: SweepSpace, configs: list[Config[Any]]) -> None:
     idle = [key for key in space.keys if key in ("seed", "sampling.top_k", "sampling.top_p", "sampling.min_p")]
-    if idle and all(
-        isinstance(config, InferenceConfig)
-        and isinstance(config.task, CompletionConfig)
-        and config.sampling
-        and not config.sampling.temperature
-        for config in configs
-    ):
+    if idle and all(config.spec.serves and config.sampling and not config.sampling.temperature for config in configs):
         log.warning("at sampling.temperature=0, sweeping %s changes no sample", " and ".join(idle))
 
 
@@ -101,17 +105,14 @@ def _settings(stated: Tree, values: list[tuple[str, Any]], faults: list[Fault]) 
     if faults := with_schema_faults(tree, "sweep_settings.json", faults + unset_faults(tree)):
         raise ConfigError(faults)
     settings: SweepConfig = from_tree(SweepConfig, tree)
-    metrics = load_schema("metrics.json")["properties"].keys() - {"format_version", "repeats", "experts"}
-    if settings.sweeper.name == "optuna" and (metric := settings.sweeper.metric) not in metrics:
-        raise refuse("sweeper.metric", f"metrics.json has no number {metric}{did_you_mean(metric, metrics)}")
     return settings
 
 
-def _validated_jobs(space: SweepSpace, points: Iterator[Point]) -> list[tuple[Point, Config]]:
+def _validated_jobs(tasks: TaskRegistry, space: SweepSpace, points: Iterator[Point]) -> list[tuple[Point, Config[Any]]]:
     jobs, refusals = [], []
     for point in points:
         try:
-            jobs.append((point, space.config(point)))
+            jobs.append((point, space.config(tasks, point)))
         except ConfigError as error:
             refusals.append(error)
     if refusals:

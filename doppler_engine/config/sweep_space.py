@@ -10,12 +10,13 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-from doppler_engine.config.compose import groups
+from doppler_engine.config.compose import SearchPath, groups
 from doppler_engine.config.load import SWEEP_SECTIONS, Composed, finish
 from doppler_engine.config.migrate import migrate
 from doppler_engine.config.overrides import Overrides, SweptKey, apply_values, keys_set, parse_overrides
-from doppler_engine.config.root import Config
+from doppler_engine.config.root import Config, TaskRegistry
 from doppler_engine.config.sections import SweepConfig
+from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.limits import MAX_JOBS
 
@@ -48,7 +49,7 @@ class SweepSpace:
         for steps in product(*(dimension.steps for dimension in self.dimensions)):
             yield dict(zip(self.keys, (value for step in steps for value in step), strict=True))
 
-    def config(self, point: Point) -> Config:
+    def config(self, tasks: TaskRegistry, point: Point) -> Config[Any]:
         composed = deepcopy(self.drafts[choices_key(point)])
         migrate(composed.tree)
         values = [(key, value) for key, value in point.items() if key not in swept_choices(point)]
@@ -56,7 +57,7 @@ class SweepSpace:
         for key, value in values:
             if key in self.origins:
                 composed.origins.update(dict.fromkeys(keys_set(key, [value]), self.origins[key]))
-        return finish(composed, (), faults, Path(self.cwd))
+        return finish(tasks, composed, (), faults, Path(self.cwd))
 
     def stored(self) -> dict[str, Any]:
         return asdict(self)
@@ -84,15 +85,15 @@ _NUMBER = r"[-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?"
 
 
 def dimensions_of(
-    settings: SweepConfig, parsed: Overrides, path: Path, origins: dict[str, str]
+    settings: SweepConfig, parsed: Overrides, search: SearchPath, origins: dict[str, str]
 ) -> tuple[list[Dimension], dict[str, str]]:
     """With the folder of each key whose values a file gave. The command line wins, whether it sweeps or fixes a key."""
     fixed = {*parsed.chosen, *(leaf for key, value in parsed.values for leaf in keys_set(key, [value]))}
     given = fixed | {leaf for axis in parsed.axes for leaf in keys_set(axis.key, axis.values or [None])}
     if given & (pairs := set(settings.sweep.paired)) and not pairs <= given:
         raise refuse(", ".join(settings.sweep.paired), "are paired, so override all of them or none")
-    grid = [_axis(key, values, path) for key, values in settings.sweep.grid.items() if key not in given]
-    paired = [_axis(key, values, path) for key, values in settings.sweep.paired.items() if key not in given]
+    grid = [_axis(key, values, search) for key, values in settings.sweep.grid.items() if key not in given]
+    paired = [_axis(key, values, search) for key, values in settings.sweep.paired.items() if key not in given]
     dimensions = [
         _dimension(axes) for axes in (*([paired] if paired else []), *([axis] for axis in grid + parsed.axes))
     ]
@@ -103,7 +104,7 @@ def dimensions_of(
         f"sweep.{kind}.{axis.key}": axis.key for kind, axes in (("grid", grid), ("paired", paired)) for axis in axes
     }
     return dimensions, {
-        key: origins.get(place, str(path.parent)) for place, key in stated.items() if place not in given
+        key: origins.get(place, str(search.file.parent)) for place, key in stated.items() if place not in given
     }
 
 
@@ -139,10 +140,10 @@ def _unsweepable(settings: SweepConfig, dimensions: list[Dimension]) -> list[Fau
     return faults
 
 
-def _axis(key: str, values: Any, path: Path) -> SweptKey:
-    if isinstance(values, list):
-        return SweptKey(key, values, "")
-    parsed = parse_overrides([f"{key}={values}"], path)
+def _axis(key: str, values: Any, search: SearchPath) -> SweptKey:
+    if isinstance(values, list | tuple):
+        return SweptKey(key, to_tree(values), "")
+    parsed = parse_overrides([f"{key}={values}"], search)
     if not parsed.axes:
         raise refuse(f"sweep.grid.{key}", f"must be a list, or an expression such as range(3), not {values!r}")
     return parsed.axes[0]
@@ -158,7 +159,7 @@ def _dimension(axes: list[SweptKey]) -> Dimension:
     return Dimension(keys, steps, None, is_ordered=axes[0].expression.startswith("range("))
 
 
-def group_points(dimensions: list[Dimension], path: Path) -> Iterator[Point]:
+def group_points(dimensions: list[Dimension], search: SearchPath) -> Iterator[Point]:
     """Each combination of the swept groups' choices."""
     varying = [dimension for dimension in dimensions if set(dimension.keys) & set(groups())]
     for steps in product(*(dimension.steps for dimension in varying)):
@@ -169,7 +170,7 @@ def group_points(dimensions: list[Dimension], path: Path) -> Iterator[Point]:
         }
         checked = Overrides()
         for key, choice in swept_choices(point).items():
-            checked.add(key, choice, path)
+            checked.add(key, choice, search)
         if checked.faults:
             raise ConfigError(checked.faults)
         yield point

@@ -1,18 +1,21 @@
-"""Plain trees of dicts, lists and scalars, and their conversion to and from the frozen views."""
+"""Plain trees of dicts, lists and scalars, and their conversion to and from the config classes."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
-
-from doppler_engine.config.root import Config
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 Tree = dict[str, Any]
 KeyPath = tuple[str | int, ...]
 K = TypeVar("K")
 V = TypeVar("V")
-_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
+
+
+@cache
+def type_hints(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in fields(kind)}
 
 
 class FrozenMap(Mapping[K, V]):
@@ -49,6 +52,40 @@ def leaves(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
         yield path, node
 
 
+def children(node: Any) -> list[tuple[str, Any]]:
+    entries = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    return [(str(key), child) for key, child in entries]
+
+
+def holders(node: Any, key: str, prefix: str = "") -> Iterator[tuple[str, Tree, str]]:
+    """Each mapping that would hold a dotted key, with its own path and the key's last part. A * matches any item."""
+    first, _, rest = key.partition(".")
+    if not rest and isinstance(node, dict):
+        yield prefix, node, first
+    for name, child in children(node) if rest else ():
+        if first in (name, "*"):
+            yield from holders(child, rest, f"{prefix}{name}.")
+
+
+def take_marks(node: Any, suffix: str, prefix: str = "") -> dict[str, Any]:
+    """Remove the keys that end in `suffix`, and return their values by dotted key."""
+    marks = {}
+    for key, child in children(node):
+        if key.endswith(suffix):
+            marks[prefix + key.removesuffix(suffix)] = node.pop(key)
+        else:
+            marks |= take_marks(child, suffix, f"{prefix}{key}.")
+    return marks
+
+
+def map_texts(node: Any, edit: Callable[[str], str]) -> Any:
+    if isinstance(node, dict):
+        return {key: map_texts(child, edit) for key, child in node.items()}
+    if isinstance(node, list):
+        return [map_texts(child, edit) for child in node]
+    return edit(node) if isinstance(node, str) else node
+
+
 def is_deeper(node: Any, levels: int) -> bool:
     """Level by level, so that no nesting can exhaust the stack."""
     layer = [node]
@@ -72,7 +109,7 @@ def set_at(node: Any, path: KeyPath, value: Any) -> None:
 def to_tree(view: Any) -> Any:
     if is_dataclass(view):
         tree = {field.name: to_tree(getattr(view, field.name)) for field in fields(view)}
-        return {key: node for key, node in tree.items() if node is not None or not isinstance(view, Config)}
+        return {key: node for key, node in tree.items() if node is not None or not hasattr(view, "OMITS_NONE")}
     if isinstance(view, Mapping):
         return {str(key): to_tree(value) for key, value in view.items()}
     if isinstance(view, tuple | list):
@@ -88,7 +125,7 @@ def from_tree(kind: Any, node: Any) -> Any:
     if origin in (Union, UnionType):
         return from_tree(next(choice for choice in arguments if _fits(choice, node)), node)
     if isinstance(kind, type) and is_dataclass(kind):
-        return kind(**{name: from_tree(hint, node.get(name)) for name, hint in _hints(kind).items()})
+        return kind(**{name: from_tree(hint, node.get(name)) for name, hint in type_hints(kind).items()})
     if origin is tuple:
         return tuple(from_tree(arguments[0], item) for item in node)
     if origin is Mapping:
@@ -98,9 +135,10 @@ def from_tree(kind: Any, node: Any) -> Any:
 
 def _fits(kind: Any, node: Any) -> bool:
     if is_dataclass(kind):
-        # A choice is known by its name, and a whole config by its task.
-        deciding = [key for key in ("name", "task") if isinstance(node, dict) and key in node]
-        return isinstance(node, dict) and all(_fits(_hints(kind)[key], node[key]) for key in deciding)
+        # A choice is known by its name.
+        return isinstance(node, dict) and (
+            "name" not in node or _fits(type_hints(cast(Any, kind))["name"], node["name"])
+        )
     if get_origin(kind) in (Union, UnionType):
         return any(_fits(choice, node) for choice in get_args(kind))
     if get_origin(kind) is Literal:

@@ -30,7 +30,7 @@ _TEMPLATE_MARKS = {
 def needed_tensors(model: ModelConfig, checkpoint: StoredCheckpoint) -> list[str]:
     """In the order of the layers. A checkpoint that could not run is refused here."""
     spec, layout = read_architecture(text_settings(checkpoint.json("config.json")), model.ignore_settings)
-    build_decoder(spec, Weights(checkpoint, layout, spec), 1, False)
+    build_decoder(spec, Weights(checkpoint, layout, spec), 1)
     names = [name for name in checkpoint.tensors if not layout.leaves_unused(name)]
     if left_out := len(checkpoint.tensors) - len(names):
         log.info("%d tensors that text does not need are left out", left_out)

@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from doppler_engine.config.compose import BASE, choices
+from doppler_engine.config.compose import BASE, SearchPath
 from doppler_engine.config.interpolate import escape
-from doppler_engine.config.load import draft, finish
+from doppler_engine.config.load import compose, finish
 from doppler_engine.config.overrides import parse_overrides
-from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.sections import ModelConfig
 from doppler_engine.errors import Fault
+from doppler_engine.tasks.registry import TASKS
 
 _ACTING = {
     "convert": ("revision", "quantize", "verify", "tokenizer", "chat_template", "ignore_settings"),
@@ -20,7 +20,7 @@ _ACTING = {
 
 
 def requested_model(command: str, source: str, overrides: Sequence[str]) -> ModelConfig:
-    parsed = parse_overrides(overrides, BASE)
+    parsed = parse_overrides(overrides, search := SearchPath(TASKS, BASE))
     acting = [f"model.{key}" for key in _ACTING[command]]
     faults = parsed.faults + [axis.refusal() for axis in parsed.axes]
     faults += [
@@ -29,9 +29,9 @@ def requested_model(command: str, source: str, overrides: Sequence[str]) -> Mode
         if key not in acting
     ]
     values = [(key, value) for key, value in parsed.values if key in acting]
-    if source in choices("model", BASE) and not os.path.exists(source):  # noqa: PTH110 (it accepts any length)
-        config = finish(draft(BASE, {"model": source}), values, faults, Path.cwd())
+    if source in search.choices("model") and not os.path.exists(source):  # noqa: PTH110 (it accepts any length)
+        config = finish(TASKS, compose(search, {"model": source}), values, faults, Path.cwd())
     else:
-        config = finish(draft(BASE, {}), [("model.source", escape(source)), *values], faults, Path.cwd())
-    assert isinstance(config, InferenceConfig)
+        config = finish(TASKS, compose(search, {}), [("model.source", escape(source)), *values], faults, Path.cwd())
+    assert config.model
     return config.model

@@ -1,73 +1,161 @@
-"""The public face of a loaded model."""
+"""`Engine`: a loaded model, for use from Python."""
 
 import math
+import operator
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from doppler_engine.artifacts.adapters.sources import open_adapter
-from doppler_engine.config.load import revalidate
+from doppler_engine.config.load import revalidated
 from doppler_engine.config.paths import absolute
-from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.sections import CompletionConfig
-from doppler_engine.engine.completions import completion_maker
-from doppler_engine.engine.hot_swap import HotSwapper
-from doppler_engine.engine.loaded_model import LoadedModel
-from doppler_engine.engine.prompts import Prompt, prepare_prompt
-from doppler_engine.engine.records import PROMPT_RECORD, Record, located
-from doppler_engine.engine.results import Result, StructuredResult
-from doppler_engine.engine.sample import Completion
-from doppler_engine.errors import InputError, RunError, refuse
-from doppler_engine.loading.adapters import AdapterSet
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import Setup, prepare
+from doppler_engine.config.root import Config, InferenceConfig, shared_fields
+from doppler_engine.engine.capacity import CoreOptions, place
+from doppler_engine.engine.core import EngineCore
+from doppler_engine.engine.outputs import RequestOutput
+from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, Record, RecordKind, located
+from doppler_engine.engine.request import PromptOptions, Request, count_and_warn_of_repeats, prepare_prompt
+from doppler_engine.engine.results import Result, Score, StructuredResult
+from doppler_engine.engine.scoring import ScoreItem, Scorer
+from doppler_engine.errors import InputError, RunError, did_you_mean, refuse
+from doppler_engine.loading.adapters import AdapterSet, HotSwapper
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.loading.resolve import resolve, resolve_requests
+from doppler_engine.textfile import as_path, is_unicode
 
+if TYPE_CHECKING:
+    from doppler_engine.artifacts.adapters.bundle import Bundle
+    from doppler_engine.engine.structured import Constraint
 
-def without_run_folder(config: Config) -> InferenceConfig:
-    """The config, if it is one that can answer prompts as they come."""
-    revalidate(config)
-    if not isinstance(config, InferenceConfig) or not isinstance(config.task, CompletionConfig):
-        raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
-    if config.diagnostics.probes or config.diagnostics.trace:
-        raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
-    return config
+Input = str | Record | Sequence[int]
+_FORMS = ("schema", "regex", "choices")
+_RUN_ONLY = ("name", "prompts", "shard")
 
 
 class Engine:
-    """A model loaded as a config describes it. Use it from one thread, and close it to free its memory.
+    """A model loaded as a config describes it. Close it, or use `with`, to free its memory.
 
-    A prompt is a text, or a record as in a .jsonl prompts file. `task.prompts`, `task.shard` and `output` are for runs.
+    Calls from several threads share batches. `task.prompts`, `task.shard` and `output` are for runs.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config[Any]) -> None:
+        config = revalidated(config)
+        if not (config.spec.serves or (config.kv_cache and not config.sampling)):
+            raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
+        if config.probes or (config.diagnostics and config.diagnostics.trace):
+            raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
         with ExitStack() as resources:
-            residence = resources.enter_context(closing(Residence()))
-            setup = self._set_up(config := without_run_folder(config), residence)
-            assert isinstance(setup.config.task, CompletionConfig)
-            self._task = setup.config.task
-            self._completion = completion_maker(setup)
-            self._model = LoadedModel(setup, residence)
+            self._models = resources.enter_context(closing(ModelCache()))
+            model = resolve(config, self._models, decisions := Decisions())
+            self._constraint = constraint_for(model)
             self._swapper = HotSwapper(config.hot_swap) if config.hot_swap else None
+            options = self._prepare(model, decisions)
+            self._core = resources.enter_context(closing(EngineCore(model, place(model, self._models), options)))
+            self._core.hold([model.adapters.choose(None)])
+            self._models.pin()
             if config.hot_swap and config.hot_swap.manifest:
                 self.hot_swap(config.hot_swap.manifest)
             self._resources = resources.pop_all()
 
-    def _set_up(self, config: InferenceConfig, residence: Residence) -> Setup:
-        if config.server:
+    def _prepare(self, model: ResolvedModel, decisions: Decisions) -> CoreOptions:
+        """The last checks before the weights load."""
+        if model.config.server:
             raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
-        return prepare(config, residence)
+        return CoreOptions.of(model)
 
     @property
-    def config(self) -> InferenceConfig:
+    def config(self) -> InferenceConfig[Any]:
         """The config, with each `auto` of the model and device replaced by what was chosen."""
-        return self._model.setup.config
+        return self._core.model.config
+
+    def generate(self, prompts: Iterable[Input], **settings: Any) -> list[Result]:
+        """`samples` results for each prompt, in order. A prompt is a text, token ids, or a record as in a file.
+
+        `settings` replace `seed`, or fields of `sampling` and `task`, for this call only.
+        """
+        return list(self._core.results(self._requests(_listed("generate", prompts), settings)))
+
+    def stream(self, prompt: Input, **settings: Any) -> Iterator[str]:
+        """The text of the prompt's first sample, piece by piece. Dropping the iterator stops the generation.
+
+        A structured output that turns out not to be valid ends in a RunError.
+        """
+        if "samples" in settings:
+            raise InputError("stream() gives one sample; for more, use generate()")
+        return self._pieces(next(self._requests([prompt], settings)))
+
+    def _pieces(self, request: Request) -> Iterator[str]:
+        for event in self._core.run([request]):
+            if isinstance(event, str):
+                yield event
+            elif isinstance(event, RequestOutput) and isinstance(event.result, StructuredResult) and event.result.error:
+                raise RunError(f"the output is not valid: {event.result.error}")
+
+    def _requests(self, inputs: list[Input], settings: dict[str, Any]) -> Iterator[Request]:
+        model = self._with_settings(settings)
+        sampling, task = model.sampling, model.config.task
+        is_same = (task, sampling.stop_token_ids) == (self.config.task, self._core.model.sampling.stop_token_ids)
+        constraint, options = self._constraint if is_same else constraint_for(model), shared_fields(PromptOptions, task)
+        prompts = []
+        for index, given in enumerate(inputs):
+            with located(f"prompt {index}"):
+                prompts.append(prepare_prompt(model, options, as_record(given, PROMPT_RECORD), index))
+        count_and_warn_of_repeats(prompts, sampling)
+        seed = model.config.seed
+        return (Request(each, index, sampling, seed, constraint) for each in prompts for index in range(task.samples))
+
+    def _with_settings(self, settings: dict[str, Any]) -> ResolvedModel:
+        model = self._core.model
+        if not settings:
+            return model
+        keys = {"seed": "seed"} | {field.name: f"sampling.{field.name}" for field in fields(model.sampling)}
+        keys |= {name: f"task.{name}" for name in vars(model.config.task) if name not in _RUN_ONLY}
+        for name in (name for name in settings if name not in keys):
+            advice = "; it needs an Engine with task=structured" if name in _FORMS else did_you_mean(name, keys)
+            raise InputError(f"there is no setting {name!r} for one call{advice or '; there are: ' + ', '.join(keys)}")
+        if any(settings.get(name) is not None for name in _FORMS):
+            settings = dict.fromkeys(_FORMS) | settings  # the call's form takes the place of the config's
+        config = revalidated(model.config, {keys[name]: value for name, value in settings.items()})
+        decided: Any = resolve_requests(model, config, Decisions())
+        return replace(model, config=decided)
+
+    def score(self, records: Iterable[Input], *, window: int | None = None, stride: int | None = None) -> list[Score]:
+        """A Score for each text, continuation or choice, in order. A record is as for `task=score`.
+
+        `window` and `stride` replace the task's. If it has none, a text must fit `kv_cache.max_seq_len`.
+        """
+        model = self._core.model
+        task, most = model.config.task, model.config.kv_cache.max_seq_len
+        key = "window" if window is not None or hasattr(task, "window") else "kv_cache.max_seq_len"
+        window = _integer("window", getattr(task, "window", most) if window is None else window, 2, most)
+        if (stride := getattr(task, "stride", None) if stride is None else stride) is not None:
+            stride = _integer("stride", stride, 1, window - 1)
+        scorer, items = Scorer(model, window, stride, key), list[ScoreItem]()
+        for index, given in enumerate(_listed("score", records)):
+            with located(f"record {index}"):
+                items += scorer.items(as_record(given, SCORE_RECORD), index)
+        return list(scorer.scores(self._core, items))
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """With `add_special_tokens`, as a prompt without a chat template is: after the start token, if there is one."""
+        if not isinstance(text, str) or not is_unicode(text):
+            raise InputError(f"tokenize() takes one text of valid Unicode, not {text!r:.60}")
+        return self._core.model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelt out."""
+        self._core.model.refuse_foreign(tokens := _token_ids(token_ids))
+        return self._core.model.tokenizer.decode(tokens)
 
     @property
     def adapters(self) -> list[str]:
         """The names of those that are loaded. All apply to a prompt, unless its record lists some in `adapters`."""
-        return list(self._model.setup.adapters.named)
+        return list(self._core.model.adapters.named)
 
     def load_adapter(self, source: str | os.PathLike[str], scale: float, name: str | None = None) -> str:
         """Returns its name. It takes the place of an adapter of that name; running samples keep the old one."""
@@ -75,46 +163,28 @@ class Engine:
             raise InputError(f"an adapter's scale must be a finite number, not {scale!r}")
         if name is not None and not (isinstance(name, str) and name):
             raise InputError(f"an adapter's name must be a text that is not empty, not {name!r}")
-        adapter = open_adapter(absolute("source", os.fspath(source), Path.cwd()))
+        adapter = open_adapter(absolute("source", as_path(source), Path.cwd()))
         name = adapter.name if name is None else name
-        self._model.use_adapters(AdapterSet(self._model.setup.adapters.named | {name: (adapter, scale)}))
+        with self._core.lock:
+            self._core.use_adapters(AdapterSet(self._core.model.adapters.named | {name: (adapter, scale)}))
         return name
 
     def unload_adapter(self, name: str) -> None:
-        loaded = self._model.setup.adapters
-        loaded.refuse_unknown([name])
-        self._model.use_adapters(AdapterSet({other: each for other, each in loaded.named.items() if other != name}))
+        with self._core.lock:
+            loaded = self._core.model.adapters
+            loaded.refuse_unknown([str(name)])
+            self._core.use_adapters(AdapterSet({other: each for other, each in loaded.named.items() if other != name}))
 
     def hot_swap(self, manifest: str | os.PathLike[str]) -> list[str]:
         """Check a manifest at a path or URL, then put its adapters in place of the last one's. Returns their names."""
         if not self._swapper:
             raise refuse("hot_swap", "is missing; add hot_swap=signed, with your hot_swap.trusted_signers")
-        bundle = self._swapper.fetch(absolute("manifest", os.fspath(manifest), Path.cwd()))
-        return self._swapper.apply(bundle, self._model)
+        return self._apply(self._swapper.fetch(absolute("manifest", as_path(manifest), Path.cwd())))
 
-    def generate(self, prompts: Iterable[str | Record]) -> list[Result]:
-        """`task.samples` results for each prompt, in order."""
-        if isinstance(prompts, str | Mapping):
-            raise InputError("generate() takes a list of prompts; put a single one in brackets")
-        prepared = [self._prepare(prompt, index) for index, prompt in enumerate(prompts)]
-        samples = (self._completion(prompt, index) for prompt in prepared for index in range(self._task.samples))
-        return [event for event in self._model.batcher.run(samples) if isinstance(event, Result)]
-
-    def stream(self, prompt: str | Record) -> Iterator[str]:
-        """The text of the prompt's first sample, piece by piece. Dropping the iterator stops the generation.
-
-        A structured output that turns out not to be valid ends in a RunError.
-        """
-        return self._pieces(self._completion(self._prepare(prompt, 0), 0))
-
-    def _pieces(self, sample: Completion) -> Iterator[str]:
-        yield from (event for event in self._model.batcher.run([sample]) if isinstance(event, str))
-        if isinstance(sample.result, StructuredResult) and not sample.result.valid:
-            raise RunError(f"the output is not valid: {sample.result.error}")
-
-    def _prepare(self, prompt: str | Record, index: int) -> Prompt:
-        with located(f"prompt {index}"):
-            return prepare_prompt(self._model.setup, self._task, PROMPT_RECORD.checked(prompt), index)
+    def _apply(self, bundle: "Bundle") -> list[str]:
+        assert self._swapper
+        with self._core.lock:
+            return self._swapper.apply(bundle, self._core.model.adapters, self._core.use_adapters)
 
     def close(self) -> None:
         self._resources.close()
@@ -124,3 +194,53 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def parts_of(engine: Engine) -> tuple[EngineCore, ModelCache]:
+    """For a run that borrows its weights."""
+    if not isinstance(engine, Engine):
+        raise InputError(f"`engine` must be an Engine, not {type(engine).__name__}")
+    return engine._core, engine._models
+
+
+def constraint_for(model: ResolvedModel) -> "Constraint | None":
+    """The task's, checked and compiled."""
+    if not model.config.spec.constrains:
+        return None
+    from doppler_engine.engine.structured import OutputFormat, constraint_of  # others need not wait for llguidance
+
+    return constraint_of(model, shared_fields(OutputFormat, model.config.task))
+
+
+def as_record(given: object, kind: RecordKind) -> Record:
+    """A checked record, from a text, a mapping or token ids in any sequence."""
+    if isinstance(given, Mapping):
+        listed = {key: list(value) for key, value in given.items() if isinstance(value, tuple) and key != "metadata"}
+        given = {**given, **listed, **({"token_ids": _token_ids(given["token_ids"])} if "token_ids" in given else {})}
+    elif isinstance(given, Iterable) and not isinstance(given, str):
+        given = {"token_ids": _token_ids(given)}
+    return kind.checked(given)
+
+
+def _listed(method: str, inputs: Iterable[Input]) -> list[Input]:
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        raise InputError(f"{method}() takes a list of prompts or records; put a single one in brackets")
+    return list(inputs)
+
+
+def _token_ids(given: Any) -> list[int]:
+    try:
+        tokens = list(given)
+        if isinstance(given, str | bytes | Mapping | set) or bool in map(type, tokens):
+            raise TypeError
+        if min(tokens := list(map(operator.index, tokens)), default=0) < 0:
+            raise TypeError
+    except TypeError:
+        raise InputError(f"token ids are a sequence of integers from 0 up, not {given!r:.60}") from None
+    return tokens
+
+
+def _integer(name: str, value: Any, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)

@@ -1,25 +1,37 @@
-"""The decode loop: keeps steps in flight, and hands each drawn token to its sample."""
+"""The engine's core: one plan, one KV cache and one scheduler, through which every request runs."""
 
+import os
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
-from doppler_engine.backends.capacity import TokenClass
-from doppler_engine.backends.interface import Plan
+from doppler_engine.arrays import Floats
+from doppler_engine.backends.interface import Memory, Plan
 from doppler_engine.backends.step import Draws
+from doppler_engine.engine.capacity import CoreOptions, Placement, capacity_of, place
+from doppler_engine.engine.outputs import RequestOutput, start_output
 from doppler_engine.engine.probes.observer import Observer
-from doppler_engine.engine.sample import R, Sample
+from doppler_engine.engine.request import Request
 from doppler_engine.engine.scheduler import Scheduler
 from doppler_engine.engine.sequence import ScheduledStep, Sequence
-from doppler_engine.engine.speculation.verifier import Verifier
+from doppler_engine.engine.speculation.verifier import verifier_for
 from doppler_engine.engine.stats import StepStats
-from doppler_engine.errors import MigrationError, RunError
+from doppler_engine.errors import DopplerError, MigrationError, RunError
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.loading.adapters import AdapterSet
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.loading.model_cache import ModelCache
 
-# Finished samples wait for earlier ones. This many for each slot keep the batch full and memory flat.
+# Finished requests wait for earlier ones. This many for each slot keep the batch full and memory flat.
 _WINDOW_PER_SLOT = 64
-_IDLE_ADAPTATIONS = 32  # that stay on the device for later samples
+_IDLE_ADAPTATIONS = 32  # that stay on the device for later requests
+_HANDOVER_SECONDS = 1e-4  # Python's locks are not fair: without a pause, the thread that let go takes it again
+
+Output = RequestOutput[Any]
 
 
 class Occupancy(NamedTuple):
@@ -28,178 +40,289 @@ class Occupancy(NamedTuple):
     pages_in_use: int  # not those that only the prefix cache keeps
 
 
-class Batcher:
-    def __init__(self, plan: Plan, scheduler: Scheduler, verifier: Verifier | None, observer: Observer) -> None:
-        self._observer = observer
-        self._plan = plan
-        self._capacity = scheduler.capacity
-        self._scheduler = scheduler
-        self._verifier = verifier
-        self._samples: dict[Sequence, Sample[Any]] = {}
-        self._in_flight: deque[ScheduledStep] = deque()
-        self._dropped: list[Sample[Any]] = []
-        self._unusable: str | None = None
+class EngineCore:
+    """`run` is for any thread. `add` and `step` are for a loop of the caller's own, on one thread.
+
+    A step that fails or is interrupted leaves the scheduler and the device out of step. The plan and the cache are
+    then made anew over the loaded weights, and `run` starts its requests again, which gives them the same bits.
+    """
+
+    def __init__(self, model: ResolvedModel, placement: Placement, options: CoreOptions) -> None:
+        self.model, self.placement, self._options = model, placement, options
+        self.observer = Observer(model.config, placement.graphs[0], options)
+        self.stats, self.load_seconds = StepStats(), 0.0
+        self.plans: list[Plan] = []  # the model's, and then its draft's
+        self._locks: dict[int, threading.RLock] = {}
+        self._callers: dict[object, int] = {}  # the thread of each `run` under way
+        self._dropped: list[Output] = []
         self._held: dict[bytes, Adaptation] = {}
-        self.meter = StepStats()
+        self._is_sound = self._is_closed = False
+        self.rebuild()
 
-    def run(self, samples: Iterable[Sample[R]]) -> Iterator[str | R]:
-        """For each sample in turn, the pieces of its text and then its result. Later samples run meanwhile."""
-        source, slots = iter(samples), self._capacity.sequences
-        window: deque[Sample[R]] = deque()
-        sent = 0
+    @property
+    def lock(self) -> threading.RLock:
+        """A forked child gets its own, as the thread that held its parent's is gone."""
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
+
+    def rebuild(self) -> None:
+        """A new plan with an empty cache. All requests under way are lost."""
+        self.refuse_closed()
+        self.release()
+        self.observer.forget_all()
+        config, (graph, *drafts) = self.model.config, self.placement.graphs
+        self.capacity = capacity = capacity_of(self.model, self._options)
+        # A draft's siblings are its likeliest other tokens.
+        siblings = capacity.draft_siblings and capacity.draft_siblings + 1
+        for_drafts = replace(capacity, top_logprobs=siblings, generates=True, scores=False, traced=False)
+        parts = [(self.observer.graph, capacity), *((draft, for_drafts) for draft in drafts)]
         try:
-            while True:
-                while not window or (len(self._scheduler.waiting) < slots and len(window) < slots * _WINDOW_PER_SLOT):
-                    if (sample := next(source, None)) is None:
-                        break
-                    self.add(sample)
-                    window.append(sample)
-                if not window:
-                    break
-                head = window[0]
-                if sent < len(head.pieces):
-                    sent += 1
-                    yield head.pieces[sent - 1]
-                elif head.result:
-                    window.popleft()
-                    sent = 0
-                    self._observer.hand_over(head.sequence, head.names)
-                    yield head.result
-                elif head.failure:
-                    self.give_up(head)
-                else:
-                    self.advance()
-        finally:
-            self.drop(window)
+            for backend, (graph, own) in zip(self.placement.backends, parts, strict=True):
+                self.plans.append(backend.compile(graph, own, config.scheduler.run_ahead))
+            if self._held:
+                self.plans[0].hold(list(self._held.values()))
+        except BaseException:
+            self.release()
+            raise
+        has_prefix_cache = config.kv_cache.name != "contiguous" and config.kv_cache.prefix_cache
+        self.scheduler = Scheduler(capacity, has_prefix_cache, any(each.states for each, _ in parts), self.plans)
+        self._verifier = verifier_for(self.model, self.scheduler, self.plans)
+        self._is_sound = True
 
-    def drop(self, samples: Iterable[Sample[Any]]) -> None:
-        """Compute no more of these. Their pages come back once their steps in flight have ended."""
-        self._dropped += samples
-        # The garbage collector may close a dropped stream at any moment, even while a step is being built.
-        if not self._unusable:
-            self._end_dropped()
+    def refuse_closed(self) -> None:
+        if self._is_closed:
+            raise RunError("the engine is closed")
 
-    def give_up(self, failed: Sample[Any]) -> NoReturn:
-        self.stop("NaN or infinity may have reached the prefix cache; make a new Engine")
-        self._observer.hand_over(failed.sequence, failed.names)
-        overflow = ", or try kv_cache.dtype=f32" if self._capacity.cache_dtype == "f16" else ""
-        raise RunError(f"{failed}: {failed.failure}; check the weights{overflow}")
+    def release(self) -> None:
+        """Free the plan and the cache. The next request makes them again."""
+        self._is_sound = False
+        self._outputs: dict[Sequence, Output] = {}
+        self._in_flight: deque[ScheduledStep] = deque()
+        while self.plans:
+            self.plans.pop().close()
 
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._samples or self._in_flight)
+    def close(self) -> None:
+        with self.lock:
+            self._is_closed = True
+            self.release()
 
-    @property
-    def occupancy(self) -> Occupancy:
-        scheduler = self._scheduler
-        return Occupancy(len(scheduler.running), len(scheduler.waiting), sum(scheduler.paging.pages_in_use))
+    def start_over(self) -> None:
+        """Get ready for another run, with the prefix cache as it is."""
+        with self._changing():
+            self._dropped += self._outputs.values()
+        while self.step():
+            pass
+        self.stats = StepStats()
+        self.observer.reset()
 
-    def start_over(self) -> bool:
-        """Get ready for another run, with the prefix cache as it is. False if the last run left it unfit."""
-        if self._unusable or self._samples:
-            return False
-        self.drain()
-        self.meter = StepStats()
-        self._observer.reset()
-        return True
+    @contextmanager
+    def _changing(self, *harmless: type[Exception]) -> Iterator[None]:
+        """Any other exception leaves the core to be rebuilt."""
+        if not self._is_sound:
+            self.rebuild()
+        self._is_sound = False
+        try:
+            yield
+        except harmless:
+            self._is_sound = True
+            raise
+        self._is_sound = True
 
-    def drain(self) -> None:
-        """Once its samples have ended, wait for the steps that ran ahead. The plan is then free for other work."""
-        while self._in_flight:
-            self.advance()
-
-    def stop(self, reason: str) -> None:
-        self._unusable = reason
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        """For prompts that are prepared from now on. After a failure, all is as it was."""
+        with self.lock:
+            adapters.check(self.placement.graphs[0], self.model.config.model.source, self.model.adapters)
+            self.hold([adapters.choose(None)])
+            self.model = replace(self.model, adapters=adapters)
 
     def hold(self, adaptations: Iterable[Adaptation | None]) -> None:
-        """Have the plan hold these and those of unfinished samples, and free the rest. A failure changes nothing."""
-        if self._unusable:
-            raise RunError(self._unusable)
-        needed = [*(sequence.adaptation for sequence in self._samples), *adaptations]
-        wanted = {adaptation.digest: adaptation for adaptation in needed if adaptation}
-        if wanted.keys() != self._held.keys():
-            self._plan.hold(list(wanted.values()))
-            self._held = wanted
+        """Keep these on the device, and those of unfinished requests, and free the rest."""
+        with self._changing(DopplerError):
+            self._end_dropped()
+            needed = [*(sequence.adaptation for sequence in self._outputs), *adaptations]
+            wanted = {adaptation.digest: adaptation for adaptation in needed if adaptation}
+            if wanted.keys() != self._held.keys():
+                self.plans[0].hold(list(wanted.values()))
+                self._held = wanted
 
-    def add(self, sample: Sample[Any]) -> None:
-        """For a loop other than `run`: call `advance` while it `is_busy`, and watch the sample."""
-        if (adaptation := sample.sequence.adaptation) and adaptation.digest not in self._held:
-            self.hold([*list(self._held.values())[-_IDLE_ADAPTATIONS:], adaptation])
-        self._samples[sample.sequence] = sample
-        self._scheduler.add(sample.sequence)
+    def run(self, requests: Iterable[Request]) -> Generator[str | Floats | Output, None, None]:
+        """For each request in turn: the pieces of its text, any logits, and then its finished output."""
+        source, window, sent = iter(requests), deque[Output](), 0
+        self._callers[call := object()] = threading.get_ident()
+        try:
+            while True:
+                if len(self._callers) > 1 and len(set(self._callers.copy().values())) > 1:
+                    time.sleep(_HANDOVER_SECONDS)
+                with self.lock:
+                    if not (head := self._work_on(source, window, sent)):
+                        return
+                    pieces, is_finished = head.pieces[sent:], head.result is not None
+                while head.logits:
+                    yield head.logits.popleft()
+                sent += len(pieces)
+                yield from pieces
+                if is_finished:
+                    sent = 0
+                    self.observer.hand_over(head.sequence, head.names)
+                    yield window.popleft()
+        finally:
+            self.drop(window)
+            del self._callers[call]
 
-    def _end(self, sample: Sample[Any]) -> None:
-        self._scheduler.end(sample.sequence)
-        self._samples.pop(sample.sequence, None)
+    def results(self, requests: Iterable[Request]) -> Iterator[Any]:
+        with closing(self.run(requests)) as events:  # a notebook keeps the frames of an interrupted call alive
+            yield from (event.result for event in events if isinstance(event, RequestOutput))
+
+    def _work_on(self, source: Iterator[Request], window: deque[Output], sent: int) -> Output | None:
+        """Fill the window of requests under way, and take a step unless the oldest has news. Returns that one."""
+        if not self._is_sound:
+            self.rebuild()
+        slots = self.capacity.sequences
+        while not window or (len(self.scheduler.waiting) < slots and len(window) < slots * _WINDOW_PER_SLOT):
+            if (request := next(source, None)) is None:
+                break
+            window.append(start_output(self.model, request))
+            self.add(window[-1])
+        if not window:
+            return None
+        if self._is_lost(window[0]):
+            for index in [index for index, output in enumerate(window) if self._is_lost(output)]:
+                window[index] = start_output(self.model, window[index].request)
+                self.add(window[index])
+        head = window[0]
+        if head.result is None and len(head.pieces) <= sent and not head.logits:
+            if head.failure:
+                self.give_up(head)
+            self.step()
+        return head
+
+    def _is_lost(self, output: Output) -> bool:
+        return output.result is None and not output.failure and output.sequence not in self._outputs
+
+    def add(self, output: Output) -> None:
+        """Call `step` until it has its result or a failure. If it needs more of the plan, that is rebuilt first."""
+        sequence, earlier = output.sequence, self._options
+        if (needed := earlier.covering(sequence, output.request.top_logprobs)) != earlier:
+            self._options = needed
+            try:
+                self.rebuild()
+            except DopplerError:
+                self._options = earlier
+                raise
+        if sequence.adaptation and sequence.adaptation.digest not in self._held:
+            self.hold([*list(self._held.values())[-_IDLE_ADAPTATIONS:], sequence.adaptation])
+        with self._changing():
+            sequence.is_probed = output.request.is_probed or bool(self.model.config.probes)
+            self._outputs[sequence] = output
+            self.scheduler.add(sequence)
+
+    def drop(self, outputs: Iterable[Output]) -> None:
+        """Compute no more of these. It only takes note, as the garbage collector may close a stream at any moment."""
+        self._dropped.extend(outputs)
 
     def _end_dropped(self) -> None:
         while self._dropped:
-            self._end(sample := self._dropped.pop())
-            self._observer.forget(sample.sequence)
+            self._end(sequence := self._dropped.pop().sequence)
+            self.observer.forget(sequence)
 
-    def advance(self) -> None:
-        """Top up the steps in flight, then take the oldest one's tokens."""
-        if self._unusable:
-            raise RunError(self._unusable)
-        # An error or Ctrl-C in here leaves the scheduler and the device out of step.
-        self._unusable = "an earlier step failed or was interrupted; make a new Engine"
-        started = time.perf_counter()
-        try:
+    def _end(self, sequence: Sequence) -> None:
+        if self._outputs.pop(sequence, None):
+            self.scheduler.end(sequence)
+
+    def give_up(self, failed: Output) -> NoReturn:
+        self._is_sound = False  # NaN or infinity may have reached the prefix cache
+        self.observer.hand_over(failed.sequence, failed.names)
+        overflow = ", or try kv_cache.dtype=f32" if self.capacity.cache_dtype == "f16" else ""
+        raise RunError(f"{failed}: {failed.failure}; check the weights{overflow}")
+
+    def step(self) -> ScheduledStep | None:
+        """Top up the steps in flight, and take the oldest one's tokens. Returns it, or None if nothing can run."""
+        with self._changing(MigrationError):
+            started, stats = time.perf_counter(), self.stats
+            self._end_dropped()
             self._top_up()
-        except MigrationError:
-            self._unusable = None
-            raise
-        oldest = self._in_flight.popleft()
-        self._settle(oldest, self._plan.collect())
-        self._scheduler.complete(oldest)
-        self.meter.seconds[oldest.step.token_class] += time.perf_counter() - started
-        if self.meter.first_tokens and self.meter.first_token_seconds is None:
-            self.meter.first_token_seconds = sum(self.meter.seconds.values())
-        self._end_dropped()
-        self._unusable = None
+            if not self._in_flight:
+                return None
+            oldest = self._in_flight.popleft()
+            self._settle(oldest, self.plans[0].collect())
+            self.scheduler.complete(oldest)
+            stats.add_seconds(oldest.step.token_class, time.perf_counter() - started)
+        return oldest
 
     def _top_up(self) -> None:
-        scheduler, source = self._scheduler, self._verifier or self._scheduler
+        scheduler, plan, source = self.scheduler, self.plans[0], self._verifier or self.scheduler
         cached, parkings = scheduler.cached_tokens, scheduler.parkings
-        while len(self._in_flight) < self._plan.max_in_flight and (scheduled := source.next_step()):
-            self._plan.submit(scheduled.step)
+        while len(self._in_flight) < plan.max_in_flight and (scheduled := source.next_step()):
+            plan.submit(scheduled.step)
             self._in_flight.append(scheduled)
-        self.meter.cached_prompt_tokens += scheduler.cached_tokens - cached
-        self.meter.parkings += scheduler.parkings - parkings
+            if scheduled.members[0].is_fed:
+                break  # its logits are merged where they lie, and the next step would overwrite them
+        self.stats.cached_prompt_tokens += scheduler.cached_tokens - cached
+        self.stats.parkings += scheduler.parkings - parkings
 
     def _settle(self, scheduled: ScheduledStep, draws: Draws) -> None:
         """Tokens that ran ahead of their sequence's end, and drafts that were wrong, leave no trace."""
-        step, meter = scheduled.step, self.meter
-        samples = {sequence: self._samples[sequence] for sequence in scheduled.members if not sequence.has_ended}
+        step, observations = scheduled.step, self.plans[0].observations
+        outputs = {sequence: self._outputs[sequence] for sequence in scheduled.members if not sequence.has_ended}
 
         def accept(row: int) -> None:
-            self._accept(samples[scheduled.drawing[row]], draws, row, step.token_class)
+            output = outputs[sequence := scheduled.drawing[row]]
+            if not draws.finite[row]:
+                self._fail(output, "the logits are NaN or infinite (diagnostics.finiteness_guard=true says where)")
+                return
+            if sequence.sampler and not sequence.is_fed:
+                sequence.drawn.append(int(draws.token_ids[row]))
+                self.stats.count_draw(step.token_class)
+            if columns := self.observer.logits:
+                output.logits.append(observations.readback[step.outputs[row], columns])
+            output.accept(draws, row)
+            if output.result is not None:
+                self._end(sequence)
 
         if self._verifier and step.drafting:
-            tokens = step.outputs[self._verifier.settle(accept, meter)]
+            tokens = step.outputs[self._verifier.settle(accept, self.stats)]
         else:
             tokens = None
             for row, sequence in enumerate(scheduled.drawing):
                 if not sequence.has_ended:
                     accept(row)
-        if step.token_class == "prompt":
-            meter.prompt_tokens += len(step.token_ids)
-        else:
-            meter.count_decode_step(step.positions, self._capacity)
-        for sequence, finding in self._observer.see(scheduled, self._plan.observations, samples.keys(), tokens).items():
-            self._fail(samples[sequence], finding)
+        self.stats.count_step(step, self.capacity)
+        for sequence, finding in self.observer.see(scheduled, observations, outputs.keys(), tokens).items():
+            self._fail(outputs[sequence], finding)
 
-    def _accept(self, sample: Sample[Any], draws: Draws, row: int, token_class: TokenClass) -> None:
-        if not draws.finite[row]:
-            self._fail(sample, "the logits are NaN or infinite (diagnostics.finiteness_guard=true says where)")
-            return
-        if sample.sequence.sampler:
-            sample.sequence.drawn.append(int(draws.token_ids[row]))
-            self.meter.count_draw(token_class)
-        sample.accept(draws, row)
-        if sample.result:
-            self._end(sample)
+    def _fail(self, output: Output, failure: str) -> None:
+        output.result, output.failure = None, failure
+        self._end(output.sequence)
 
-    def _fail(self, sample: Sample[Any], failure: str) -> None:
-        sample.result, sample.failure = None, failure
-        self._end(sample)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._outputs or self._in_flight)
+
+    @property
+    def occupancy(self) -> Occupancy:
+        scheduler = self.scheduler
+        return Occupancy(len(scheduler.running), len(scheduler.waiting), sum(scheduler.paging.pages_in_use))
+
+    @property
+    def kernel_digests(self) -> dict[str, str]:
+        return {name: digest for plan in self.plans for name, digest in plan.kernel_digests.items()}
+
+    @property
+    def memory(self) -> Memory:
+        return Memory.total([plan.memory for plan in self.plans])
+
+    def speeds(self, stats: StepStats) -> dict[str, float | None]:
+        return stats.speeds(self.observer.graph, self.memory, self.capacity)
+
+
+def load_core(model: ResolvedModel, models: ModelCache, options: CoreOptions, *, reuses: bool = True) -> EngineCore:
+    """For a run. If it `reuses` and the last run's core suits it, it gets that one, with its prefix cache."""
+    config, placement = model.config, place(model, models)
+    key = options, model.spec, config.kv_cache, config.scheduler, config.diagnostics, config.speculative
+    core = models.compiled(
+        model.role, key if reuses else None, placement.backends, lambda: EngineCore(model, placement, options)
+    )
+    core.model, core.placement = model, placement._replace(graphs=core.placement.graphs)
+    core.start_over()
+    core.hold([model.adapters.choose(None)])
+    core.load_seconds = time.perf_counter() - placement.started
+    return core

@@ -3,15 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.tree import is_deeper
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_JSON_LEVELS
+from doppler_engine.text.patterns import Expected
 from doppler_engine.textfile import is_unicode
 
 Record = Mapping[str, Any]
+Match = Literal["exact", "contains", "regex"]
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,21 @@ def located(origin: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
+
+
+def expected_of(match: Match | None, record: Record) -> Expected | None:
+    answers = record.get("expected")
+    if match is None:
+        if answers is not None:
+            raise InputError("the record has `expected`; set task.match to exact, contains or regex")
+        return None
+    if answers is None:
+        raise InputError(f"task.match={match} needs `expected` in every record")
+    return Expected([answers] if isinstance(answers, str) else list(answers), match)
+
+
+def answer_of(record: Record) -> int | None:
+    answer: int | None = record.get("answer")
+    if answer is not None and answer >= len(record["choices"]):
+        raise InputError(f"answer {answer} is not among the {len(record['choices'])} choices, which count from 0")
+    return answer

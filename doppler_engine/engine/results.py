@@ -1,6 +1,6 @@
 """The lines of results.jsonl."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict
 
 FinishReason = Literal["stop", "length", "invalid"]
@@ -13,12 +13,13 @@ class TopLogprob(TypedDict):
 
 @dataclass(frozen=True)
 class Row:
-    """Any line. `INEXACT` names the fields that are not compared when a run is replayed on another device."""
+    """A line of results.jsonl: the base of each task's rows."""
 
     id: str | int
     sample: int
 
-    INEXACT: ClassVar[tuple[str, ...]] = ()
+    INEXACT: ClassVar[tuple[str, ...]] = ()  # the fields that are not compared in a replay on another device
+    FORMAT: ClassVar[str] = "row"  # its entry in storage.FORMATS
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,12 @@ class Result(Row):
     expected: list[str] | None
     correct: bool | None
     metadata: Any
+    # Programs written before these existed do not pass them.
+    stop_token_id: int | None = field(default=None, kw_only=True)
+    stop_logprob: float | None = field(default=None, kw_only=True)
 
     INEXACT = ("logprobs", "top_logprobs")
+    FORMAT = "result"
 
 
 @dataclass(frozen=True)
@@ -67,28 +72,3 @@ class Score(Row):
     metadata: Any
 
     INEXACT = ("logprobs", "logprob", "is_greedy", "kl_divergences", "top1_agreements")
-
-
-@dataclass(frozen=True)
-class TrainingStep(Row):
-    """One step of task=train. Its `id` counts from 1."""
-
-    epoch: int
-    tokens: int
-    learning_rate: float
-    loss: float
-    gradient_norm: float
-    validation_loss: float | None
-    adapter_sha256: str | None
-
-    INEXACT = ("gradient_norm", "adapter_sha256")
-
-
-@dataclass(frozen=True)
-class Trial(Row):
-    """One candidate of task=tune."""
-
-    changes: dict[str, Any]
-    refusal: str | None
-
-    INEXACT = ("refusal",)

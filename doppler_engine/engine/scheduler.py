@@ -26,7 +26,7 @@ class Scheduler:
         self.parkings = 0
 
     def add(self, sequence: Sequence) -> None:
-        if self._prefix_cache:
+        if self._prefix_cache and not sequence.is_probed:
             adapters_digest = sequence.adaptation.digest if sequence.adaptation else b""
             sequence.page_keys = prefix_keys(sequence.prompt, self.capacity.page_size, adapters_digest)
         self.waiting.append(sequence)
@@ -51,37 +51,39 @@ class Scheduler:
 
     def prompt_step(self) -> ScheduledStep | None:
         unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
-        shares, room = [], self.capacity.prompt_tokens
-        while room and (sequence := unfinished.popleft() if unfinished else self._admit()):
+        chunks, room = list[Chunk](), self.capacity.prompt_tokens
+        while room and (sequence := unfinished.popleft() if unfinished else self._admit(chunks)):
             span = range(sequence.scheduled, sequence.scheduled + min(room, sequence.prompt_left))
             self.paging.grow(sequence.slot, span.stop)
             # Later sequences can share these at once: each layer writes the step's keys before it attends.
             self.paging.publish(sequence.slot, span, sequence.page_keys)
             outputs = max(0, min(len(span), span.stop - sequence.first_output))
-            shares.append(self._share(sequence, span, sequence.prompt[span.start : span.stop], outputs))
-            shares[-1].state_copies = self._snapshots_in(sequence, span)
+            chunks.append(self._chunk(sequence, span, sequence.prompt[span.start : span.stop], outputs))
+            chunks[-1].state_copies = self._snapshots_in(sequence, span)
             room -= len(span)
         self._snapshots.finish_step()
-        return self._start("prompt", shares)
+        return self._start("prompt", chunks)
 
     def _generated_step(self) -> ScheduledStep | None:
-        shares = [
-            self._share(sequence, range(sequence.scheduled, stop), [LAST_DRAWN], 1)
+        chunks = [
+            self._chunk(
+                sequence, range(sequence.scheduled, stop), sequence.drawn[-1:] if sequence.is_fed else [LAST_DRAWN], 1
+            )
             for sequence, stop in self.decoding()
         ]
-        return self._start("generated", shares)
+        return self._start("generated", chunks)
 
-    def _share(self, sequence: Sequence, span: range, token_ids: list[int], outputs: int) -> Chunk:
+    def _chunk(self, sequence: Sequence, span: range, token_ids: list[int], outputs: int) -> Chunk:
         return Chunk(sequence, span, token_ids, outputs, sequence.state, self.capacity.own_state(sequence.slot, 0), {})
 
-    def _start(self, token_class: TokenClass, shares: list[Chunk]) -> ScheduledStep | None:
-        for share in shares:
-            share.sequence.steps_in_flight += 1
-            self.advance(share.sequence, share.positions[-1] + 1, share.final_state)
-        return self.build(token_class, shares) if shares else None
+    def _start(self, token_class: TokenClass, chunks: list[Chunk]) -> ScheduledStep | None:
+        for chunk in chunks:
+            chunk.sequence.steps_in_flight += 1
+            self.advance(chunk.sequence, chunk.positions[-1] + 1, chunk.final_state)
+        return self.build(token_class, chunks) if chunks else None
 
-    def build(self, token_class: TokenClass, shares: list[Chunk]) -> ScheduledStep:
-        return build_step(token_class, shares, self.paging.tables, self._has_state)
+    def build(self, token_class: TokenClass, chunks: list[Chunk]) -> ScheduledStep:
+        return build_step(token_class, chunks, self.paging.tables, self._has_state)
 
     def advance(self, sequence: Sequence, position: int, state: int) -> None:
         sequence.scheduled, sequence.state = position, state
@@ -90,6 +92,7 @@ class Scheduler:
     def decoding(self) -> list[tuple[Sequence, int]]:
         """The sequences of the next generated step, each with the position up to which it holds pages for drafts."""
         active = [each for each in self.running if not each.has_ended and each.scheduled < each.positions]
+        active = [each for each in active if not each.is_fed or each.scheduled < each.known]
         # A mask or a draft follows from the token before it. All wait, as a split batch would read the weights twice.
         if any(each.steps_in_flight and (each.mask is not None or self.capacity.draft_tokens) for each in active):
             return []
@@ -115,11 +118,13 @@ class Scheduler:
             ready.append((sequence, stop))
         return ready
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, step: list[Chunk]) -> Sequence | None:
         """Start the longest-waiting sequence, if there are pages for its prompt."""
         if not self.waiting or not self._free_slots:
             return None
         sequence, page_size = self.waiting[0], self.capacity.page_size
+        if step and bool(step[0].sequence.targets) != bool(sequence.targets):
+            return None  # a step either scores or generates
         # A token whose logits are wanted is always computed.
         keys = sequence.page_keys[: sequence.first_output // page_size]
         resumable = self.paging.resumable(keys)

@@ -27,6 +27,8 @@ class Sequence:
     mask: Words | None = None  # the tokens that the next draw may give; its sample renews it after each one
     # With a mask: those that would follow each of some drafted tokens, for as long as the tokens are allowed.
     foresee: Callable[[list[int]], list[Words]] = lambda tokens: []
+    is_fed: bool = False  # its tokens are drawn elsewhere, as in an ensemble, and it waits for each in `drawn`
+    is_probed: bool = False  # every token must be computed, so it takes nothing from the prefix cache
     slot: int = -1
     page_keys: list[bytes] = field(default_factory=list)
     scheduled: int = 0  # positions that are cached or in a step
@@ -76,42 +78,43 @@ def flat(parts: Iterable[Iterable[int]]) -> Ints:
     return np.fromiter(chain.from_iterable(parts), np.int64)
 
 
-def build_step(token_class: TokenClass, shares: list[Chunk], page_tables: Ints, has_state: bool) -> ScheduledStep:
+def build_step(token_class: TokenClass, chunks: list[Chunk], page_tables: Ints, has_state: bool) -> ScheduledStep:
     slots: list[int] = []
     outputs: list[int] = []
     targets: list[int] = []
     drawing: list[Sequence] = []
-    for share in shares:
-        sequence = share.sequence
-        slots += [sequence.slot] * len(share.positions)
-        if share.outputs:
-            outputs += range(len(slots) - share.outputs, len(slots))
-            drawing += [sequence] * share.outputs
-            targets += sequence.targets[: share.positions[-1] + 1 - sequence.first_output][-share.outputs :]
+    for chunk in chunks:
+        sequence = chunk.sequence
+        slots += [sequence.slot] * len(chunk.positions)
+        if chunk.outputs:
+            outputs += range(len(slots) - chunk.outputs, len(slots))
+            drawing += [sequence] * chunk.outputs
+            targets += sequence.targets[: chunk.positions[-1] + 1 - sequence.first_output][-chunk.outputs :]
     starting = drawing if token_class == "prompt" else ()
-    members = [share.sequence for share in shares]
+    members = [chunk.sequence for chunk in chunks]
     step = Step(
         token_class=token_class,
-        token_ids=flat(share.token_ids for share in shares),
-        positions=flat(share.positions for share in shares),
+        token_ids=flat(chunk.token_ids for chunk in chunks),
+        positions=flat(chunk.positions for chunk in chunks),
         sequences=np.array(slots, np.int64),
         page_tables=page_tables[: max(slots) + 1],
         outputs=np.array(outputs, np.int64),
         targets=np.array(targets, np.int64),
         new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
         masks={row: sequence.mask for row, sequence in enumerate(drawing) if sequence.mask is not None},
-        states=_state_slots(shares) if has_state else None,
+        states=_state_slots(chunks) if has_state else None,
         drafting=None,
         adaptations={each.slot: each.adaptation.digest for each in members if each.adaptation},
+        scoring=bool(members[0].targets),
     )
     return ScheduledStep(step, members, drawing)
 
 
-def _state_slots(shares: list[Chunk]) -> StateSlots:
+def _state_slots(chunks: list[Chunk]) -> StateSlots:
     return StateSlots(
-        sources=np.array([share.source_state for share in shares]),
-        finals=np.array([share.final_state for share in shares]),
+        sources=np.array([chunk.source_state for chunk in chunks]),
+        finals=np.array([chunk.final_state for chunk in chunks]),
         copies=flat(
-            [share.state_copies.get(index, NOWHERE) for index in range(len(share.positions))] for share in shares
+            [chunk.state_copies.get(index, NOWHERE) for index in range(len(chunk.positions))] for chunk in chunks
         ),
     )

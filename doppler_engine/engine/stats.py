@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from doppler_engine.arrays import Ints
 from doppler_engine.backends.capacity import TOKEN_CLASSES, Capacity, Tier, TokenClass
 from doppler_engine.backends.interface import Memory
+from doppler_engine.backends.step import Step
 from doppler_engine.graph.graph import Graph
 
 
@@ -33,10 +33,17 @@ class StepStats:
         else:
             self.decode_tokens += 1
 
-    def count_decode_step(self, positions: Ints, capacity: Capacity) -> None:
+    def add_seconds(self, token_class: TokenClass, seconds: float) -> None:
+        self.seconds[token_class] += seconds
+        if self.first_tokens and self.first_token_seconds is None:
+            self.first_token_seconds = sum(self.seconds.values())
+
+    def count_step(self, step: Step, capacity: Capacity) -> None:
+        if step.token_class == "prompt":
+            self.prompt_tokens += len(step.token_ids)
+            return
         self.decode_steps += 1
-        self.decode_rows += len(positions)
-        places = positions.tolist()
+        self.decode_rows += len(places := step.positions.tolist())
         for tier in capacity.all_tiers:
             self.keys_read[tier] += sum(len(tier.visible(place, place)) for place in places)
 
@@ -71,7 +78,11 @@ class StepStats:
 
 def acceptance(counts: Mapping[str, Any]) -> dict[str, float]:
     """For metrics.json, from its counts."""
-    return {"acceptance_rate": counts["accepted_tokens"] / counts["drafted_tokens"]} if counts["drafted_tokens"] else {}
+    return (
+        {"acceptance_rate": counts["accepted_tokens"] / counts["drafted_tokens"]}
+        if counts.get("drafted_tokens")
+        else {}
+    )
 
 
 def _rate(amount: float, seconds: float) -> float | None:

@@ -1,19 +1,20 @@
 """Structured output: a constraint, and the completion that draws each token under its mask."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from doppler_engine.arrays import Words
-from doppler_engine.config.sections import StructuredConfig, decided
+from doppler_engine.config.root import decided
+from doppler_engine.config.sections import ReasoningConfig
 from doppler_engine.config.tree import to_tree
-from doppler_engine.engine.prompts import Prompt
+from doppler_engine.engine.outputs import Completion
+from doppler_engine.engine.request import Request
 from doppler_engine.engine.results import FinishReason, Result, StructuredResult
-from doppler_engine.engine.sample import Completion
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.loading.resolve import Setup
+from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.text.forms import ChoiceForm, Form, InvalidOutputError, RegexForm
 from doppler_engine.text.grammar import Grammar, Matcher, Vocabulary, vocabulary_of
 from doppler_engine.text.json_form import JsonForm
@@ -63,65 +64,75 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class Constraint:
-    """Any number of samples can share one, and those of a batch need not."""
+    """A compiled output format. Any number of requests can share one, and those of a batch need not."""
 
     grammar: Grammar
     max_chars: int
     reasoning: ReasoningRule | None
 
+    def completion(self, model: ResolvedModel, request: Request) -> Completion:
+        return ConstrainedCompletion(model, request, self)
 
-def constraint_of(setup: Setup, task: StructuredConfig) -> Constraint:
-    form = form_of(task)
-    vocabulary = vocabulary_of(setup.tokenizer, setup.spec.vocabulary, decided(setup.sampling.stop_token_ids))
-    with _blaming_the_form(task):
+
+@dataclass(frozen=True)
+class OutputFormat:
+    """The fields of a task's section that say what form an output must have. One of the first three is given."""
+
+    schema: Mapping[str, object] | str | None
+    regex: str | None
+    choices: tuple[str, ...] | None
+    max_whitespace: int
+    max_output_chars: int | Literal["auto"]
+    reasoning: ReasoningConfig | None
+
+    def form(self) -> Form:
+        """This needs no model."""
+        with self.named_in_errors():
+            if self.regex is not None:
+                return RegexForm(self.regex, self.max_whitespace)
+            if self.choices is not None:
+                return ChoiceForm(self.choices, self.max_whitespace)
+            schema = read_json_object(Path(self.schema)) if isinstance(self.schema, str) else to_tree(self.schema)
+            return JsonForm(schema, self.max_whitespace)
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            key = next(key for key in ("schema", "regex", "choices") if getattr(self, key) is not None)
+            raise refuse(f"task.{key}", str(error)) from error
+
+
+def constraint_of(model: ResolvedModel, output: OutputFormat) -> Constraint:
+    form, stop_tokens, rule = output.form(), decided(model.sampling.stop_token_ids), None
+    vocabulary = vocabulary_of(model.tokenizer, model.spec.vocabulary, stop_tokens)
+    with output.named_in_errors():
         grammar = Grammar(form, vocabulary)
-    return Constraint(grammar, decided(task.max_output_chars), _reasoning_rule(setup, task))
-
-
-def form_of(task: StructuredConfig) -> Form:
-    """This needs no model."""
-    with _blaming_the_form(task):
-        if task.regex is not None:
-            return RegexForm(task.regex, task.max_whitespace)
-        if task.choices is not None:
-            return ChoiceForm(task.choices, task.max_whitespace)
-        schema = read_json_object(Path(task.schema)) if isinstance(task.schema, str) else to_tree(task.schema)
-        return JsonForm(schema, task.max_whitespace)
-
-
-@contextmanager
-def _blaming_the_form(task: StructuredConfig) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        key = next(key for key in ("schema", "regex", "choices") if getattr(task, key) is not None)
-        raise refuse(f"task.{key}", str(error)) from error
-
-
-def _reasoning_rule(setup: Setup, task: StructuredConfig) -> ReasoningRule | None:
-    if task.reasoning is None:
-        return None
-    token_ids = setup.tokenizer.encode(task.reasoning.end, add_special_tokens=False)
-    if not token_ids or max(token_ids) >= setup.spec.vocabulary:
-        raise refuse("task.reasoning.end", "cannot be written with this model's tokens")
-    if stops := set(token_ids) & set(decided(setup.sampling.stop_token_ids)):
-        raise refuse("task.reasoning.end", f"holds the stop token {min(stops)}, after which no answer could follow")
-    return ReasoningRule(task.reasoning.end, token_ids, task.reasoning.max_tokens)
+    if reasoning := output.reasoning:
+        token_ids = model.tokenizer.encode(reasoning.end, add_special_tokens=False)
+        if not token_ids or max(token_ids) >= model.spec.vocabulary:
+            raise refuse("task.reasoning.end", "cannot be written with this model's tokens")
+        if stops := set(token_ids) & set(stop_tokens):
+            raise refuse("task.reasoning.end", f"holds the stop token {min(stops)}, after which no answer could follow")
+        rule = ReasoningRule(reasoning.end, token_ids, reasoning.max_tokens)
+    return Constraint(grammar, decided(output.max_output_chars), rule)
 
 
 class ConstrainedCompletion(Completion):
     """Its text is the answer alone, and it ends in `stop` only if that is valid."""
 
-    def __init__(self, setup: Setup, prompt: Prompt, index: int, constraint: Constraint) -> None:
-        super().__init__(setup, prompt, index)
+    def __init__(self, model: ResolvedModel, request: Request, constraint: Constraint) -> None:
+        super().__init__(model, request)
+        assert request.sampling
         self._constraint = constraint
         self._matcher = Matcher(constraint.grammar)
         self._reasoning = constraint.reasoning and Reasoning(constraint.reasoning, constraint.grammar.vocabulary)
         self._chars_left = constraint.max_chars
         self._token_limit = (
-            f"sampling.max_tokens={setup.sampling.max_tokens}"
-            if self.sequence.max_draws == setup.sampling.max_tokens
-            else f"kv_cache.max_seq_len={setup.config.kv_cache.max_seq_len}"
+            f"sampling.max_tokens={request.sampling.max_tokens}"
+            if self.sequence.max_draws == request.sampling.max_tokens
+            else f"kv_cache.max_seq_len={model.config.kv_cache.max_seq_len}"
         )
         self._error: str | None = None
         self.sequence.mask = (self._reasoning or self._matcher).mask()

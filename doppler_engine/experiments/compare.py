@@ -1,18 +1,16 @@
 """How two runs differ: in their configs, files, surroundings and results."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import zip_longest
-from pathlib import PurePath
 from typing import Any
 
+from doppler_engine.config.load import config_sha256
 from doppler_engine.config.root import Config
-from doppler_engine.config.save import config_sha256
 from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.results import Result, Row, Score
-from doppler_engine.experiments import compare
-from doppler_engine.experiments.receipt import Receipt
+from doppler_engine.experiments.receipt import Receipt, file_changes
 from doppler_engine.experiments.store import StoredRun, result_line
 
 OTHER_PROBE_VALUES = "the probes saw other values"
@@ -38,35 +36,10 @@ def tree_changes(old: Any, new: Any, key: str = "") -> list[str]:
     ]
 
 
-def config_changes(old: Config, new: Config) -> list[str]:
+def config_changes(old: Config[Any], new: Config[Any]) -> list[str]:
     changes = tree_changes(to_tree(old) | {"output": None}, to_tree(new) | {"output": None})
     is_reordered = not changes and config_sha256(old) != config_sha256(new)
     return ["task.schema: its keys are in another order"] if is_reordered else changes
-
-
-def changed_file(path: object, old: str, new: str) -> str:
-    return f"{path} changed (SHA-256 {old[:12]} -> {new[:12]})"
-
-
-def file_changes(old: Receipt, new: Receipt) -> list[str]:
-    """Files are matched by role and name, or by content, so one that has only moved or been renamed is the same."""
-
-    def by_name(receipt: Receipt, other: Receipt) -> dict[tuple[str, str], dict[str, Any]]:
-        shared = {file["sha256"] for file in other["files"]}
-        return {
-            (file["role"], PurePath(file["path"]).name): file
-            for file in receipt["files"]
-            if file["sha256"] not in shared
-        }
-
-    before, after = by_name(old, new), by_name(new, old)
-    lines = []
-    for key, file in (before | after).items():
-        if key in before and key in after:
-            lines.append(changed_file(file["path"], before[key]["sha256"], file["sha256"]))
-        elif file["role"] != "draft":  # a draft model may come or go, since no result depends on it
-            lines.append(f"{file['path']} is read only by the {'first' if key in before else 'second'} run")
-    return lines
 
 
 def surroundings_changes(old: Receipt, new: Receipt) -> list[str]:
@@ -86,24 +59,32 @@ class ResultComparison:
         return f"{self.differing} of {self.samples} samples differ; the first is {self.first_parting}"
 
 
-def compare_results(old: Iterable[Row], new: Iterable[Row], tolerance: float | None) -> ResultComparison:
-    """With no tolerance, lines must have the same bytes."""
-    agreement = ResultComparison()
+def compare_results(
+    old: Iterable[Row], new: Iterable[Row], tolerance: float | None, unknown: Mapping[str, Any]
+) -> ResultComparison:
+    """With no tolerance, rows must have the same bytes. `unknown` are fields that one side was stored without."""
+    if unknown:
+        old, new = ((_with_fields(row, unknown) for row in rows) for rows in (old, new))
+    comparison = ResultComparison()
     for first, second in zip_longest(old, new):
-        agreement.samples += 1
+        comparison.samples += 1
         if first and second and result_line(first) == result_line(second):
             continue
-        agreement.is_exact = False
-        if parting := _parting(first, second, tolerance, agreement):
-            agreement.differing += 1
+        comparison.is_exact = False
+        if parting := _parting(first, second, tolerance, comparison):
+            comparison.differing += 1
             named = first or second
-            agreement.first_parting = (
-                agreement.first_parting or f"id {shown(named.id)} sample {named.sample}, {parting}"
+            comparison.first_parting = (
+                comparison.first_parting or f"id {shown(named.id)} sample {named.sample}, {parting}"
             )
-    return agreement
+    return comparison
 
 
-def _parting(old: Row | None, new: Row | None, tolerance: float | None, agreement: ResultComparison) -> str | None:
+def _with_fields(row: Row, values: Mapping[str, Any]) -> Row:
+    return replace(row, **{name: value for name, value in values.items() if hasattr(row, name)})
+
+
+def _parting(old: Row | None, new: Row | None, tolerance: float | None, comparison: ResultComparison) -> str | None:
     if not (old and new):
         return f"which only the {'first' if old else 'second'} run has"
     before, after = vars(old), vars(new)
@@ -113,32 +94,32 @@ def _parting(old: Row | None, new: Row | None, tolerance: float | None, agreemen
     if (
         isinstance(old, Result | Score)
         and isinstance(new, Result | Score)
-        and (parting := _token_parting(old, new, tolerance, agreement))
+        and (parting := _token_parting(old, new, tolerance, comparison))
     ):
         return parting
     if tolerance is not None:
         skipped = dict.fromkeys(old.INEXACT)
-        before, after = before | skipped, _drawn_to(before | skipped, after | skipped, tolerance, agreement)
+        before, after = before | skipped, _drawn_to(before | skipped, after | skipped, tolerance, comparison)
     changes = tree_changes(before, after)
     if changes:
         return f"where {changes[0]}"
     return "where equal values are spelt differently, as 1 and 1.0 are" if tolerance is None else None
 
 
-def _drawn_to(old: Any, new: Any, tolerance: float, agreement: ResultComparison) -> Any:
+def _drawn_to(old: Any, new: Any, tolerance: float, comparison: ResultComparison) -> Any:
     """`new`, with each float that is within the tolerance of its counterpart in `old` replaced by that."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return {key: _drawn_to(old.get(key), child, tolerance, agreement) for key, child in new.items()}
+        return {key: _drawn_to(old.get(key), child, tolerance, comparison) for key, child in new.items()}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [_drawn_to(*pair, tolerance, agreement) for pair in zip(old, new, strict=True)]
+        return [_drawn_to(*pair, tolerance, comparison) for pair in zip(old, new, strict=True)]
     if isinstance(old, float) and isinstance(new, float) and abs(old - new) <= tolerance:
-        agreement.largest_gap = max(agreement.largest_gap, abs(old - new))
+        comparison.largest_gap = max(comparison.largest_gap, abs(old - new))
         return old
     return new
 
 
 def _token_parting(
-    old: Result | Score, new: Result | Score, tolerance: float | None, agreement: ResultComparison
+    old: Result | Score, new: Result | Score, tolerance: float | None, comparison: ResultComparison
 ) -> str | None:
     gap_at = None
     for index in range(max(len(old.token_ids), len(new.token_ids))):
@@ -146,7 +127,7 @@ def _token_parting(
             later = f"at token {index}: {_token(old, index)} -> {_token(new, index)}"
             return f"{later}; log-probabilities part earlier, {gap_at}" if gap_at else later
         first, second = old.logprobs[index] or 0.0, new.logprobs[index] or 0.0
-        agreement.largest_gap = max(agreement.largest_gap, abs(first - second))
+        comparison.largest_gap = max(comparison.largest_gap, abs(first - second))
         if abs(first - second) > (tolerance or 0) and not gap_at:
             gap_at = f"at token {index} {_token(old, index)}: log-probability {first!r} -> {second!r}"
     return gap_at
@@ -166,16 +147,16 @@ class Diff:
 
 def diff_runs(old: StoredRun, new: StoredRun) -> Diff:
     """Two runs are the same if their configs, files and results are. Speeds and devices are shown, but do not count."""
-    agreement = compare.compare_results(old.results(), new.results(), None)
+    comparison = compare_results(old.results(), new.results(), None, old.newer_fields | new.newer_fields)
     edited = [f"{run.path / name} was edited after its run" for run in (old, new) for name in run.edited_files()]
-    same_probes = old.probes == new.probes
+    same_probes = old.config.probes == new.config.probes
     probes_differ = same_probes and old.receipt["probes_sha256"] != new.receipt["probes_sha256"]
     sections = {
-        "config": compare.config_changes(old.config, new.config),
-        "files": edited + compare.file_changes(old.receipt, new.receipt),
-        "device and versions": compare.surroundings_changes(old.receipt, new.receipt),
-        "metrics": compare.tree_changes(_rounded(old), _rounded(new)),
-        "results": [str(agreement)] * bool(agreement.differing) + [compare.OTHER_PROBE_VALUES] * probes_differ,
+        "config": config_changes(old.config, new.config),
+        "files": edited + file_changes(old.receipt["files"], new.receipt["files"]),
+        "device and versions": surroundings_changes(old.receipt, new.receipt),
+        "metrics": tree_changes(_rounded(old), _rounded(new)),
+        "results": [str(comparison)] * bool(comparison.differing) + [OTHER_PROBE_VALUES] * probes_differ,
     }
     return Diff(sections, not any(sections[name] for name in ("config", "files", "results")))
 

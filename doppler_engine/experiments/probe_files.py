@@ -15,14 +15,13 @@ from safetensors.numpy import save
 from doppler_engine.engine.probes.observer import Observer, TracedStep
 from doppler_engine.engine.probes.probes import Reading
 from doppler_engine.experiments.store import (
-    DIAGNOSTICS_VERSION,
     PARTIAL_PROBE_RECORDS,
     PROBE_RECORDS,
     TRACE,
     joint_sha256,
     probe_tensor_file,
 )
-from doppler_engine.storage import write_bytes, write_text, writing
+from doppler_engine.storage import version_of, write_bytes, write_text, writing
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +46,9 @@ class _ProbeSink(ABC):
                 tensors |= {name: np.ascontiguousarray(reading.values), f"{name}.positions": reading.positions}
         if tensors:
             # One key, since the library writes several in a random order.
-            self._add_tensors(save(tensors, {"doppler": json.dumps({"format_version": DIAGNOSTICS_VERSION, **names})}))
+            self._add_tensors(
+                save(tensors, {"doppler": json.dumps({"format_version": version_of("diagnostics"), **names})})
+            )
 
     @abstractmethod
     def _add_records(self, lines: Iterable[bytes]) -> None: ...
@@ -107,7 +108,7 @@ class DiagnosticsFiles(_ProbeSink):
     def write_trace(self) -> None:
         if self._observer and (steps := self._observer.trace):
             events = [event for step in steps for event in _events(step, steps[0].timings[0].start)]
-            about = {"format_version": DIAGNOSTICS_VERSION, "device": self._device}
+            about = {"format_version": version_of("diagnostics"), "device": self._device}
             write_text(self._folder / TRACE, json.dumps({"traceEvents": events, "otherData": about}))
 
 

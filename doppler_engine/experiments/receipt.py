@@ -1,53 +1,42 @@
-"""receipt.json: the digests, versions, device and decisions behind a run's results."""
+"""receipt.json: the digests, versions, device and decisions behind a run's results, and how two of them differ."""
 
 import platform
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import cache
 from importlib import metadata
-from pathlib import Path
-from typing import Any, Literal
+from pathlib import Path, PurePath
+from typing import Any
 
-from doppler_engine.artifacts.digests import Digests, file_sha256
+from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
+from doppler_engine.config.load import config_sha256
+from doppler_engine.config.migrate import VERSION
 from doppler_engine.config.root import Config
-from doppler_engine.config.save import config_sha256
-from doppler_engine.experiments.store import (
-    DIAGNOSTICS_VERSION,
-    METRICS,
-    METRICS_VERSION,
-    RECEIPT_VERSION,
-    RESULTS,
-    RESULTS_VERSION,
-    probes_sha256,
-)
+from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.storage import version_of
 from doppler_engine.tasks.task import Loaded, Task
 from doppler_engine.version import __version__
 
 Receipt = dict[str, Any]
+File = dict[str, Any]
+IS_MISSING = "is missing"
+_PACKAGES = ("gguf", "jinja2", "jsonschema", "llguidance", "numpy", "sentencepiece", "tokenizers", "wgpu")
 
 
-def described_files(roles: dict[Path, str], digests: Digests) -> list[dict[str, Any]]:
-    with ThreadPoolExecutor() as pool:
-        sums = list(pool.map(digests.of, roles))
-    return [
-        {"role": role, "path": str(path), "bytes": path.stat().st_size, "sha256": digest}
-        for (path, role), digest in zip(roles.items(), sums, strict=True)
-    ]
-
-
-def open_receipt(requested: Config, task: Task, loaded: Loaded, files: list[dict[str, Any]]) -> Receipt:
+def open_receipt(requested: Config[Any], task: Task[Any], loaded: Loaded) -> Receipt:
     """Made when a run starts, so that its digests are of the files as they were read."""
     return {
-        "format_version": RECEIPT_VERSION,
+        "format_version": version_of("receipt"),
         "formats": {
             "config": task.config.schema_version,
-            "results": RESULTS_VERSION,
-            "metrics": METRICS_VERSION,
-            "diagnostics": DIAGNOSTICS_VERSION,
+            "results": version_of(task.row_class(task.config.task).FORMAT),
+            "metrics": version_of("metrics"),
+            "diagnostics": version_of("diagnostics"),
         },
         "status": "running",
         "error": None,
-        "started": _now(),
+        "started": now(),
         "finished": None,
         "config_sha256": config_sha256(task.config),
         "requested_sha256": config_sha256(requested),
@@ -55,31 +44,80 @@ def open_receipt(requested: Config, task: Task, loaded: Loaded, files: list[dict
         "metrics_sha256": None,
         "probes_sha256": None,
         "outputs": dict.fromkeys(task.outputs, ""),
-        "files": files,
+        "files": described_files(loaded.files | dict.fromkeys(task.inputs, "input"), task.context.models),
         "kernels": dict(sorted(loaded.kernel_digests.items())),
-        "packages": _packages(),
+        "packages": _packages(type(task).__module__.partition(".")[0]),
         "device": {"name": loaded.device.name, "driver": loaded.device.driver, "platform": platform.platform()},
-        "decisions": task.decisions.made,
+        "decisions": task.context.decisions.made,
     }
 
 
-def completed(receipt: Receipt, folder: Path) -> Receipt:
-    digests = {"results_sha256": file_sha256(folder / RESULTS), "metrics_sha256": file_sha256(folder / METRICS)}
-    outputs = {name: file_sha256(folder / name) for name in receipt["outputs"]}
-    further = {"probes_sha256": probes_sha256(folder), "outputs": outputs}
-    return receipt | {"status": "complete", "finished": _now(), **digests, **further}
+def broken_off(receipt: Receipt, error: BaseException) -> Receipt:
+    status = "failed" if isinstance(error, Exception) else "interrupted"
+    return receipt | {"status": status, "error": str(error) or type(error).__name__, "finished": now()}
 
 
-def broken_off(receipt: Receipt, status: Literal["failed", "interrupted"], error: str) -> Receipt:
-    return receipt | {"status": status, "error": error, "finished": _now()}
+def earlier_release(receipt: Receipt) -> str | None:
+    """The release that wrote it, if that had older formats. Its arithmetic may have differed too."""
+    is_older = receipt["formats"].get("config", VERSION) < VERSION
+    return f"doppler-engine {receipt['packages'].get('doppler-engine')}" if is_older else None
 
 
 @cache
-def _packages() -> dict[str, str]:
-    names = ("gguf", "jinja2", "jsonschema", "llguidance", "numpy", "sentencepiece", "tokenizers", "wgpu")
-    versions = {name: metadata.version(name) for name in names}
+def _packages(task_module: str) -> dict[str, str]:
+    installed = metadata.packages_distributions().get(task_module, []) if task_module != "doppler_engine" else []
+    versions = {name: metadata.version(name) for name in (*_PACKAGES, *installed)}
     return {"python": platform.python_version(), "doppler-engine": __version__, **versions}
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def described_files(roles: dict[Path, str], models: ModelCache) -> list[File]:
+    with ThreadPoolExecutor() as pool:
+        sums = list(pool.map(models.digests.of, roles))
+    return [
+        {"role": role, "path": str(path), "bytes": path.stat().st_size, "sha256": digest}
+        for (path, role), digest in zip(roles.items(), sums, strict=True)
+    ]
+
+
+def altered_files(files: Iterable[File], models: ModelCache) -> list[str]:
+    """Those that are gone, or no longer have their digest."""
+    changes = []
+    for file in files:
+        if not (path := Path(file["path"])).is_file():
+            changes.append(f"{path} {IS_MISSING}")
+        elif (digest := models.digests.of(path)) != file["sha256"]:
+            changes.append(_changed(path, file["sha256"], digest))
+    return changes
+
+
+def changes_on_disk(receipt: Receipt, models: ModelCache) -> list[str]:
+    """Its altered files, and any that its checkpoint has gained."""
+    recorded = {Path(file["path"]): file for file in receipt["files"]}
+    folders = [path.parent for path, file in recorded.items() if (file["role"], path.name) == ("model", "config.json")]
+    gained = [folder / name for folder in folders for name in SMALL_FILES if folder / name not in recorded]
+    return altered_files(receipt["files"], models) + [f"{path} is new" for path in gained if path.is_file()]
+
+
+def file_changes(old: list[File], new: list[File]) -> list[str]:
+    """Files are matched by role and name, or by content, so one that has only moved or been renamed is the same."""
+
+    def by_name(files: list[File], others: list[File]) -> dict[tuple[str, str], File]:
+        shared = {file["sha256"] for file in others}
+        return {(file["role"], PurePath(file["path"]).name): file for file in files if file["sha256"] not in shared}
+
+    before, after = by_name(old, new), by_name(new, old)
+    lines = []
+    for key, file in (before | after).items():
+        if key in before and key in after:
+            lines.append(_changed(file["path"], before[key]["sha256"], file["sha256"]))
+        elif file["role"] != "draft":  # a draft model may come or go, since no result depends on it
+            lines.append(f"{file['path']} is read only by the {'first' if key in before else 'second'} run")
+    return lines
+
+
+def _changed(path: object, old: str, new: str) -> str:
+    return f"{path} changed (SHA-256 {old[:12]} -> {new[:12]})"

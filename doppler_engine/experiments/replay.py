@@ -1,22 +1,26 @@
 """`doppler replay`: hash a run's inputs again, run it again, and compare. It writes nothing."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from doppler_engine.bundled import CONF
-from doppler_engine.config.load import load_config
-from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.root import Config
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import ConfigError, DopplerError, InputError
 from doppler_engine.experiments import compare
 from doppler_engine.experiments.probe_files import ProbeDigest
-from doppler_engine.experiments.store import CONFIG, StoredRun, probes_of
+from doppler_engine.experiments.receipt import changes_on_disk, earlier_release, file_changes
+from doppler_engine.experiments.run import Ready, get_ready
+from doppler_engine.experiments.store import CONFIG, StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
-from doppler_engine.experiments.workbench import Ready, Workbench
 from doppler_engine.loading.devices import adapters
+from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.tasks.registry import load_config
 
 
 @dataclass(frozen=True)
@@ -24,54 +28,64 @@ class Verdict:
     holds: bool
     summary: str
     details: list[str]
+    job: int | None = None  # of a sweep
+
+    def __str__(self) -> str:
+        return "\n  ".join([("" if self.job is None else f"job {self.job}: ") + self.summary, *self.details])
 
 
 @dataclass(frozen=True)
 class ReplayOptions:
-    overrides: Sequence[str]
+    overrides: Iterable[str]
     sample: str | None  # ID or ID:SAMPLE
     tolerance: float | None  # on another device; None takes it from conf/replay.yaml
 
 
-def replay_folder(bench: Workbench, path: Path, options: ReplayOptions) -> Iterator[tuple[str, Verdict]]:
-    """The verdict on a run, or on each job of a sweep with a label for it."""
-    if not is_sweep(path):
-        yield "", _replay(bench, StoredRun(path), options)
-        return
+def replay_folder(path: Path, options: ReplayOptions) -> Iterator[Verdict]:
+    """The verdict on a run, or on each job of a sweep."""
+    with closing(ModelCache(hash_afresh=True)) as models:
+        yield from (
+            _replay_jobs(models, path, options) if is_sweep(path) else [_replay(models, StoredRun(path), options)]
+        )
+
+
+def _replay_jobs(models: ModelCache, path: Path, options: ReplayOptions) -> Iterator[Verdict]:
     sweep = SweepRecord.open(path)
     if not sweep.jobs:
         raise InputError(f"the sweep in {path} has no jobs yet")
     for job in sweep.jobs:
         try:
-            verdict = _replay(bench, StoredRun(sweep.folder(job)), options)
+            verdict = _replay(models, StoredRun(sweep.folder(job)), options)
         except DopplerError as error:
             if options.overrides and isinstance(error, ConfigError):  # the command is at fault, and not the job
                 raise
             verdict = Verdict(False, "cannot be replayed", [str(error)])
-        yield f"job {job.number}: ", verdict
+        yield replace(verdict, job=job.number)
 
 
-def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict:
+def _replay(models: ModelCache, run: StoredRun, options: ReplayOptions) -> Verdict:
     changed = [f"{run.path / name} was edited after the run" for name in run.edited_files()]
     wanted = _wanted(run, options.sample)
     try:
-        ready = bench.ready(_config(run, options.overrides))
-        changed += compare.file_changes(run.receipt, ready.receipt)
+        ready = get_ready(models, _config(run, options.overrides))
+        changed += file_changes(run.receipt["files"], ready.receipt["files"])
         config = ready.task.config
         notes = compare.config_changes(run.config, config) + compare.surroundings_changes(run.receipt, ready.receipt)
+        if release := earlier_release(run.receipt):
+            notes.insert(0, f"it was made with the earlier arithmetic of {release}; that release gives its bits")
         tolerance = _tolerance(run, ready, options.tolerance)
         stored = islice(run.results(), wanted.start, wanted.stop) if wanted else run.results()
         # The probes have one digest, which says nothing of one sample or of another device.
-        is_alike = tolerance is None and not wanted and probes_of(config) == run.probes
+        is_alike = tolerance is None and not wanted and config.probes == run.config.probes
         probes = ProbeDigest(ready.observer) if is_alike else None
-        agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance)
+        agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance, run.newer_fields)
         if probes and probes.sha256() != run.receipt["probes_sha256"]:
             changed.append(compare.OTHER_PROBE_VALUES)
-        elif not probes and run.probes:
+        elif not probes and run.config.probes:
             notes.append("what the probes saved was not compared")
     except DopplerError as error:
         # A changed file may be the very reason why nothing loads.
-        if not (changed := changed or bench.changed_files(run.receipt)):
+        if not (changed := changed or changes_on_disk(run.receipt, models)):
             raise
         return Verdict(False, "differs", [*changed, f"it could not run again: {error}"])
 
@@ -81,12 +95,13 @@ def _replay(bench: Workbench, run: StoredRun, options: ReplayOptions) -> Verdict
     count = f"{agreement.samples} sample{'s' * (agreement.samples != 1)}"
     if agreement.is_exact:
         return Verdict(True, f"identical ({count})", notes)
-    what = "log-probabilities" if isinstance(config, InferenceConfig) else "values"
+    what = "log-probabilities" if config.kv_cache else "values"
     gap = f"{what} within {agreement.largest_gap:.1e}, of {tolerance:g} allowed"
-    return Verdict(True, f"agrees on another device or kernels ({count}; {gap})", notes)
+    where = "with another release" if release else "on another device or kernels"
+    return Verdict(True, f"agrees {where} ({count}; {gap})", notes)
 
 
-def _config(run: StoredRun, overrides: Sequence[str]) -> Config:
+def _config(run: StoredRun, overrides: Iterable[str]) -> Config[Any]:
     config = load_config(run.path / CONFIG, overrides)
     backend = config.backend
     is_saved = backend == run.config.backend
@@ -99,9 +114,9 @@ def _tolerance(run: StoredRun, ready: Ready, given: float | None) -> float | Non
     """None where the same bits are promised."""
     config = ready.task.config
     same_device = all(run.receipt["device"][key] == ready.receipt["device"][key] for key in ("name", "driver"))
-    if same_device and config.kernels == run.config.kernels:
+    if same_device and config.kernels == run.config.kernels and not earlier_release(run.receipt):
         return None
-    kind = config.kv_cache.dtype if isinstance(config, InferenceConfig) else config.task.name
+    kind = config.kv_cache.dtype if config.kv_cache else "no_cache" if config.model else "no_model"
     return given if given is not None else float(read_yaml(CONF / "replay.yaml")["tolerance"][kind])
 
 

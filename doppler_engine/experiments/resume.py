@@ -1,68 +1,91 @@
 """Going on with a run that broke off. What can be kept is decided by content, never by name or time."""
 
 import json
+import logging
+import shutil
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
-from doppler_engine.config.load import load_config
+from doppler_engine.config.load import config_sha256, saved_tree
 from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
-from doppler_engine.experiments import compare
-from doppler_engine.experiments import store as files
-from doppler_engine.experiments.receipt import Receipt
-from doppler_engine.experiments.run import Run, Watcher, record
+from doppler_engine.experiments import store
+from doppler_engine.experiments.compare import surroundings_changes
+from doppler_engine.experiments.receipt import Receipt, earlier_release, file_changes
+from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import is_sweep
-from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import writing
+from doppler_engine.tasks.registry import load_config
 from doppler_engine.textfile import read_json_object
+
+log = logging.getLogger(__name__)
 
 _SAME_WORK = ("config_sha256", "files", "kernels", "packages", "device")
 # The saved config is resolved, so only the first attempt saw what was asked for, and decided each `auto`.
 _INHERITED = ("requested_sha256", "decisions")
 
 
-def saved_config(folder: Path) -> Config:
+def saved_config(folder: Path) -> Config[Any]:
     """Of a run that can be resumed."""
     if is_sweep(folder):
         raise InputError(f"{folder} holds a sweep; use `doppler sweep --resume`")
-    if (partial := folder / files.PARTIAL_RESULTS).is_file():
+    if (partial := folder / store.PARTIAL_RESULTS).is_file():
         with partial.open("rb") as results:
-            files.claim_results(results, folder)
-        if not (folder / files.CONFIG).is_file():
+            store.claim_results(results, folder)
+        if not (folder / store.CONFIG).is_file():
             raise InputError(f"the run in {folder} broke off before it began; delete the folder and start again")
     if unfinished_receipt(folder) is None:
         raise InputError(f"{folder} holds no unfinished run")
-    return load_config(folder / files.CONFIG)
+    return load_config(folder / store.CONFIG)
 
 
-def resume(folder: Path, config: Config, watcher: Watcher) -> Run:
+def resume(folder: Path, config: Config[Any], watcher: Watcher) -> store.StoredRun:
     """`doppler run --resume`. `config` is the `saved_config`."""
 
     def salvage(receipt: Receipt) -> int:
         # Another process may have finished it while this one was loading.
         if (earlier := unfinished_receipt(folder)) is None:
             raise InputError(f"{folder} holds no unfinished run")
+        changes, release = file_changes(earlier["files"], receipt["files"]), earlier_release(earlier)
+        # An older config has another digest once it is migrated, so its own is checked against its text.
+        digest = config_sha256(saved_tree(folder / store.CONFIG)) if release else receipt["config_sha256"]
+        changes += [f"its {store.CONFIG} was edited"] * (earlier["config_sha256"] != digest)
+        if release and not changes:
+            receipt["decisions"] = earlier["decisions"]
+            return _start_over(folder, release)
         if not is_same_work(earlier, receipt):
-            changes = compare.file_changes(earlier, receipt) + compare.surroundings_changes(earlier, receipt)
-            if earlier["config_sha256"] != receipt["config_sha256"]:
-                changes.append(f"its {files.CONFIG} was edited")
+            changes += surroundings_changes(earlier, receipt) * (not release)
             raise InputError(f"{folder} cannot be resumed: {'; '.join(changes) or 'its files have moved'}")
-        if files.probes_of(config):
+        if config.probes:
             raise InputError(f"{folder} cannot be resumed: what its probes saved is not in step with its results")
         receipt.update({key: earlier[key] for key in _INHERITED})
         return keep_whole_lines(folder)
 
-    with closing(Workbench()) as bench:
-        return record(bench, config, folder.absolute(), watcher, salvage)
+    with closing(ModelCache()) as models:
+        return record(models, config, folder.absolute(), watcher, salvage)
+
+
+def _start_over(folder: Path, release: str) -> int:
+    """One run never mixes the arithmetic of two releases. What the earlier one left is kept."""
+    keep_whole_lines(folder)
+    with writing(kept := folder / store.SUPERSEDED):
+        kept.mkdir(exist_ok=True)
+        for path in [path for path in folder.iterdir() if path != kept]:
+            # Two stay until they are replaced, so that the run can be resumed at any moment.
+            (shutil.copy if path.name in (store.CONFIG, store.PARTIAL_RECEIPT) else shutil.move)(path, kept / path.name)
+    log.warning("%s began this run, with earlier arithmetic, so it starts again; its results are in %s", release, kept)
+    return 0
 
 
 def unfinished_receipt(folder: Path) -> Receipt | None:
-    for name in (files.RECEIPT, files.PARTIAL_RECEIPT):
+    for name in (store.RECEIPT, store.PARTIAL_RECEIPT):
         try:
             earlier = read_json_object(folder / name)
         except InputError:
             continue
-        is_whole = earlier.keys() >= {*_SAME_WORK, *_INHERITED}
+        is_whole = earlier.keys() >= {*_SAME_WORK, *_INHERITED, "formats"}
         return earlier if is_whole and earlier.get("status") != "complete" else None
     return None
 
@@ -73,22 +96,22 @@ def is_same_work(earlier: Receipt, receipt: Receipt) -> bool:
 
 def keep_whole_lines(folder: Path) -> int:
     """Leave only the whole lines of the results, and count them."""
-    partial, published = folder / files.PARTIAL_RESULTS, folder / files.RESULTS
+    partial, published = folder / store.PARTIAL_RESULTS, folder / store.RESULTS
     with writing(folder):
         if published.is_file():
             published.replace(partial)
         if not (kept := _trim_to_whole_lines(partial) if partial.is_file() else 0):
             partial.unlink(missing_ok=True)
-        (folder / files.METRICS).unlink(missing_ok=True)
-        if (folder / files.RECEIPT).is_file():
-            (folder / files.RECEIPT).replace(folder / files.PARTIAL_RECEIPT)
+        (folder / store.METRICS).unlink(missing_ok=True)
+        if (folder / store.RECEIPT).is_file():
+            (folder / store.RECEIPT).replace(folder / store.PARTIAL_RECEIPT)
     return kept
 
 
 def _trim_to_whole_lines(path: Path) -> int:
     lines = size = 0
     with path.open("r+b") as file:
-        files.claim_results(file, path.parent)
+        store.claim_results(file, path.parent)
         for line in file:
             try:
                 json.loads(line)

@@ -1,48 +1,29 @@
 """A run: check everything, load, do the task, and leave a folder."""
 
-from collections.abc import Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from doppler_engine.config.load import as_loaded
+import psutil
+
+from doppler_engine.config.load import config_yaml
 from doppler_engine.config.root import Config
-from doppler_engine.config.save import config_yaml
 from doppler_engine.config.sections import OutputConfig
+from doppler_engine.engine.probes.observer import Observer
 from doppler_engine.engine.results import Row
-from doppler_engine.errors import RunError
-from doppler_engine.experiments.peak_memory import PeakMemory
+from doppler_engine.errors import RunError, refuse
+from doppler_engine.experiments import store
 from doppler_engine.experiments.probe_files import DiagnosticsFiles
-from doppler_engine.experiments.receipt import Receipt, broken_off, completed
-from doppler_engine.experiments.store import (
-    CONFIG,
-    METRICS,
-    METRICS_VERSION,
-    PARTIAL_RECEIPT,
-    PARTIAL_RESULTS,
-    RECEIPT,
-    RESULTS,
-    ResultsWriter,
-    output_path,
-    read_results,
-)
-from doppler_engine.experiments.workbench import Ready, Workbench
-from doppler_engine.storage import write_json, write_text
+from doppler_engine.experiments.receipt import Receipt, altered_files, broken_off, open_receipt
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.storage import version_of, write_json, write_text
+from doppler_engine.tasks.task import RunContext, Task, task_class
 
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run: its folder, and the contents of metrics.json and results.jsonl."""
-
-    dir: Path
-    metrics: dict[str, Any]
-
-    @cached_property
-    def results(self) -> list[Any]:
-        """An object for each line, with its fields: a `Result`, or for task=score a `Score`, and so on."""
-        return list(read_results(self.dir / RESULTS))
+_MEMORY_POLL_SECONDS = 0.02
 
 
 class Watcher:
@@ -55,72 +36,92 @@ class Watcher:
     def result(self, result: Row) -> None: ...
 
 
-def run(config: Config) -> Run:
-    """Do what `doppler run` does. What `auto` decides goes to the `doppler_engine` logger."""
-    return run_watched(config, Watcher())
+class Ready(NamedTuple):
+    task: Task[Any]
+    observer: Observer | None
+    receipt: Receipt
 
 
-def run_watched(config: Config, watcher: Watcher) -> Run:
-    config = as_loaded(config)
-    path = output_path(config, "runs")
-    with closing(Workbench()) as bench:
-        return record(bench, config, path, watcher, lambda receipt: 0)
+def get_ready(models: ModelCache, config: Config[Any]) -> Ready:
+    """Check everything, then load."""
+    if config.hot_swap:
+        raise refuse("hot_swap", "is for an Engine or a server; a run lists what it uses in `adapters`")
+    if config.server:
+        raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
+    models.begin_run()
+    task = task_class(config).create(config, RunContext(models, Decisions(), store.StoredRun))
+    loaded = task.load()
+    return Ready(task, loaded.observer, open_receipt(config, task, loaded))
 
 
-def record(bench: Workbench, config: Config, path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]) -> Run:
+def run_anew(config: Config[Any], watcher: Watcher, models: ModelCache) -> store.StoredRun:
+    return record(models, config, store.output_path(config, "runs"), watcher, lambda receipt: 0)
+
+
+def record(
+    models: ModelCache, config: Config[Any], path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]
+) -> store.StoredRun:
     """`salvage` may amend the new receipt before anything is written, and says how many partial results stay."""
-    with closing(PeakMemory()) as peak_memory:
-        ready = bench.ready(replace(config, output=OutputConfig(str(path))))
-        kept = salvage(ready.receipt)
-        with closing(ResultsWriter(path, continues=kept > 0)) as results:
-            device = ready.receipt["device"]["name"]
-            diagnostics = DiagnosticsFiles(path, ready.observer, device)
+    with _peak_memory() as peak_bytes:
+        task, observer, receipt = get_ready(models, replace(config, output=OutputConfig(str(path))))
+        kept, row_class = salvage(receipt), task.row_class(task.config.task)
+        with closing(store.ResultsWriter(path, continues=kept > 0)) as results:
+            diagnostics = DiagnosticsFiles(path, observer, receipt["device"]["name"])
             try:
-                write_json(path / PARTIAL_RECEIPT, ready.receipt)
-                write_text(path / CONFIG, config_yaml(ready.task.config))
-                watcher.started(device, remaining := range(kept, ready.task.sample_count), path)
-                ready.task.recall(read_results(path / PARTIAL_RESULTS))
-                for event in ready.task.run(remaining, path):
+                write_json(path / store.PARTIAL_RECEIPT, receipt)
+                write_text(path / store.CONFIG, config_yaml(task.config))
+                watcher.started(receipt["device"]["name"], remaining := range(kept, task.sample_count), path)
+                task.recall(store.read_results(path / store.PARTIAL_RESULTS, row_class))
+                for event in task.run(remaining, path):
                     if isinstance(event, str):
                         watcher.text(event)
                     else:
                         results.append(event)
                         watcher.result(event)
                 # Records are read as the run goes, so these results would be of neither version.
-                if changes := bench.altered(file for file in ready.receipt["files"] if file["role"] == "input"):
+                if changes := altered_files((file for file in receipt["files"] if file["role"] == "input"), models):
                     raise RunError(f"an input was edited during the run: {changes[0]}")
                 diagnostics.publish()
                 diagnostics.write_trace()
                 results.publish()
-                for name, text in ready.task.documents(read_results(path / RESULTS)).items():
+                for name, text in task.documents(store.read_results(path / store.RESULTS, row_class)).items():
                     write_text(path / name, text)
-                metrics = _metrics(ready, path, kept, peak_memory.so_far())
-                write_json(path / METRICS, metrics)
-                receipt = completed(ready.receipt, path)
+                metrics = {"format_version": version_of("metrics"), "samples": task.sample_count}
+                metrics |= task.metrics(store.read_results(path / store.RESULTS, row_class))
+                write_json(path / store.METRICS, metrics | {"resumed_samples": kept, "peak_host_bytes": peak_bytes()})
+                receipt = store.completed(receipt, path)
             except BaseException as error:
                 with suppress(RunError):  # the disk may be what failed, and the first error says more
-                    reason = str(error) or type(error).__name__
-                    _close_with(
-                        path,
-                        broken_off(ready.receipt, "failed" if isinstance(error, Exception) else "interrupted", reason),
-                    )
+                    _close_with(path, broken_off(receipt, error))
                     diagnostics.write_trace()
                 raise
             _close_with(path, receipt)
-    return Run(path, metrics)
+    run = store.StoredRun(path)
+    run.config = task.config
+    return run
 
 
 def _close_with(path: Path, receipt: Receipt) -> None:
-    write_json(path / RECEIPT, receipt)
+    write_json(path / store.RECEIPT, receipt)
     with suppress(OSError):  # the receipt stands, and is read first
-        (path / PARTIAL_RECEIPT).unlink(missing_ok=True)
+        (path / store.PARTIAL_RECEIPT).unlink(missing_ok=True)
 
 
-def _metrics(ready: Ready, path: Path, kept: int, peak_host_bytes: int) -> dict[str, Any]:
-    return {
-        "format_version": METRICS_VERSION,
-        "samples": ready.task.sample_count,
-        **ready.task.metrics(read_results(path / RESULTS)),
-        "resumed_samples": kept,
-        "peak_host_bytes": peak_host_bytes,
-    }
+@contextmanager
+def _peak_memory() -> Iterator[Callable[[], int]]:
+    """The process's, within the block. The system's own figure covers the process's whole life."""
+    process, stopped, peak = psutil.Process(), threading.Event(), 0
+
+    def so_far() -> int:
+        nonlocal peak
+        return (peak := max(peak, process.memory_info().rss))
+
+    def watch() -> None:
+        while not stopped.wait(_MEMORY_POLL_SECONDS):
+            so_far()
+
+    threading.Thread(target=watch, name="doppler-memory", daemon=True).start()
+    try:
+        yield so_far
+    finally:
+        stopped.set()

@@ -1,6 +1,5 @@
 """A run folder: its files' names, writing one, and reading one."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -14,14 +13,15 @@ from typing import IO, Any
 
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.artifacts.manifest import inside_name
-from doppler_engine.config.load import load_config
-from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.save import saved_sha256
-from doppler_engine.config.sections import ProbeConfig
+from doppler_engine.config.load import config_sha256, saved_tree
+from doppler_engine.config.root import Config
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.storage import claim, read_stored, writing
-from doppler_engine.tasks.registry import OUTCOMES
+from doppler_engine.experiments.receipt import Receipt, described_files, file_changes, now
+from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.storage import claim, read_stored, upgraded, version_of, writing
+from doppler_engine.tasks.registry import load_config
+from doppler_engine.tasks.task import task_class
 
 CONFIG = "config.yaml"
 RESULTS = "results.jsonl"
@@ -33,16 +33,11 @@ PROBE_RECORDS = "probes.jsonl"
 PARTIAL_PROBE_RECORDS = "probes.partial.jsonl"
 PROBE_TENSORS = "probes"
 TRACE = "trace.json"
-
-RECEIPT_VERSION = 1
-RESULTS_VERSION = 1
-METRICS_VERSION = 1
-DIAGNOSTICS_VERSION = 1
-
-_OUTCOME_BY_FIELDS = {frozenset(field.name for field in dataclasses.fields(kind)): kind for kind in OUTCOMES}
+SUPERSEDED = "superseded"
+_MODEL_ROLES = ("model", "tokenizer", "adapter")
 
 
-def output_path(config: Config, parent: str) -> Path:
+def output_path(config: Config[Any], parent: str) -> Path:
     """Where `output.dir` points. It is refused if it is in use."""
     unique = Path(parent) / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
     path = (unique if config.output.dir == "auto" else Path(config.output.dir)).absolute()
@@ -56,10 +51,6 @@ def output_path(config: Config, parent: str) -> Path:
     except OSError as error:
         raise refuse("output.dir", f"cannot use {path}: {error.strerror}") from error
     return path
-
-
-def probes_of(config: Config) -> tuple[ProbeConfig, ...]:
-    return config.diagnostics.probes if isinstance(config, InferenceConfig) else ()
 
 
 def probe_tensor_file(folder: Path, number: int) -> Path:
@@ -80,20 +71,28 @@ def joint_sha256(digests: Iterable[str]) -> str | None:
     return hashlib.sha256(joined.encode()).hexdigest() if (joined := "".join(digests)) else None
 
 
-def result_line(outcome: Row) -> bytes:
-    return json.dumps(vars(outcome), ensure_ascii=False, allow_nan=False).encode() + b"\n"
+def completed(receipt: Receipt, folder: Path) -> Receipt:
+    digests = {"results_sha256": file_sha256(folder / RESULTS), "metrics_sha256": file_sha256(folder / METRICS)}
+    outputs = {name: file_sha256(folder / name) for name in receipt["outputs"]}
+    further = {"probes_sha256": probes_sha256(folder), "outputs": outputs}
+    return receipt | {"status": "complete", "finished": now(), **digests, **further}
 
 
-def read_results(path: Path) -> Iterator[Row]:
+def result_line(row: Row) -> bytes:
+    return json.dumps(vars(row), ensure_ascii=False, allow_nan=False).encode() + b"\n"
+
+
+def read_results(path: Path, kind: type[Row], version: int | None = None) -> Iterator[Any]:
+    """Without a `version`, this release wrote it."""
+    version = version or version_of(kind.FORMAT)
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 try:
-                    fields = json.loads(line)
-                    outcome = _OUTCOME_BY_FIELDS[frozenset(fields)](**fields)
-                except (KeyError, ValueError, TypeError) as error:
+                    row = kind(**upgraded(json.loads(line), kind.FORMAT, version, path))
+                except (ValueError, TypeError) as error:
                     raise InputError(f"{path}, line {number} is damaged") from error
-                yield outcome
+                yield row
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
@@ -117,8 +116,8 @@ class ResultsWriter:
             raise refuse("output.dir", f"cannot write to {folder}: {error.strerror}") from error
         claim_results(self._file, folder)
 
-    def append(self, outcome: Row) -> None:
-        line = memoryview(result_line(outcome))
+    def append(self, row: Row) -> None:
+        line = memoryview(result_line(row))
         with writing(self._path):
             while line:
                 line = line[self._file.write(line) :]
@@ -141,17 +140,17 @@ class StoredRun:
         if not (path / RECEIPT).is_file():
             why = "its run did not finish" if (path / PARTIAL_RECEIPT).is_file() else "it is not a run folder"
             raise InputError(f"{path} has no {RECEIPT}: {why}")
-        self.receipt = read_stored(path / RECEIPT, "receipt.json", RECEIPT_VERSION)
+        self.receipt = read_stored(path / RECEIPT, "receipt")
         if self.receipt["status"] != "complete":
             raise InputError(f"the run in {path} did not finish ({self.receipt['status']}: {self.receipt['error']})")
 
     @cached_property
-    def config(self) -> Config:
+    def config(self) -> Config[Any]:
         return load_config(self.path / CONFIG)
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        return read_stored(self.path / METRICS, "metrics.json", METRICS_VERSION)
+        return read_stored(self.path / METRICS, "metrics")
 
     @property
     def scalar_metrics(self) -> dict[str, Any]:
@@ -159,17 +158,26 @@ class StoredRun:
         figures = self.metrics.items()
         return {name: value for name, value in figures if name != "format_version" and not isinstance(value, list)}
 
-    @property
-    def probes(self) -> tuple[ProbeConfig, ...]:
-        return probes_of(self.config)
+    @cached_property
+    def _row_class(self) -> type[Row]:
+        return task_class(self.config).row_class(self.config.task)
 
-    def results(self) -> Iterator[Row]:
-        return read_results(self.path / RESULTS)
+    def results(self) -> Iterator[Any]:
+        return read_results(self.path / RESULTS, self._row_class, self.receipt["formats"].get("results"))
+
+    @property
+    def newer_fields(self) -> dict[str, Any]:
+        """Those that its rows were stored without, and the values that they get."""
+        return upgraded({}, self._row_class.FORMAT, self.receipt["formats"].get("results", 1), self.path / RESULTS)
+
+    def changed_model_files(self, roles: dict[Path, str], models: ModelCache) -> list[str]:
+        own = (self.receipt["files"], described_files(roles, models))
+        return file_changes(*([file for file in files if file["role"] in _MODEL_ROLES] for files in own))
 
     def edited_files(self) -> list[str]:
         """Those of the folder's own files that no longer match the receipt."""
         digests: dict[str, tuple[str | None, str | None]] = {
-            CONFIG: (saved_sha256(self.path / CONFIG), self.receipt["config_sha256"]),
+            CONFIG: (config_sha256(saved_tree(self.path / CONFIG)), self.receipt["config_sha256"]),
             RESULTS: (file_sha256(self.path / RESULTS), self.receipt["results_sha256"]),
             METRICS: (file_sha256(self.path / METRICS), self.receipt["metrics_sha256"]),
             f"{PROBE_TENSORS}*": (probes_sha256(self.path), self.receipt["probes_sha256"]),

@@ -1,4 +1,4 @@
-"""Passes over a graph: fusing ops, assigning buffers, and adding observers."""
+"""Passes over a graph: fusing ops, assigning buffers, adding observers, and moving the head for scoring."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -80,3 +80,18 @@ def with_observers(graph: Graph, observers: Iterable[Observe]) -> Graph:
     for observer in observers:
         of_value[observer.x].append(observer)
     return replace(graph, ops=tuple(each for op in graph.ops for each in (op, *of_value[op.out])))
+
+
+def for_scoring(graph: Graph) -> Graph:
+    """With logits for every token. It shares its caches, and all ops before the head, with `graph`."""
+    moved: dict[Value, Value] = {}
+    kept: list[Op] = []
+    for op in graph.ops:
+        if isinstance(op, ops.SelectOutputs):
+            moved[op.out] = op.x
+        elif op.out.axis == "outputs":
+            moved[op.out] = replace(op.out, axis="tokens")
+            kept.append(replace(op, **{key: moved[each] for key, each in vars(op).items() if isinstance(each, Value)}))
+        else:
+            kept.append(op)
+    return replace(graph, ops=tuple(kept), logits=moved.get(graph.logits, graph.logits))

@@ -1,11 +1,11 @@
-"""Choosing and opening the backend and its kernels. wgpu is imported only where it may be used."""
+"""Deciding on the backend and its kernels, and opening them. wgpu is imported only where it may be used."""
 
 import json
 import logging
 import os
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -26,6 +26,7 @@ from doppler_engine.errors import refuse
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+C = TypeVar("C", bound=Config[Any])
 
 
 @dataclass
@@ -36,6 +37,16 @@ class Decisions:
         self.made.append({"key": key, "value": value, "reason": reason})
         log.info("%s = %s (%s)", key, value if isinstance(value, str) else json.dumps(value), reason)
         return value
+
+    def apply(self, config: C, key: str, value: Any, reason: str) -> C:
+        """The config with that value at a dotted key."""
+        edited: C = _with_value(config, key, self.note(key, value, reason))
+        return edited
+
+
+def _with_value(section: Any, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return replace(section, **{name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
 if TYPE_CHECKING:
@@ -51,10 +62,9 @@ class LocalRank(NamedTuple):
 
 _AVX_512_BUILDS = ("skylakex", "cooperlake", "sapphirerapids")
 ONLY_RANK = LocalRank(0, 1)
-C = TypeVar("C", bound=Config)
 
 
-def resolve_device(config: C, decisions: Decisions, worker: LocalRank) -> C:
+def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
     """The config with a concrete backend and kernels that the device can run."""
     backend: CpuBackendConfig | WgpuBackendConfig
     kernels = config.kernels
@@ -66,21 +76,23 @@ def resolve_device(config: C, decisions: Decisions, worker: LocalRank) -> C:
             raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
     if backend.name == "numpy":
         if backend.threads == "auto":
-            reason = "one per usable core" if worker.of == 1 else f"the usable cores, over {worker.of} workers"
-            threads = decisions.note("backend.threads", max(1, usable_cores() // worker.of), reason)
+            reason = "one per usable core" if rank.of == 1 else f"the usable cores, over {rank.of} workers"
+            threads = decisions.note("backend.threads", max(1, usable_cores() // rank.of), reason)
             backend = replace(backend, threads=threads)
-        return _on_device(config, backend, kernels and _cpu_kernels(kernels, config.task.name, decisions))
+        return replace(
+            config, backend=backend, kernels=kernels and _cpu_kernels(kernels, config.spec.trains, decisions)
+        )
 
     adapter = _adapter(backend)
     if backend.adapter == "auto":
         # Only cards of one model, so that it cannot matter which worker gets a job.
         alike = [other for other in adapters() if other.model == adapter.model]
-        adapter = alike[worker.number % len(alike)]
+        adapter = alike[rank.number % len(alike)]
     if backend.adapter != adapter.name:
         reason = "the best adapter" if backend.adapter == "auto" else f"matches {backend.adapter!r}"
         backend = replace(backend, adapter=decisions.note("backend.adapter", adapter.name, f"{reason}: {adapter.kind}"))
     if not kernels:
-        return _on_device(config, backend, None)
+        return replace(config, backend=backend)
     if kernels.name == "auto":
         choice, reason = ("subgroup", "has") if "subgroup" in adapter.features else ("portable", "lacks")
         kernels = bundled_choice(
@@ -89,12 +101,12 @@ def resolve_device(config: C, decisions: Decisions, worker: LocalRank) -> C:
     assert isinstance(kernels, WgslKernelsConfig)
     if lacking := sorted(set(kernels.requires) - adapter.features):
         raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
-    return _on_device(config, backend, kernels)
+    return replace(config, backend=backend, kernels=kernels)
 
 
-def _cpu_kernels(kernels: KernelsConfig, task: str, decisions: Decisions) -> KernelsConfig:
+def _cpu_kernels(kernels: KernelsConfig, trains: bool, decisions: Decisions) -> KernelsConfig:
     if kernels.name == "auto":
-        obstacle = "they cannot train" if task == "train" else obstacle_to_compiling()
+        obstacle = "they cannot train" if trains else obstacle_to_compiling()
         choice, reason = ("numpy", f"not compiled ones: {obstacle}") if obstacle else ("compiled", "this CPU runs them")
         kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), KernelsConfig)
     elif kernels.name == "compiled" and (obstacle := obstacle_to_compiling()):
@@ -125,12 +137,7 @@ def _row_tile(kernels: str) -> tuple[int, str]:
     return 1, "this BLAS is quickest with one token at a time"
 
 
-def _on_device(config: C, backend: BackendConfig, kernels: KernelsConfig | None) -> C:
-    sections: dict[str, Any] = {"backend": backend} | ({"kernels": kernels} if kernels else {})
-    return cast(C, replace(cast(Config, config), **sections))
-
-
-def open_backend(config: Config) -> Backend:
+def open_backend(config: Config[Any]) -> Backend:
     """For a config that `resolve_device` has made concrete. One without kernels asks nothing of the device."""
     plainest = "numpy" if config.backend.name == "numpy" else "portable"
     match config.backend, config.kernels or bundled_choice("kernels", plainest, KernelsConfig):

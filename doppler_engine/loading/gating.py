@@ -3,22 +3,23 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from typing import Any
 
 import numpy as np
 
 from doppler_engine.artifacts.random_checkpoint import random_matrix
 from doppler_engine.backends.capacity import Capacity, Compression, TokenClass
 from doppler_engine.backends.interface import Backend
-from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.sections import GatingConfig, decided
-from doppler_engine.engine.sequence import Chunk, Sequence, build_step
+from doppler_engine.backends.step import Step
+from doppler_engine.config.root import Config, decided
+from doppler_engine.config.sections import GatingConfig, KvCacheConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import Projection
 from doppler_engine.loading.devices import open_backend
 
 
-def decide_gating(config: InferenceConfig, gating: GatingConfig) -> Iterator[tuple[str, float | None, str]]:
+def decide_gating(config: Config[Any], gating: GatingConfig) -> Iterator[tuple[str, float | None, str]]:
     """The fields of `gating` that change when it is resolved, with their values and reasons."""
     if gating.mode != "auto":
         for name in ("min_alu_bw_ratio", "alu_bw_ratio"):
@@ -28,17 +29,14 @@ def decide_gating(config: InferenceConfig, gating: GatingConfig) -> Iterator[tup
         yield "alu_bw_ratio", measure_ratio(config), "FLOP per byte, measured on this device"
 
 
-def gate_verdict(config: InferenceConfig) -> tuple[str, str]:
-    """What `auto` comes to in a resolved config, and why."""
-    assert config.kv_cache.name == "tiered"
-    gating = config.kv_cache.tiering.gating
+def gate_verdict(gating: GatingConfig) -> tuple[str, str]:
+    """What `auto` comes to once the ratio is measured, and why."""
     verdict, relation = ("on", "reaches") if _is_open(gating) else ("off", "is below")
     return verdict, f"{gating.alu_bw_ratio} FLOP per byte {relation} the minimum of {gating.min_alu_bw_ratio}"
 
 
-def compression_of(config: InferenceConfig) -> Compression | None:
+def compression_of(cache: KvCacheConfig) -> Compression | None:
     """For a resolved config."""
-    cache = config.kv_cache
     if cache.name != "tiered" or not _is_open(cache.tiering.gating):
         return None
     keys, values = cache.tiering.compression.keys, cache.tiering.compression.values
@@ -65,7 +63,7 @@ _PROMPT_TOKENS = 256
 _measured: dict[object, float] = {}
 
 
-def measure_ratio(config: Config) -> float:
+def measure_ratio(config: Config[Any]) -> float:
     """FLOP/s of the tiled product over bytes/s of the row product. A process measures each device once."""
     if (key := (config.backend, config.kernels)) not in _measured:
         with closing(open_backend(config)) as backend:
@@ -88,11 +86,12 @@ def _rate(backend: Backend, token_class: TokenClass) -> float:
         cache_dtype="f32",
         compression=None,
         top_logprobs=0,
-        scoring=False,
+        generates=True,
+        scores=False,
         traced=False,
     )
-    share = Chunk(Sequence([], None, 0, [], None, slot=0), range(tokens), range(tokens), 0, 0, 0, {})
-    step = build_step(token_class, [share], np.zeros((1, 1, 1), np.int64), has_state=False).step
+    places, none, tables = np.arange(tokens), np.empty(0, np.int64), np.zeros((1, 1, 1), np.int64)
+    step = Step(token_class, places, places, np.zeros_like(places), tables, none, none, {}, {}, None, None, {})
     for side in _SIDES:
         matrix, graph = random_matrix(side, side), Builder()
         x = graph.emit(ops.Embed(graph.value("x", side), matrix, 1.0, False))

@@ -1,17 +1,20 @@
-"""A checkpoint with its architecture, tokenizer and chat template, short of the weights."""
+"""A model that is ready to load: its architecture, tokenizer and chat template, short of the weights."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
-from doppler_engine.config.sections import ModelConfig
+from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.sections import SamplingConfig
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.graph.graph import Graph
+from doppler_engine.loading.adapters import AdapterSet
+from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.loading.tokenizer import end_of_sequence_ids, given_files, load_chat_template, load_tokenizer
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
@@ -20,33 +23,40 @@ from doppler_engine.models.weights import Layout, Weights
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.tokenizer import Tokenizer
 
+DRAFT = "draft"
 _TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ResolvedModel:
+    role: str  # in the ModelCache
+    config: InferenceConfig[Any]  # whose `model` section it is
     checkpoint: Checkpoint
     settings: dict[str, Any]  # of its config.json
     layout: Layout
     spec: ModelSpec
-
-    def decoder(self, positions: int, scoring: bool) -> Graph:
-        """This downloads the weights if need be, and checks their names and shapes."""
-        return build_decoder(self.spec, Weights(self.checkpoint, self.layout, self.spec), positions, scoring)
-
-
-@dataclass(frozen=True)
-class OpenedModel(Architecture):
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
+    draft: "ResolvedModel | None"
+    adapters: AdapterSet
+
+    @property
+    def sampling(self) -> SamplingConfig:
+        if not self.config.sampling:
+            raise refuse("task", f"{self.config.task.name} has no `sampling` section; to generate, use task=generate")
+        return self.config.sampling
+
+    def graph(self, positions: int) -> Graph:
+        """This downloads the weights if need be, and checks their names and shapes."""
+        return build_decoder(self.spec, Weights(self.checkpoint, self.layout, self.spec), positions)
 
     def end_tokens(self) -> tuple[int, ...]:
         named = end_of_sequence_ids(self.checkpoint, self.settings, self.tokenizer)
         return tuple(token for token in named if 0 <= token < self.spec.vocabulary)
 
-    def refuse_foreign(self, token_ids: list[int]) -> None:
-        if max(token_ids) >= self.spec.vocabulary:
-            raise InputError(f"token {max(token_ids)} is outside the model's vocabulary of {self.spec.vocabulary}")
+    def refuse_foreign(self, token_ids: Iterable[int]) -> None:
+        if (highest := max(token_ids, default=0)) >= self.spec.vocabulary:
+            raise InputError(f"token {highest} is outside the model's vocabulary of {self.spec.vocabulary}")
 
     def template(self, cure: str) -> ChatTemplate:
         """`cure` says how to do without one."""
@@ -56,24 +66,27 @@ class OpenedModel(Architecture):
             raise InputError(f"{self.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
         return self.chat_template
 
-    def model_files(self, model: ModelConfig) -> dict[Path, str]:
-        """Those read so far, each with its role."""
-        roles = {
-            path: "tokenizer" if path.name in _TOKENIZER_FILES else "model"
-            for path in sorted(self.checkpoint.files_read)
-        }
-        return roles | dict.fromkeys(given_files(model).values(), "tokenizer")
+    def own_files(self) -> dict[Path, str]:
+        """Those of the checkpoint and tokenizer that were read so far, each with its role in a receipt."""
+        read = sorted(self.checkpoint.files_read)
+        roles = {path: "tokenizer" if path.name in _TOKENIZER_FILES else "model" for path in read}
+        return roles | dict.fromkeys(given_files(self.config.model).values(), "tokenizer")
+
+    def files(self) -> dict[Path, str]:
+        roles = dict.fromkeys(sorted(self.draft.checkpoint.files_read) if self.draft else (), DRAFT) | self.own_files()
+        return roles | {path: "adapter" for adapter, _ in self.adapters.named.values() for path in adapter.files}
 
 
-def architecture_of(model: ModelConfig, checkpoint: Checkpoint) -> Architecture:
+def open_model(config: Config[Any], models: ModelCache, role: str) -> ResolvedModel:
+    """The config's `model` alone, with nothing decided yet."""
+    assert config.model
+    checkpoint = models.checkpoint(role, config.model, config.seed)
     settings = text_settings(checkpoint.json("config.json"))
-    spec, layout = read_architecture(settings, model.ignore_settings)
-    return Architecture(checkpoint, settings, layout, spec)
-
-
-def open_model(model: ModelConfig, checkpoint: Checkpoint) -> OpenedModel:
-    architecture, tokenizer = architecture_of(model, checkpoint), load_tokenizer(model, checkpoint)
-    return OpenedModel(**vars(architecture), tokenizer=tokenizer, chat_template=load_chat_template(model, checkpoint))
+    spec, layout = read_architecture(settings, config.model.ignore_settings)
+    tokenizer = load_tokenizer(config.model, checkpoint)
+    template = None if role == DRAFT else load_chat_template(config.model, checkpoint)  # a draft never sees text
+    own = cast(InferenceConfig[Any], config)
+    return ResolvedModel(role, own, checkpoint, settings, layout, spec, tokenizer, template, None, AdapterSet({}))
 
 
 @contextmanager

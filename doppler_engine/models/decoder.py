@@ -8,8 +8,8 @@ from doppler_engine.models.spec import ModelSpec
 from doppler_engine.models.weights import Weights
 
 
-def build_decoder(spec: ModelSpec, weights: Weights, positions: int, scoring: bool) -> Graph:
-    """Scoring needs logits for nearly every token, and generation only for the last of each sequence."""
+def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
+    """The head runs only on the tokens from which one is drawn."""
     graph = Builder()
     mixers = Mixers(graph, positions)
     embedding = weights.embedding()
@@ -36,8 +36,7 @@ def build_decoder(spec: ModelSpec, weights: Weights, positions: int, scoring: bo
 
     graph.layer = None
     graph.label(pre_final_norm=x)
-    if not scoring:
-        x = graph.select_outputs("outputs", x)
+    x = graph.select_outputs("outputs", x)
     x = graph.normalize("final_norm", x, weights.norm("final_norm", spec.hidden))
     x = graph.linear("logits", x, weights.head(embedding))
     if spec.logit_scale != 1 or spec.logit_cap:

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API over runtime/serving/. It needs the `serve` extra."""
+"""OpenAI's HTTP API over an engine. It needs the `serve` extra."""

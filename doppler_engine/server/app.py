@@ -21,7 +21,7 @@ from doppler_engine.server.limits import RequestLimits
 from doppler_engine.server.metrics import Metrics
 from doppler_engine.server.parameters import Asked, read_chat, read_completion
 from doppler_engine.server.replies import ChatReply, CompletionReply, Reply
-from doppler_engine.server.worker import EngineThread, Service
+from doppler_engine.server.worker import ServedEngine
 from doppler_engine.text.stream import Spelling
 
 
@@ -40,10 +40,9 @@ class _EventStream(StreamingResponse):
 class Api:
     """Slow work goes to other threads: the event loop serves every stream."""
 
-    def __init__(self, service: Service, worker: EngineThread, settings: ServerConfig, access: Access) -> None:
-        self._service = service
-        self._worker = worker
-        self._spelling = Spelling(service.tokenizer)
+    def __init__(self, engine: ServedEngine, settings: ServerConfig, access: Access) -> None:
+        self._engine = engine
+        self._spelling = Spelling(engine.tokenizer)
         self._started = int(time.time())
         self._swapping = asyncio.Lock()
         routes: dict[str, tuple[str, Callable[..., Any]]] = {
@@ -55,7 +54,7 @@ class Api:
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._show_metrics),
         }
-        self._metrics = Metrics(worker, routes)
+        self._metrics = Metrics(engine, routes)
         self.app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
         for path, (method, endpoint) in routes.items():
             self.app.add_api_route(path, endpoint, methods=[method])
@@ -79,7 +78,7 @@ class Api:
     def _prepare(self, read: Callable[[bytes], Asked], body: bytes) -> tuple[Asked, ServerJob]:
         asked = read(body)
         try:
-            return asked, self._service.prepare(asked.request)
+            return asked, self._engine.job(asked.request)
         except RequestError as error:
             raise asked.refusal(error) from error
 
@@ -92,7 +91,7 @@ class Api:
                 loop.call_soon_threadsafe(inbox.put_nowait, news)
 
         unfinished = len(job.choices)
-        self._worker.submit(job, hear)
+        self._engine.start(job, hear)
         try:
             while unfinished:
                 if isinstance(news := await inbox.get(), DopplerError):
@@ -101,7 +100,7 @@ class Api:
                 yield news
                 await asyncio.sleep(0)  # with a backlog, nothing else here would give other requests a turn
         finally:
-            self._worker.cancel(job)
+            self._engine.cancel(job)
 
     async def _events(self, request: Request, job: ServerJob, reply: Reply) -> AsyncGenerator[str]:
         queued: float | None = time.perf_counter()
@@ -125,28 +124,27 @@ class Api:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "doppler-engine"}
 
     async def _models(self) -> Response:
-        return json_response({"object": "list", "data": list(map(self._described, self._service.models))})
+        return json_response({"object": "list", "data": list(map(self._described, self._engine.models))})
 
     async def _model(self, name: str) -> Response:
-        if name not in self._service.models:
+        if name not in self._engine.models:
             raise ApiError(404, "model_not_found", f"there is no model {name!r}; /v1/models lists them", "model")
         return json_response(self._described(name))
 
     async def _hot_swap(self, request: Request) -> Response:
         if request.state.body.strip() not in (b"", b"{}"):
             raise ApiError(400, "unsupported_parameter", "this route takes nothing; it reads hot_swap.manifest again")
-        if not self._service.can_swap:
-            raise ApiError(409, "hot_swap_refused", "the server's config has no hot_swap section")
         try:
             async with self._swapping:
-                bundle = await asyncio.to_thread(self._service.fetch_bundle)
-                await asyncio.wrap_future(self._worker.swap(bundle))
+                if not (bundle := await asyncio.to_thread(self._engine.fetch_bundle)):
+                    raise InputError("the server's config has no hot_swap section")
+                await asyncio.wrap_future(self._engine.swap(bundle))
         except InputError as error:
             raise ApiError(409, "hot_swap_refused", str(error)) from error
-        return json_response({"bundle": bundle.id, "version": bundle.version, "models": self._service.models})
+        return json_response({"bundle": bundle.id, "version": bundle.version, "models": self._engine.models})
 
     async def _health(self) -> Response:
-        if self._worker.failure:
+        if self._engine.failure:
             raise ApiError(503, "engine_failed", "the engine has failed; the server's log says why")
         return json_response({"status": "ok"})
 

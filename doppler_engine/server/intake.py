@@ -1,36 +1,38 @@
-"""What a served model is called, and the digest of all that its bits depend on."""
+"""From a client's request to a job. It touches no device, so it may run on any thread while the engine steps."""
 
 import hashlib
 import json
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.random_checkpoint import PREFIX
 from doppler_engine.artifacts.sources import is_hub_id
-from doppler_engine.config.sections import CompletionConfig, SamplingConfig, ServerConfig, StructuredConfig
+from doppler_engine.config.root import shared_fields
+from doppler_engine.config.sections import SamplingConfig, ServerConfig
 from doppler_engine.config.tree import from_tree, to_tree
-from doppler_engine.engine.loaded_model import LoadedModel
-from doppler_engine.engine.prompts import Prompt, PromptTooLongError, prepare_prompt
+from doppler_engine.engine.core import EngineCore
+from doppler_engine.engine.outputs import Scoring, start_output
 from doppler_engine.engine.records import PROMPT_RECORD
-from doppler_engine.engine.sample import Completion
-from doppler_engine.engine.structured import ConstrainedCompletion, Constraint, constraint_of
+from doppler_engine.engine.request import Prompt, PromptOptions, PromptTooLongError, Request, prepare_prompt
+from doppler_engine.engine.structured import Constraint, OutputFormat, constraint_of
 from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation
-from doppler_engine.loading.resolve import Setup
+from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.server.jobs import (
     Choice,
     ClientRequest,
     RequestError,
-    ScoredPrompt,
     ServerJob,
     TooLongError,
     UnknownModelError,
 )
+
+_SEED_BITS = 53  # JavaScript could not send a wider one back
 
 
 def base_name(source: str) -> str:
@@ -45,17 +47,16 @@ def model_names(base: str, adapters: list[str]) -> dict[str, list[str]]:
     return {base: [], **{name: [name] for name in adapters}, **({"+".join(adapters): adapters} if adapters else {})}
 
 
-def model_digest(model: LoadedModel, digests: Digests) -> bytes:
-    """Files count by their content, so a copy elsewhere has the same."""
-    config, capacity = model.setup.config, model.setup.capacity
-    source = config.model.source
+def model_digest(core: EngineCore, digests: Digests) -> bytes:
+    """Of all that its bits depend on. Files count by their content, so a copy elsewhere has the same."""
+    config, source = core.model.config, core.model.config.model.source
     described = {
-        "files": sorted(map(digests.of, model.setup.model_files(config.model))),
+        "files": sorted(map(digests.of, core.model.own_files())),
         "random": [source, config.seed] if source.startswith(PREFIX) else None,
         "quantize": config.model.quantize,
-        "cache": [capacity.cache_dtype, capacity.compression],
-        "kernels": [to_tree(config.kernels), model.plan.kernel_digests],
-        "device": to_tree(model.plan.device),
+        "cache": [core.capacity.cache_dtype, core.capacity.compression],
+        "kernels": [to_tree(config.kernels), core.plans[0].kernel_digests],
+        "device": to_tree(core.plans[0].device),
     }
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).digest()
 
@@ -64,17 +65,10 @@ def fingerprint(model: bytes, adaptation: Adaptation | None) -> str:
     return "fp_" + hashlib.sha256(model + (adaptation.digest if adaptation else b"")).hexdigest()[:16]
 
 
-_SEED_BITS = 53  # JavaScript could not send a wider one back
-
-
 class Intake:
-    def __init__(self, setup: Setup, server: ServerConfig) -> None:
-        task = setup.config.task
-        assert isinstance(task, CompletionConfig)
-        self._setup = setup
-        self._server = server
-        self._task = replace(task, chat=False, match=None)
-        self._configured = constraint_of(setup, task) if isinstance(task, StructuredConfig) else None
+    def __init__(self, model: ResolvedModel, server: ServerConfig, configured: Constraint | None) -> None:
+        self._model, self._server, self._configured = model, server, configured
+        self._options = replace(shared_fields(PromptOptions, model.config.task), chat=False, match=None)
         try:
             self._compiled({})  # reads the vocabulary now, or the first requests with a schema would each read it
         except ConfigError as error:
@@ -83,23 +77,33 @@ class Intake:
                 faults = (Fault(key.replace("task.", "server.response_format."), why) for key, why in error.faults)
                 raise ConfigError(faults) from error
 
-    def job(self, request: ClientRequest, current: Setup, models: dict[str, list[str]], digest: bytes) -> ServerJob:
+    def job(
+        self, request: ClientRequest, current: ResolvedModel, models: dict[str, list[str]], digest: bytes
+    ) -> ServerJob:
         """`current` has the adapters that `models` names."""
         name = [*models][-1] if request.model is None else request.model
         if name not in models:
             known = f"(known: {', '.join(models)}){did_you_mean(name, models)}"
             raise UnknownModelError("model", f"there is no model {name!r} {known}")
-        samples = self._task.samples if request.samples is None else request.samples
+        samples = current.config.task.samples if request.samples is None else request.samples
         self._refuse_excess(request, samples)
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
-        setup = replace(current, config=replace(self._setup.config, seed=seed, sampling=self._sampling(request)))
-        prompts = [self._prompt(setup, request, index, models[name]) for index in range(len(request.records))]
+        sampling = self._sampling(request)
+        prompts = [self._prompt(current, request, index, models[name]) for index in range(len(request.records))]
         constraint = self._constraint(request)
         scored = {
-            prompt.id: ScoredPrompt(prompt, setup.sampling.top_logprobs)
+            prompt.id: Scoring(Request(prompt, 0, scored=len(prompt.token_ids) - 1, scored_top=sampling.top_logprobs))
             for prompt in prompts
             if request.scores_prompts and len(prompt.token_ids) > 1
         }
+
+        def completion(prompt: Prompt, index: int) -> Any:
+            return (
+                start_output(current, Request(prompt, index, sampling, seed, constraint))
+                if sampling.max_tokens
+                else None
+            )
+
         return ServerJob(
             model=name,
             seed=seed,
@@ -108,7 +112,7 @@ class Intake:
             streams=request.streams,
             scored=list(scored.values()),
             choices=[
-                Choice(prompt, scored.get(prompt.id), _completion(setup, prompt, index, constraint))
+                Choice(prompt, scored.get(prompt.id), completion(prompt, index))
                 for prompt in prompts
                 for index in range(samples)
             ],
@@ -125,19 +129,20 @@ class Intake:
             raise RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
 
     def _sampling(self, request: ClientRequest) -> SamplingConfig:
-        sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(self._setup.sampling) | dict(request.sampling))
+        sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(self._model.sampling) | dict(request.sampling))
         if sampling.logit_bias:
             with _blaming("logit_bias"):
-                self._setup.refuse_foreign(list(sampling.logit_bias))
+                self._model.refuse_foreign(list(sampling.logit_bias))
         return sampling
 
-    def _prompt(self, setup: Setup, request: ClientRequest, index: int, adapters: list[str]) -> Prompt:
+    def _prompt(self, model: ResolvedModel, request: ClientRequest, index: int, adapters: list[str]) -> Prompt:
         with _blaming("records"):
+            room = int(request.sampling.get("max_tokens") != 0)  # a request may ask only for its prompt's echo
             record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
-            prompt = prepare_prompt(setup, self._task, record, index)
+            prompt = prepare_prompt(model, self._options, record, index, room)
         # The config's own limit is cut to the room that is left, as in a run. A request's is a promise.
         length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
-        if length + wanted > (context := setup.config.kv_cache.max_seq_len):
+        if length + wanted > (context := model.config.kv_cache.max_seq_len):
             problem = f"{wanted} tokens after a prompt of {length} are more than kv_cache.max_seq_len={context}"
             raise TooLongError("max_tokens", problem)
         return prompt
@@ -157,15 +162,7 @@ class Intake:
         return constraint
 
     def _compiled(self, schema: dict[str, Any]) -> Constraint:
-        common = {field.name: getattr(self._task, field.name) for field in fields(CompletionConfig)}
-        settings: dict[str, Any] = common | vars(self._server.response_format) | {"name": "structured"}
-        return constraint_of(self._setup, StructuredConfig(**settings, schema=schema, regex=None, choices=None))
-
-
-def _completion(setup: Setup, prompt: Prompt, index: int, constraint: Constraint | None) -> Completion | None:
-    if not setup.sampling.max_tokens:
-        return None
-    return ConstrainedCompletion(setup, prompt, index, constraint) if constraint else Completion(setup, prompt, index)
+        return constraint_of(self._model, OutputFormat(schema, None, None, **vars(self._server.response_format)))
 
 
 @contextmanager

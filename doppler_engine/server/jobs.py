@@ -1,24 +1,14 @@
-"""What a client asks for, and the ways in which that is turned down."""
+"""What a client asks for, the requests that serve it, and what is new about them since the client last heard."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from doppler_engine.arrays import ceil_div
-from doppler_engine.backends.capacity import Capacity
-from doppler_engine.backends.step import Draws
-from doppler_engine.config.load import bundled_choice
-from doppler_engine.config.sections import PagedCacheConfig
-from doppler_engine.engine.machine import Machine
-from doppler_engine.engine.prompts import Prompt
+from doppler_engine.engine.outputs import Completion, RequestOutput, Scoring, Token
 from doppler_engine.engine.records import Record
+from doppler_engine.engine.request import Prompt
 from doppler_engine.engine.results import Result
-from doppler_engine.engine.sample import Completion, Sample, Token
-from doppler_engine.engine.sequence import Sequence
 from doppler_engine.errors import InputError, RunError
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import Setup
 
 
 @dataclass(frozen=True)
@@ -55,47 +45,6 @@ class StoppedError(RunError):
     """The request was sound, but the service ended first."""
 
 
-class ScoredPrompt(Sample[list[Token]]):
-    """Of all its tokens but the first, so it needs two."""
-
-    def __init__(self, prompt: Prompt, top: int) -> None:
-        tokens = prompt.token_ids
-        super().__init__(Sequence(tokens[:-1], None, 0, tokens[1:], prompt.adaptation), {"id": prompt.id})
-        self._top = top
-        self._tokens: list[Token] = []
-
-    def __str__(self) -> str:
-        return f"prompt {self.names['id']!r}, at token {len(self._tokens) + 1}"
-
-    def accept(self, draws: Draws, row: int) -> None:
-        self._tokens.append(Token.of(draws, row, "", self._top))
-        if len(self._tokens) == len(self.sequence.targets):
-            self.result = self._tokens
-
-
-@dataclass(frozen=True)
-class _ScoringSetup(Setup):
-    @cached_property
-    def capacity(self) -> Capacity:
-        generating = super().capacity
-        return replace(generating, scoring=True, top_logprobs=max(1, generating.top_logprobs))
-
-
-def scoring_machine(setup: Setup, residence: Residence) -> Machine:
-    """Over the weights that are loaded, with the smallest cache that holds any prompt. The caller closes it."""
-    config, cache = setup.config, setup.config.kv_cache
-    if cache.name == "contiguous":  # which has room for a whole batch of the longest prompts; pages give the same bits
-        cache = replace(
-            bundled_choice("kv_cache", "paged", PagedCacheConfig), max_seq_len=cache.max_seq_len, dtype=cache.dtype
-        )
-    assert cache.name != "contiguous"
-    # Every token is computed for its logits, so a prefix cache could spare none.
-    cache = replace(cache, num_pages=ceil_div(cache.max_seq_len, cache.page_size), prefix_cache=False)
-    own = replace(setup, config=replace(config, kv_cache=cache, speculative=None), draft=None)
-    scoring = _ScoringSetup(**vars(own))
-    return Machine(scoring, [(residence.backend(config, setup.checkpoint)[0], scoring.graph())])
-
-
 class Update(NamedTuple):
     """Of one choice. Its updates add up to the whole of it."""
 
@@ -112,7 +61,7 @@ class Update(NamedTuple):
 @dataclass
 class Choice:
     prompt: Prompt
-    scored: ScoredPrompt | None  # shared by the choices of one prompt
+    scored: Scoring | None  # shared by the choices of one prompt
     completion: Completion | None
     has_begun: bool = False
     has_ended: bool = False
@@ -152,12 +101,12 @@ class ServerJob:
     fingerprint: str
     prompt_tokens: int
     streams: bool
-    scored: list[ScoredPrompt]
+    scored: list[Scoring]
     choices: list[Choice]
 
     @property
-    def completions(self) -> list[Completion]:
-        return [choice.completion for choice in self.choices if choice.completion]
+    def outputs(self) -> list[RequestOutput[Any]]:
+        return [*self.scored, *(choice.completion for choice in self.choices if choice.completion)]
 
     @property
     def has_ended(self) -> bool:

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from doppler_engine.server.worker import EngineThread
+from doppler_engine.server.worker import ServedEngine
 
 HUNG_UP = 499  # as nginx logs it
 
@@ -28,22 +28,22 @@ _MEANINGS = {
 
 
 class _Engine(Collector):
-    def __init__(self, worker: EngineThread) -> None:
-        self._worker = worker
+    def __init__(self, engine: ServedEngine) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        occupancy, totals = self._worker.load
+        occupancy, totals = self._engine.load
         for name, value in occupancy._asdict().items():
             yield GaugeMetricFamily(f"doppler_{name}", _MEANINGS[name], value)
-        for name, value in (totals | {"restarts": self._worker.restarts}).items():
+        for name, value in totals.items():
             yield CounterMetricFamily(f"doppler_{name}", _MEANINGS.get(name, name), value)
 
 
 class Metrics:
-    def __init__(self, worker: EngineThread, routes: Collection[str]) -> None:
+    def __init__(self, engine: ServedEngine, routes: Collection[str]) -> None:
         self._routes = routes
         self.registry = registry = CollectorRegistry()
-        registry.register(_Engine(worker))
+        registry.register(_Engine(engine))
         ProcessCollector(registry=registry)
         meaning = f"Requests that have ended. Status {HUNG_UP} is a client that hung up."
         self._requests = Counter("doppler_requests", meaning, ["route", "status"], registry=registry)

@@ -5,9 +5,9 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
-from doppler_engine.engine.prompts import Prompt
+from doppler_engine.engine.outputs import Token
+from doppler_engine.engine.request import Prompt
 from doppler_engine.engine.results import StructuredResult
-from doppler_engine.engine.sample import Token
 from doppler_engine.server.jobs import ServerJob, Update
 from doppler_engine.server.parameters import Asked
 from doppler_engine.text.stream import Detokenizer, Spelling

@@ -7,56 +7,54 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import ServerConfig
-from doppler_engine.engine.api import without_run_folder
 from doppler_engine.errors import refuse
 from doppler_engine.server.access import Access
 from doppler_engine.server.app import Api
-from doppler_engine.server.worker import EngineThread, Service
+from doppler_engine.server.worker import ServedEngine
 
 
 class _Uvicorn(uvicorn.Server):
     """A signal is how a server is meant to end, so it is not raised again. A second one cuts the wait short."""
 
-    def __init__(self, config: uvicorn.Config, worker: EngineThread, settings: ServerConfig) -> None:
+    def __init__(self, config: uvicorn.Config, engine: ServedEngine, settings: ServerConfig) -> None:
         super().__init__(config)
-        self._worker = worker
+        self._engine = engine
         self._settings = settings
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
-            self._worker.stop()
+            self._engine.stop()
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._worker.failure is not None
+        return await super().on_tick(counter) or self._engine.failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._settings.shutdown_seconds, self._worker.stop)
+        asyncio.get_running_loop().call_later(self._settings.shutdown_seconds, self._engine.stop)
         await super().shutdown(sockets)
 
 
 class Listening:
     """A loaded model and its socket. `run` answers until a signal or `stop` comes."""
 
-    def __init__(self, config: Config) -> None:
-        config = without_run_folder(config)
+    def __init__(self, config: Config[Any]) -> None:
         if not (settings := config.server):
             raise refuse("server", "is missing; add server=local")
         access = Access(settings.api_key_file)
         with ExitStack() as resources:
             # First, so that a port in use is found before the weights load.
             self._socket = resources.enter_context(_listen(settings))
-            service = resources.enter_context(closing(Service(config, settings)))
-            self._worker = resources.enter_context(closing(EngineThread(service)))
+            self._engine = resources.enter_context(ServedEngine(config, settings))
             options = uvicorn.Config(
-                Api(service, self._worker, settings, access).app,
+                Api(self._engine, settings, access).app,
                 lifespan="off",
                 ws="none",
                 # No line is logged for a request: its URL could hold a key.
@@ -67,7 +65,7 @@ class Listening:
                 server_header=False,
                 timeout_graceful_shutdown=math.ceil(settings.shutdown_seconds + settings.stall_seconds),
             )
-            self._server = _Uvicorn(options, self._worker, settings)
+            self._server = _Uvicorn(options, self._engine, settings)
             self._resources = resources.pop_all()
         host, port = self._socket.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
@@ -77,8 +75,8 @@ class Listening:
         with self._resources, self._server.capture_signals():
             announce(self.url)
             self._server.run([self._socket])
-        if self._worker.failure:
-            raise self._worker.failure
+        if self._engine.failure:
+            raise self._engine.failure
 
     def stop(self) -> None:
         self._server.handle_exit(signal.SIGTERM, None)

@@ -4,13 +4,13 @@ import csv
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from doppler_engine.config.sections import CompletionConfig, ScoreConfig
-from doppler_engine.engine.prompts import expected_of
-from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, Record, RecordKind, located
+from doppler_engine.config.sections import ShardConfig
+from doppler_engine.engine.records import PROMPT_RECORD, Record, RecordKind, expected_of, located
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_LINE_CHARACTERS
 from doppler_engine.textfile import read_lines
@@ -149,21 +149,25 @@ class SourceRecord(NamedTuple):
 class RecordSource:
     """Making one checks the form of every record. A file is read again on each pass, and never held in memory."""
 
-    def __init__(self, task: CompletionConfig | ScoreConfig) -> None:
-        self._prompts = task.prompts
-        self._kind = PROMPT_RECORD if isinstance(task, CompletionConfig) else SCORE_RECORD
-        self.files = (Path(task.prompts),) if isinstance(task.prompts, str) else ()
+    def __init__(
+        self,
+        prompts: tuple[str, ...] | str,
+        kind: RecordKind,
+        shard: ShardConfig | None,
+        check: Callable[[Record], object] = lambda record: None,
+    ) -> None:
+        self._prompts, self._kind = prompts, kind
+        self.files = (Path(prompts),) if isinstance(prompts, str) else ()
         ids: set[str | int] = set()
         for origin, number, record in self._entries(0, None):
             if (name := record.get("id", number)) in ids:
                 raise InputError(f"{origin}: an earlier record has the id {name!r} too")
             ids.add(name)
-            if isinstance(task, CompletionConfig):
-                with located(origin):
-                    expected_of(task, record)
+            with located(origin):
+                check(record)
         if not ids:
-            raise InputError(f"{task.prompts} holds no prompts")
-        index, count = (task.shard.index, task.shard.count) if task.shard else (0, 1)
+            raise InputError(f"{prompts} holds no prompts")
+        index, count = (shard.index, shard.count) if shard else (0, 1)
         self._span = len(ids) * index // count, len(ids) * (index + 1) // count
 
     def __iter__(self) -> Iterator[SourceRecord]:
@@ -181,3 +185,20 @@ class RecordSource:
                 (f"{self._prompts}, line {line}", record) for line, record in read_records(self.files[0], self._kind)
             )
         return ((f"task.prompts.{index}", text) for index, text in enumerate(self._prompts))
+
+
+def prompt_source(task: Any) -> RecordSource:
+    """For a section with `prompts`, `match` and perhaps `shard`."""
+    return RecordSource(task.prompts, PROMPT_RECORD, getattr(task, "shard", None), partial(expected_of, task.match))
+
+
+def check_prompts(task: Any, open_run: object) -> None:
+    prompt_source(task)
+
+
+def checked_records(key: str, path: str, kind: RecordKind) -> Iterator[tuple[str, Record]]:
+    """Each with where it stands. `key` is the setting that names the file."""
+    for line, record in read_records(Path(path), kind, key):
+        with located(origin := f"{path}, line {line}"):
+            checked = kind.checked(record)
+        yield origin, checked

@@ -1,20 +1,22 @@
 """Chat templates, rendered as Transformers renders them but with the date as an input."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
 from jinja2.parser import Parser
 
-from doppler_engine.errors import InputError, refuse
+from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.text.sandbox import Sandbox, budgeted
 
 Message = Mapping[str, Any]
 
+_OWN_VARIABLES = {"messages", "add_generation_prompt", "strftime_now", "raise_exception"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -49,7 +51,16 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{name}, line {error.lineno}: not a valid template ({error.message})") from error
 
-    def render(self, messages: Sequence[Message], date: str | None, *, opens_answer: bool = True) -> str:
+    def refuse_unread(self, variables: Iterable[str]) -> None:
+        self.refuse_bad_syntax("the chat template")
+        read = find_undeclared_variables(self._template.environment.parse(self._source)) - _OWN_VARIABLES
+        if unread := [name for name in variables if name not in read]:
+            problem = f"is not among the variables that the chat template takes: {', '.join(sorted(read)) or 'none'}"
+            raise ConfigError(Fault(f"task.chat_variables.{name}", problem) for name in unread)
+
+    def render(
+        self, messages: Sequence[Message], date: str | None, variables: Mapping[str, Any], *, opens_answer: bool = True
+    ) -> str:
         """The conversation, and then what stands before the assistant's next answer."""
 
         def strftime_now(pattern: str) -> str:
@@ -61,13 +72,11 @@ class ChatTemplate:
             template = self._template
             with budgeted():
                 text = template.render(
+                    {"tools": None, "documents": None, **self._special_tokens, **variables},
                     messages=[_normalised(message) for message in messages],
-                    tools=None,
-                    documents=None,
                     add_generation_prompt=opens_answer,
                     strftime_now=strftime_now,
                     raise_exception=_raise_exception,
-                    **self._special_tokens,
                 )
             text.encode()  # a template can spell half a character, which no tokenizer takes
             self._refuse_dropped_instructions(messages, text)

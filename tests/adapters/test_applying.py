@@ -58,7 +58,7 @@ def test_sequences_with_different_adapters_share_a_batch_and_keep_their_bits(bac
     ]
     with de.Engine(configure(backend, *SAMPLED, using(first, second))) as engine:
         assert engine.generate(records) == [result for results in alone.values() for result in results]
-        assert engine._model.batcher.meter.decode_steps == 5
+        assert engine._core.stats.decode_steps == 5
 
 
 @pytest.mark.parametrize("change", ["speculative=ngram", "scheduler.prefill_chunk=7", "kv_cache=contiguous"])
@@ -75,7 +75,7 @@ def test_the_prefix_cache_is_keyed_by_an_adapters_content_and_scale(configure):
         def check(source, scale):
             engine.load_adapter(source, scale, name="current")
             assert engine.generate(PROMPTS) == tiny.generate(configure(*SAMPLED, using((source, scale))), PROMPTS)
-            return engine._model.batcher.meter.cached_prompt_tokens
+            return engine._core.stats.cached_prompt_tokens
 
         assert [check("a", 1), check("b", 1), check("a", 0.5)] == [0, 0, 0]
         shutil.copytree("a", "same")
@@ -87,7 +87,7 @@ def test_the_prefix_cache_is_keyed_by_an_adapters_content_and_scale(configure):
 def test_attaching_and_detaching_leaves_the_base_and_its_memory_as_they_were(backend, configure):
     write_peft("a")
     with de.Engine(configure(backend, *SAMPLED, "kv_cache.prefix_cache=false")) as engine:
-        plan = engine._model.plan
+        plan = engine._core.plans[0]
         before = engine.generate(PROMPTS), str(plan), plan.memory
         live = plan._device.live_buffers if isinstance(plan, GpuPlan) else None
         for _ in range(100):
@@ -115,7 +115,7 @@ def test_after_a_failed_upload_the_old_adapter_keeps_serving(adapter, configure,
     import wgpu
 
     with de.Engine(configure("backend=wgpu", *SAMPLED, using(write_peft("a", 1)))) as engine:
-        before, device = engine.generate(PROMPTS), engine._model.plan._device
+        before, device = engine.generate(PROMPTS), engine._core.plans[0]._device
         live = device.live_buffers
 
         def fail(*arguments):
@@ -140,7 +140,7 @@ def test_a_product_with_norm_bias_rope_and_an_adapter_fits_eight_bindings(adapte
         with de.Engine(config) as engine:
             engine.load_adapter(source, 1.0)
             results.append(engine.generate(PROMPTS[1:2])[0])
-            if isinstance(plan := engine._model.plan, GpuPlan):
+            if isinstance(plan := engine._core.plans[0], GpuPlan):
                 assert max(len(each.buffers) for each in plan._adapted.dispatches["generated"]) == 8
     assert results[0].logprobs == pytest.approx(results[1].logprobs, abs=5e-5)
 

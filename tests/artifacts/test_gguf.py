@@ -40,7 +40,7 @@ def test_it_gives_the_bits_of_the_same_model_in_safetensors(plain, tmp_path):
     folder = as_safetensors(tmp_path / "model")
     for chat in ("task.chat=false", "task.chat=true"):
         assert sample(plain, chat) == sample(folder, chat)
-    assert tiny.setup_of(tiny.config(plain)).sampling.stop_token_ids == (tiny.EOS,)
+    assert tiny.resolved(tiny.config(plain)).sampling.stop_token_ids == (tiny.EOS,)
 
 
 def random_blocks(dtype, rows, columns):

@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM
 
 import doppler_engine as de
 from tests.benchmarks.against_transformers import export_random
-from tests.support import training
-from tests.support.tiny import setup_of
+from tests.support import runs
+from tests.support.tiny import resolved
 
 TOKENS, STEPS = 512, 6
 
@@ -66,13 +66,13 @@ def main():
         (data := Path(scratch, "data.jsonl")).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
         sizes = [f"task.max_seq_len={TOKENS + 1}", "task.truncate=true", f"task.max_steps={STEPS}"]
         overrides = ["task=train", f"task.data='{data}'", "task.validation=null", *sizes]
-        with training.loaded(de.load_config(None, [*overrides, *parser.parse_args().overrides])) as task:
+        with runs.loaded(de.load_config(None, [*overrides, *parser.parse_args().overrides])) as task:
             batches = [task.schedule.examples(step + 1) for step in range(STEPS)]
             assert {example.computed for batch in batches for example in batch} == {TOKENS}
             steps = task.run(range(STEPS), None)
             ours = tokens_per_second(batches, lambda batch: next(steps)), task.trainer.memory.device_bytes
         source = task.config.model.source
-        setup = setup_of(de.load_config(None, ["task=bench", f"model.source='{source}'", "backend=numpy"]))
+        setup = resolved(de.load_config(None, ["task=bench", f"model.source='{source}'", "backend=numpy"]))
         folder = export_random(setup, Path(scratch)) if source.startswith("random:") else setup.checkpoint.folder.path
         theirs = time_peft(folder, task.config, batches)
     print(f"{source} on {task.trainer.device.name}; rank {task.config.task.lora.rank}, {len(batches[0])} x {TOKENS}")

@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation import BaseStreamer
 
 import doppler_engine as de
-from tests.support.tiny import setup_of
+from tests.support.tiny import resolved
 
 
 class TokenClock(BaseStreamer):
@@ -39,7 +39,7 @@ def export_random(setup, folder):
     """Write `random:SHAPE` as a checkpoint that Transformers can load."""
     tensors, read = {}, setup.checkpoint.tensor
     with mock.patch.object(setup.checkpoint, "tensor", lambda name, shape: tensors.setdefault(name, read(name, shape))):
-        setup.graph()
+        setup.graph(256)
     arrays = {
         name: torch.from_numpy(tensor.stored(0, tensor.shape[0])).view(torch.bfloat16)
         for name, tensor in tensors.items()
@@ -84,7 +84,7 @@ def main():
     overrides = parser.parse_args().overrides
     with tempfile.TemporaryDirectory() as scratch:
         config = de.load_config(None, ["task=bench", *overrides, f"output.dir='{scratch}/run'"])
-        run, setup = de.run(config), setup_of(config)
+        run, setup = de.run(config), resolved(config)
         is_random = config.model.source.startswith("random:")
         folder = export_random(setup, Path(scratch)) if is_random else setup.checkpoint.folder.path
         theirs, dtype = time_transformers(folder, setup.config, [result.prompt_token_ids for result in run.results])

@@ -34,7 +34,7 @@ def main(shape="1b"):
     compile_package()
     with tempfile.TemporaryDirectory() as scratch:
         tiny.write_small_files(folder := Path(scratch, "model"), {})
-        export_random(tiny.setup_of(de.load_config(None, [f"model.source=random:{shape}", "backend=numpy"])), folder)
+        export_random(tiny.resolved(de.load_config(None, [f"model.source=random:{shape}", "backend=numpy"])), folder)
         # The bias makes the first token a letter, which is printed at once.
         run = ["run", f"model.source={folder}", "sampling.max_tokens=2", "sampling.logit_bias={65:100}"]
         commands = {"--help": ["--help"], "check": ["check"], "first token": run}

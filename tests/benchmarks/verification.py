@@ -9,7 +9,8 @@ from unittest import mock
 
 import doppler_engine as de
 from doppler_engine.engine.speculation.drafters import Draft, NgramDrafter
-from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.experiments.run import get_ready
+from doppler_engine.loading.model_cache import ModelCache
 
 WAYS = {
     "plain": [],
@@ -22,8 +23,8 @@ def propose(drafter, wanted):
     return {sequence: Draft([0] * count, []) for sequence, count in wanted.items()}
 
 
-def step_seconds(bench, overrides):
-    ready = bench.ready(de.load_config(None, ["task=bench", "scheduler.max_batch=1", *overrides]))
+def step_seconds(models, overrides):
+    ready = get_ready(models, de.load_config(None, ["task=bench", "scheduler.max_batch=1", *overrides]))
     list(ready.task.run(range(0), None))
     work = ready.task.work_done()
     assert not work["accepted_tokens"], "a step must yield one token"
@@ -31,8 +32,8 @@ def step_seconds(bench, overrides):
 
 
 def main(overrides):
-    with closing(Workbench()) as bench, mock.patch.object(NgramDrafter, "propose", propose):
-        times = {name: step_seconds(bench, [*overrides, *changes]) for name, changes in WAYS.items()}
+    with closing(ModelCache()) as models, mock.patch.object(NgramDrafter, "propose", propose):
+        times = {name: step_seconds(models, [*overrides, *changes]) for name, changes in WAYS.items()}
     for name, seconds in times.items():
         print(f"{name:<30}{1000 * seconds:>8.2f} ms{seconds / times['plain']:>8.2f} plain steps")
 

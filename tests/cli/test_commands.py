@@ -6,7 +6,6 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.cli import commands
-from doppler_engine.experiments.store import read_results
 from tests.support import tiny
 from tests.support.processes import in_new_process
 
@@ -23,7 +22,7 @@ def test_help_and_version(doppler):
 def test_run_streams_text_to_stdout_and_the_rest_to_stderr(doppler, experiment):
     prompt = "Hello, it's ${HOME} = [東京]"
     status, out, err = doppler("run", experiment, "--prompt", prompt, "output.dir=out")
-    [result] = read_results(Path("out/results.jsonl"))
+    [result] = de.load("out").results
     assert (status, out, result.prompt) == (0, result.text + "\n", prompt)
     for words in (
         "device: ",
@@ -38,8 +37,7 @@ def test_run_streams_text_to_stdout_and_the_rest_to_stderr(doppler, experiment):
 def test_several_samples_are_told_apart(doppler, experiment):
     _, out, _ = doppler("run", experiment, "--prompt", "a", "output.dir=out", "--prompt", "b")
     assert out == "".join(
-        f"--- {number} of 2 ---\n{result.text}\n"
-        for number, result in enumerate(read_results(Path("out/results.jsonl")), 1)
+        f"--- {number} of 2 ---\n{result.text}\n" for number, result in enumerate(de.load("out").results, 1)
     )
 
 

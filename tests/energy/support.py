@@ -10,6 +10,7 @@ import doppler_engine as de
 from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
 from doppler_engine.tasks.energy.config import AdamConfig, DescentConfig, LoopConfig
 from doppler_engine.tasks.energy.relaxation import STORED_AS, Flag, RelaxationSpec, Stop
+from doppler_engine.tasks.energy.task import relaxation_on
 
 DESCENT = DescentConfig("descent", 0.1)
 ADAM = AdamConfig("adam", 0.1, 0.9, 0.999, 1e-8)
@@ -41,7 +42,7 @@ def spec_of(energy, steps=0, optimizer=DESCENT, clamp=None, dtype="f32"):
 
 
 def relax(device, spec, state):
-    with closing(device.relaxation(spec)) as relaxation:
+    with closing(relaxation_on(device, spec)) as relaxation:
         relaxation.start(np.asarray(state, STORED_AS[spec.dtype]))
         reports = [relaxation.advance()]
         while reports[-1].stop == Stop.RUNNING:

@@ -11,6 +11,7 @@ import doppler_engine as de
 from doppler_engine.loading.devices import open_backend
 from doppler_engine.tasks.energy.config import ClampConfig
 from doppler_engine.tasks.energy.relaxation import GROUP_CELLS, L2, STORED_AS, L2Rows, Quintel, Terms
+from doppler_engine.tasks.energy.task import relaxation_on
 from tests.energy.support import ADAM, ALL_FLAGS, DESCENT, WITH_ADAM, assert_same, config, relax, resolved, spec_of
 from tests.support.marks import hardware
 
@@ -60,7 +61,7 @@ def test_row_sums_are_the_same_on_both_backends(cpu, gpu, rows, width):
     values = np.random.default_rng(0).standard_normal((rows + 1, width), np.float32)
     sums = []
     for device in (cpu, gpu):
-        with closing(device.relaxation(spec_of(L2Rows(rows * width, values[0], 1), 3))) as relaxation:
+        with closing(relaxation_on(device, spec_of(L2Rows(rows * width, values[0], 1), 3))) as relaxation:
             relaxation.start(values[1:].ravel())
             relaxation.advance()
             sums.append(relaxation.read_row_sums())
@@ -83,7 +84,7 @@ def test_a_backends_settings_change_nothing(cpu, adapter, settings):
 
 def test_starting_again_forgets_the_last_relaxation(device):
     spec, state = board(5, 8, "adam")
-    with closing(device.relaxation(spec)) as relaxation:
+    with closing(relaxation_on(device, spec)) as relaxation:
         for values in (1 - state, state):
             relaxation.start(values.astype("f4"))
             relaxation.advance()
@@ -101,7 +102,7 @@ def test_buffers_are_freed_also_after_a_failure(gpu, monkeypatch):
 
     monkeypatch.setattr(handle, "create_readable", fail)
     with pytest.raises(MemoryError):
-        gpu.relaxation(spec)
+        relaxation_on(gpu, spec)
     assert handle.live_buffers == before
 
 

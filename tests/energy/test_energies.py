@@ -7,7 +7,8 @@ import pytest
 
 from doppler_engine.tasks.energy.config import AdamConfig, ClampConfig, RandomValuesConfig
 from doppler_engine.tasks.energy.relaxation import L2, STORED_AS, Flag, Quintel, Stop, Terms
-from doppler_engine.tasks.energy.values import INITIAL_DRAWS, TARGET_DRAWS, mulberry32, values_of
+from doppler_engine.tasks.energy.states import INITIAL_DRAWS, TARGET_DRAWS, mulberry32, values_of
+from doppler_engine.tasks.energy.task import relaxation_on
 from tests.energy.support import ALL_FLAGS, plain_components, relax, spec_of
 from tests.support.marks import hardware
 
@@ -56,7 +57,7 @@ def test_the_reference_run_ends_in_a_local_minimum(cpu):
 def gradient_and_differences(device, spec, state):
     """The energies are quadratic, and sixteenths leave nothing to round, so central differences are exact."""
     step = 0.25
-    with closing(device.relaxation(spec)) as relaxation:
+    with closing(relaxation_on(device, spec)) as relaxation:
 
         def energy_at(values):
             relaxation.start(values.astype(STORED_AS[spec.dtype]))

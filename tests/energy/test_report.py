@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.report.energy import picture
 from doppler_engine.experiments.report.page import run_report
 from doppler_engine.experiments.store import StoredRun
+from doppler_engine.tasks.energy.report import picture
 from tests.energy.support import config
 
 

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 
 import doppler_engine as de
 from doppler_engine.config.schema import find_faults
-from doppler_engine.tasks.energy.quintel import energy_of, satisfied_rules
 from doppler_engine.tasks.energy.relaxation import Flag, Quintel, Terms
+from doppler_engine.tasks.energy.states import energy_of, satisfied_rules
 from tests.energy.support import ALL_FLAGS, WITH_ADAM, config, plain_components
 from tests.support.sweeps import column
 

@@ -11,7 +11,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 import doppler_engine as de
 from doppler_engine.artifacts import hub
 from tests.support import tiny
-from tests.support.tiny import setup_of
+from tests.support.tiny import resolved
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -53,7 +53,7 @@ def test_an_absurd_head_width_is_refused_before_anything_is_computed_from_it(tmp
     folder = tiny.write_checkpoint(tmp_path / "model")
     tiny.write_json(folder / "config.json", tiny.SETTINGS | {"hidden_size": 600_000_000})
     with pytest.raises(de.InputError, match="heads of 100,000,000 elements"):
-        setup_of(tiny.config(folder))
+        resolved(tiny.config(folder))
 
 
 def test_harmless_settings_and_derived_tensors_change_nothing(checkpoints, tmp_path):
@@ -70,7 +70,7 @@ def test_harmless_settings_and_derived_tensors_change_nothing(checkpoints, tmp_p
 
 def test_a_stored_head_is_used_aloud_if_it_differs_and_shared_if_it_does_not(checkpoints, tmp_path, caplog):
     def head_is_embedding(folder):
-        first, *_, last = setup_of(tiny.config(folder)).graph().ops
+        first, *_, last = resolved(tiny.config(folder)).graph(256).ops
         return last.stacks[0][0].weight is first.table
 
     same = tiny.write_checkpoint(
@@ -208,8 +208,8 @@ def test_an_unreachable_hub_is_reported(fake_hub):
 
 def test_random_weights_follow_the_seed_and_are_not_degenerate():
     def rows(seed, start, stop):
-        setup = setup_of(de.load_config(None, ["backend=numpy", "model.source=random:135m", f"seed={seed}"]))
-        return setup.graph().ops[0].table.widened(start, stop)
+        setup = resolved(de.load_config(None, ["backend=numpy", "model.source=random:135m", f"seed={seed}"]))
+        return setup.graph(256).ops[0].table.widened(start, stop)
 
     first = rows(0, 0, 2000)
     assert np.array_equal(first[1500:], rows(0, 1500, 2000))

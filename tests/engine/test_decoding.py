@@ -9,9 +9,8 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.backends.cpu.backend import CpuBackend
-from doppler_engine.experiments.run import Watcher, record
-from doppler_engine.experiments.store import output_path
-from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.experiments.run import Watcher, run_anew
+from doppler_engine.loading.model_cache import ModelCache
 from tests.support import tiny
 from tests.support.families import write_family
 from tests.support.marks import hardware, thorough
@@ -57,12 +56,12 @@ def drafts(tmp_path_factory):
 
 def outcomes(folder, *changes):
     """At each temperature, the bytes of the results and the metrics. The second job finds the prefix cache warm."""
-    with closing(Workbench()) as bench:
+    with closing(ModelCache()) as models:
         found = []
         for temperature in TEMPERATURES:
             config = tiny.config(folder, tiny.write_records(PROMPTS), *COMMON, temperature, *changes)
-            run = record(bench, config, output_path(config, "runs"), Watcher(), lambda receipt: 0)
-            found.append(((run.dir / "results.jsonl").read_bytes(), run.metrics))
+            run = run_anew(config, Watcher(), models)
+            found.append(((run.path / "results.jsonl").read_bytes(), run.metrics))
     return [results for results, _ in found], [metrics for _, metrics in found]
 
 

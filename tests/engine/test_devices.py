@@ -15,7 +15,7 @@ from doppler_engine.backends.gpu.wgpu import device as device_module
 from doppler_engine.backends.gpu.wgpu import direct_queue
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
 from doppler_engine.loading import devices
 from doppler_engine.loading.devices import Decisions
 from tests.support import tiny
@@ -156,17 +156,17 @@ def test_a_long_step_is_cut_into_short_submissions(device, configure, monkeypatc
     assert decode == 1
 
 
-def test_after_a_failed_step_the_engine_refuses_to_go_on(device, configure, monkeypatch):
+def test_after_a_failed_step_the_next_call_gets_a_new_plan(device, configure, monkeypatch):
     def lost(queue):
         raise wgpu.GPUError("device lost")
 
     with de.Engine(configure(*PORTABLE, "backend.encoding=public")) as engine:
+        before, buffers = engine.generate(["Hi"]), device.live_buffers
         monkeypatch.setattr(StepQueue, "collect", lost)
         with pytest.raises(de.RunError, match="device lost"):
             engine.generate(["Hi"])
         monkeypatch.undo()
-        with pytest.raises(de.RunError, match="make a new Engine"):
-            engine.generate(["Hi"])
+        assert (engine.generate(["Hi"]), device.live_buffers) == (before, buffers)
 
 
 def test_where_nothing_can_be_compiled_auto_says_why_and_a_demand_is_refused(resolve, compiler, monkeypatch):
@@ -267,18 +267,18 @@ def test_an_adapter_is_freed_only_after_the_held_step_is_finished(device, config
     assert set(freed_meanwhile) == {0}
 
 
-def test_no_result_follows_a_held_step_that_was_lost(device, configure, monkeypatch):
+def test_a_held_step_that_was_lost_spoils_no_result(device, configure, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
     with de.Engine(configure(*PORTABLE, using(write_peft("a")), "sampling.max_tokens=20")) as engine:
+        before = engine.generate(["Hi"])
         list(islice(engine.stream("Hi"), 3))
         monkeypatch.setattr(direct_queue.DirectQueue, "_send", interrupt)
         with pytest.raises(KeyboardInterrupt):
             engine.unload_adapter("a")
         monkeypatch.undo()
-        with pytest.raises(de.RunError, match="make a new Engine"):
-            engine.generate(["Hi"])
+        assert engine.generate(["Hi"]) == before
 
 
 def test_a_kernel_with_more_buffers_than_the_device_binds_is_refused(device, configure, monkeypatch):

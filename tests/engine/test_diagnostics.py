@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import doppler_engine as de
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sections import StageName
 from doppler_engine.engine.probes import probes as probes_module

@@ -166,8 +166,8 @@ def scaled(name, factor):
 def test_nan_logits_end_the_run(backend, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model", edit=scaled("model.layers.1.mlp.down_proj.weight", np.nan))
     with de.Engine(tiny.config(folder, backend)) as engine:
-        for words in ("NaN or infinite", "make a new Engine"):
-            with pytest.raises(de.RunError, match=words):
+        for _ in range(2):
+            with pytest.raises(de.RunError, match="NaN or infinite"):
                 engine.generate(["Hi"])
 
 

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import doppler_engine as de
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
 from doppler_engine.config.schema import find_faults
-from doppler_engine.engine.probes.observer import LogitRows
+from doppler_engine.engine.core import EngineCore
 from tests.support import tiny
 from tests.support.probes import probe, probes
 from tests.support.sweeps import column, results
@@ -87,13 +87,15 @@ def test_a_model_agrees_with_itself_whatever_its_padding(rows, reference):
 def test_only_a_steps_logits_wait_at_a_time(checkpoints, monkeypatch):
     tiny.write_records(RECORDS)
     score(checkpoints("plain"), "scheduler.prefill_chunk=7", "output.dir=reference")
-    add, waiting = LogitRows.add, []
+    step, waiting = EngineCore.step, [0]
 
-    def counting(self, *arguments):
-        add(self, *arguments)
-        waiting.append(sum(map(len, self._rows.values())))
+    def counting(core):
+        outputs = list(core._outputs.values())
+        scheduled = step(core)
+        waiting.append(sum(len(output.logits) for output in outputs))
+        return scheduled
 
-    monkeypatch.setattr(LogitRows, "add", counting)
+    monkeypatch.setattr(EngineCore, "step", counting)
     score(checkpoints("yarn"), "scheduler.prefill_chunk=5", AGAINST)
     assert max(waiting) == 7
 

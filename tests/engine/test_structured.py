@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.config.save import config_sha256, config_yaml
+from doppler_engine.config.load import config_sha256, config_yaml
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sections import ReasoningConfig
 from doppler_engine.experiments.compare import config_changes
@@ -176,7 +176,7 @@ def test_reasoning_that_runs_out_is_closed_by_force_or_leaves_no_answer(stock):
     ],
 )
 def test_refusals_come_before_the_weights(sections, message, stock, monkeypatch):
-    monkeypatch.delattr("doppler_engine.loading.resolve.Setup.graph")
+    monkeypatch.delattr("doppler_engine.loading.model.ResolvedModel.graph")
     with pytest.raises(de.ConfigError, match=re.escape(message)):
         de.Engine(changed(stock, **sections))
 

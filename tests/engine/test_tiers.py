@@ -1,20 +1,16 @@
 """The tiered cache's memory and gate, and the moves of pages to the host and back."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.backends.gpu.wgpu import device as migration
+from doppler_engine.backends.gpu import backend as gpu_backend
 from doppler_engine.backends.gpu.wgpu.device import open_device
-from doppler_engine.engine.loaded_model import LoadedModel
 from doppler_engine.errors import MigrationError
 from doppler_engine.loading import gating
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import prepare
 from tests.support import tiny
 from tests.support.families import write_family
 
@@ -40,9 +36,8 @@ def test_at_8192_tokens_the_cache_is_really_smaller(backend, long_context):
             "scheduler.max_batch=1",
             "scheduler.prefill_chunk=16",
         ]
-        with closing(Residence()) as residence:
-            setup = prepare(tiny.config(long_context, backend, *sizes, *changes), residence)
-            return LoadedModel(setup, residence).memory.cache_bytes
+        with de.Engine(tiny.config(long_context, backend, *sizes, *changes)) as engine:
+            return engine._core.memory.cache_bytes
 
     plain = cache_bytes()
     assert plain == 8192 * 2 * 2 * 64 * 2 == cache_bytes(*TIERED, both("none"))
@@ -77,7 +72,7 @@ def test_a_config_edited_in_python_may_give_the_ratio_as_an_integer(configure):
     config = configure(*AUTO)
     tiering = config.kv_cache.tiering
     tiering = replace(tiering, gating=replace(tiering.gating, alu_bw_ratio=6))
-    assert tiny.setup_of(replace(config, kv_cache=replace(config.kv_cache, tiering=tiering))).capacity.compression
+    assert tiny.capacity(tiny.resolved(replace(config, kv_cache=replace(config.kv_cache, tiering=tiering)))).compression
 
 
 def test_a_replay_decides_by_the_saved_ratio(configure, doppler, monkeypatch):
@@ -90,7 +85,7 @@ def test_a_replay_decides_by_the_saved_ratio(configure, doppler, monkeypatch):
 
 @pytest.mark.thorough
 def test_the_ratio_is_measured_on_the_device(backend, configure):
-    ratio = tiny.setup_of(configure(backend, *AUTO)).config.kv_cache.tiering.gating.alu_bw_ratio
+    ratio = tiny.resolved(configure(backend, *AUTO)).config.kv_cache.tiering.gating.alu_bw_ratio
     print("FLOP per byte:", ratio)
     assert 0.01 < ratio < 10_000
 
@@ -112,7 +107,7 @@ def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, co
         "kv_cache.page_size=2",
     ]
     prompts = [tiny.token_prompt(8, seed) for seed in range(3)]
-    calls, original = [], getattr(migration, move)
+    calls, original = [], getattr(gpu_backend, move)
 
     def fail_in_the_second_layer(device, buffer, *arguments):
         calls.append(buffer)
@@ -129,7 +124,7 @@ def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, co
         expected = [engine.generate([prompt])[0].logprobs for prompt in prompts]
         device = open_device(adapter, frozenset())
         buffers = device.live_buffers
-        monkeypatch.setattr(migration, move, fail_in_the_second_layer)
+        monkeypatch.setattr(gpu_backend, move, fail_in_the_second_layer)
         with pytest.raises(MigrationError, match=r"moving a sequence's pages.*out of memory"):
             engine.generate(prompts)
         assert device.live_buffers == buffers

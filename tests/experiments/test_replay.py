@@ -9,8 +9,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.artifacts.digests import file_sha256
-from doppler_engine.config import migrate
-from doppler_engine.config.load import as_loaded
+from doppler_engine.config.load import revalidated
 from doppler_engine.experiments.compare import compare_results
 from doppler_engine.experiments.store import StoredRun
 from doppler_engine.loading import resolve as setup
@@ -83,15 +82,14 @@ def test_a_config_that_was_edited_in_python_replays(configure, doppler):
     )
     assert doppler("replay", de.run(edited).dir)[:2] == (0, "identical (1 sample)\n")
     Path("owner/name").mkdir(parents=True)
-    assert as_loaded(replace(config, model=replace(config.model, source="owner/name"))).model.source == "owner/name"
+    assert revalidated(replace(config, model=replace(config.model, source="owner/name"))).model.source == "owner/name"
 
 
-def test_only_an_edit_counts_as_one_and_not_a_link_or_a_migration(configure, monkeypatch):
+def test_only_an_edit_counts_as_one_and_not_a_link(configure):
     Path("data").mkdir()
     Path("data/p.txt").write_text("a")
     folder = de.run(configure("task.prompts=data/p.txt", r"sampling.stop=['\${a}']")).dir
     Path("data").symlink_to(Path("data").rename("elsewhere"))
-    monkeypatch.setattr(migrate, "MIGRATIONS", [lambda tree: "nothing"])
     assert StoredRun(folder).edited_files() == []
     (saved := folder / "config.yaml").write_text(saved.read_text().replace("seed: 0", "seed: 1"))
     assert StoredRun(folder).edited_files() == ["config.yaml"]
@@ -190,7 +188,7 @@ def test_diff_gives_keys_files_metrics_and_where_outputs_part(saved, doppler):
 def test_without_a_tolerance_equal_values_must_have_the_same_bytes(configure):
     [result] = tiny.generate(configure(), ["Hi"])
     old, new = ([replace(result, metadata={"a": value})] for value in (1, 1.0))
-    assert [compare_results(old, new, tolerance).differing for tolerance in (None, 0.0)] == [1, 0]
+    assert [compare_results(old, new, tolerance, {}).differing for tolerance in (None, 0.0)] == [1, 0]
 
 
 @pytest.mark.usefixtures("saved")

@@ -18,6 +18,7 @@ from doppler_engine.experiments.sweep import freeze, worker
 from doppler_engine.loading import devices
 from doppler_engine.loading import model_cache as residence
 from doppler_engine.loading.devices import Decisions
+from doppler_engine.tasks.registry import TASKS
 from tests.engine.test_devices import DISCRETE, INTEGRATED
 from tests.support import networks, tiny, training
 from tests.support.sweeps import SAMPLED, column, results, summary
@@ -94,7 +95,7 @@ def test_a_path_follows_the_file_or_the_command_line_that_states_it(tmp_path):
         "# @package _global_\nsweep: {grid: {model: [{source: ./a}], adapters: [[{source: ./b, scale: 1}]]}}"
     )
     Path("conf/s.yaml").write_text("defaults: [base, shared/grid]\nsweep: {grid: {task: [generate]}}")
-    [(_, config)] = load_sweep("conf/s.yaml", ["task.prompts=p.txt", "model.tokenizer=t.json"], ()).jobs
+    [(_, config)] = load_sweep(TASKS, "conf/s.yaml", ["task.prompts=p.txt", "model.tokenizer=t.json"], ()).jobs
     paths = config.model.source, config.adapters[0].source, config.task.prompts, config.model.tokenizer
     assert paths == tuple(
         str(tmp_path.resolve() / name) for name in ("conf/shared/a", "conf/shared/b", "p.txt", "t.json")
@@ -121,7 +122,10 @@ def test_a_path_follows_the_file_or_the_command_line_that_states_it(tmp_path):
         (["launcher=basic,joblib"], "one for the whole sweep"),
         (["hydra/launcher=joblib"], "launcher=joblib"),
         (["sweeper=optuna", "seed=1,2"], "sweeper.metric: is ???"),
-        (["sweeper=optuna", "sweeper.metric=acuracy", "sweeper.direction=maximize"], "did you mean accuracy?"),
+        (
+            ["sweeper=optuna", "seed=1,2", "sweeper.metric=acuracy", "sweeper.direction=maximize"],
+            "did you mean accuracy?",
+        ),
         (
             [
                 "sweeper=optuna",
@@ -189,7 +193,7 @@ def test_what_a_networks_experts_take_from_the_hub_is_frozen_too(monkeypatch):
     monkeypatch.setattr(freeze, "pinned_source", lambda source: f"{source}@def")
     experts = [networks.adapted("plain", "owner/lora", model=networks.model("owner/other"))]
     config = networks.config("owner/base", "network", ["Hi"], experts=experts)
-    [expert] = freeze.Freezer("2025-01-31").frozen(config).task.experts
+    [expert] = freeze.Freezer("2025-01-31").job(0, {}, config).config.task.experts
     assert (expert.model.revision, expert.adapters[0].source) == ("abc", "owner/lora@def")
 
 
@@ -280,7 +284,7 @@ def test_a_mapping_overrides_a_swept_key_and_ranges_are_round(doppler):
     assert (out, "sweeping seed changes no sample" in err) == ("0: seed=0\n1: seed=1\n2: seed=2\n", True)
     assert "2: sampling.top_p=0.3\n" in doppler("sweep", "sampling.top_p=range(0.1,0.35,0.1)", "--dry-run")[1]
     for expression, values in (("range(0,0.9,0.3)", [0, 0.3, 0.6]), ("range(0.9,-0.1,-0.3)", [0.9, 0.6, 0.3, 0])):
-        jobs = load_sweep(None, [f"sampling.temperature={expression}"], ()).jobs
+        jobs = load_sweep(TASKS, None, [f"sampling.temperature={expression}"], ()).jobs
         assert [config.sampling.temperature for _, config in jobs] == values
 
 

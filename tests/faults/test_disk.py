@@ -12,14 +12,15 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.cli.run_display import RunDisplay
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
 from doppler_engine.config.sections import OutputConfig
 from doppler_engine.experiments.resume import resume, saved_config
-from doppler_engine.experiments.run import Watcher, run_watched
+from doppler_engine.experiments.run import Watcher
 from doppler_engine.experiments.store import StoredRun
 from tests.support import sweeps
 from tests.support.faults import DISK_FAULTS, Killed, trap_disk
 from tests.support.marks import hardware
+from tests.support.runs import run_watched
 
 ENDINGS = {
     "full": (de.DopplerError, "cannot write .*No space left"),
@@ -138,7 +139,7 @@ def test_a_run_that_is_still_going_cannot_be_resumed(small_run):
                     attempt()
 
     run = run_watched(config := small_run("generate", "output.dir=out"), rival := Rival())
-    assert (rival.results, [result.id for result in run.results]) == (3, [0, 1, 2])
+    assert (rival.results, [result.id for result in run.results()]) == (3, [0, 1, 2])
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_merged_logprobs_follow_from_each_members_own(trio, lines, loras, checkp
         records = [{"token_ids": [tiny.BOS, *prompt, *each["token_ids"][:n]]} for each in outputs for n in range(3)]
         config = tiny.config(folder, *everything, *overrides, "sampling.max_tokens=1", "sampling.top_logprobs=1")
         with de.Engine(config) as engine:
-            plan, rows = engine._model.plan, []
+            plan, rows = engine._core.plans[0], []
             for record in records:
                 engine.generate([record])
                 rows.append(plan.read_logits()[0].copy())

@@ -11,7 +11,8 @@ from doppler_engine.backends.sampler import Term, merge_of
 from doppler_engine.backends.step import Step
 from doppler_engine.engine.ensembles.sample import LIKELIEST, agree
 from doppler_engine.loading.devices import open_backend
-from doppler_engine.tasks.network.choosing import cosine, elect, nearest
+from doppler_engine.tasks.network.routing import cosine
+from doppler_engine.tasks.network.walk import elect, nearest
 from tests.support import tiny
 from tests.support.marks import hardware
 
@@ -45,8 +46,8 @@ def on_device(backend, rows):
 @pytest.mark.parametrize("width", [tiny.VOCABULARY, hardware(151_936)])
 def test_each_strategy_follows_its_formula(backend, width, configure):
     """The members' offsets differ widely, their heads are wider than what is merged, and weights may be 0."""
-    setup = tiny.setup_of(configure(backend))
-    capacity, vocabulary = replace(setup.capacity, top_logprobs=TOP), width - 3
+    setup = tiny.resolved(configure(backend))
+    capacity, vocabulary = replace(tiny.capacity(setup), top_logprobs=TOP), width - 3
     rows = 6 * tiny.uniform(0, 3, width) + np.float32([[0], [40], [-25]])
     best, logprobs = rows.argmax(axis=1), log_softmax(rows.astype(np.float64)).max(axis=1)
     cases = [

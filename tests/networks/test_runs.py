@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
 from doppler_engine.config.schema import find_faults
 from doppler_engine.experiments.store import ResultsWriter, StoredRun
-from doppler_engine.tasks.evolve.task import Evolve
+from doppler_engine.tasks.evolve.task import EvolveTask
 from tests.networks.test_networks import CHOICES, saying
 from tests.report.sweeps import HOSTILE
 from tests.support.networks import adapted, ensemble, expert, model, network, node
@@ -143,8 +143,10 @@ def test_a_search_saves_its_history_and_a_config_that_scores_the_same(search, do
 def test_a_resumed_search_scores_only_what_it_has_not_saved(search, doppler, interrupt, monkeypatch):
     doppler("run", search, "output.dir=whole")
     interrupt(search, "broken", 7)
-    scored, verdict = [], Evolve._verdict
-    monkeypatch.setattr(Evolve, "_verdict", lambda *arguments: (scored.append(arguments[1]), verdict(*arguments))[1])
+    scored, verdict = [], EvolveTask._fitness
+    monkeypatch.setattr(
+        EvolveTask, "_fitness", lambda *arguments: (scored.append(arguments[1]), verdict(*arguments))[1]
+    )
     assert doppler("run", "--resume", "broken")[0] == 0
     assert (read("broken"), read("broken", "best.yaml")) == (read("whole"), read("whole", "best.yaml"))
     networks = [json.dumps(line.network) for line in StoredRun(Path("whole")).results()]

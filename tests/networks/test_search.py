@@ -5,10 +5,10 @@ from dataclasses import astuple, replace
 from statistics import fmean
 
 from doppler_engine.config.tree import get_at, to_tree
+from doppler_engine.tasks.evolve.config import IntervalConfig, SearchConfig, SearchSpaceConfig
 from doppler_engine.tasks.evolve.genome import Breeder, Rng, network_of
 from doppler_engine.tasks.evolve.search import Evolution
-from doppler_engine.tasks.network.checks import NETWORK_CHECKS
-from doppler_engine.tasks.network.config import IntervalConfig, SearchConfig, SearchSpaceConfig
+from doppler_engine.tasks.network import SPEC
 from doppler_engine.tasks.network.topology import links
 from tests.support.networks import expert
 
@@ -105,7 +105,7 @@ def test_mutation_alone_reaches_every_part_of_a_network_and_breaks_none():
         def __getitem__(self, key):
             return get_at({"task": task}, key.split("."))
 
-    checks = [check for check in NETWORK_CHECKS if check.__name__.startswith(("_names", "_wiring", "_nodes"))]
+    checks = [check for check in SPEC.checks if check.__name__.startswith(("_names", "_wiring", "_nodes"))]
     assert len(checks) == 3
     for network in networks:
         task = {"experts": list(map(expert, EXPERTS)), "ensembles": [], "network": to_tree(network)}

@@ -134,7 +134,7 @@ def smollm2(tmp_path_factory):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
 def test_smollm2_tokenises_as_the_original_and_scores_as_transformers_does(kind, smollm2):
     path, original = smollm2(kind), record.load_tokenizer(SMOLLM2)
-    setup = tiny.setup_of(tiny.config(path))
+    setup = tiny.resolved(tiny.config(path))
     for text in AWKWARD_TEXTS:
         assert setup.tokenizer.encode(text, add_special_tokens=True) == original.encode(text)
     question = [{"role": "user", "content": "What is the capital of France?"}]
@@ -164,7 +164,7 @@ def test_the_older_files_of_a_real_tokenizer_give_the_ids_of_its_tokenizer_json(
 
     *_, vocabulary = (hf_hub_download("openai-community/gpt2", name) for name in ("merges.txt", "vocab.json"))
     own, older = (
-        tiny.setup_of(de.load_config(None, ["backend=numpy", "model=gpt2", f"model.tokenizer={path}"])).tokenizer
+        tiny.resolved(de.load_config(None, ["backend=numpy", "model=gpt2", f"model.tokenizer={path}"])).tokenizer
         for path in ("null", vocabulary)
     )
     for text in AWKWARD_TEXTS:

@@ -9,7 +9,7 @@ import doppler_engine as de
 from doppler_engine.bundled import CONF
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.tasks.train.schedule import starting_values
-from tests.support import adapters, gguf_files, tiny, training
+from tests.support import adapters, gguf_files, runs, tiny, training
 from tests.support.families import FAMILIES
 from tests.support.marks import hardware
 
@@ -123,7 +123,7 @@ def test_every_family_that_trains_is_compared():
 )
 def test_gradients_match_autograd(name, device, changes, checkpoints):
     config = training.config(checkpoints(name), f"backend={device}", "task.batch_size=5", *changes)
-    with training.loaded(config) as task:
+    with runs.loaded(config) as task:
         examples, values, losses, gradients = training.gradients_at_random(task)
     model, matrices = peft_twin(task, values)
     (theirs := their_losses(model, examples)).sum().backward()
@@ -139,7 +139,7 @@ def test_twenty_steps_follow_pytorchs_curve(device, checkpoints):
 
     optimizer = [f"task.optimizer.{each}" for each in ("learning_rate=0.01", "weight_decay=0.1", "warmup_steps=4")]
     batches = ["task.epochs=10", "task.batch_size=2", "task.gradient_accumulation=2"]
-    with training.loaded(training.config(checkpoints("qwen3"), f"backend={device}", *optimizer, *batches)) as task:
+    with runs.loaded(training.config(checkpoints("qwen3"), f"backend={device}", *optimizer, *batches)) as task:
         ours = list(task.run(range(task.sample_count), None))
     model, matrices = peft_twin(task, starting_values(task.parameters, task.config.seed))
     weights = [weight for both in matrices.values() for weight in both]

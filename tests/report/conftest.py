@@ -19,7 +19,7 @@ def hostile_sweep(configure):
     ]
     rows.append(row(3, "failed", HOSTILE, **{"sampling.max_tokens": 100, "note": [HOSTILE]}))
     rows[0]["note"] += "!"
-    return sweep_report(Path("sweep"), ["sampling.max_tokens", "note"], rows)
+    return sweep_report(Path("sweep"), ["sampling.max_tokens", "note"], rows, {})
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.report import jobs
+from doppler_engine.experiments.report import page as jobs
 from doppler_engine.experiments.report.page import run_report, sweep_report
 from doppler_engine.experiments.store import StoredRun
 from tests.report.sweeps import HOSTILE, row, run_job
@@ -67,7 +67,7 @@ def test_a_sweep_may_mix_tasks_and_a_bench_shows_its_rounds(checkpoints):
         run_job(configure, "s", job, {}, f"task={task}", *overrides) | {"task": task}
         for job, (task, overrides) in enumerate(tasks.items())
     ]
-    page = Page(sweep_report(Path("s"), ["task"], rows))
+    page = Page(sweep_report(Path("s"), ["task"], rows, {}))
     plots = [value for name, value in page.attributes if name == "aria-label"]
     assert plots[0] == "perplexity against task"
     assert "decode_tokens_per_second against task" in plots
@@ -80,7 +80,7 @@ def test_a_sweep_with_no_complete_job_shows_its_errors_and_what_was_left_out(mon
     monkeypatch.setattr(jobs, "MOST_ERRORS", 1)
     errors = ["no \udcff\0 file", "disk full", "no \udcff\0 file"]
     rows = [*(row(job, "failed", error, t=job) for job, error in enumerate(errors)), row(3, "not run", t=3)]
-    page = Page(sweep_report(Path("s"), ["t"], rows))
+    page = Page(sweep_report(Path("s"), ["t"], rows, {}))
     for expected in [
         "3 failed",
         "1 not run",

@@ -94,7 +94,7 @@ def test_extreme_ranges_get_distinct_ticks(low, high):
 def test_metrics_are_the_numbers_that_were_measured_with_quality_first():
     fields = {"weight_bytes": 2**21, "load_seconds": 1.0, "stop_rate": 1.0, "stop_rate_stderr": 0.1}
     rows = [row(0, seed=1, weights_reused=True, peak_device_bytes=None, **fields), row(1, seed=2, accuracy=0.5)]
-    metrics = metrics_of(rows, ["seed"])
+    metrics = metrics_of(rows, ["seed"], {})
     assert [(metric.label, metric.is_quality, metric.text(rows[0])) for metric in metrics] == [
         ("accuracy", True, ""),
         ("stop_rate", True, "1.000"),

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from doppler_engine.server.worker import Service
+from doppler_engine.engine.core import EngineCore
 from tests.support.serving import serving, tiny_overrides
 
 LIMITS = ("server.max_body_bytes=20000", "server.max_choices=8", "server.max_schema_chars=1000")
@@ -35,14 +35,15 @@ class Brake:
 
 @pytest.fixture
 def brake(monkeypatch):
-    brake, step = Brake(), Service.step
+    brake, step = Brake(), EngineCore.step
 
-    def braked(service, jobs):
+    def braked(core):
         if brake.steps > 0:
             brake.steps -= 1
-            step(service, jobs)
+            step(core)
         else:
+            core._end_dropped()
             time.sleep(0.005)
 
-    monkeypatch.setattr(Service, "step", braked)
+    monkeypatch.setattr(EngineCore, "step", braked)
     return brake

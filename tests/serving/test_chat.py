@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from doppler_engine.engine.core import Batcher
-from doppler_engine.experiments.store import read_results
+import doppler_engine as de
+from doppler_engine.engine.core import EngineCore
 from tests.support.serving import DOPPLER
 
 LETTERS = "sampling.logit_bias={97:50,98:50,99:50}"
@@ -60,11 +60,11 @@ def test_turns_reuse_the_earlier_ones_and_a_run_of_the_saved_file_gives_the_same
         doppler("run", experiment, LETTERS, "sampling.temperature=1", "task.prompts=talk.jsonl", "output.dir=out")[0]
         == 0
     )
-    assert [result.text for result in read_results(Path("out/results.jsonl"))] == [first, second]
+    assert [result.text for result in de.load("out").results] == [first, second]
 
 
 def test_ctrl_c_in_the_middle_of_a_step_stops_only_the_answer(chat, monkeypatch):
-    steps, settle = [], Batcher._settle
+    steps, settle = [], EngineCore._settle
 
     def interrupted(*arguments):
         steps.append(None)
@@ -72,7 +72,7 @@ def test_ctrl_c_in_the_middle_of_a_step_stops_only_the_answer(chat, monkeypatch)
             signal.raise_signal(signal.SIGINT)
         settle(*arguments)
 
-    monkeypatch.setattr(Batcher, "_settle", interrupted)
+    monkeypatch.setattr(EngineCore, "_settle", interrupted)
     status, out, error = chat(["Hello", "Go on", "/save talk.jsonl"])
     assert (status, [len(answer) for answer in out.splitlines()]) == (0, [4, 12])
     assert "[stopped; 4 tokens" in error

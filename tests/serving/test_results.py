@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.store import read_results
 from tests.support import tiny
 from tests.support.marks import thorough
 from tests.support.serving import COMPLETIONS, events, read_reply, serving, tiny_overrides
@@ -43,7 +42,7 @@ def test_a_seeded_request_is_the_same_alone_among_32_others_and_in_a_run(server,
     assert (
         doppler("run", experiment, *settings, "task.samples=2", "output.dir=out", "--prompt", asked["prompt"])[0] == 0
     )
-    run = [(result.token_ids, result.logprobs) for result in read_results(Path("out/results.jsonl"))]
+    run = [(result.token_ids, result.logprobs) for result in de.load("out").results]
     assert alone == samples(json.loads(replies[16][1])) == run
     assert run[0] != run[1]
 
@@ -124,7 +123,7 @@ def test_a_sweeps_job_is_served_as_it_is(doppler, experiment):
         asked = {"model": model.id, "messages": [{"role": "user", "content": "Hi"}], "seed": 0}
         answers = [choice.message.content for choice in server.openai.chat.completions.create(**asked).choices]
         free = server.openai.chat.completions.create(**asked, response_format={"type": "text"}, n=1)
-    assert answers == [result.text for result in read_results(job)]
+    assert answers == [result.text for result in de.load(job.parent).results]
     assert len(set(answers)) > 1
     assert free.choices[0].message.content not in ("yes", "no", "maybe")
 

@@ -17,12 +17,17 @@ ENDLESS = {"prompt": "Hello", "max_tokens": 200, "logit_bias": {tiny.EOS: -100}}
 
 
 @pytest.mark.parametrize(
-    "changes", [{"n": 2}, {"n": 2, "stream": True}, {"echo": True, "logprobs": 1, "prompt": "a" * 200, "max_tokens": 9}]
+    ("changes", "waiting"),
+    [
+        ({"n": 2}, 0),
+        ({"n": 2, "stream": True}, 0),
+        ({"echo": True, "logprobs": 1, "prompt": "a" * 200, "max_tokens": 9}, 1),
+    ],
 )
-def test_a_client_that_hangs_up_stops_its_samples_and_frees_their_pages(server, brake, changes):
+def test_a_client_that_hangs_up_stops_its_samples_and_frees_their_pages(server, brake, changes, waiting):
     before, brake.steps = server.wait_until_idle(), 2
     with server.begin(COMPLETIONS, ENDLESS | changes):
-        assert server.wait_for(waiting_samples=0, running_samples=2)["pages_in_use"] > 0
+        assert server.wait_for(waiting_samples=waiting, running_samples=2 - waiting)["pages_in_use"] > 0
     server.wait_until_idle()
     brake.release()
     server.complete(prompt="Hi", max_tokens=1)

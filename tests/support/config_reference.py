@@ -1,16 +1,17 @@
-"""Writes docs/config-reference.md from the schemas: python -m tests.support.config_reference"""
+"""docs/config-reference.md, from the schemas."""
 
 from pathlib import Path
 
 from doppler_engine.config.schema import describe, load_schema
 from doppler_engine.config.tree import get_at
+from doppler_engine.tasks.registry import BUNDLED
 
 PAGE = Path(__file__).parents[2] / "docs" / "config-reference.md"
 INTRODUCTION = """\
 # Config reference
 
 Every field is required. [config.md](config.md) says how a config is composed, and `doppler check` prints the stock
-values. This page is generated from `schemas/` by `python -m tests.support.config_reference`.
+values. This page is generated from `schemas/` by `python -m tests.support.generate`.
 """
 
 
@@ -60,6 +61,8 @@ def parts(schema, prefix):
 
 def render():
     top = load_schema("config.json")
+    tasks = {"allOf": [{"then": {"$ref": f"task.{name}.json"}} for name in BUNDLED]}
+    top = top | {"properties": top["properties"] | {"task": top["properties"]["task"] | tasks}}
     blocks = [INTRODUCTION.rstrip(), *table(top, "")]
     for section, field in (top["properties"] | load_schema("sweep_settings.json")["properties"]).items():
         if "$ref" in field:
@@ -74,7 +77,3 @@ def render():
                 for heading, (part, prefix) in dict(parts(schema, f"{section}.")).items():
                     blocks += [heading, part["description"], *table(part, prefix)]
     return "\n\n".join(blocks) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")

@@ -1,17 +1,11 @@
 """Ten varied schemas, each with a request for it, and a run of all of them in one batch."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 
 from jsonschema import Draft202012Validator
 
-from doppler_engine.engine.loaded_model import LoadedModel
-from doppler_engine.engine.prompts import prepare_prompt
-from doppler_engine.engine.sample import Completion
-from doppler_engine.engine.structured import ConstrainedCompletion, constraint_of
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import prepare
+import doppler_engine as de
 
 
 def closed(**properties):
@@ -68,18 +62,15 @@ SCHEMAS = {
 
 def sample_together(config, requests):
     """For each (prompt, schema), `task.samples` results. A schema of None leaves the prompt unconstrained."""
-    with closing(Residence()) as residence:
-        setup = prepare(config, residence)
-        task, groups = setup.config.task, []
-        for text, schema in requests:
-            prompt = prepare_prompt(setup, task, {"prompt": text}, 0)
-            rule = () if schema is None else (constraint_of(setup, replace(task, schema=schema)),)
-            kind = Completion if schema is None else ConstrainedCompletion
-            groups.append([kind(setup, prompt, index, *rule) for index in range(task.samples)])
+    with de.Engine(config) as engine:
+        groups = [
+            [request if schema else replace(request, constraint=None) for request in engine._requests([text], form)]
+            for text, schema in requests
+            for form in [{"schema": schema} if schema else {}]
+        ]
         # Interleaved, so that every step mixes the schemas.
-        samples = (sample for round_ in zip(*groups, strict=True) for sample in round_)
-        list(LoadedModel(setup, residence).batcher.run(samples))
-    return [[sample.result for sample in group] for group in groups]
+        results = list(engine._core.results(request for round_ in zip(*groups, strict=True) for request in round_))
+    return [results[index :: len(groups)] for index in range(len(groups))]
 
 
 def count_stops(results, schema):

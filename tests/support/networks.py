@@ -3,15 +3,13 @@
 import functools
 import json
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 import doppler_engine as de
 from doppler_engine.config.load import stored_config
 from doppler_engine.config.tree import to_tree
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.tasks.registry import make_task
-from tests.support import tiny
+from doppler_engine.tasks.registry import TASKS
+from tests.support import runs, tiny
 
 
 def expert(name, **fields):
@@ -65,14 +63,12 @@ def config(folder, name, records, *overrides, **task):
     path = Path(tempfile.mkdtemp(dir=Path.cwd())) / "records.jsonl"
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     tree["task"] |= {"prompts": str(path), **task}
-    return stored_config(tree)
+    return stored_config(TASKS, tree)
 
 
 def outcome(config):
     """The lines and metrics of a run, without its folder."""
-    with closing(Residence()) as residence:
-        task = make_task(config, residence)
-        task.load(residence)
+    with runs.loaded(config) as task:
         lines = [event for event in task.run(range(task.sample_count), None) if not isinstance(event, str)]
         return lines, task.metrics(lines)
 

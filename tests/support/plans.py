@@ -6,6 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
+from doppler_engine import load_config
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.gpu.lowering.context import StepContext
@@ -14,7 +15,7 @@ from doppler_engine.backends.gpu.readout import SamplingReadout
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
 from doppler_engine.config import sections as views
-from doppler_engine.config.load import bundled_choice, load_config
+from doppler_engine.config.load import bundled_choice
 from doppler_engine.loading.devices import open_backend
 from tests.support import tiny
 
@@ -49,7 +50,8 @@ def capacity(**changes):
         cache_dtype="f32",
         compression=None,
         top_logprobs=0,
-        scoring=False,
+        generates=True,
+        scores=False,
         traced=False,
     )
     return replace(sizes, **changes)

@@ -15,5 +15,5 @@ def probes(*each):
 
 
 def stages_of(folder):
-    names = {stage.name for stage in tiny.setup_of(tiny.config(folder)).graph().stages}
+    names = {stage.name for stage in tiny.resolved(tiny.config(folder)).graph(256).stages}
     return [name for name in get_args(StageName) if name.replace("attn_scores", "q_rope") in names]

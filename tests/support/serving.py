@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from doppler_engine.config.server_load import load_for_serving
+from doppler_engine.config.load import load
 from doppler_engine.server.serve import Listening
+from doppler_engine.tasks.registry import TASKS
 from tests.support import tiny
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -92,7 +93,7 @@ def tiny_overrides(folder, *changes):
 @contextmanager
 def serving(overrides, file=None):
     """On a thread of this process."""
-    listening = Listening(load_for_serving(file, ["server.port=0", *overrides]))
+    listening = Listening(load(TASKS, file, ["server.port=0", *overrides], serving=True))
     thread = threading.Thread(target=listening.run, args=(lambda url: None,))
     thread.start()
     client = Client(listening.url)

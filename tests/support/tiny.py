@@ -6,8 +6,10 @@ from pathlib import Path
 import numpy as np
 
 import doppler_engine as de
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import prepare
+from doppler_engine.engine.capacity import CoreOptions, capacity_of
+from doppler_engine.loading.devices import Decisions
+from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.loading.resolve import resolve
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|turn|>"]
 BOS, EOS, TURN = 256, 257, 258
@@ -76,8 +78,12 @@ def write_records(records):
     return "task.prompts=prompts.jsonl"
 
 
-def setup_of(config):
-    return prepare(config, Residence())
+def resolved(config):
+    return resolve(config, ModelCache(), Decisions())
+
+
+def capacity(model):
+    return capacity_of(model, CoreOptions.of(model))
 
 
 def generate(config, prompts):

@@ -1,15 +1,12 @@
 """Training on tiny checkpoints."""
 
 import json
-from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 import doppler_engine as de
-from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.train.examples import batch_of
-from doppler_engine.tasks.train.task import Train
 from tests.support import tiny
 
 # A token is a byte, so these pass a sliding window and a tile of tokens, and end at no round number.
@@ -36,14 +33,6 @@ def overrides(folder):
 
 def config(folder, *changes):
     return de.load_config(None, [*overrides(folder), *changes])
-
-
-@contextmanager
-def loaded(config):
-    with closing(Residence()) as residence:
-        task = Train(config, residence)
-        task.load(residence)
-        yield task
 
 
 def gradients_at_random(task):

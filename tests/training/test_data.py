@@ -5,9 +5,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.tasks.train.task import Train
-from tests.support import training
+from tests.support import runs, training
 
 TURNS = (
     "{% for m in messages %}<|turn|>{{ m.role }}:BODY</s>\n{% endfor %}"
@@ -25,7 +23,7 @@ def task_of(checkpoints):
         training.write_data(records)
         Path("template.jinja").write_text(TURNS.replace("BODY", body))
         config = training.config(checkpoints("plain"), "model.chat_template=template.jinja", *changes)
-        return Train(config, Residence())
+        return runs.checked(config)
 
     return task_of
 

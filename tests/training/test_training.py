@@ -12,7 +12,7 @@ import doppler_engine as de
 from doppler_engine.config.schema import find_faults
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
-from tests.support import adapters, tiny, training
+from tests.support import adapters, runs, tiny, training
 from tests.support.marks import hardware, thorough
 from tests.support.processes import in_new_process
 
@@ -147,7 +147,7 @@ def test_accumulation_and_the_chunk_change_only_the_rounding(checkpoints):
 def test_the_gpu_gives_the_cpus_gradients_and_step_with_any_weights(name, changes, checkpoints, adapter):
     found = []
     for device in (["backend=wgpu", *changes], [each for each in changes if each.startswith(("model", "task"))]):
-        with training.loaded(training.config(checkpoints(name), *device)) as task:
+        with runs.loaded(training.config(checkpoints(name), *device)) as task:
             _, values, losses, gradients = training.gradients_at_random(task)
             norm = task.trainer.update(task.schedule.adam_step(1, len(losses))._replace(eps=0.01, step_size=1.0))
             found.append((gradients, norm, task.trainer.read("parameters") - values, task.trainer.read("squares")))
@@ -159,7 +159,7 @@ def test_the_gpu_gives_the_cpus_gradients_and_step_with_any_weights(name, change
 def test_a_further_layer_costs_one_buffer_of_activations(tmp_path):
     def buffers(layers):
         folder = tiny.write_checkpoint(tmp_path / str(layers), num_hidden_layers=layers)
-        graph = tiny.setup_of(tiny.config(folder)).graph()
+        graph = tiny.resolved(tiny.config(folder)).graph(256)
         return len(set(differentiate(graph, place_parameters(graph, adapters.ALL, 2, 1.0)).buffers().values()))
 
     assert buffers(9) - buffers(3) == 6

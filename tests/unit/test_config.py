@@ -11,12 +11,11 @@ import yaml
 
 import doppler_engine as de
 from doppler_engine.bundled import CONF
-from doppler_engine.config import migrate
 from doppler_engine.config.compose import groups
-from doppler_engine.config.load import SWEEP_SECTIONS, load_with_prompts
-from doppler_engine.config.save import config_sha256, config_yaml, saved_sha256
+from doppler_engine.config.load import SWEEP_SECTIONS, config_sha256, config_yaml, load, saved_tree
 from doppler_engine.config.tree import dotted, get_at, to_tree
 from doppler_engine.config.yaml_io import dump_yaml, read_yaml
+from doppler_engine.tasks.registry import TASKS
 
 
 def write(path, text):
@@ -255,11 +254,11 @@ def test_any_prompt_arrives_intact_and_survives_saving(from_text):
     ]
     choose = random.Random(0)
     prompts = [*parts, "", "\0", *("".join(choose.choices(parts, k=choose.randint(2, 6))) for _ in range(300))]
-    config = load_with_prompts(None, [], prompts)
+    config = load(TASKS, None, [], prompts)
     assert list(config.task.prompts) == prompts
     assert from_text(config_yaml(config)) == config
     assert from_text("defaults: [base]\n" + config_yaml(config)) == config
-    assert saved_sha256(write(Path("config.yaml"), config_yaml(config))) == config_sha256(config)
+    assert config_sha256(saved_tree(write(Path("config.yaml"), config_yaml(config)))) == config_sha256(config)
 
 
 @pytest.mark.parametrize("text", ["a, b", "it's", "x=(y)", "東京 ${HOME}"])
@@ -303,15 +302,6 @@ def test_loading_works_inside_another_hydra_application():
     with initialize(version_base="1.3"):
         assert de.load_config(None, ["seed=2"]).seed == 2
         assert compose(overrides=["+theirs=1"]) == {"theirs": 1}
-
-
-def test_migrations_run_in_order_and_say_so(monkeypatch, caplog):
-    monkeypatch.setattr(
-        migrate, "MIGRATIONS", [lambda tree, n=n: tree["steps"].append(n) or f"wrote {n}" for n in (1, 2, 3)]
-    )
-    migrate.migrate(tree := {"schema_version": 2, "steps": []})
-    assert tree == {"schema_version": 4, "steps": [2, 3]}
-    assert "from schema_version 3 to 4: wrote 3" in caplog.text
 
 
 def test_overrides_may_come_from_a_generator():

@@ -75,4 +75,4 @@ def test_a_slip_in_a_familys_file_is_named(line, words, configure, tmp_path, mon
     family_file.read_family.cache_clear()
     request.addfinalizer(family_file.read_family.cache_clear)
     with pytest.raises(de.InputError, match=words):
-        tiny.setup_of(configure()).graph()
+        tiny.resolved(configure()).graph(256)

@@ -3,26 +3,27 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
+from doppler_engine import load_config
 from doppler_engine.backends.capacity import Tier
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.gpu.dispatch import StepShape
-from doppler_engine.config.load import load_config
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import KvCache
 from doppler_engine.graph.passes import assign_buffers, fuse
 from doppler_engine.models.rope import read_rope
 from tests.kernels.cases import embedded, projection
+from tests.support import tiny
 from tests.support.plans import KERNEL_SETS, capacity, dispatches_of, tensor
-from tests.support.tiny import setup_of, uniform
+from tests.support.tiny import resolved, uniform
 
 
 def shaped(shape):
-    return setup_of(load_config(None, ["backend=numpy", f"model.source=random:{shape}"]))
+    return resolved(load_config(None, ["backend=numpy", f"model.source=random:{shape}"]))
 
 
 def test_a_layer_fuses_into_four_products_and_attention(configure):
     layer = ["rotated", "attn_out", "post_attn", "ffn_act", "layer_out"]
-    assert [op.out.name for op in fuse(setup_of(configure()).graph(), ("tokens", "outputs"))] == [
+    assert [op.out.name for op in fuse(resolved(configure()).graph(256), ("tokens", "outputs"))] == [
         "embedded",
         *(f"{n}.{name}" for n in (0, 1) for name in layer),
         "outputs",
@@ -38,7 +39,7 @@ def test_a_value_with_two_readers_is_not_fused_away():
 
 
 def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
-    graph = shaped("135m").graph()
+    graph = shaped("135m").graph(256)
     fused = fuse(graph, ())
     buffers, holds = assign_buffers(fused, graph.logits), {}
     for op in fused:
@@ -55,7 +56,9 @@ def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
 def test_bundled_kernels_fit_their_stated_limits_at_real_shapes(shape, per_token, name, threads, shared_bytes):
     setup = shaped(shape)
     for token_class in ("prompt", "generated"):
-        dispatches = dispatches_of(setup.graph(), setup.capacity, KERNEL_SETS[name], token_class)
+        dispatches = dispatches_of(
+            setup.graph(setup.config.kv_cache.max_seq_len), tiny.capacity(setup), KERNEL_SETS[name], token_class
+        )
         shaders = {dispatch.shader for dispatch in dispatches}
         assert max(shader.threads for shader in shaders) <= threads
         assert max(shader.workgroup_bytes for shader in shaders) <= shared_bytes

@@ -9,9 +9,10 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine import limits
-from doppler_engine.config.load import revalidate
+from doppler_engine.config.load import revalidated
 from doppler_engine.config.sweep import load_sweep
 from doppler_engine.engine.records import PROMPT_RECORD
+from doppler_engine.tasks.registry import TASKS
 from doppler_engine.text import json_form
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.forms import InvalidOutputError, RegexForm
@@ -87,7 +88,7 @@ def test_files_that_include_one_another_are_refused():
 def test_a_config_too_large_to_be_read_back_does_not_run():
     config = de.load_config()
     with pytest.raises(de.InputError, match="100,000 values"):
-        revalidate(replace(config, task=replace(config.task, prompts=("a",) * 100_000)))
+        revalidated(replace(config, task=replace(config.task, prompts=("a",) * 100_000)))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_a_config_too_large_to_be_read_back_does_not_run():
 )
 def test_a_sweep_is_refused(overrides, words):
     with pytest.raises(de.ConfigError, match=words):
-        load_sweep(None, overrides, ())
+        load_sweep(TASKS, None, overrides, ())
 
 
 def test_a_section_that_must_go_has_no_other_fault():
@@ -176,7 +177,7 @@ def repeated(step):
 )
 def test_a_template_cannot_fill_memory(template):
     with pytest.raises(de.InputError, match=r"it makes .*more than"):
-        ChatTemplate(template, {}).render([], None)
+        ChatTemplate(template, {}).render([], None, {})
 
 
 @pytest.mark.parametrize(
@@ -189,7 +190,7 @@ def test_a_template_cannot_fill_memory(template):
 def test_a_template_cannot_run_for_ever(template, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TEMPLATE_SECONDS", 0.01)
     with pytest.raises(de.InputError, match="it runs for more than"):
-        ChatTemplate(template, {}).render([], None)
+        ChatTemplate(template, {}).render([], None, {})
 
 
 @pytest.mark.parametrize(
@@ -205,7 +206,7 @@ def test_a_template_cannot_run_for_ever(template, monkeypatch):
 )
 def test_a_template_has_no_chance_files_or_internals(template, words):
     with pytest.raises(de.InputError, match=words):
-        ChatTemplate(template, {}).render([], None)
+        ChatTemplate(template, {}).render([], None, {})
 
 
 def test_a_regular_expression_cannot_run_for_ever_or_fill_memory(monkeypatch):

@@ -96,7 +96,7 @@ def test_the_text_does_not_depend_on_how_it_was_cut():
 
 
 def render(template, messages=(), date="2024-02-29"):
-    return ChatTemplate(template, {}).render(messages, date)
+    return ChatTemplate(template, {}).render(messages, date, {})
 
 
 def test_a_template_sees_the_date_of_the_config():
@@ -145,7 +145,7 @@ def test_a_special_token_of_half_a_character_is_refused(tmp_path):
     tiny.write_small_files(tmp_path, tiny.SETTINGS)
     tiny.write_json(tmp_path / "tokenizer_config.json", {"eos_token": "\ud800"})
     with pytest.raises(de.InputError, match="eos_token is not valid Unicode"):
-        tiny.setup_of(tiny.config(tmp_path))
+        tiny.resolved(tiny.config(tmp_path))
 
 
 def test_a_role_in_another_case_is_refused():
@@ -166,6 +166,6 @@ def test_instructions_that_a_template_would_drop_are_refused():
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     source = "{% for m in messages if m.role in ROLES %}{{ m.content }}{% endfor %}"
     for roles in ("['developer', 'user']", "[m.role]"):
-        assert ChatTemplate(source.replace("ROLES", roles), {}).render(messages, None) == "Be brief.Hi"
+        assert ChatTemplate(source.replace("ROLES", roles), {}).render(messages, None, {}) == "Be brief.Hi"
     with pytest.raises(de.InputError, match="give it the role 'system'"):
-        ChatTemplate(source.replace("ROLES", "['system', 'user']"), {}).render(messages, None)
+        ChatTemplate(source.replace("ROLES", "['system', 'user']"), {}).render(messages, None, {})

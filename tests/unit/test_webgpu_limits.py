@@ -33,7 +33,7 @@ def test_each_workgroup_variable_takes_whole_units_of_16_bytes(monkeypatch):
 
 def test_training_looks_up_no_drawn_token(configure):
     """It has no buffer with one for each example, and a read out of bounds may end the thread."""
-    graph = tiny.setup_of(configure()).graph()
+    graph = tiny.resolved(configure()).graph(256)
     training = differentiate(graph, place_parameters(graph, ["q_proj"], 2, 1.0))
     gpu = SimpleNamespace(kernels=KERNEL_SETS["portable"], max_binding_bytes=2**27)
     context = TrainingContext(gpu, training, SimpleNamespace(tokens=8, outputs=8))

@@ -38,8 +38,6 @@ from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.passes import assign_buffers
-from doppler_engine.tasks.energy.cpu import CpuRelaxation
-from doppler_engine.tasks.energy.relaxation import Relaxation, RelaxationSpec
 
 
 class CpuBackend(Backend):
@@ -52,6 +50,7 @@ class CpuBackend(Backend):
             self.kernels = LlvmKernelSet(self.workers, kernels)
         else:
             self.kernels = NumpyKernelSet(self.workers, kernels)
+        self.device = DeviceInfo(_processor_name(), self.kernels.libraries)
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         check_plan_fits(graph, capacity, self.kernels)
@@ -65,15 +64,9 @@ class CpuBackend(Backend):
         assert isinstance(self.kernels, NumpyKernelSet)
         check_trainer_fits(graph, capacity, self.kernels)
         with memory_errors("the weights and the optimiser"):
-            trainer = CpuTrainer(graph, capacity, self.kernels, self.device_info())
+            trainer = CpuTrainer(graph, capacity, self.kernels, self.device)
         trainer.kernel_digests = source_digests("numpy", "training")
         return trainer
-
-    def relaxation(self, spec: RelaxationSpec) -> Relaxation:
-        return CpuRelaxation(spec, self.workers, self.device_info(), source_digests())
-
-    def device_info(self) -> DeviceInfo:
-        return DeviceInfo(_processor_name(), self.kernels.libraries)
 
     def close(self) -> None:
         self.kernels.loaded.clear()
@@ -87,12 +80,12 @@ class CpuPlan(Plan):
         self._backend = backend
         self._graph = graph
         self._capacity = capacity
-        self._buffers = assign_buffers(graph.ops, graph.logits)
         self._program = Program(graph, capacity, backend.kernels)
+        self._buffers = {scoring: assign_buffers(own.ops, own.logits) for scoring, own in self._program.graphs.items()}
         self._readout = CpuReadout(capacity, backend.workers)
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
-        self.device, self.kernel_digests = backend.device_info(), source_digests(backend.kernels.folder)
+        self.device, self.kernel_digests = backend.device, source_digests(backend.kernels.folder)
         self.memory: Memory = self._program.memory()
 
     def __str__(self) -> str:
@@ -103,10 +96,11 @@ class CpuPlan(Plan):
     @memory_errors("a step; lower scheduler.prefill_chunk or scheduler.max_batch")
     def submit(self, step: Step) -> None:
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._readout.last_drawn[step.sequences], step.token_ids)
-        frame = Frame(step, token_ids, self._capacity, self._buffers, self._graph.readback_width)
+        frame = Frame(step, token_ids, self._capacity, self._buffers[step.scoring], self._graph.readback_width)
         timings = []
-        with self._backend.workers.single_threaded_blas(), np.errstate(all="ignore"):
-            for op, compute in self._program.steps:
+        workers = self._backend.workers
+        with workers.blas_lock, workers.single_threaded_blas(), np.errstate(all="ignore"):
+            for op, compute in self._program.steps[step.scoring]:
                 if op.out.axis == "outputs" and not len(step.outputs):
                     frame[op.out] = np.empty((0, op.out.width), np.float32)
                     continue
@@ -114,8 +108,8 @@ class CpuPlan(Plan):
                 frame[op.out] = compute(frame)
                 if self._capacity.traced:
                     timings.append(Timing(op.out.name, type(op).__name__, started, time.perf_counter_ns()))
-            self._logits = frame[self._graph.logits]
-            if self._capacity.scoring:
+            self._logits = frame[self._program.graphs[step.scoring].logits]
+            if step.scoring:
                 self._logits = self._logits[step.outputs]
             started = time.perf_counter_ns()
             self._draws.append(self._readout.draw(step, self._logits))
@@ -127,8 +121,9 @@ class CpuPlan(Plan):
         return self._draws.pop(0)
 
     def hold(self, adaptations: Sequence[Adaptation]) -> None:
-        products, kernels, held = self._graph.each(ops.MatMul), self._backend.kernels, self._program.adaptations
-        with memory_errors("the adapters"), self._backend.workers.single_threaded_blas():
+        products = list(dict.fromkeys(op for graph in self._program.graphs.values() for op in graph.each(ops.MatMul)))
+        kernels, held = self._backend.kernels, self._program.adaptations
+        with memory_errors("the adapters"), kernels.workers.blas_lock, kernels.workers.single_threaded_blas():
             self._program.adaptations = {
                 each.digest: held.get(each.digest) or HeldAdaptation(each, products, kernels) for each in adaptations
             }

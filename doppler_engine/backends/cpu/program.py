@@ -1,7 +1,7 @@
 """A graph as a list of functions, with the caches, recurrent states and adapters that they use."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -19,6 +19,7 @@ from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.parts import Value, stacked_bias
+from doppler_engine.graph.passes import for_scoring
 
 
 class HeldAdaptation:
@@ -57,16 +58,18 @@ class Program:
     def __init__(self, graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
         self._kernels = kernels
         self._workers = kernels.workers
-        self._readback = graph.readback
+        self.graphs = {scoring: for_scoring(graph) if scoring else graph for scoring in capacity.parts()}
+        self._readback = {value: place for each in self.graphs.values() for value, place in each.readback.items()}
         self._stores = {
-            cache: [Store(cache, tier, capacity) for tier in capacity.tiers(cache.window)] for cache in graph.caches
+            each: [Store(each, tier, capacity) for tier in capacity.tiers(each.window)] for each in graph.caches
         }
         self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self._share_read: dict[Tensors, float] = {}
         self.adaptations: dict[bytes, HeldAdaptation] = {}
         self._workers.each(weight_stacks(graph.ops), kernels.matrix)
-        with self._workers.single_threaded_blas():
-            self.steps = [(op, self._compile(op)) for op in graph.ops]
+        with self._workers.blas_lock, self._workers.single_threaded_blas():
+            compiled = cache(self._compile)
+            self.steps = {scoring: [(op, compiled(op)) for op in each.ops] for scoring, each in self.graphs.items()}
 
     def stores(self) -> list[Store]:
         return [store for tiers in self._stores.values() for store in tiers]

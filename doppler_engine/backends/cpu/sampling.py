@@ -136,7 +136,7 @@ class CpuReadout:
 
         def draw_row(row: int) -> None:
             logits, source = rows[row], step.outputs[row]
-            if self._capacity.scoring:
+            if step.scoring:
                 token = int(step.targets[row])
             else:
                 sequence = int(step.sequences[source])

@@ -1,9 +1,10 @@
 """Our own threads over a single-threaded BLAS, whose own threads would change the bits."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
@@ -15,8 +16,7 @@ from threadpoolctl import ThreadpoolController
 from doppler_engine.arrays import Floats
 
 T = TypeVar("T")
-# BLAS's thread count belongs to the process, so steps of different engines take turns.
-_BLAS_IN_USE = threading.Lock()
+_BLAS_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
 
 @cache
@@ -34,15 +34,23 @@ class ThreadPool:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._helpers = threads - 1
-        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._blas = ThreadpoolController().select(user_api="blas")
+        self._start_helpers()
+
+    def _start_helpers(self) -> None:
+        self._process, self._calls = os.getpid(), SimpleQueue[Callable[[], None] | None]()
         for _ in range(self._helpers):
             threading.Thread(target=_serve, args=(self._calls,), name="doppler-worker", daemon=True).start()
 
-    @contextmanager
-    def single_threaded_blas(self) -> Iterator[None]:
-        with _BLAS_IN_USE, self._blas.limit(limits=1):
-            yield
+    @property
+    def blas_lock(self) -> threading.Lock:
+        """BLAS's thread count belongs to the process, so steps of different engines take turns."""
+        return _BLAS_LOCKS.get(pid := os.getpid()) or _BLAS_LOCKS.setdefault(pid, threading.Lock())
+
+    def single_threaded_blas(self) -> AbstractContextManager[object]:
+        """Hold `blas_lock` around it. A lock taken inside a context manager could stay held after Ctrl-C."""
+        limit: AbstractContextManager[object] = self._blas.limit(limits=1)
+        return limit
 
     def each(self, items: Sequence[T], work: Callable[[T], object]) -> None:
         """Call `work` on every item. Threads, this one among them, take the next item as they come free."""
@@ -67,7 +75,7 @@ class ThreadPool:
             reports.put(finished)
 
         for _ in range(min(self._helpers, len(items) - 1)):
-            self._calls.put(take_items)
+            self.start(take_items)
         take_items()
         # Counting items, not threads, means that a helper which has not woken yet is not waited for.
         unfinished = len(items)
@@ -78,6 +86,8 @@ class ThreadPool:
 
     def start(self, call: Callable[[], None]) -> None:
         """On a helper, without waiting for it."""
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._start_helpers()
         self._calls.put(call)
 
     def by_rows(self, compute: Callable[..., Floats], size: int, width: int, *inputs: Floats) -> Floats:

@@ -3,20 +3,20 @@
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, Seating, TokenClass
-from doppler_engine.backends.gpu.dispatch import Dispatch, StepShape, padded
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded
 from doppler_engine.backends.gpu.lowering.context import StepContext, readback_buffer, tier_buffer
 from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.merger import DeviceLogits, GpuMerger
 from doppler_engine.backends.gpu.programs import Gpu, Programs
-from doppler_engine.backends.gpu.readout import SamplingReadout, ScoringReadout
+from doppler_engine.backends.gpu.readout import GpuReadout, SamplingReadout, ScoringReadout
 from doppler_engine.backends.gpu.training.trainer import GpuTrainer
-from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
+from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter, refuse_forked
 from doppler_engine.backends.gpu.wgpu.device import TIMESTAMPS, gpu_errors, read_pages, write_pages
 from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue
 from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages, Trainer
@@ -27,15 +27,16 @@ from doppler_engine.errors import refuse
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
-from doppler_engine.tasks.energy.gpu import GpuRelaxation
-from doppler_engine.tasks.energy.relaxation import Relaxation, RelaxationSpec
+from doppler_engine.graph.passes import for_scoring
 
 _REMEMBERED_SHAPES = 256
 
 
 class GpuBackend(Backend):
     def __init__(self, adapter: GpuAdapter, settings: WgpuBackendConfig, kernels: WgslKernelsConfig) -> None:
+        refuse_forked()
         self.gpu = Gpu(adapter, settings, kernels)
+        self.device = self.gpu.info
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return GpuPlan(self.gpu, graph, capacity, run_ahead)
@@ -52,11 +53,20 @@ class GpuBackend(Backend):
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
         return GpuTrainer(self.gpu, graph, capacity)
 
-    def relaxation(self, spec: RelaxationSpec) -> Relaxation:
-        return GpuRelaxation(self.gpu, spec)
-
     def close(self) -> None:
         self.gpu.close()
+
+
+class _Pass(NamedTuple):
+    """One kind of step: prompt tokens, generated tokens, or scored tokens."""
+
+    context: StepContext
+    readout: GpuReadout
+    readback: BufferSpec
+
+
+def _kind(token_class: TokenClass, scoring: bool) -> str:
+    return "scored" if scoring else token_class
 
 
 class GpuPlan(Plan):
@@ -65,20 +75,17 @@ class GpuPlan(Plan):
     def __init__(self, gpu: Gpu, graph: Graph, capacity: Capacity, run_ahead: int) -> None:
         self._gpu = gpu
         self._device = gpu.device
-        self._vocabulary = graph.logits.width
-        self._readout = (
-            ScoringReadout(self._vocabulary, capacity)
-            if capacity.scoring
-            else SamplingReadout(self._vocabulary, capacity, gpu.kernels.sampling_slice)
-        )
+        self._vocabulary = vocabulary = graph.logits.width
         self._is_traced = capacity.traced
         if capacity.traced and TIMESTAMPS not in self._device.adapter.features:
             raise refuse("diagnostics.trace", f"{self._device.adapter.name} has no timestamp queries")
-        self._contexts = {
-            token_class: StepContext(graph, token_class, capacity, gpu.kernels, gpu.max_binding_bytes)
-            for token_class in capacity.token_classes
-        }
-        self._logits = graph.logits
+        self._passes: dict[str, _Pass] = {}
+        for scoring, part in capacity.parts().items():
+            own, length = for_scoring(graph) if scoring else graph, gpu.kernels.sampling_slice
+            readout = ScoringReadout(vocabulary, part) if scoring else SamplingReadout(vocabulary, part, length)
+            for token_class in part.token_classes:
+                context = StepContext(own, token_class, part, gpu.kernels, gpu.max_binding_bytes)
+                self._passes[_kind(token_class, scoring)] = _Pass(context, readout, readback_buffer(own, part))
         self._paged = [
             (
                 capacity.pools.index(tier.window),
@@ -88,29 +95,30 @@ class GpuPlan(Plan):
             for cache in graph.caches
             for tier in capacity.tiers(cache.window)
         ]
-        self._readback, self._readback_width = readback_buffer(graph, capacity), graph.readback_width
+        self._readback_width = graph.readback_width
         self.max_in_flight = run_ahead
         self.device = gpu.info
         self._ring: list[Any] = []
-        self._submissions: dict[tuple[TokenClass, StepShape, bool, bool], list[Any]] = {}
+        self._submissions: dict[tuple[str, StepShape, bool, bool], list[Any]] = {}
         self._in_flight: deque[Step] = deque()
         self._queue = StepQueue(self._device, ())
-        self._last: tuple[TokenClass, int] = ("prompt", 0)
-        self._adapted: Programs[TokenClass] | None = None
+        self._last = next(iter(self._passes.values())).context, 0
+        self._adapted: Programs[str] | None = None
         self._adaptation_numbers: dict[bytes, int] = {}
         self._base = Programs(gpu, self._lowered(()))
         self.kernel_digests, self.memory = self._base.kernel_digests, self._base.memory
         try:
             with gpu_errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
+                size = max(each.readout.reports.size + each.readback.size for each in self._passes.values())
                 for _ in range(run_ahead):
-                    self._ring.append(self._device.create_readable(self._readout.reports.size + self._readback.size))
+                    self._ring.append(self._device.create_readable(size))
                 self._queue = self._open_queue()
         except BaseException:
             self.close()
             raise
 
-    def _lowered(self, adaptations: Sequence[Adaptation]) -> dict[TokenClass, list[Dispatch]]:
-        return {name: lower(context, self._readout, adaptations) for name, context in self._contexts.items()}
+    def _lowered(self, adaptations: Sequence[Adaptation]) -> dict[str, list[Dispatch]]:
+        return {kind: lower(each.context, each.readout, adaptations) for kind, each in self._passes.items()}
 
     def _open_queue(self) -> StepQueue:
         if not self._is_traced:
@@ -122,8 +130,8 @@ class GpuPlan(Plan):
 
     def __str__(self) -> str:
         lines = []
-        for token_class, program in (self._adapted or self._base).dispatches.items():
-            lines.append(f"{token_class} tokens:")
+        for kind, program in (self._adapted or self._base).dispatches.items():
+            lines.append(f"{kind} tokens:")
             lines += [f"  {dispatch.label}: {dispatch.shader.variant}" for dispatch in program]
         return "\n".join(lines)
 
@@ -139,26 +147,27 @@ class GpuPlan(Plan):
             earlier.close()
 
     def submit(self, step: Step) -> None:
-        layout, base = self._contexts[step.token_class].layout, self._base
+        context, readout, readback = self._passes[kind := _kind(step.token_class, step.scoring)]
+        layout, base = context.layout, self._base
         with gpu_errors("running a step"):
             words, counts = layout.encode(step, self._adaptation_numbers)
-            uploads = chain(self._readout.uploads(step), [(layout.buffer, 0, words)])
+            uploads = chain(readout.uploads(step), [(layout.buffer, 0, words)])
             writes = [(base.buffers[spec], offset, data.tobytes()) for spec, offset, data in uploads]
-            shape = StepShape._make((*counts, *self._readout.needs(step)))
-            copies = [(base.buffers[self._readout.reports], self._readout.reports.size)]
+            shape = StepShape._make((*counts, *readout.needs(step)))
+            copies = [(base.buffers[readout.reports], readout.reports.size)]
             if self._readback_width:
-                copies.append((base.buffers[self._readback], 4 * shape.tokens * self._readback_width))
-            self._queue.submit(writes, self._submissions_for(step, shape), copies)
+                copies.append((base.buffers[readback], 4 * shape.tokens * self._readback_width))
+            self._queue.submit(writes, self._submissions_for(kind, step, shape), copies)
         self._in_flight.append(step)
-        self._last = step.token_class, len(step.outputs)
+        self._last = context, len(step.outputs)
 
-    def _submissions_for(self, step: Step, shape: StepShape) -> list[Any]:
+    def _submissions_for(self, kind: str, step: Step, shape: StepShape) -> list[Any]:
         is_idle = not self._in_flight
-        if (key := (step.token_class, shape, is_idle, bool(step.adaptations))) not in self._submissions:
+        if (key := (kind, shape, is_idle, bool(step.adaptations))) not in self._submissions:
             if len(self._submissions) == _REMEMBERED_SHAPES:
                 self._submissions.clear()
             programs = self._adapted if self._adapted and step.adaptations else self._base
-            batches = programs.submissions(step.token_class, shape, is_idle)
+            batches = programs.submissions(kind, shape, is_idle)
             self._submissions[key] = [self._queue.prepare(batch) for batch in batches]
         return self._submissions[key]
 
@@ -169,22 +178,24 @@ class GpuPlan(Plan):
     def collect(self) -> Draws:
         with gpu_errors("reading a step's result"):
             data, step = self._queue.collect(), self._in_flight.popleft()
-        readback = np.frombuffer(data, np.float32, offset=self._readout.reports.size)
+        readout = self._passes[_kind(step.token_class, step.scoring)].readout
+        readback = np.frombuffer(data, np.float32, offset=readout.reports.size)
         self.observations = Observations(
             readback.reshape(len(step.positions), self._readback_width), self._queue.timings()
         )
-        return self._readout.read(data, len(step.outputs))
+        return readout.read(data, len(step.outputs))
 
     def read_logits(self) -> Floats:
         self._flush()
-        token_class, outputs = self._last
-        data = self._base.read(self._contexts[token_class].buffer(self._logits))
+        context, outputs = self._last
+        data = self._base.read(context.buffer(context.graph.logits))
         stride = padded(self._vocabulary)
         return np.frombuffer(data, np.float32, outputs * stride).reshape(outputs, stride)[:, : self._vocabulary]
 
     def logits_in_place(self) -> DeviceLogits:
         self._flush()
-        return DeviceLogits(self._base.buffers[self._contexts[self._last[0]].buffer(self._logits)], self._vocabulary)
+        context = self._last[0]
+        return DeviceLogits(self._base.buffers[context.buffer(context.graph.logits)], self._vocabulary)
 
     def _buffers_of(self, pool: int) -> list[tuple[Any, int]]:
         return [(self._base.buffers[spec], page_bytes) for own, spec, page_bytes in self._paged if own == pool]
@@ -206,5 +217,6 @@ class GpuPlan(Plan):
         self._queue = StepQueue(self._device, ())
         self._device.destroy(self._ring)
         self._ring.clear()
-        self.hold(())
-        self._base.close()
+        for programs in filter(None, (self._adapted, self._base)):
+            programs.close()
+        self._submissions.clear()

@@ -1,22 +1,20 @@
-"""Agreement-based ensembling: each token's weights follow from what the members find likeliest."""
+"""One sample of an ensemble: a sequence for each member, and the weights by which their logits are merged."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
-from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.sampler import Merge, Sampler, Strategy, Term, merge_of
 from doppler_engine.backends.step import Draws
 from doppler_engine.config.sections import SamplingConfig
-from doppler_engine.engine.machine import Machine
-from doppler_engine.engine.sample import Sample
+from doppler_engine.engine.core import EngineCore
+from doppler_engine.engine.outputs import RequestOutput
+from doppler_engine.engine.request import Prompt, Request
 from doppler_engine.engine.sequence import Sequence
 from doppler_engine.errors import InputError
-from doppler_engine.graph.adaptation import Adaptation
-from doppler_engine.tasks.network.config import EnsembleConfig
 
 # A member that does not list the agreed token keeps this much of a say.
 _LEAST_WEIGHT = 1e-4
@@ -45,44 +43,50 @@ def agree(lists: Items[Mapping[int, float]], min_agreement: float) -> Agreed:
 LIKELIEST = Sampler(SamplingConfig(1, 0.0, None, None, None, 1.0, 0.0, 0.0, {}, (), (), 0), (), (0, 0))
 
 
-@dataclass(eq=False)
-class EnsembleMember:
-    machine: Machine
-    prompt: list[int]
-    adaptation: Adaptation | None
-    sequence: Sequence = field(init=False)
-    latest: tuple[int, Draws, int] = field(init=False)  # its seat, and its row of its last step's draws
+class EnsembleMember(RequestOutput[None]):
+    """One member's sequence. It is fed the tokens that the ensemble draws, and keeps its latest row of draws."""
 
-    @property
-    def pages(self) -> int:
-        """The most that it can come to hold."""
-        return ceil_div(self.sequence.positions, self.machine.scheduler.capacity.page_size)
+    def __init__(self, core: EngineCore, prompt: Prompt, name: str, draws: int, drawn: list[int]) -> None:
+        sequence = Sequence(prompt.token_ids, LIKELIEST, draws, [], prompt.adaptation, drawn, is_fed=True)
+        super().__init__(Request(prompt, 0, LIKELIEST.settings), sequence)
+        self.core, self._name = core, name
 
-    def term(self, weight: float) -> Term:
-        seat, draws, row = self.latest
-        return Term(seat, int(draws.token_ids[row]), float(draws.logprobs[row]), weight)
+    def __str__(self) -> str:
+        return self._name
+
+    def accept(self, draws: Draws, row: int) -> None:
+        self._draws, self._row = draws, row
+
+    def term(self, first_seat: int, weight: float) -> Term:
+        token, logprob = self._draws.token_ids[self._row], self._draws.logprobs[self._row]
+        return Term(first_seat + self.sequence.slot, int(token), float(logprob), weight)
 
     def likeliest(self, count: int) -> dict[int, float]:
-        _, draws, row = self.latest
-        tokens, logprobs = draws.top_token_ids[row, :count].tolist(), draws.top_logprobs[row, :count].tolist()
-        return dict(zip(tokens, map(math.exp, logprobs), strict=True))
+        tokens, logprobs = self._draws.top_token_ids[self._row, :count], self._draws.top_logprobs[self._row, :count]
+        return dict(zip(tokens.tolist(), map(math.exp, logprobs.tolist()), strict=True))
+
+
+class MergeRule(NamedTuple):
+    merge: str
+    weights: tuple[float, ...] | None
+    temperature: float
+    agreement: tuple[int, float] | None  # how many tokens each member lists, and the least share that must agree
 
 
 class EnsembleSample:
-    """The sample's own sequence is never scheduled. It has the merged logits' sampler, or the tokens to score."""
+    """The output's own sequence is never scheduled. It has the merged logits' sampler, or the tokens to score."""
 
-    def __init__(self, sample: Sample[Any], settings: EnsembleConfig, voters: list[EnsembleMember]) -> None:
-        self.sample = sample
-        self.voters = voters
+    def __init__(self, output: RequestOutput[Any], rule: MergeRule, prompts: list[tuple[EngineCore, Prompt]]) -> None:
+        self.output, self._rule = output, rule
         self.drawn: list[int] = []
         self.agreements: list[Agreed] = []
-        self._settings = settings
-        own = sample.sequence
-        room = min(voter.machine.scheduler.capacity.positions - len(voter.prompt) for voter in voters)
-        own.max_draws = min(own.max_draws, room)
-        for voter in voters:
-            draws = len(own.targets) or own.max_draws
-            voter.sequence = Sequence(voter.prompt, LIKELIEST, draws, [], voter.adaptation, self.drawn)
+        own = output.sequence
+        own.max_draws = min(own.max_draws, *(core.capacity.positions - len(each.token_ids) for core, each in prompts))
+        draws = len(own.targets) or own.max_draws
+        self.members = [
+            EnsembleMember(core, prompt, f"{output}, in member {number} of its ensemble", draws, self.drawn)
+            for number, (core, prompt) in enumerate(prompts)
+        ]
         if not fit_together([self]):
             raise InputError(
                 "its members' prompts and answers cannot be in the cache together; "
@@ -92,26 +96,30 @@ class EnsembleSample:
     @property
     def position(self) -> int:
         """Of the token whose logits are merged next. As in plain generation, the noise depends on it."""
-        return self.voters[0].sequence.known - 1
+        return self.members[0].sequence.known - 1
 
-    def merge(self) -> Merge:
-        settings = self._settings
-        weights: Items[float] = settings.weights or [1.0] * len(self.voters)
-        if agreement := settings.agreement:
-            lists = [voter.likeliest(agreement.top_k) for voter in self.voters]
-            self.agreements.append(agree(lists, agreement.min_agreement))
+    def merge(self, cores: list[EngineCore]) -> Merge:
+        """Each of `cores` has a seat in the merger for each of its slots."""
+        rule = self._rule
+        weights: Items[float] = rule.weights or [1.0] * len(self.members)
+        if rule.agreement:
+            top_k, min_agreement = rule.agreement
+            self.agreements.append(agree([member.likeliest(top_k) for member in self.members], min_agreement))
             weights = self.agreements[-1]["weights"]
         # After the softmax, a weighted sum of logits is the weighted geometric mean of the distributions.
-        strategy: Strategy = settings.merge if settings.merge in ("max", "mixture") else "weighted"
-        terms = [voter.term(weight) for voter, weight in zip(self.voters, weights, strict=True)]
-        return merge_of(strategy, settings.temperature, terms)
+        strategy: Strategy = "max" if rule.merge == "max" else "mixture" if rule.merge == "mixture" else "weighted"
+        terms = [
+            member.term(cores.index(member.core) * member.core.capacity.sequences, weight)
+            for member, weight in zip(self.members, weights, strict=True)
+        ]
+        return merge_of(strategy, rule.temperature, terms)
 
 
-def fit_together(groups: Items[EnsembleSample]) -> bool:
-    """To their very ends. No member is then ever kept waiting or parked, which would stall all of its group."""
-    voters = [voter for group in groups for voter in group.voters]
-    for machine in {voter.machine for voter in voters}:
-        capacity, pages = machine.scheduler.capacity, [voter.pages for voter in voters if voter.machine is machine]
-        if len(pages) > capacity.sequences or sum(pages) > capacity.pages:
+def fit_together(samples: Items[EnsembleSample]) -> bool:
+    """To their very ends. No member is then ever kept waiting or swapped out, which would stall its ensemble."""
+    members = [member for sample in samples for member in sample.members]
+    for core in {member.core for member in members}:
+        pages = [ceil_div(each.sequence.positions, core.capacity.page_size) for each in members if each.core is core]
+        if len(pages) > core.capacity.sequences or sum(pages) > core.capacity.pages:
             return False
     return True

@@ -1,6 +1,6 @@
 """Adds the config's diagnostics to a graph, and reads what each step brings back."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -9,7 +9,9 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Observations, Timing
-from doppler_engine.config.sections import DiagnosticsConfig
+from doppler_engine.config.root import InferenceConfig
+from doppler_engine.config.sections import ProbeConfig
+from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.probes.probes import Catch, Reading, find_taps, record_of
 from doppler_engine.engine.sequence import ScheduledStep, Sequence
 from doppler_engine.graph.graph import Graph, Stage
@@ -18,6 +20,7 @@ from doppler_engine.graph.parts import Value
 from doppler_engine.graph.passes import with_observers
 
 _GUARDED = ("embed_out", "post_attn", "layer_out", "logits_final")
+_HIDDEN = ProbeConfig("hidden", "final_norm", None, None, None, "tensors")
 
 
 class FinitenessGuard:
@@ -65,12 +68,12 @@ class ExpertLoad:
     def reset(self) -> None:
         self._counts[:] = 0
 
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         counts = np.split(self._counts, np.cumsum(self._experts))
-        return load_figures([(layer, each.tolist()) for layer, each in zip(self._layers, counts, strict=False)])
+        return expert_metrics([(layer, each.tolist()) for layer, each in zip(self._layers, counts, strict=False)])
 
 
-def load_figures(counts: list[tuple[Any, list[int]]]) -> dict[str, Any]:
+def expert_metrics(counts: list[tuple[Any, list[int]]]) -> dict[str, Any]:
     """For metrics.json, from each layer's number and counts."""
     layers = [{"layer": layer, "counts": each, "load_balance_loss": _loss(each)} for layer, each in counts]
     if not layers:
@@ -84,28 +87,6 @@ def _loss(counts: list[int]) -> float:
     return experts * sum((count / choices - 1 / experts) ** 2 for count in counts) if choices else 0.0
 
 
-class LogitRows:
-    """It holds a row only until that is taken."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.record = record_of(graph, Stage("logits_final", None), None)
-        self._rows: dict[Sequence, deque[Floats]] = defaultdict(deque)
-
-    def add(self, graph: Graph, scheduled: ScheduledStep, readback: Floats) -> None:
-        rows = readback[scheduled.step.outputs, graph.readback[self.record.out]]
-        for sequence, row in zip(scheduled.drawing, rows, strict=True):
-            self._rows[sequence].append(row)
-
-    def take(self, sequence: Sequence) -> Floats:
-        row = self._rows[sequence].popleft()
-        if not self._rows[sequence]:
-            del self._rows[sequence]
-        return row
-
-    def clear(self) -> None:
-        self._rows.clear()
-
-
 class TracedStep(NamedTuple):
     number: int
     token_class: TokenClass
@@ -114,13 +95,16 @@ class TracedStep(NamedTuple):
 
 
 class Observer:
-    def __init__(self, settings: DiagnosticsConfig, graph: Graph, positions: int, keeps_logits: bool) -> None:
-        self._taps = find_taps(settings.probes, graph, positions)
+    def __init__(self, config: InferenceConfig[Any], graph: Graph, options: CoreOptions) -> None:
+        settings = config.diagnostics
+        self._taps = find_taps(settings.probes + (_HIDDEN,) * options.keeps_hidden, graph, config.kv_cache.max_seq_len)
         self._guard = FinitenessGuard(graph) if settings.finiteness_guard else None
         checks = self._guard.checks.values() if self._guard else ()
-        self.logits = LogitRows(graph) if keeps_logits else None
-        graph = with_observers(graph, [self.logits.record] if self.logits else [])
-        self.graph = with_observers(graph, [*checks, *(record for tap in self._taps for record in tap.records)])
+        logits = [record_of(graph, Stage("logits_final", None), None)] if options.keeps_logits else []
+        self.graph = with_observers(
+            graph, [*logits, *checks, *(record for tap in self._taps for record in tap.records)]
+        )
+        self.logits = self.graph.readback[logits[0].out] if logits else None  # their columns of the readback
         self.expert_load = ExpertLoad(self.graph)
         self.trace: deque[TracedStep] = deque(maxlen=settings.trace.max_steps if settings.trace else 0)
         self.on_readings: Callable[[dict[str, Any], Iterable[Reading]], None] = lambda names, readings: None
@@ -130,8 +114,6 @@ class Observer:
     def reset(self) -> None:
         self.expert_load.reset()
         self.trace.clear()
-        if self.logits:
-            self.logits.clear()
         self._steps = 0
 
     def see(
@@ -144,8 +126,6 @@ class Observer:
         self._steps += 1
         if not readback.size:
             return {}
-        if self.logits:
-            self.logits.add(self.graph, scheduled, readback)
         if tokens is None:
             ended = [member.slot for member in scheduled.members if member not in members]
             tokens = np.flatnonzero(~np.isin(step.sequences, ended)) if ended else np.arange(len(readback))
@@ -153,8 +133,9 @@ class Observer:
         findings = {}
         for member in members if self._taps or self._guard else ():
             rows = tokens[step.sequences[tokens] == member.slot]
-            own = self.graph, readback[rows], step.positions[rows], np.flatnonzero(np.isin(rows, step.outputs))
-            if self._taps:
+            with_logits = np.flatnonzero(np.isin(rows, step.outputs) | step.scoring)
+            own = self.graph, readback[rows], step.positions[rows], with_logits
+            if self._taps and member.is_probed:
                 self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(*own)
             if self._guard and (finding := self._guard.finding(*own, len(member.prompt))):
                 findings[member] = finding
@@ -166,3 +147,6 @@ class Observer:
 
     def forget(self, sequence: Sequence) -> None:
         self._catches.pop(sequence, None)
+
+    def forget_all(self) -> None:
+        self._catches.clear()

@@ -104,10 +104,13 @@ class ModelDrafter(Drafter):
         return Sampler(settings, (), target.key)
 
     def prefill(self, step: Step) -> None:
-        self._submit(step)
+        # Scored tokens enter the prefix cache too, so this model's cache needs them. Their logits it does not.
+        self._submit(
+            replace(step, scoring=False, outputs=step.outputs[:0], targets=step.targets[:0]) if step.scoring else step
+        )
         self._plan.collect()
 
-    def _share(self, sequence: Sequence, depth: int, token: int, outputs: int) -> Chunk:
+    def _chunk(self, sequence: Sequence, depth: int, token: int, outputs: int) -> Chunk:
         final = self._scheduler.capacity.own_state(sequence.slot, depth)
         if depth:
             return Chunk(sequence, [self._known[sequence] - 1 + depth], [token], outputs, final - 1, final, {})
@@ -122,8 +125,8 @@ class ModelDrafter(Drafter):
             if len(in_flight) == self._plan.max_in_flight:
                 self._collect(in_flight.popleft())
             in_flight.append([sequence for sequence, count in wanted.items() if depth < count])
-            shares = [self._share(sequence, depth, LAST_DRAWN, 1) for sequence in in_flight[-1]]
-            self._submit(self._scheduler.build("generated", shares).step)
+            chunks = [self._chunk(sequence, depth, LAST_DRAWN, 1) for sequence in in_flight[-1]]
+            self._submit(self._scheduler.build("generated", chunks).step)
         while in_flight:
             self._collect(in_flight.popleft())
         return self._drafts
@@ -139,10 +142,10 @@ class ModelDrafter(Drafter):
 
     def accepted(self, counts: dict[Sequence, int]) -> None:
         """A chain's last token was never fed to this model, which needs it now if it was right."""
-        shares = [
-            self._share(sequence, count, self._drafts[sequence].chain[-1], 0)
+        chunks = [
+            self._chunk(sequence, count, self._drafts[sequence].chain[-1], 0)
             for sequence, count in counts.items()
             if count and count == len(self._drafts[sequence].chain)
         ]
-        if shares:
-            self.prefill(self._scheduler.build("generated", shares).step)
+        if chunks:
+            self.prefill(self._scheduler.build("generated", chunks).step)

@@ -7,11 +7,13 @@ from itertools import count, takewhile
 import numpy as np
 
 from doppler_engine.arrays import Words
+from doppler_engine.backends.interface import Plan
 from doppler_engine.backends.step import NOWHERE, Drafting
 from doppler_engine.engine.scheduler import Scheduler
 from doppler_engine.engine.sequence import Chunk, ScheduledStep, Sequence, flat
-from doppler_engine.engine.speculation.drafters import Draft, Drafter
+from doppler_engine.engine.speculation.drafters import Draft, Drafter, ModelDrafter, NgramDrafter
 from doppler_engine.engine.stats import StepStats
+from doppler_engine.loading.model import ResolvedModel
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class Verifier:
             return None
         drafts = self._drafter.propose({sequence: stop - sequence.known for sequence, stop in ready})
         self._trees = {sequence: self._tree(sequence, draft) for sequence, draft in drafts.items()}
-        shares = [self._share(sequence, tree) for sequence, tree in self._trees.items()]
-        scheduled = self._scheduler.build("generated", shares)
+        chunks = [self._chunk(sequence, tree) for sequence, tree in self._trees.items()]
+        scheduled = self._scheduler.build("generated", chunks)
         nodes = [node for tree in self._trees.values() for node in tree]
         spare_slots = np.full(len(scheduled.step.positions), NOWHERE)
         siblings = scheduled.step.outputs[[node.is_sibling for node in nodes]]
@@ -73,7 +75,7 @@ class Verifier:
                 tree += [_Node(token, depth, mask, True) for mask in masks[depth - 1 :]]
         return tree
 
-    def _share(self, sequence: Sequence, tree: list[_Node]) -> Chunk:
+    def _chunk(self, sequence: Sequence, tree: list[_Node]) -> Chunk:
         """An accepted sibling is not in its place in the cache, so it comes again, ahead of the tree."""
         again = range(sequence.scheduled, sequence.known - 1)
         first_state = self._scheduler.capacity.own_state(sequence.slot, 0)
@@ -82,7 +84,7 @@ class Verifier:
         copies = {depth: first_state + depth for depth in range(len(tree) - 1)}
         return Chunk(sequence, positions, token_ids, len(tree), sequence.state, first_state + len(tree) - 1, copies)
 
-    def settle(self, accept: Callable[[int], None], meter: StepStats) -> list[int]:
+    def settle(self, accept: Callable[[int], None], stats: StepStats) -> list[int]:
         """Hand `accept` the outputs along each right line, until its sequence ends. Returns them."""
         rows, root = [], 0
         right: dict[Sequence, int] = {}
@@ -91,11 +93,11 @@ class Verifier:
             index: int | None = 0
             while index is not None and not sequence.has_ended:
                 rows.append(root + index)
-                meter.accepted_tokens += index > 0
+                stats.accepted_tokens += index > 0
                 right[sequence] = tree[index].depth - tree[index].is_sibling
                 accept(root + index)
                 index = None if sequence.has_ended else _child(sequence, tree, tree[index])
-            meter.drafted_tokens += max(node.depth for node in tree)
+            stats.drafted_tokens += max(node.depth for node in tree)
             root += len(tree)
         right = {sequence: depth for sequence, depth in right.items() if not sequence.has_ended}
         self._drafter.accepted(right)
@@ -113,3 +115,14 @@ def _child(sequence: Sequence, tree: list[_Node], parent: _Node) -> int | None:
             is_foreseen = node.mask is None or sequence.mask is None or np.array_equal(node.mask, sequence.mask)
             return index if is_foreseen else None
     return None
+
+
+def verifier_for(model: ResolvedModel, scheduler: Scheduler, plans: list[Plan]) -> Verifier | None:
+    settings = model.config.speculative
+    if not settings or settings.name == "none":
+        return None
+    if settings.name == "ngram":
+        return Verifier(scheduler, NgramDrafter(settings), model.spec.vocabulary)
+    assert model.draft
+    drafter = ModelDrafter(plans[1], scheduler, settings.temperature, model.draft.spec.vocabulary)
+    return Verifier(scheduler, drafter, model.spec.vocabulary)

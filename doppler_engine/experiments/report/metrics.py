@@ -1,13 +1,14 @@
 """Which fields are metrics, in what order and units they are shown, and their spread over seeds."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from doppler_engine.config.schema import load_schema
 from doppler_engine.experiments.report.values import TableRow, is_number, number_text, order
 
+Described = Mapping[str, Mapping[str, str]]  # the schema of each metric
+SEED = "seed"
 _LEADING = (
     "accuracy",
     "accuracy_per_byte",
@@ -26,6 +27,7 @@ _NOT_METRICS = ("job", "format_version")
 @dataclass(frozen=True)
 class Metric:
     name: str
+    description: str = ""
 
     @property
     def cost_rank(self) -> int:
@@ -39,10 +41,6 @@ class Metric:
     @property
     def label(self) -> str:
         return f"{self.name} (MiB)" if self.name.endswith("_bytes") else self.name
-
-    @property
-    def description(self) -> str:
-        return str(load_schema("metrics.json")["properties"].get(self.name, {}).get("description", ""))
 
     def value(self, row: TableRow) -> float | None:
         if not is_number(value := row.get(self.name)):
@@ -63,15 +61,13 @@ def has_errors(metrics: Iterable[Metric], rows: Sequence[TableRow]) -> bool:
     return any(metric.stderr(row) is not None for metric in metrics for row in rows)
 
 
-def metrics_of(rows: Iterable[TableRow], keys: Sequence[str] = ()) -> list[Metric]:
+def metrics_of(rows: Iterable[TableRow], keys: Sequence[str], described: Described) -> list[Metric]:
     """Those that have a number in some row, quality first."""
     numeric = dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))
     names = [*(name for name in _LEADING if name in numeric), *(name for name in numeric if name not in _LEADING)]
-    metrics = [Metric(name) for name in names if name not in (*_NOT_METRICS, *keys) and not name.endswith("_stderr")]
+    shown = (name for name in names if name not in (*_NOT_METRICS, *keys) and not name.endswith("_stderr"))
+    metrics = [Metric(name, described.get(name, {}).get("description", "")) for name in shown]
     return sorted(metrics, key=lambda metric: metric.cost_rank)
-
-
-SEED = "seed"
 
 
 @dataclass(frozen=True)

@@ -6,37 +6,36 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from doppler_engine.artifacts.sources import checkpoint_key
-from doppler_engine.config.root import Config, InferenceConfig, TrainRoot
+from doppler_engine.config.root import Config
 from doppler_engine.config.sections import ShardConfig
 from doppler_engine.errors import DopplerError, InputError
+from doppler_engine.experiments.receipt import IS_MISSING, earlier_release
 from doppler_engine.experiments.store import StoredRun
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.merge import merge, with_shard
-from doppler_engine.experiments.sweep.record import ERROR, Job, SweepRecord, error_in, set_aside, write_error
-from doppler_engine.experiments.sweep.resume import staleness
-from doppler_engine.experiments.sweep.worker import Mailbox, process_workbench
-from doppler_engine.experiments.workbench import IS_MISSING
+from doppler_engine.experiments.sweep.record import (
+    ERROR,
+    Job,
+    SweepRecord,
+    SweepWatcher,
+    error_in,
+    set_aside,
+    write_error,
+)
+from doppler_engine.experiments.sweep.worker import Mailbox, staleness
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
-
-
-class SweepWatcher:
-    """Sees a sweep as it goes, from another thread too. A unit is a job or a shard. This one shows nothing."""
-
-    def started(self, sweep: SweepRecord, units: int) -> None: ...
-
-    def skipped(self, units: int) -> None: ...
-
-    def ended(self, unit: str, error: str | None) -> None: ...
 
 
 class JobRunner:
     def __init__(self, sweep: SweepRecord, watcher: SweepWatcher) -> None:
         self._sweep = sweep
         self._watcher = watcher
+        self._earlier_release: str | None = None
         launcher = sweep.settings.launcher
         local_workers = launcher.workers if launcher.name == "joblib" or launcher.name == "submitit_local" else 1
         self.mailbox = Mailbox(
@@ -49,6 +48,10 @@ class JobRunner:
 
     def run(self, jobs: list[Job]) -> None:
         pending = [job for job in jobs if not self._is_finished(job)]
+        if pending and self._earlier_release:
+            log.warning(
+                "the jobs that %s finished are kept, so this sweep mixes two arithmetics", self._earlier_release
+            )
         # Jobs that share weights run side by side, so that a process loads them once.
         keys = {job.number: (_weights_key(job.config), job.config.backend, job.config.kernels) for job in pending}
         order = {key: place for place, key in enumerate(dict.fromkeys(keys.values()))}
@@ -68,13 +71,13 @@ class JobRunner:
         """A file that was edited between two jobs must not leave their figures side by side unremarked."""
         for job in self._sweep.jobs:
             folder = self._sweep.folder(job)
-            if not error_in(folder) and (reasons := staleness(process_workbench(), folder, job.config)):
+            if not error_in(folder) and (reasons := staleness(folder, job.sha256)):
                 log.warning("job %d is out of date, and --resume does it again: %s", job.number, "; ".join(reasons))
                 _disqualify(folder, reasons)
 
     def _is_finished(self, job: Job) -> bool:
         folder = self._sweep.folder(job)
-        reasons = staleness(process_workbench(), folder, job.config)
+        reasons = staleness(folder, job.sha256)
         if reasons and (missing := [reason for reason in reasons if reason.endswith(IS_MISSING)]):
             raise InputError(f"job {job.number} is finished, but {missing[0]}; put it back to resume")
         if reasons:
@@ -83,10 +86,11 @@ class JobRunner:
             return False
         (folder / ERROR).unlink(missing_ok=True)
         if reasons is not None:
+            self._earlier_release = self._earlier_release or earlier_release(StoredRun(folder).receipt)
             self._watcher.skipped(self._sweep.settings.sweep.shards)
         return reasons is not None
 
-    def _units(self, job: Job) -> dict[str, Config]:
+    def _units(self, job: Job) -> dict[str, Config[Any]]:
         if (count := self._sweep.settings.sweep.shards) == 1:
             return {str(job.number): job.config}
         return {f"{job.number}-{index}": with_shard(job.config, ShardConfig(index, count)) for index in range(count)}
@@ -149,5 +153,5 @@ def _disqualify(folder: Path, reasons: list[str]) -> None:
     write_error(folder, f"it is out of date: {'; '.join(reasons)}")
 
 
-def _weights_key(config: Config) -> tuple[object, ...]:
-    return checkpoint_key(config.model, config.seed) if isinstance(config, InferenceConfig | TrainRoot) else ()
+def _weights_key(config: Config[Any]) -> tuple[object, ...]:
+    return checkpoint_key(config.model, config.seed) if config.model else ()

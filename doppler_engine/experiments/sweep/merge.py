@@ -3,32 +3,33 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.save import config_sha256, config_yaml
+from doppler_engine.config.load import config_sha256, config_yaml
+from doppler_engine.config.root import Config
 from doppler_engine.config.sections import OutputConfig, ShardConfig
-from doppler_engine.engine.probes.observer import load_figures
+from doppler_engine.engine.probes.observer import expert_metrics
 from doppler_engine.engine.stats import acceptance
 from doppler_engine.errors import RunError
-from doppler_engine.experiments import compare
-from doppler_engine.experiments.receipt import completed
+from doppler_engine.experiments.compare import surroundings_changes
+from doppler_engine.experiments.receipt import file_changes
 from doppler_engine.experiments.store import (
     CONFIG,
     METRICS,
-    METRICS_VERSION,
     PROBE_RECORDS,
     PROBE_TENSORS,
     RECEIPT,
     RESULTS,
     StoredRun,
+    completed,
     probe_tensor_file,
     probe_tensor_files,
     read_results,
 )
 from doppler_engine.loading.gating import compression_of
-from doppler_engine.storage import write_json, write_text, writing
-from doppler_engine.tasks.metrics import quality_metrics
+from doppler_engine.storage import version_of, write_json, write_text, writing
+from doppler_engine.tasks.task import task_class
 
 _TOTALS = (
     "samples",
@@ -50,21 +51,18 @@ _SPEEDS = (
 )
 
 
-def with_shard(config: Config, shard: ShardConfig | None) -> Config:
+def with_shard(config: Config[Any], shard: ShardConfig | None) -> Config[Any]:
     task: Any = config.task
     return replace(config, task=replace(task, shard=shard))
 
 
-def merge(requested: Config, shards: list[StoredRun], draft: Path, target: Path) -> None:
+def merge(requested: Config[Any], shards: list[StoredRun], draft: Path, target: Path) -> None:
     """The folder is built as `draft` and then renamed, so it appears whole or not at all."""
     first = shards[0]
     for shard in shards[1:]:
-        changes = compare.file_changes(first.receipt, shard.receipt) + compare.surroundings_changes(
-            first.receipt, shard.receipt
-        )
-        assert isinstance(shard.config, InferenceConfig)
-        assert isinstance(first.config, InferenceConfig)
-        if compression_of(shard.config) != compression_of(first.config):
+        changes = file_changes(first.receipt["files"], shard.receipt["files"])
+        changes += surroundings_changes(first.receipt, shard.receipt)
+        if len({compression_of(cache) for cache in (shard.config.kv_cache, first.config.kv_cache) if cache}) > 1:
             changes.append("their measured kv_cache.tiering.gating.alu_bw_ratio decided differently")
         # Nodes of one cluster often differ in their operating system's build, which changes no result.
         if changes := [change for change in changes if not change.startswith("device.platform")]:
@@ -77,7 +75,7 @@ def merge(requested: Config, shards: list[StoredRun], draft: Path, target: Path)
         draft.mkdir()
         _join_files([shard.path for shard in shards], draft)
         write_text(draft / CONFIG, config_yaml(config))
-        write_json(draft / METRICS, _metrics([shard.metrics for shard in shards], draft / RESULTS))
+        write_json(draft / METRICS, _metrics([shard.metrics for shard in shards], config, draft / RESULTS))
         digests = {"config_sha256": config_sha256(config), "requested_sha256": config_sha256(requested)}
         write_json(draft / RECEIPT, completed(first.receipt | digests, draft))
         draft.rename(target)
@@ -94,18 +92,20 @@ def _join_files(shards: list[Path], draft: Path) -> None:
         shutil.copyfile(path, probe_tensor_file(draft, number))
 
 
-def _metrics(parts: list[dict[str, Any]], results: Path) -> dict[str, Any]:
+def _metrics(parts: list[dict[str, Any]], config: Config[Any], results: Path) -> dict[str, Any]:
     """Speeds are the shards' mean."""
-    measured = {name: [part[name] for part in parts if part[name] is not None] for name in _PEAKS + _SPEEDS}
+    task, shared = task_class(config), parts[0].keys()
+    measured = {name: [part[name] for part in parts if part[name] is not None] for name in shared}
+    totals = {name: sum(measured[name]) for name in _TOTALS if name in shared}
     return {
-        "format_version": METRICS_VERSION,
-        **quality_metrics(read_results(results)),
-        **(totals := {name: sum(part[name] for part in parts) for name in _TOTALS}),
+        "format_version": version_of("metrics"),
+        **task.quality(read_results(results, task.row_class(config.task))),
+        **totals,
         **acceptance(totals),
-        **{name: sum(measured[name]) / len(measured[name]) if measured[name] else None for name in _SPEEDS},
-        **{name: max(measured[name], default=None) for name in _PEAKS},
-        **load_figures(_expert_counts(parts)),
-        "weights_reused": all(part["weights_reused"] for part in parts),
+        **{name: fmean(measured[name]) if measured[name] else None for name in _SPEEDS if name in shared},
+        **{name: max(measured[name], default=None) for name in _PEAKS if name in shared},
+        **expert_metrics(_expert_counts(parts)),
+        **{name: all(measured[name]) for name in ("weights_reused",) if name in shared},
     }
 
 

@@ -4,30 +4,41 @@ import csv
 import io
 import json
 import shutil
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from doppler_engine.config.load import stored_config
+from doppler_engine.config.load import config_sha256, stored_config
+from doppler_engine.config.migrate import migrate
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import SweepConfig
 from doppler_engine.config.sweep_space import Point, SweepSpace
-from doppler_engine.config.tree import from_tree, to_tree
+from doppler_engine.config.tree import Tree, from_tree, to_tree
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.store import StoredRun
-from doppler_engine.storage import read_stored, write_json, write_text, writing
+from doppler_engine.experiments.store import SUPERSEDED, StoredRun
+from doppler_engine.storage import read_stored, version_of, write_json, write_text, writing
+from doppler_engine.tasks.registry import TASKS
 
 SWEEP = "sweep.json"
-SWEEP_VERSION = 1
 ERROR = "error.txt"
+SummaryRow = dict[str, Any]
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 @dataclass(frozen=True)
 class Job:
     number: int
     values: Point
-    config: Config
+    stored: Tree  # its config, in the version of the release that froze it
+    config: Config[Any]
+
+    def sha256(self, version: int) -> str:
+        """Of its config, as the release with that `schema_version` requested it."""
+        migrate(tree := deepcopy(self.stored), version)
+        return config_sha256(tree)
 
 
 @dataclass(frozen=True)
@@ -44,18 +55,31 @@ class SweepRecord:
     def save(self) -> None:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        jobs = [{"values": job.values, "config": to_tree(job.config)} for job in self.jobs]
+        jobs = [{"values": job.values, "config": job.stored} for job in self.jobs]
         fields = {"settings": to_tree(self.settings), "date": self.date, "space": self.space.stored(), "jobs": jobs}
-        write_json(self.path / SWEEP, {"format_version": SWEEP_VERSION, **fields})
+        write_json(self.path / SWEEP, {"format_version": version_of("sweep"), **fields})
 
     @classmethod
     def open(cls, path: Path) -> Self:
         if not is_sweep(path):
             raise InputError(f"{path} has no {SWEEP}: it is not a sweep folder, or its sweep never started")
-        stored = read_stored(path / SWEEP, "sweep.json", SWEEP_VERSION)
-        jobs = [Job(number, job["values"], stored_config(job["config"])) for number, job in enumerate(stored["jobs"])]
+        stored = read_stored(path / SWEEP, "sweep")
+        jobs = [
+            Job(number, job["values"], job["config"], stored_config(TASKS, job["config"]))
+            for number, job in enumerate(stored["jobs"])
+        ]
         settings = from_tree(SweepConfig, stored["settings"])
         return cls(path.absolute(), settings, SweepSpace.from_stored(stored["space"]), stored["date"], jobs)
+
+
+class SweepWatcher:
+    """Sees a sweep as it goes, from another thread too. A unit is a job or a shard. This one shows nothing."""
+
+    def started(self, sweep: SweepRecord, units: int) -> None: ...
+
+    def skipped(self, units: int) -> None: ...
+
+    def ended(self, unit: str, error: str | None) -> None: ...
 
 
 def is_sweep(path: Path) -> bool:
@@ -76,16 +100,11 @@ def set_aside(sweep: Path, folder: Path) -> None:
     """Clear the way for a job to be done again. Results that it had are kept under `superseded`."""
     with writing(folder):
         if any(path.stat().st_size for path in folder.glob("results*.jsonl")):
-            names = (sweep / "superseded" / f"{folder.name}-{attempt}" for attempt in count(1))
-            (sweep / "superseded").mkdir(exist_ok=True)
+            names = (sweep / SUPERSEDED / f"{folder.name}-{attempt}" for attempt in count(1))
+            (sweep / SUPERSEDED).mkdir(exist_ok=True)
             folder.rename(next(name for name in names if not name.exists()))
         elif folder.exists():
             shutil.rmtree(folder)
-
-
-SummaryRow = dict[str, Any]
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 def summary_row(sweep: SweepRecord, job: Job) -> SummaryRow:

@@ -13,6 +13,7 @@ from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.freeze import Freezer
 from doppler_engine.experiments.sweep.jobs import JobRunner
 from doppler_engine.experiments.sweep.record import Job, SweepRecord, summary_row
+from doppler_engine.tasks.registry import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +56,14 @@ class Search:
         """None for values that are each valid but do not go together. The search goes on without them."""
         number, jobs = self._trials, self._sweep.jobs
         try:
-            config = self._sweep.space.config(point)
+            config = self._sweep.space.config(TASKS, point)
         except ConfigError as error:
             log.warning("skipping the trial %s: %s %s", json.dumps(point), *error.faults[0])
             return None
         self._trials += 1
         # Once a trial has turned out otherwise than before, Optuna proposes others after it.
         if number == len(jobs) or jobs[number].values != point:
-            jobs[number:] = [Job(number, point, self._freezer.frozen(config))]
+            jobs[number:] = [self._freezer.job(number, point, config)]
         return jobs[number]
 
     def _objective(self, job: Job) -> float | None:

@@ -1,20 +1,35 @@
 """`doppler sweep`: starting one, and running or resuming it."""
 
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from datetime import date
 
 from filelock import FileLock, Timeout
 
-from doppler_engine.config.sweep import SweepPlan
+from doppler_engine.config.load import Source
+from doppler_engine.config.sweep import SweepPlan, load_sweep
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.store import output_path
+from doppler_engine.experiments.store import StoredRun, output_path
 from doppler_engine.experiments.sweep.freeze import Freezer
 from doppler_engine.experiments.sweep.hydra_plugins import require_plugins
-from doppler_engine.experiments.sweep.jobs import JobRunner, SweepWatcher
-from doppler_engine.experiments.sweep.record import Job, SummaryRow, SweepRecord, summary_row, write_summary
+from doppler_engine.experiments.sweep.jobs import JobRunner
+from doppler_engine.experiments.sweep.record import (
+    SummaryRow,
+    SweepRecord,
+    SweepWatcher,
+    summary_row,
+    write_summary,
+)
 from doppler_engine.experiments.sweep.search import Search
-from doppler_engine.experiments.sweep.worker import process_workbench
+from doppler_engine.experiments.sweep.worker import process_models
 from doppler_engine.storage import writing
+from doppler_engine.tasks.registry import TASKS, check_input
+
+
+def checked_sweep(source: Source, overrides: Iterable[str], prompts: Sequence[str]) -> SweepPlan:
+    plan = load_sweep(TASKS, source, overrides, prompts)
+    check_input((config for _, config in plan.jobs), StoredRun)
+    return plan
 
 
 def create_sweep(plan: SweepPlan) -> SweepRecord:
@@ -22,7 +37,7 @@ def create_sweep(plan: SweepPlan) -> SweepRecord:
     require_plugins(plan.settings)
     path, today = output_path(plan.jobs[0][1], "sweeps"), date.today().isoformat()
     freezer, listed = Freezer(today), plan.jobs if plan.settings.sweeper.name == "grid" else []
-    jobs = [Job(number, values, freezer.frozen(config)) for number, (values, config) in enumerate(listed)]
+    jobs = [freezer.job(number, values, config) for number, (values, config) in enumerate(listed)]
     sweep = SweepRecord(path, plan.settings, plan.space, today, jobs)
     sweep.save()
     return sweep
@@ -37,8 +52,8 @@ def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[SummaryRow]:
             held.enter_context(FileLock(sweep.path / ".lock").acquire(blocking=False))
         except Timeout as error:
             raise InputError(f"another process is running the sweep in {sweep.path}") from error
-        held.callback(process_workbench.cache_clear)
-        held.callback(process_workbench().close)
+        held.callback(process_models.cache_clear)
+        held.callback(process_models().close)
         runner = JobRunner(sweep, watcher)
         watcher.started(
             sweep, (len(sweep.jobs) if sweeper.name == "grid" else sweeper.trials) * sweep.settings.sweep.shards

@@ -7,7 +7,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -18,25 +18,28 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
-from doppler_engine.config.load import stored_config
+from doppler_engine.config.load import config_sha256, stored_config
 from doppler_engine.config.root import Config
 from doppler_engine.config.tree import to_tree
-from doppler_engine.errors import DopplerError
+from doppler_engine.errors import DopplerError, InputError
+from doppler_engine.experiments.receipt import Receipt, changes_on_disk
+from doppler_engine.experiments.resume import is_same_work, keep_whole_lines, unfinished_receipt
 from doppler_engine.experiments.run import Watcher, record
-from doppler_engine.experiments.sweep.record import ERROR, error_in, write_error
-from doppler_engine.experiments.sweep.resume import salvage, staleness
-from doppler_engine.experiments.workbench import Workbench
+from doppler_engine.experiments.store import StoredRun
+from doppler_engine.experiments.sweep.record import ERROR, error_in, set_aside, write_error
 from doppler_engine.loading.devices import LocalRank
+from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import writing
+from doppler_engine.tasks.registry import TASKS
 
 _SEAT_RETRY_SECONDS = 0.1
 _OWNER_POLL_SECONDS = 0.5
 
 
 @cache
-def process_workbench() -> Workbench:
+def process_models() -> ModelCache:
     """It outlives a job, so that a process loads shared weights once."""
-    return Workbench()
+    return ModelCache()
 
 
 @cache
@@ -73,7 +76,7 @@ class Mailbox:
             self.folder.mkdir(exist_ok=True)
             (self.folder / "stop").unlink(missing_ok=True)
 
-    def post(self, unit: str, config: Config) -> None:
+    def post(self, unit: str, config: Config[Any]) -> None:
         with writing(self.folder):
             for mark in ("started", "ended"):
                 (self.folder / f"{unit}.{mark}").unlink(missing_ok=True)
@@ -101,30 +104,33 @@ class Mailbox:
         if self.owner not in (None, os.getpid()):
             _end_with(self.owner)
         # A cluster's worker outlives a killed sweep. If it is still at this unit, it is waited for.
-        with FileLock(self.folder / f"{unit}.lock"), self._seat() as bench:
+        with FileLock(self.folder / f"{unit}.lock"), self._seat() as models:
             if self.is_stopped:
                 return
             (self.folder / f"{unit}.started").touch()
             try:
-                self._run(bench, unit)
+                self._run(models, unit)
             except Exception as error:
                 self.fail(unit, str(error) if isinstance(error, DopplerError) else f"{type(error).__name__}: {error}")
             (self.folder / f"{unit}.ended").touch()
 
-    def _run(self, bench: Workbench, unit: str) -> None:
-        config, folder = stored_config(json.loads((self.folder / f"{unit}.json").read_text())), self.run_folder(unit)
-        if staleness(bench, folder, config) != []:
-            record(bench, config, folder, Watcher(), partial(salvage, self.sweep, folder, config))
+    def _run(self, models: ModelCache, unit: str) -> None:
+        config, folder = (
+            stored_config(TASKS, json.loads((self.folder / f"{unit}.json").read_text())),
+            self.run_folder(unit),
+        )
+        if staleness(folder, lambda version: config_sha256(config)) != []:
+            record(models, config, folder, Watcher(), partial(_salvage, self.sweep, folder, config))
         (folder / ERROR).unlink(missing_ok=True)
 
     @contextmanager
-    def _seat(self) -> Iterator[Workbench]:
+    def _seat(self) -> Iterator[ModelCache]:
         """Each local worker takes a numbered seat, which decides its GPU. It keeps the one it had, if it can."""
-        bench, seats = process_workbench(), self.local_workers
-        first = bench.residence.worker.number % seats
+        models, seats = process_models(), self.local_workers
+        first = models.rank.number % seats
         if seats == 1:  # no rival here; on a cluster, a lock would make all nodes queue
-            bench.residence.worker = LocalRank(0, 1)
-            yield bench
+            models.rank = LocalRank(0, 1)
+            yield models
             return
         for number in cycle([*range(first, seats), *range(first)]):
             try:
@@ -133,6 +139,34 @@ class Mailbox:
                 time.sleep(_SEAT_RETRY_SECONDS / seats)
                 continue
             with held:
-                bench.residence.worker = LocalRank(number, seats)
-                yield bench
+                models.rank = LocalRank(number, seats)
+                yield models
                 return
+
+
+def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None:
+    """Why a finished run no longer stands for its job: empty if it does, and None if there is no finished run.
+
+    `requested` gives the digest of the job's config in a `schema_version`.
+    """
+    try:
+        run = StoredRun(folder)
+    except InputError:
+        return None
+    try:
+        reasons = [f"{folder / name} was edited" for name in run.edited_files()]
+    except InputError as error:
+        return [str(error)]
+    if run.receipt["requested_sha256"] != requested(run.receipt["formats"].get("config", 1)):
+        reasons.append(f"{folder} holds a run of another config")
+    return reasons + changes_on_disk(run.receipt, process_models())
+
+
+def _salvage(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> int:
+    """How many results stay of an unfinished attempt at the very same work. Anything else is set aside."""
+    earlier = unfinished_receipt(folder)
+    # What probes saved is not in step with the results, so such a job starts over.
+    kept = keep_whole_lines(folder) if earlier and is_same_work(earlier, receipt) and not config.probes else 0
+    if not kept:
+        set_aside(sweep, folder)
+    return kept

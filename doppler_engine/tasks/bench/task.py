@@ -1,4 +1,4 @@
-"""task=bench: the same path as generation, text included, on seeded random prompts."""
+"""Timed rounds of generation."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,37 +9,40 @@ from typing import Any
 
 import numpy as np
 
-from doppler_engine.config.sections import BenchConfig
-from doppler_engine.engine.prompts import Prompt
-from doppler_engine.engine.results import Result, Row
-from doppler_engine.engine.sample import Completion
-from doppler_engine.engine.stats import StepStats
-from doppler_engine.loading.resolve import Setup
-from doppler_engine.tasks.inference import InferenceTask
+from doppler_engine.config.root import Config
+from doppler_engine.engine.request import Prompt, Request
+from doppler_engine.engine.results import Result
+from doppler_engine.engine.stats import StepStats, acceptance
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.tasks.bench.config import BenchConfig
+from doppler_engine.tasks.metrics import SPEEDS, measured, work_metrics
+from doppler_engine.tasks.task import FinishedRun, InferenceTask, RunContext
+
+_SHOWN = (
+    *SPEEDS,
+    ("decode_gb_per_second", "decode reads {:,.1f} GB/s", 1),
+    ("peak_device_bytes", "GPU buffers {:,.0f} MiB", 2**-20),
+    ("peak_host_bytes", "peak host memory {:,.0f} MiB", 2**-20),
+)
 
 
-def random_prompts(setup: Setup, round_number: int, count: int, tokens: int) -> list[Prompt]:
-    words = np.random.PCG64([setup.config.seed, round_number]).random_raw((count, tokens))
+def random_requests(model: ResolvedModel, round_number: int, count: int, tokens: int) -> list[Request]:
+    seed, adaptation = model.config.seed, model.adapters.choose(None)
+    words = np.random.PCG64([seed, round_number]).random_raw((count, tokens))
     return [
-        Prompt(
-            round_number * count + index,
-            setup.tokenizer.decode(token_ids),
-            token_ids,
-            stream=0,
-            expected=None,
-            metadata=None,
-            adaptation=setup.adapters.choose(None),
-        )
-        for index, token_ids in enumerate((words % np.uint64(setup.spec.vocabulary)).tolist())
+        Request(Prompt(number, ids, adaptation, model.tokenizer.decode(ids)), 0, model.sampling, seed)
+        for number, ids in enumerate((words % np.uint64(model.spec.vocabulary)).tolist(), round_number * count)
     ]
 
 
-class Bench(InferenceTask):
-    def __init__(self, setup: Setup, settings: BenchConfig) -> None:
-        super().__init__(setup)
-        self._settings = settings
-        self._meters: list[StepStats] = []
-        self.sample_count = settings.sequences * settings.repeats
+class BenchTask(InferenceTask[BenchConfig]):
+    row = Result
+    reuses_cache = False
+
+    def __init__(self, config: Config[BenchConfig], context: RunContext) -> None:
+        super().__init__(config, context)
+        self._rounds: list[StepStats] = []
+        self.sample_count = config.task.sequences * config.task.repeats
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Result]:
         # A timing needs the whole batch, whichever results are wanted.
@@ -47,34 +50,27 @@ class Bench(InferenceTask):
 
     def _timed_rounds(self) -> Iterator[Result]:
         # Every round has prompts of its own, so the prefix cache saves none of the work.
-        warmup_rounds = count(self._settings.repeats)
-        warm_at = time.perf_counter() + self._settings.warmup_seconds
+        task = self.config.task
+        warmup_rounds, warm_at = count(task.repeats), time.perf_counter() + task.warmup_seconds
         while time.perf_counter() < warm_at:
             self._round(next(warmup_rounds))
-        self.model.observer.expert_load.reset()
-        for repeat in range(self._settings.repeats):
-            self.model.batcher.meter = StepStats()
-            self._meters.append(self.model.batcher.meter)
+        self.core.observer.expert_load.reset()
+        for repeat in range(task.repeats):
+            self.core.stats = StepStats()
+            self._rounds.append(self.core.stats)
             yield from self._round(repeat)
 
     def _round(self, number: int) -> list[Result]:
-        setup, sequences = self.setup, self._settings.sequences
-        prompts = random_prompts(setup, number, sequences, self._settings.prompt_tokens)
-        return [
-            event
-            for event in self.model.batcher.run(Completion(setup, prompt, 0) for prompt in prompts)
-            if isinstance(event, Result)
-        ]
+        task = self.config.task
+        return list(self.core.results(random_requests(self.model, number, task.sequences, task.prompt_tokens)))
 
-    def quality(self, results: Iterable[Row]) -> dict[str, Any]:
-        return {}
+    def metrics(self, rows: Iterable[Result]) -> dict[str, Any]:
+        counts, speeds = [stats.counts() for stats in self._rounds], [self.core.speeds(each) for each in self._rounds]
+        totals = {name: sum(repeat[name] for repeat in counts) for name in counts[0]}
+        timed = {name: [value for repeat in speeds if (value := repeat[name]) is not None] for name in speeds[0]}
+        medians = {name: median(values) if values else None for name, values in timed.items()}
+        return work_metrics([self.core]) | totals | acceptance(totals) | medians | {"repeats": speeds}
 
-    def work_done(self) -> dict[str, Any]:
-        counts = [meter.counts() for meter in self._meters]
-        speeds = [self.model.speeds(meter) for meter in self._meters]
-        measured = {name: [value for repeat in speeds if (value := repeat[name]) is not None] for name in speeds[0]}
-        return {
-            **{name: sum(repeat[name] for repeat in counts) for name in counts[0]},
-            **{name: median(values) if values else None for name, values in measured.items()},
-            "repeats": speeds,
-        }
+    @classmethod
+    def summary(cls, run: FinishedRun) -> tuple[list[str], list[str]]:
+        return measured(run.metrics, _SHOWN), []

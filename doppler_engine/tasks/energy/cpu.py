@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 from doppler_engine.arrays import Floats
-from doppler_engine.backends.cpu.threads import ThreadPool
-from doppler_engine.backends.interface import DeviceInfo
+from doppler_engine.artifacts.digests import file_sha256
+from doppler_engine.backends.cpu.backend import CpuBackend
 from doppler_engine.tasks.energy.config import AdamConfig
 from doppler_engine.tasks.energy.relaxation import (
     GROUP_CELLS,
@@ -146,11 +147,11 @@ _BAND_CELLS = 128 * GROUP_CELLS
 class CpuRelaxation(Relaxation):
     device_bytes = None
 
-    def __init__(self, spec: RelaxationSpec, workers: ThreadPool, device: DeviceInfo, digests: dict[str, str]) -> None:
-        self._spec, self._workers = spec, workers
+    def __init__(self, backend: CpuBackend, spec: RelaxationSpec) -> None:
+        self._spec, self._workers = spec, backend.workers
         self._energy = L2Energy(spec.energy) if isinstance(spec.energy, L2) else QuintelEnergy(spec.energy)
         self._bands = [slice(first, first + _BAND_CELLS) for first in range(0, spec.energy.cells, _BAND_CELLS)]
-        self.device, self.kernel_digests = device, digests
+        self.kernel_digests = {"energy/cpu.py": file_sha256(Path(__file__))}
 
     def start(self, state: State) -> None:
         optimizer = self._spec.optimizer

@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from doppler_engine.arrays import Floats, Words, ceil_div, round_up
+from doppler_engine.backends.gpu.backend import GpuBackend
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, working_buffer
-from doppler_engine.backends.gpu.programs import Gpu, Programs
+from doppler_engine.backends.gpu.programs import Programs
 from doppler_engine.backends.gpu.shaders import specialise
 from doppler_engine.backends.gpu.wgpu.device import gpu_errors
 from doppler_engine.tasks.energy.relaxation import (
@@ -87,11 +88,12 @@ _Program = Literal["step", "row sums"]
 
 
 class GpuRelaxation(Relaxation):
-    def __init__(self, gpu: Gpu, spec: RelaxationSpec) -> None:
+    def __init__(self, backend: GpuBackend, spec: RelaxationSpec) -> None:
+        gpu = backend.gpu
         self._spec, self._device = spec, gpu.device
         self._buffers = _buffers(spec)
         self._programs = Programs(gpu, _programs(spec, self._buffers))
-        self.device, self.kernel_digests = gpu.info, self._programs.kernel_digests
+        self.kernel_digests = self._programs.kernel_digests
         self.device_bytes = self._programs.memory.device_bytes
         self._ring: list[Any] = []
         try:

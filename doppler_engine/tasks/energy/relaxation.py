@@ -1,18 +1,15 @@
-"""The seam between task=energy and a backend."""
+"""A relaxation, in the terms that its CPU and GPU versions share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats
 from doppler_engine.tasks.energy.config import AdamConfig, ClampConfig, DescentConfig, LoopConfig, StateDtype
-
-if TYPE_CHECKING:
-    from doppler_engine.backends.interface import DeviceInfo
 
 State = NDArray[np.floating[Any]]
 STORED_AS: dict[StateDtype, type[np.floating[Any]]] = {"f32": np.float32, "f16": np.float16}
@@ -115,7 +112,6 @@ class Progress(NamedTuple):
 class Relaxation(ABC):
     """A state that descends an energy. A step evaluates the state, and then either stops or updates it."""
 
-    device: "DeviceInfo"
     kernel_digests: dict[str, str]
     device_bytes: int | None
 
@@ -140,7 +136,3 @@ class Relaxation(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-    def start_over(self) -> bool:
-        """It holds no weights, so the next run loses nothing by making its own."""
-        return False

@@ -9,16 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
-from doppler_engine.tasks.network.config import (
-    Combiner,
-    EdgeConfig,
-    GraphConfig,
-    IntervalConfig,
-    NodeConfig,
-    SearchConfig,
-    SearchSpaceConfig,
-    Topology,
-)
+from doppler_engine.tasks.evolve.config import IntervalConfig, SearchConfig, SearchSpaceConfig
+from doppler_engine.tasks.network.config import Combiner, EdgeConfig, GraphConfig, NodeConfig, Topology
 from doppler_engine.tasks.network.topology import final_nodes, levels, most_children
 
 
@@ -110,19 +102,19 @@ _WEIGHTS = IntervalConfig(0.01, 1.0)
 
 
 class Breeder:
-    def __init__(self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], dice: Rng) -> None:
-        self._space, self._search, self._experts, self._dice = space, search, experts, dice
+    def __init__(self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], rng: Rng) -> None:
+        self._space, self._search, self._experts, self._rng = space, search, experts, rng
         self._limits = range(1, space.max_nodes)
 
     def random(self) -> Genome:
-        dice, space = self._dice, self._space
+        rng, space = self._rng, self._space
         return Genome(
-            topology=dice.pick(space.topologies),
-            combiner=dice.pick(space.combiners),
-            stages_vote=dice.chance(0.5),
+            topology=rng.pick(space.topologies),
+            combiner=rng.pick(space.combiners),
+            stages_vote=rng.chance(0.5),
             depth=self._limit(),
             branching=self._limit(),
-            nodes=tuple(self._node(place) for place in range(1 + dice.below(space.max_nodes))),
+            nodes=tuple(self._node(place) for place in range(1 + rng.below(space.max_nodes))),
         )
 
     def cross(self, first: Genome, second: Genome) -> Genome:
@@ -135,14 +127,14 @@ class Breeder:
         return replace(child, nodes=(*nodes, *child.nodes[len(nodes) :]))
 
     def mutate(self, genome: Genome) -> Genome:
-        dice, space = self._dice, self._space
+        rng, space = self._rng, self._space
         nodes = [self._mutated(node) for node in genome.nodes]
         if self._strikes() and len(nodes) > 1:
-            place = dice.below(len(nodes))
+            place = rng.below(len(nodes))
             later = [replace(node, links=node.links[:place] + node.links[place + 1 :]) for node in nodes[place + 1 :]]
             nodes[place:] = later
         if self._strikes() and len(nodes) < space.max_nodes:
-            place = dice.below(len(nodes) + 1)
+            place = rng.below(len(nodes) + 1)
             later = [
                 replace(node, links=(*node.links[:place], self._link(), *node.links[place:])) for node in nodes[place:]
             ]
@@ -168,37 +160,37 @@ class Breeder:
         )
 
     def _mixed(self, first: Any, second: Any) -> Any:
-        taken = [field.name for field in fields(first) if self._dice.chance(0.5)]
+        taken = [field.name for field in fields(first) if self._rng.chance(0.5)]
         return replace(first, **{name: getattr(second, name) for name in taken})
 
     def _node(self, place: int) -> NodeGenes:
         temperatures = self._space.temperature
         return NodeGenes(
-            expert=self._dice.pick(self._experts),
+            expert=self._rng.pick(self._experts),
             temperature=self._number(temperatures) if temperatures else None,
             weight=self._number(_WEIGHTS),
             links=tuple(self._link() for _ in range(place)),
         )
 
     def _link(self) -> Link:
-        return Link(self._dice.chance(0.5), self._number(_WEIGHTS))
+        return Link(self._rng.chance(0.5), self._number(_WEIGHTS))
 
     def _limit(self) -> int | None:
-        return self._dice.pick(self._limits) if self._limits and self._dice.chance(0.5) else None
+        return self._rng.pick(self._limits) if self._limits and self._rng.chance(0.5) else None
 
     def _number(self, interval: IntervalConfig) -> float:
-        return _within(self._dice.between(interval.min, interval.max), interval)
+        return _within(self._rng.between(interval.min, interval.max), interval)
 
     def _strikes(self) -> bool:
-        return self._dice.chance(self._search.mutation_rate)
+        return self._rng.chance(self._search.mutation_rate)
 
     def _switched(self, value: T, choices: Sequence[T]) -> T:
         others = [choice for choice in choices if choice != value]
-        return self._dice.pick(others) if self._strikes() and others else value
+        return self._rng.pick(others) if self._strikes() and others else value
 
     def _nudged(self, value: float, interval: IntervalConfig) -> float:
         step = self._search.mutation_step * (interval.max - interval.min)
-        return _within(value + self._dice.between(-step, step), interval) if self._strikes() else value
+        return _within(value + self._rng.between(-step, step), interval) if self._strikes() else value
 
 
 def _within(value: float, interval: IntervalConfig) -> float:

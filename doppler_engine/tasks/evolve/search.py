@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from doppler_engine.tasks.evolve.config import SearchConfig, SearchSpaceConfig
 from doppler_engine.tasks.evolve.genome import Breeder, Genome, Rng, network_of
-from doppler_engine.tasks.network.config import GraphConfig, SearchConfig, SearchSpaceConfig
+from doppler_engine.tasks.network.config import GraphConfig
 
 # A place is wasted on a network that has been seen. After this many tries, few others can be within reach.
 _TRIES_FOR_A_NEW_ONE = 20
@@ -26,8 +27,8 @@ class Evolution:
         self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], generates_last: bool, seed: int
     ) -> None:
         self._space, self._search, self._generates_last = space, search, generates_last
-        self._dice = Rng(seed)
-        self._breeder = Breeder(space, search, experts, self._dice)
+        self._rng = Rng(seed)
+        self._breeder = Breeder(space, search, experts, self._rng)
         self._born: dict[GraphConfig, int] = {}
         self._scores: dict[GraphConfig, float | None] = {}
 
@@ -55,9 +56,9 @@ class Evolution:
 
     def _child(self, ranked: list[Ranked]) -> Genome:
         genome = self._winner(ranked)
-        if self._dice.chance(self._search.crossover_rate):
+        if self._rng.chance(self._search.crossover_rate):
             genome = self._breeder.cross(genome, self._winner(ranked))
         return self._breeder.mutate(genome)
 
     def _winner(self, ranked: list[Ranked]) -> Genome:
-        return ranked[min(self._dice.below(len(ranked)) for _ in range(self._search.tournament))].genome
+        return ranked[min(self._rng.below(len(ranked)) for _ in range(self._search.tournament))].genome

@@ -1,26 +1,28 @@
-"""task=evolve"""
+"""Scoring each generation's networks, and saving the best."""
 
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.save import config_yaml
+from doppler_engine.config.load import config_yaml
+from doppler_engine.config.root import Config, shared_fields
 from doppler_engine.config.sections import OutputConfig
 from doppler_engine.config.tree import from_tree, to_tree
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError, RunError, refuse
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.tasks.evolve.results import Individual
+from doppler_engine.tasks.evolve.config import EvolveConfig
+from doppler_engine.tasks.evolve.report import Individual, section
 from doppler_engine.tasks.evolve.search import Evolution
-from doppler_engine.tasks.metrics import quality_metrics
-from doppler_engine.tasks.network.config import EvolveConfig, ExpertsConfig, GraphConfig, NetworkConfig
+from doppler_engine.tasks.metrics import HEADLINES, quality_metrics
+from doppler_engine.tasks.network.config import GraphConfig, NetworkConfig
 from doppler_engine.tasks.network.dispatcher import Dispatcher
-from doppler_engine.tasks.network.task import WithExperts
+from doppler_engine.tasks.network.task import ExpertsTask
 from doppler_engine.tasks.network.walk import Lines, Walk, Wiring
+from doppler_engine.tasks.task import FinishedRun, RunContext, Section
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +31,20 @@ BEST = "best.yaml"
 _REMEMBERED_REPLIES = 8192
 
 
-class _Verdict(NamedTuple):
+class _Fitness(NamedTuple):
     score: float | None
     error: str | None
     quality_metrics: dict[str, Any]
 
 
-class Evolve(WithExperts):
+class EvolveTask(ExpertsTask[EvolveConfig]):
+    row = Individual
+    headlines = ("best_score", *HEADLINES)
     outputs = (BEST,)
 
-    def __init__(self, config: InferenceConfig, settings: EvolveConfig, residence: Residence) -> None:
-        super().__init__(config, settings, residence)
-        self._settings, space, voices = settings, settings.space, self.roster.voices.keys()
+    def __init__(self, config: Config[EvolveConfig], context: RunContext) -> None:
+        super().__init__(config, context)
+        settings, space, responders = config.task, config.task.space, self.experts.responders.keys()
         if (
             settings.mode == "score"
             and settings.fitness.metric.startswith("accuracy")
@@ -48,72 +52,75 @@ class Evolve(WithExperts):
         ):
             raise refuse("task.fitness.metric", f"{settings.fitness.metric} needs `choices` in every record")
         has_parents = space.max_nodes > 1 and space.topologies != ("mesh",)
-        self.generating = voices if settings.mode == "generate" or has_parents else ()
-        self.scoring = voices if settings.mode == "score" else ()
+        self.generating = responders if settings.mode == "generate" or has_parents else ()
+        self.scoring = responders if settings.mode == "score" else ()
         self._records = list(self.questions)
         for question in self._records:
-            self.check(question, voices)
+            self.check(question, responders)
         self.sample_count = settings.search.population * (settings.search.generations + 1)
-        self._verdicts: dict[GraphConfig, _Verdict] = {}
+        self._fitness_of: dict[GraphConfig, _Fitness] = {}
 
-    def recall(self, kept: Iterable[Row]) -> None:
+    def recall(self, kept: Iterable[Individual]) -> None:
         """With these scores, the search retraces its steps without running a model."""
-        for line in _individuals(kept):
-            self._verdicts[from_tree(GraphConfig, line.network)] = _Verdict(line.score, line.error, line.figures)
+        for line in kept:
+            self._fitness_of[from_tree(GraphConfig, line.network)] = _Fitness(line.score, line.error, line.figures)
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Individual]:
         return islice(self._history(), wanted.start, wanted.stop)
 
     def _history(self) -> Iterator[Individual]:
-        settings, dispatcher = self._settings, Dispatcher(self.roster, self.rig, _REMEMBERED_REPLIES)
-        voices, generates_last = list(self.roster.voices), settings.mode == "generate"
-        evolution = Evolution(settings.space, settings.search, voices, generates_last, self.config.seed)
+        settings, dispatcher = self.config.task, Dispatcher(self.experts, self.runtime, _REMEMBERED_REPLIES)
+        responders, generates_last = list(self.experts.responders), settings.mode == "generate"
+        evolution = Evolution(settings.space, settings.search, responders, generates_last, self.config.seed)
         for generation, ranked in enumerate(evolution.generations(lambda new: self._evaluate(dispatcher, new))):
-            if (best := self._verdicts[ranked[0].network]).score is not None:
+            if (best := self._fitness_of[ranked[0].network]).score is not None:
                 log.info("generation %d of %d: best score %.4f", generation, settings.search.generations, best.score)
             elif generation == settings.search.generations:
                 raise RunError(f"no network could be scored; for one of them, {best.error}")
             for rank, member in enumerate(ranked):
                 yield Individual(
-                    generation, rank, member.born, *self._verdicts[member.network], to_tree(member.network)
+                    generation, rank, member.born, *self._fitness_of[member.network], to_tree(member.network)
                 )
 
     def _evaluate(self, dispatcher: Dispatcher, networks: list[GraphConfig]) -> list[float | None]:
-        samples = [(question, sample) for question in self._records for sample in range(self._settings.samples)]
-        wirings = [Wiring(network, self.roster) for network in networks if network not in self._verdicts]
+        samples = [(question, sample) for question in self._records for sample in range(self.config.task.samples)]
+        wirings = [Wiring(network, self.experts) for network in networks if network not in self._fitness_of]
         walked = dispatcher.run(Walk(wiring, *sample) for wiring in wirings for sample in samples)
         for wiring in wirings:
-            self._verdicts[wiring.network] = self._verdict(wiring.network, list(islice(walked, len(samples))))
-        return [self._verdicts[network].score for network in networks]
+            self._fitness_of[wiring.network] = self._fitness(wiring.network, list(islice(walked, len(samples))))
+        return [self._fitness_of[network].score for network in networks]
 
-    def _verdict(self, network: GraphConfig, walked: list[Lines | InputError]) -> _Verdict:
-        fitness, results = self._settings.fitness, list[Row]()
+    def _fitness(self, network: GraphConfig, walked: list[Lines | InputError]) -> _Fitness:
+        fitness, results = self.config.task.fitness, list[Row]()
         for lines in walked:
             if isinstance(lines, InputError):
-                return _Verdict(None, str(lines), {})
+                return _Fitness(None, str(lines), {})
             results += lines
         if (figure := (found := quality_metrics(results)).get(fitness.metric)) is None:
-            return _Verdict(None, f"it generated no token, so it has no {fitness.metric}", found)
+            return _Fitness(None, f"it generated no token, so it has no {fitness.metric}", found)
         score = (figure if fitness.goal == "max" else -figure) - fitness.node_cost * len(network.nodes)
-        return _Verdict(score, None, found)
+        return _Fitness(score, None, found)
 
-    def documents(self, results: Iterable[Row]) -> dict[str, str]:
-        shared = {field.name: getattr(self.roster.task, field.name) for field in fields(ExpertsConfig)}
-        shared["name"] = "network"
-        network = from_tree(GraphConfig, _best(results).network)
-        task = NetworkConfig(**shared, network=network, shard=None)
+    def documents(self, rows: Iterable[Individual]) -> dict[str, str]:
+        own = {"name": "network", "network": from_tree(GraphConfig, _best(rows).network), "shard": None}
+        task = shared_fields(NetworkConfig, SimpleNamespace(**vars(self.config.task) | own))
         log.info("the best network goes to %s in the run folder, for `doppler run`", BEST)
-        return {BEST: config_yaml(replace(self.roster.config, task=task, output=OutputConfig("auto")))}
+        return {BEST: config_yaml(replace(self.experts.config, task=task, output=OutputConfig("auto")))}
 
-    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
-        best = _best(results)
-        return {"best_score": best.score, **best.figures, "evaluations": len(self._verdicts), **self.rig.figures()}
+    def metrics(self, rows: Iterable[Individual]) -> dict[str, Any]:
+        best = _best(rows)
+        return {
+            "best_score": best.score,
+            **best.figures,
+            "evaluations": len(self._fitness_of),
+            **self.runtime.metrics(),
+        }
+
+    @classmethod
+    def section(cls, run: FinishedRun) -> Section:
+        return section(run)
 
 
-def _individuals(lines: Iterable[Row]) -> Iterator[Individual]:
-    return (line for line in lines if isinstance(line, Individual))
-
-
-def _best(results: Iterable[Row]) -> Individual:
+def _best(rows: Iterable[Individual]) -> Individual:
     """The last generation has the elites of all before it."""
-    return max((line for line in _individuals(results) if line.sample == 0), key=lambda line: int(line.id))
+    return max((row for row in rows if row.sample == 0), key=lambda row: int(row.id))

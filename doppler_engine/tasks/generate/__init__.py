@@ -1,1 +1,15 @@
-"""task=generate"""
+"""task=generate: complete prompts."""
+
+from doppler_engine.config.root import GENERATING_SECTIONS, TaskSpec
+from doppler_engine.tasks.data import check_prompts
+from doppler_engine.tasks.generate.config import GenerateConfig
+
+SPEC = TaskSpec(
+    config=GenerateConfig,
+    schema="task.generate.json",
+    sections=GENERATING_SECTIONS,
+    task=f"{__name__}.task:GenerateTask",
+    paths=("prompts",),
+    check_input=check_prompts,
+    serves=True,
+)

@@ -5,14 +5,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from doppler_engine.engine.ensembles.sample import EnsembleMember, EnsembleSample
-from doppler_engine.engine.sample import Sample
+from doppler_engine.engine.ensembles.sample import EnsembleSample, MergeRule
+from doppler_engine.engine.outputs import start_output
 from doppler_engine.errors import InputError
-from doppler_engine.tasks.network.experts import ExpertSet
-from doppler_engine.tasks.network.requests import Call, CallReply, ExpertReply, GenerateCall, RouteCall, ScoreCall
+from doppler_engine.tasks.network.calls import (
+    Call,
+    CallReply,
+    ExpertReply,
+    GenerateCall,
+    RouteCall,
+    ScoreCall,
+    Work,
+    work_for,
+)
+from doppler_engine.tasks.network.config import EnsembleConfig
+from doppler_engine.tasks.network.experts import ExpertSet, Responder
 from doppler_engine.tasks.network.routing import Router
-from doppler_engine.tasks.network.runtime import ExpertRuntime, Use
-from doppler_engine.tasks.network.samples import Work, work_for
+from doppler_engine.tasks.network.runtime import ExpertRuntime
 from doppler_engine.tasks.network.walk import Asking, Lines, Walk
 
 # A level waits for its longest sample. This many walks for each slot keep the batch full most of the time.
@@ -22,17 +31,17 @@ Replies = dict[Call, CallReply | InputError]
 
 
 class Dispatcher:
-    def __init__(self, roster: ExpertSet, rig: ExpertRuntime, remembered: int) -> None:
+    def __init__(self, experts: ExpertSet, runtime: ExpertRuntime, remembered: int) -> None:
         """The latest `remembered` replies serve later walks too."""
-        self._roster, self._rig = roster, rig
-        self._router = Router(roster, rig)
+        self._experts, self._runtime = experts, runtime
+        self._router = Router(experts, runtime)
         self._remembered = remembered
         self._replies: Replies = {}
 
     def run(self, walks: Iterable[Walk]) -> Iterator[Lines | InputError]:
         """For each walk in turn, its lines, or why a node could not take what it was given."""
         source = iter(walks)
-        while window := list(islice(source, _WALKS_PER_SLOT * self._roster.config.scheduler.max_batch)):
+        while window := list(islice(source, _WALKS_PER_SLOT * self._experts.config.scheduler.max_batch)):
             errors = self._finish(window)
             yield from (errors.get(walk) or walk.lines() for walk in window)
 
@@ -41,60 +50,64 @@ class Dispatcher:
         steps = {walk: walk.steps() for walk in walks}
         asked = {walk: next(steps[walk]) for walk in walks}
         while asked:
-            replies = self._answer(request for requests in asked.values() for request in requests)
+            replies = self._answer(call for calls in asked.values() for call in calls)
             earlier, asked = asked, {}
-            for walk, requests in earlier.items():
-                if refusals := [reply for request in requests if isinstance(reply := replies[request], InputError)]:
+            for walk, calls in earlier.items():
+                if refusals := [reply for call in calls if isinstance(reply := replies[call], InputError)]:
                     errors[walk] = InputError(f"record {walk.question.id!r}: {refusals[0]}")
                 elif (further := _resume(steps[walk], replies)) is not None:
                     asked[walk] = further
         return errors
 
-    def _answer(self, requests: Iterable[Call]) -> Replies:
-        wanted, known = dict.fromkeys(requests), self._replies
-        replies: Replies = {request: known.pop(request) for request in wanted if request in known}
-        new = [request for request in wanted if request not in replies]
-        replies.update(self._router.answer([request for request in new if isinstance(request, RouteCall)]).items())
-        replies |= self._speak([request for request in new if not isinstance(request, RouteCall)])
+    def _answer(self, calls: Iterable[Call]) -> Replies:
+        wanted, known = dict.fromkeys(calls), self._replies
+        replies: Replies = {call: known.pop(call) for call in wanted if call in known}
+        new = [call for call in wanted if call not in replies]
+        replies.update(self._router.answer([call for call in new if isinstance(call, RouteCall)]).items())
+        replies |= self._speak([call for call in new if not isinstance(call, RouteCall)])
         known |= replies
         for oldest in list(islice(known, max(0, len(known) - self._remembered))):
             del known[oldest]
         return replies
 
-    def _speak(self, requests: list[GenerateCall | ScoreCall]) -> Replies:
+    def _speak(self, calls: list[GenerateCall | ScoreCall]) -> Replies:
         replies: Replies = {}
         works: dict[Call, Work] = {}
-        agreeing: dict[Call, EnsembleSample] = {}
-        alone: defaultdict[Use, list[Sample[Any]]] = defaultdict(list)
-        together: defaultdict[int, list[EnsembleSample]] = defaultdict(list)
-        for request in requests:
-            voice = self._roster.voices[request.voice]
+        alone: defaultdict[int, list[Call]] = defaultdict(list)  # by model
+        together: defaultdict[int, dict[Call, EnsembleSample]] = defaultdict(dict)  # by vocabulary
+        for call in calls:
+            responder = self._experts.responders[call.responder]
             try:
-                work = work_for(self._roster, request)
-                if voice.ensemble:
-                    voters = [
-                        EnsembleMember(self._rig.generator_of(member), prompt, member.setup.adapters.choose(None))
-                        for member, prompt in zip(voice.members, work.prompts, strict=True)
-                    ]
-                    together[voice.vocabulary].append(group := EnsembleSample(work.sample, voice.ensemble, voters))
-                    if voice.ensemble.agreement:
-                        agreeing[request] = group
+                works[call] = work = work_for(self._experts, call)
+                if responder.ensemble:
+                    together[responder.vocabulary][call] = self._ensemble_sample(responder, responder.ensemble, work)
                 else:
-                    use = Use(voice.members[0].model, "generate" if isinstance(request, GenerateCall) else "score")
-                    alone[use].append(work.sample)
-                works[request] = work
+                    alone[responder.members[0].number].append(call)
             except InputError as error:
-                replies[request] = InputError(f"expert {request.voice}: {error}")
-        for use, samples in alone.items():
-            list(self._rig.machines[use].batcher.run(samples))
-        for vocabulary, groups in together.items():
-            self._rig.locksteps[vocabulary].run(groups)
-        for asked, work in works.items():
-            line = work.line(work.sample.result)
-            # A stop token is no part of a result.
-            tokens = sum(logprob is not None for logprob in line.logprobs)
-            replies[asked] = ExpertReply(line, agreeing[asked].agreements[:tokens] if asked in agreeing else None)
+                replies[call] = InputError(f"expert {call.responder}: {error}")
+        for number, own in alone.items():
+            # A step either generates or scores, so each kind is kept together.
+            own.sort(key=lambda call: isinstance(call, ScoreCall))
+            results = self._runtime.cores[number].results(works[call].request for call in own)
+            replies |= {
+                call: ExpertReply(works[call].row(result), None) for call, result in zip(own, results, strict=True)
+            }
+        for vocabulary, samples in together.items():
+            self._runtime.ensembles[vocabulary].run(samples.values())
+            for asked, sample in samples.items():
+                row = works[asked].row(sample.output.result)
+                tokens = sum(logprob is not None for logprob in row.logprobs)  # a stop token is no part of a result
+                replies[asked] = ExpertReply(row, sample.agreements[:tokens] if sample.agreements else None)
         return replies
+
+    def _ensemble_sample(self, responder: Responder, ensemble: EnsembleConfig, work: Work) -> EnsembleSample:
+        agreement = (ensemble.agreement.top_k, ensemble.agreement.min_agreement) if ensemble.agreement else None
+        cores = [self._runtime.cores[member.number] for member in responder.members]
+        return EnsembleSample(
+            start_output(responder.members[0].model, work.request),
+            MergeRule(ensemble.merge, ensemble.weights, ensemble.temperature, agreement),
+            list(zip(cores, work.prompts, strict=True)),
+        )
 
 
 def _resume(steps: Asking, replies: Mapping[Call, Any]) -> list[Call] | None:

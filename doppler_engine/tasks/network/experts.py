@@ -7,31 +7,23 @@ from functools import cache
 from pathlib import Path
 
 from doppler_engine.artifacts.adapters.sources import open_adapter
-from doppler_engine.config.root import InferenceConfig
-from doppler_engine.config.sections import (
-    AdapterConfig,
-    GenerateConfig,
-    ModelConfig,
-    NoSpeculationConfig,
-    SamplingConfig,
-)
+from doppler_engine.config.root import Config, InferenceConfig
+from doppler_engine.config.sections import ModelConfig, SamplingConfig
 from doppler_engine.config.tree import FrozenMap, from_tree, to_tree
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
-from doppler_engine.loading.model import open_model, revision_reason, standing_at
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.loading.resolve import Setup, prepare, refuse_foreign_tokens
+from doppler_engine.loading.model import ResolvedModel, open_model, revision_reason, standing_at
+from doppler_engine.loading.resolve import pinned_adapters, refuse_foreign_tokens, resolve
 from doppler_engine.loading.tokenizer import differing_tokens
-from doppler_engine.tasks.network.config import Embedding, EnsembleConfig, EvolveConfig, ExpertConfig, NetworkConfig
+from doppler_engine.tasks.network.config import Embedding, EnsembleConfig, ExpertConfig, NetworkConfig
+from doppler_engine.tasks.task import RunContext
 
 
 @dataclass(frozen=True)
 class Expert:
-    """An expert. Its setup is that of a plain generation with its model, adapters and sampling settings."""
-
-    expert: ExpertConfig
-    setup: Setup
-    model: int  # among the roster's
+    config: ExpertConfig
+    model: ResolvedModel  # with its own adapters and sampling settings
+    number: int  # of its checkpoint, among the set's `models`
 
 
 @dataclass(frozen=True)
@@ -45,52 +37,49 @@ class Responder:
     @property
     def vocabulary(self) -> int:
         """Heads may be padded to different widths, and only what all of them have is merged."""
-        return min(member.setup.spec.vocabulary for member in self.members)
+        return min(member.model.spec.vocabulary for member in self.members)
 
 
 class ExpertSet:
-    """Making one decides every `auto`. The first of `models` is the base model."""
+    """Making one decides every `auto`. The first of `models` is the base model. A search's config will do too."""
 
-    def __init__(self, config: InferenceConfig, task: NetworkConfig | EvolveConfig, residence: Residence) -> None:
-        base = prepare(replace(config, task=task.as_generate(), speculative=NoSpeculationConfig("none")), residence)
-        self.decisions = base.decisions
-        self._requested = config
+    def __init__(self, config: Config[NetworkConfig], context: RunContext) -> None:
+        base, task = resolve(config, context.models, context.decisions), config.task
+        self.decisions, self._requested = context.decisions, config
         self._open_adapter = cache(open_adapter)
         # Each different model, with the key of the first expert that names it.
         others: dict[ModelConfig, str] = {}
         for index, expert in enumerate(task.experts):
             if expert.model and expert.model not in (config.model, base.config.model):
                 others.setdefault(expert.model, f"task.experts.{index}")
-        self.residences = [residence, *residence.guests(len(others))]
         self.models = [base]
         self._numbers = dict.fromkeys((None, config.model, base.config.model), 0)
         for model, key in others.items():
             self._numbers[model] = len(self.models)
             with standing_at(f"{key}.model", vars(model)):
-                self.models.append(self._other(model, self.residences[len(self.models)]))
+                other = open_model(
+                    replace(base.config, model=model, adapters=()), context.models, f"expert {len(self.models)}"
+                )
+            pinned = replace(model, revision=other.checkpoint.commit)
+            self.models.append(replace(other, config=replace(other.config, model=pinned)))
         self._share_context()
         members = {each.id: self._member(f"task.experts.{index}", each) for index, each in enumerate(task.experts)}
-        self.voices = {name: Responder((member,), None, member.expert.embedding) for name, member in members.items()}
+        self.responders = {
+            name: Responder((member,), None, member.config.embedding) for name, member in members.items()
+        }
         for index, ensemble in enumerate(task.ensembles):
-            self.voices[ensemble.id] = voice = Responder(
+            self.responders[ensemble.id] = responder = Responder(
                 tuple(map(members.__getitem__, ensemble.members)), ensemble, ensemble.embedding
             )
-            _refuse_mismatch(f"task.ensembles.{index}", voice)
-        assert isinstance(base.config.task, GenerateConfig)
-        experts = tuple(member.expert for member in members.values())
-        self.task = replace(task, chat_date=base.config.task.chat_date, experts=experts)
-        self.config = replace(self.models[0].config, task=self.task, speculative=None)
+            _refuse_mismatch(f"task.ensembles.{index}", responder)
+        task = replace(base.config.task, experts=tuple(member.config for member in members.values()))
+        self.config: InferenceConfig[NetworkConfig] = replace(self.models[0].config, task=task)
+        self.task = self.config.task
         self._refuse_foreign_vectors()
 
     def files(self) -> dict[Path, str]:
-        setups = [*self.models, *(member.setup for voice in self.voices.values() for member in voice.members)]
-        return {path: role for setup in setups for path, role in setup.files().items()}
-
-    def _other(self, model: ModelConfig, residence: Residence) -> Setup:
-        base = self.models[0].config
-        opened = open_model(model, residence.checkpoint(model, base.seed))
-        config = replace(base, model=replace(model, revision=opened.checkpoint.commit), adapters=())
-        return Setup(**vars(opened), config=config, decisions=self.decisions, draft=None, adapters=AdapterSet({}))
+        own = (member.model for responder in self.responders.values() for member in responder.members)
+        return {path: role for model in (*self.models, *own) for path, role in model.files().items()}
 
     def _share_context(self) -> None:
         cache, shortest = self.models[0].config.kv_cache, min(self.models, key=lambda model: model.spec.context)
@@ -114,10 +103,7 @@ class ExpertSet:
         with _under(key):
             refuse_foreign_tokens(sampling, model.spec.vocabulary)
             own: list[Scaled] = [(self._open_adapter(use.source), use.scale) for use in expert.adapters]
-        if (uses := tuple(AdapterConfig(adapter.source, scale) for adapter, scale in own)) != expert.adapters:
-            sources = [use.source for use in uses]
-            self.decisions.note(f"{key}.adapters", sources, "the commits that they name in the cache or on the hub")
-            expert = replace(expert, adapters=uses)
+        expert = replace(expert, adapters=pinned_adapters(f"{key}.adapters", expert.adapters, own, self.decisions))
         adapters = AdapterSet.of([*(() if expert.model else model.adapters.named.values()), *own])
         return Expert(
             expert, replace(model, config=replace(model.config, sampling=sampling), adapters=adapters), number
@@ -125,23 +111,29 @@ class ExpertSet:
 
     def _refuse_foreign_vectors(self) -> None:
         hidden = self.models[0].spec.hidden
-        for name, voice in self.voices.items() if self.task.router and self.task.router.vectors == "hidden" else ():
-            if isinstance(voice.embedding, tuple) and (width := len(voice.embedding)) != hidden:
+        for name, responder in (
+            self.responders.items() if self.task.router and self.task.router.vectors == "hidden" else ()
+        ):
+            if isinstance(responder.embedding, tuple) and (width := len(responder.embedding)) != hidden:
                 problem = f"the embedding of {name} has {width} numbers, but the base model's hidden state has {hidden}"
                 raise refuse("task.router.vectors", problem)
 
 
-def _refuse_mismatch(key: str, voice: Responder) -> None:
-    first, *others = voice.members
+def _refuse_mismatch(key: str, responder: Responder) -> None:
+    first, *others = responder.members
     for other in others:
-        widest = max(first.setup.spec.vocabulary, other.setup.spec.vocabulary)
-        for token, own, foreign in differing_tokens(first.setup.tokenizer, other.setup.tokenizer, widest):
-            problem = f"token {token} is {own!r} to {first.expert.id}, and {foreign!r} to {other.expert.id}"
+        widest = max(first.model.spec.vocabulary, other.model.spec.vocabulary)
+        for token, own, foreign in differing_tokens(first.model.tokenizer, other.model.tokenizer, widest):
+            problem = f"token {token} is {own!r} to {first.config.id}, and {foreign!r} to {other.config.id}"
             raise refuse(f"{key}.members", f"they must have the same tokenizer, but {problem}")
     with _under(f"{key}.members.0"):
-        refuse_foreign_tokens(first.setup.sampling, voice.vocabulary)
-    if voice.ensemble and voice.ensemble.agreement and voice.ensemble.agreement.top_k > voice.vocabulary:
-        raise refuse(f"{key}.agreement.top_k", f"the members have only {voice.vocabulary} tokens")
+        refuse_foreign_tokens(first.model.sampling, responder.vocabulary)
+    if (
+        responder.ensemble
+        and responder.ensemble.agreement
+        and responder.ensemble.agreement.top_k > responder.vocabulary
+    ):
+        raise refuse(f"{key}.agreement.top_k", f"the members have only {responder.vocabulary} tokens")
 
 
 @contextmanager

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from doppler_engine.engine.records import Record, located
+from doppler_engine.engine.records import SCORE_RECORD, Record, answer_of, located
 from doppler_engine.errors import InputError
-from doppler_engine.tasks.data import RecordSource
-from doppler_engine.tasks.network.config import ExpertConfig, ExpertsConfig
-from doppler_engine.tasks.score.task import answer_of
+from doppler_engine.tasks.data import RecordSource, prompt_source
+from doppler_engine.tasks.network.config import ExpertConfig, NetworkConfig
 from doppler_engine.text.chat import Message
 
 BETWEEN_TEXTS = "\n\n"
@@ -47,8 +46,11 @@ class Question:
 class Questions:
     """Making one checks every record. Like its source, it never holds a file in memory."""
 
-    def __init__(self, task: ExpertsConfig) -> None:
-        self._source = RecordSource(task.as_generate() if task.mode == "generate" else task.as_score())
+    def __init__(self, task: NetworkConfig) -> None:
+        shard = getattr(task, "shard", None)  # a search has none
+        self._source = (
+            prompt_source(task) if task.mode == "generate" else RecordSource(task.prompts, SCORE_RECORD, shard)
+        )
         self.files = self._source.files
         self._mode = task.mode
         embeddings = [each.embedding for each in task.experts] + [each.embedding for each in task.ensembles]

@@ -1,69 +1,68 @@
-"""task=network"""
+"""Sending each record through a network."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.root import InferenceConfig
+from doppler_engine.config.root import Config
 from doppler_engine.engine.records import located
 from doppler_engine.engine.results import Result, Row
 from doppler_engine.errors import InputError, RunError
-from doppler_engine.loading.model_cache import Residence
 from doppler_engine.tasks.metrics import quality_metrics
-from doppler_engine.tasks.network.config import EvolveConfig, NetworkConfig
+from doppler_engine.tasks.network import report
+from doppler_engine.tasks.network.calls import GenerateCall, ScoreCall, work_for
+from doppler_engine.tasks.network.config import NetworkConfig
 from doppler_engine.tasks.network.dispatcher import Dispatcher
 from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.questions import Question, Questions
-from doppler_engine.tasks.network.requests import GenerateCall, ScoreCall
-from doppler_engine.tasks.network.routing import described_voices, tokens_to_embed
+from doppler_engine.tasks.network.routing import described_responders, tokens_to_embed
 from doppler_engine.tasks.network.runtime import ExpertRuntime
-from doppler_engine.tasks.network.samples import work_for
 from doppler_engine.tasks.network.walk import Walk, Wiring
-from doppler_engine.tasks.task import Loaded, Task
+from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, T, Task
 
 # Stands for a parent's output in the check of a later node's prompt, which can only be longer.
 _SOME_OUTPUT = "."
 
 
-class WithExperts(Task):
+class ExpertsTask(Task[T]):
     """What the tasks share that send records through networks."""
 
-    rig: ExpertRuntime
-    generating: Collection[str]  # the voices that may come to generate
+    generating: Collection[str]  # the responders that may come to generate
     scoring: Collection[str]
 
-    def __init__(self, config: InferenceConfig, settings: NetworkConfig | EvolveConfig, residence: Residence) -> None:
-        self.questions = Questions(settings)
-        self.roster = ExpertSet(config, settings, residence)
-        self.config, self.decisions = self.roster.config, self.roster.decisions
-        described_voices(self.roster)
+    def resolve(self, config: Config[Any]) -> Config[Any]:
+        self.questions = Questions(config.task)
+        self.inputs = self.questions.files
+        self.experts = ExpertSet(config, self.context)
+        described_responders(self.experts)
+        return self.experts.config
 
     def check(self, question: Question, roots: Collection[str]) -> None:
         """All that is known of its prompts before anything has been generated."""
-        roster = self.roster
-        for name in roster.voices:
+        experts = self.experts
+        for name in experts.responders:
             given = question.prompt if name in roots else _SOME_OUTPUT
             with located(f"{question.origin}: expert {name}"):
                 if name in self.generating:
-                    work_for(roster, GenerateCall(question, name, given, 0.0, 0, 0))
+                    work_for(experts, GenerateCall(question, name, given, 0.0, 0, 0))
                 for choice in range(len(question.continuations)) if name in self.scoring else ():
-                    work_for(roster, ScoreCall(question, name, given, choice))
-        if roster.task.router and roster.task.router.vectors == "hidden":
+                    work_for(experts, ScoreCall(question, name, given, choice))
+        if experts.task.router and experts.task.router.vectors == "hidden":
             with located(question.origin):
-                tokens_to_embed(roster.models[0], question.prompt)
+                tokens_to_embed(experts.models[0], question.prompt)
 
-    def load(self, residence: Residence) -> Loaded:
-        self.rig = rig = ExpertRuntime(self.roster, self.generating, self.scoring)
-        files = self.roster.files() | dict.fromkeys(self.questions.files, "input")
-        return Loaded(rig.device, rig.kernel_digests, files, None)
+    def load(self) -> Loaded:
+        self.runtime = runtime = ExpertRuntime(self.experts, self.context.models, self.generating, self.scoring)
+        return Loaded(next(iter(runtime.cores.values())).plans[0].device, runtime.kernel_digests, self.experts.files())
 
 
-class RunNetwork(WithExperts):
-    def __init__(self, config: InferenceConfig, settings: NetworkConfig, residence: Residence) -> None:
-        super().__init__(config, settings, residence)
-        self._settings = settings
-        self._wiring = wiring = Wiring(settings.network, self.roster)
+class NetworkTask(ExpertsTask[NetworkConfig]):
+    shows_text = True
+
+    def __init__(self, config: Config[NetworkConfig], context: RunContext) -> None:
+        super().__init__(config, context)
+        self._wiring = wiring = Wiring(config.task.network, self.experts)
         self.generating, self.scoring = wiring.experts_of(wiring.writers), wiring.experts_of(wiring.scorers)
         for question in self.questions:
             self.check(question, {node.expert for node in wiring.levels[0]})
@@ -73,8 +72,8 @@ class RunNetwork(WithExperts):
         """Each with the numbers of its lines: one, or one for each continuation."""
         lines = range(0)
         for question in self.questions:
-            for sample in range(self._settings.samples):
-                count = len(question.continuations) if self._settings.mode == "score" else 1
+            for sample in range(self.config.task.samples):
+                count = len(question.continuations) if self.config.task.mode == "score" else 1
                 yield question, sample, (lines := range(lines.stop, lines.stop + count))
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[str | Row]:
@@ -90,10 +89,22 @@ class RunNetwork(WithExperts):
             yield line
 
     def _lines(self, walks: Iterable[Walk]) -> Iterator[Row]:
-        for lines in Dispatcher(self.roster, self.rig, remembered=0).run(walks):
+        for lines in Dispatcher(self.experts, self.runtime, remembered=0).run(walks):
             if isinstance(lines, InputError):
                 raise RunError(str(lines))
             yield from lines
 
-    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
-        return quality_metrics(results) | self.rig.figures()
+    @classmethod
+    def quality(cls, rows: Iterable[Row]) -> dict[str, Any]:
+        return quality_metrics(rows)
+
+    def metrics(self, rows: Iterable[Row]) -> dict[str, Any]:
+        return self.quality(rows) | self.runtime.metrics()
+
+    @classmethod
+    def row_class(cls, settings: NetworkConfig) -> type[Row]:
+        return report.NetworkScore if settings.mode == "score" else report.NetworkResult
+
+    @classmethod
+    def section(cls, run: FinishedRun) -> Section:
+        return report.section(run)

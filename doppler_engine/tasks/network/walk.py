@@ -2,18 +2,33 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from collections.abc import Generator, Hashable, Mapping
 from typing import Any
 
-from doppler_engine.config.sections import decided
+from doppler_engine.config.root import decided
 from doppler_engine.engine.results import Result, Score
-from doppler_engine.tasks.network.choosing import elect, nearest
+from doppler_engine.tasks.network.calls import Call, ExpertReply, GenerateCall, RouteCall, ScoreCall
 from doppler_engine.tasks.network.config import EdgeConfig, GraphConfig, NodeConfig
 from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.questions import BETWEEN_TEXTS, Question
-from doppler_engine.tasks.network.requests import Call, ExpertReply, GenerateCall, RouteCall, ScoreCall
-from doppler_engine.tasks.network.results import NetworkResult, NetworkScore, NodeOutput, NodeScore, NodeTrace
+from doppler_engine.tasks.network.report import NetworkResult, NetworkScore, NodeOutput, NodeScore, NodeTrace
 from doppler_engine.tasks.network.topology import levels, live_links, voting_nodes
+
+
+def nearest(similarities: Mapping[str, float], top_k: int) -> list[str]:
+    """Highest first. Ties go to the earlier."""
+    return sorted(similarities, key=lambda name: -similarities[name])[:top_k]
+
+
+def elect(answers: Mapping[str, Hashable], votes: Mapping[str, float]) -> str:
+    """Of the nodes whose answer has the most votes in all, the one with the most of its own. Ties go to the earlier."""
+    pools: defaultdict[Hashable, list[str]] = defaultdict(list)
+    for node, answer in answers.items():
+        pools[answer].append(node)
+    winners = max(pools.values(), key=lambda nodes: math.fsum(votes[node] for node in nodes))
+    return max(winners, key=votes.__getitem__)
+
 
 Lines = list[NetworkResult] | list[NetworkScore]
 Asking = Generator[list[Call], Mapping[Call, Any], None]
@@ -22,15 +37,15 @@ Asking = Generator[list[Call], Mapping[Call, Any], None]
 class Wiring:
     """What all walks through one network have in common."""
 
-    def __init__(self, network: GraphConfig, roster: ExpertSet) -> None:
-        self.network, self.roster = network, roster
+    def __init__(self, network: GraphConfig, experts: ExpertSet) -> None:
+        self.network, self.experts = network, experts
         self.nodes = {node.id: node for node in network.nodes}
         level_of = levels(network)
         count = min(max(level_of.values()) + 1, network.depth or len(level_of))
         self.levels = [[node for node in network.nodes if level_of[node.id] == level] for level in range(count)]
         self.edges = live_links(network)
         self.voters = voting_nodes(network)
-        self.scorers = set(self.voters if roster.task.mode == "score" else ())
+        self.scorers = set(self.voters if experts.task.mode == "score" else ())
         self.writers = {edge.parent for edge in self.edges} | set(self.voters) - self.scorers
 
     def experts_of(self, nodes: set[str]) -> set[str]:
@@ -81,11 +96,11 @@ class Walk:
 
     def _route(self, offers: dict[str | None, list[NodeConfig]]) -> Asking:
         """Choose among each parent's children, or for None among the roots."""
-        wiring, voices = self._wiring, self._wiring.roster.voices
+        wiring, responders = self._wiring, self._wiring.experts.responders
         routes = {
             parent: RouteCall(self.question, self.question.prompt if parent is None else self._written[parent].text)
             for parent, nodes in offers.items()
-            if any(voices[node.expert].embedding is not None for node in nodes)
+            if any(responders[node.expert].embedding is not None for node in nodes)
         }
         replies = yield list(routes.values())
         for parent, nodes in offers.items():
@@ -97,7 +112,7 @@ class Walk:
             self._taken |= {edge for edge in wiring.edges if edge.parent == parent and edge.child in chosen}
 
     def _near(self, nodes: list[NodeConfig], cosines: dict[str, float]) -> list[str]:
-        router = self._wiring.roster.task.router
+        router = self._wiring.experts.task.router
         assert router, "the config's checks refuse an embedding without a router"
         similarities = {node.id: cosines[node.expert] for node in nodes if node.expert in cosines}
         for name, similarity in similarities.items():
@@ -140,7 +155,7 @@ class Walk:
             )
 
     def _write(self, node: NodeConfig, given: str) -> GenerateCall:
-        own = self._wiring.roster.voices[node.expert].members[0].setup.sampling.temperature
+        own = self._wiring.experts.responders[node.expert].members[0].model.sampling.temperature
         temperature = decided(own) if node.temperature is None else node.temperature
         # Without noise, all streams and samples are one request.
         stream, sample = (self._wiring.stream(node, self.question), self._sample) if temperature else (0, 0)

@@ -1,19 +1,19 @@
 """From training records to tokens, with those marked that count towards the loss."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.backends.training import Batch
+from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.records import TRAINING_RECORD, Record, located
 from doppler_engine.errors import InputError
-from doppler_engine.loading.model import OpenedModel
-from doppler_engine.tasks.data import read_records
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.tasks.data import checked_records
 from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.text.chat import Message
 from doppler_engine.text.tokenizer import shared_length
@@ -47,23 +47,15 @@ def batch_of(examples: Sequence[Example]) -> Batch:
     )
 
 
-def checked_records(key: str, path: str) -> Iterator[tuple[str, Record]]:
-    """Each with where it stands."""
-    for line, record in read_records(Path(path), TRAINING_RECORD, key):
-        with located(origin := f"{path}, line {line}"):
-            checked = TRAINING_RECORD.checked(record)
-        yield origin, checked
-
-
 class ExampleReader:
-    def __init__(self, model: OpenedModel, task: TrainConfig) -> None:
+    def __init__(self, model: ResolvedModel, task: TrainConfig) -> None:
         self._model, self._task = model, task
         self._end_tokens = model.end_tokens()
 
     def read(self, key: str, path: str) -> list[list[Example]]:
         """The examples of each record that has any."""
         found, emptied = [], []
-        for origin, record in checked_records(key, path):
+        for origin, record in checked_records(key, path, TRAINING_RECORD):
             with located(origin):
                 examples = [example for marked in self._marked(record) if (example := self._fitted(*marked))]
             if examples:
@@ -112,9 +104,10 @@ class ExampleReader:
     def _conversation(self, messages: Sequence[Message], cure: str) -> list[Marked]:
         """Some templates rewrite an answer once another follows. Such an answer gets an example of its own."""
         template, examples = self._model.template(cure), list[Marked]()
+        variables = to_tree(self._task.chat_variables)
 
         def tokens(count: int, opens_answer: bool) -> list[int]:
-            text = template.render(messages[:count], self._task.chat_date, opens_answer=opens_answer)
+            text = template.render(messages[:count], self._task.chat_date, variables, opens_answer=opens_answer)
             return self._model.tokenizer.encode(text, add_special_tokens=False)
 
         turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]

@@ -14,13 +14,12 @@ from doppler_engine.artifacts.adapters import peft
 from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.backends.training import Slot
 from doppler_engine.errors import InputError
-from doppler_engine.storage import checked_stored, write_bytes, writing
+from doppler_engine.storage import checked_stored, version_of, write_bytes, writing
 
 # The config comes last: without it, the folder is no adapter.
 _ADAPTER_FILES = (peft.WEIGHTS, peft.CONFIG)
 ADAPTER = tuple(f"{TRAINED_FOLDER}/{name}" for name in _ADAPTER_FILES)
 CHECKPOINT = "checkpoint.safetensors"
-VERSION = 1
 SAVED: tuple[Slot, ...] = ("parameters", "means", "squares")
 # The package writes several keys in a random order, so there is only one.
 _KEY = "doppler"
@@ -44,7 +43,11 @@ class TrainingCheckpoint(NamedTuple):
 
 
 def write_checkpoint(folder: Path, checkpoint: TrainingCheckpoint) -> None:
-    facts = {"format_version": VERSION, "step": checkpoint.step, "sha256": checkpoint.sha256()}
+    facts = {
+        "format_version": version_of("training_checkpoint"),
+        "step": checkpoint.step,
+        "sha256": checkpoint.sha256(),
+    }
     tensors = {str(slot): values for slot, values in checkpoint.slots.items()}
     write_bytes(folder / CHECKPOINT, save(tensors, {_KEY: json.dumps(facts)}))
 
@@ -63,7 +66,7 @@ def _read_checkpoint(path: Path, parameters: int) -> TrainingCheckpoint:
     cure = "delete it to resume from the first step"
     try:
         with safe_open(path, framework="numpy") as file:
-            facts = checked_stored(dict(json.loads(file.metadata()[_KEY])), path, "training_checkpoint.json", VERSION)
+            facts = checked_stored(dict(json.loads(file.metadata()[_KEY])), path, "training_checkpoint")
             checkpoint = TrainingCheckpoint(facts["step"], {slot: file.get_tensor(slot) for slot in SAVED})
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}); {cure}") from error

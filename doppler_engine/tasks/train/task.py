@@ -4,8 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from datetime import date
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,52 +12,50 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.artifacts.adapters import peft
-from doppler_engine.backends.interface import Trainer
+from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.bundled import CONF
-from doppler_engine.config.load import revalidate
-from doppler_engine.config.root import TrainRoot
+from doppler_engine.config.root import Config
 from doppler_engine.config.yaml_io import read_yaml
-from doppler_engine.engine.results import Row, TrainingStep
+from doppler_engine.engine.results import Row
 from doppler_engine.errors import RunError, refuse
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
-from doppler_engine.loading.devices import Decisions, resolve_device
-from doppler_engine.loading.model import OpenedModel, open_model, revision_reason
-from doppler_engine.loading.model_cache import Residence
-from doppler_engine.tasks.task import Loaded, Task, loading_figures
+from doppler_engine.loading.model_cache import MAIN
+from doppler_engine.loading.resolve import resolve
+from doppler_engine.tasks.metrics import loading_metrics
+from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, Task
 from doppler_engine.tasks.train import files
+from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.tasks.train.examples import Example, ExampleReader, batch_of
 from doppler_engine.tasks.train.schedule import Schedule, in_batches, split, starting_values
 
 
 @dataclass(frozen=True)
-class _Resident:
-    """The next run may share the weights, but never the trainer."""
+class TrainingStep(Row):
+    """One step of task=train. Its `id` counts from 1."""
 
-    trainer: Trainer
+    epoch: int
+    tokens: int
+    learning_rate: float
+    loss: float
+    gradient_norm: float
+    validation_loss: float | None
+    adapter_sha256: str | None
 
-    def start_over(self) -> bool:
-        return False
-
-    def close(self) -> None:
-        self.trainer.close()
+    INEXACT = ("gradient_norm", "adapter_sha256")
 
 
-class Train(Task):
-    config: TrainRoot
+class TrainTask(Task[TrainConfig]):
+    row = TrainingStep
+    headlines = ("validation_loss", "training_loss")
+    unit = "steps"
     outputs = files.ADAPTER
 
-    def __init__(self, config: TrainRoot, residence: Residence) -> None:
-        revalidate(config)
-        self.decisions = Decisions()
-        config = resolve_device(config, self.decisions, residence.worker)
-        self._model = open_model(config.model, residence.checkpoint(config.model, config.seed))
-        family, known = self._model.settings["model_type"], read_yaml(CONF / "training.yaml")["families"]
-        if family not in known:
-            raise refuse("model.source", f"the family {family} cannot be trained; these can: {', '.join(known)}")
-        self.config = _decided(config, self._model, self.decisions)
+    def __init__(self, config: Config[TrainConfig], context: RunContext) -> None:
+        super().__init__(config, context)
         task, reader = self.config.task, ExampleReader(self._model, self.config.task)
+        self.inputs = tuple(Path(path) for path in (task.data, task.validation) if isinstance(path, str))
         records, held = reader.read("task.data", task.data), list[list[Example]]()
         if isinstance(task.validation, str):
             held = reader.read("task.validation", task.validation)
@@ -69,21 +66,29 @@ class Train(Task):
         self.sample_count = self.schedule.steps
         self._computed_tokens, self._step_seconds = 0, 0.0
 
-    def load(self, residence: Residence) -> Loaded:
+    def resolve(self, config: Config[TrainConfig]) -> Config[TrainConfig]:
+        self._model = model = resolve(config, self.context.models, self.context.decisions)
+        family, known = model.settings["model_type"], read_yaml(CONF / "training.yaml")["families"]
+        if family not in known:
+            raise refuse("model.source", f"the family {family} cannot be trained; these can: {', '.join(known)}")
+        if config.task.max_seq_len <= model.spec.context:
+            return model.config
+        reason = f"the model's context is shorter than {config.task.max_seq_len}"
+        return self.context.decisions.apply(model.config, "task.max_seq_len", model.spec.context, reason)
+
+    def load(self) -> Loaded:
         task, lora = self.config.task, self.config.task.lora
-        decoder = self._model.decoder(task.max_seq_len, scoring=False)
+        decoder = self._model.graph(task.max_seq_len)
         self.parameters = place_parameters(decoder, lora.target_modules, lora.rank, lora.alpha / lora.rank)
         graph = differentiate(decoder, self.parameters)
         lengths = (sorted(each.computed for each in part) for part in (self._training, self._validation))
         tokens = max(sum(part[-task.batch_size :]) for part in lengths)
         capacity = TrainingCapacity(tokens, min(tokens, task.loss_chunk))
         started = time.perf_counter()
-        backend, weights_reused = residence.backend(self.config, self._model.checkpoint)
-        self.trainer = residence.machine(object(), lambda: _Resident(backend.trainer(graph, capacity))).trainer
-        self._loading = loading_figures(time.perf_counter() - started, weights_reused, self.trainer.memory)
-        inputs = {Path(path): "input" for path in (task.data, task.validation) if isinstance(path, str)}
-        roles = self._model.model_files(self.config.model) | inputs
-        return Loaded(self.trainer.device, self.trainer.kernel_digests, roles, None)
+        backend, weights_reused = self.context.models.backend(MAIN, self.config)
+        self.trainer = self.context.models.compiled(MAIN, None, [backend], lambda: backend.trainer(graph, capacity))
+        self._loading = loading_metrics(time.perf_counter() - started, weights_reused, self.trainer.memory)
+        return Loaded(self.trainer.device, self.trainer.kernel_digests, self._model.files())
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[TrainingStep]:
         if not wanted:
@@ -91,12 +96,12 @@ class Train(Task):
         for step in range(self._restore(folder, wanted.start) + 1, wanted.stop + 1):
             figures = self._take_step(step)
             if step > wanted.start:  # otherwise its line was written after the last checkpoint
-                yield self._line(step, *figures, folder)
+                yield self._row(step, *figures, folder)
             if folder and self.schedule.saves_checkpoint(step):
                 slots = {slot: self.trainer.read(slot) for slot in files.SAVED}
                 files.write_checkpoint(folder, files.TrainingCheckpoint(step, slots))
 
-    def _line(self, step: int, loss: float, tokens: int, norm: float, folder: Path | None) -> TrainingStep:
+    def _row(self, step: int, loss: float, tokens: int, norm: float, folder: Path | None) -> TrainingStep:
         schedule = self.schedule
         validates = self._validation and schedule.validates(step)
         return TrainingStep(
@@ -135,7 +140,7 @@ class Train(Task):
         return 0
 
     def _save_adapter(self, folder: Path | None) -> str:
-        lora, model, values = self.config.task.lora, self.config.model, self.trainer.read("parameters")
+        lora, model, values = self.config.task.lora, self._model.config.model, self.trainer.read("parameters")
         _finite(float(np.abs(values).max()), "adapter", self.schedule.steps)
         matrices = self.parameters.matrices(values)
         contents = peft.folder_files(matrices, lora.rank, lora.alpha, model.source, model.revision)
@@ -143,9 +148,9 @@ class Train(Task):
             files.write_adapter(folder, contents)
         return hashlib.sha256(contents[peft.WEIGHTS]).hexdigest()
 
-    def metrics(self, results: Iterable[Row]) -> dict[str, Any]:
+    def metrics(self, rows: Iterable[TrainingStep]) -> dict[str, Any]:
         last_epoch = self.schedule.epoch(self.schedule.steps)
-        steps = [line for line in results if isinstance(line, TrainingStep) and line.epoch == last_epoch]
+        steps = [row for row in rows if row.epoch == last_epoch]
         loss = math.fsum(step.loss * step.tokens for step in steps) / sum(step.tokens for step in steps)
         return {
             "training_loss": loss,
@@ -155,17 +160,23 @@ class Train(Task):
             **self._loading,
         }
 
+    @classmethod
+    def progress(cls, row: TrainingStep) -> tuple[str | None, str | None]:
+        label, validation = f"loss {row.loss:.4f}", row.validation_loss
+        return label, None if validation is None else f"step {row.id}: {label}, validation loss {validation:.4f}"
 
-def _decided(config: TrainRoot, model: OpenedModel, decisions: Decisions) -> TrainRoot:
-    task, commit, context = config.task, model.checkpoint.commit, model.spec.context
-    if config.model.revision != commit:
-        decisions.note("model.revision", commit, revision_reason(model.checkpoint))
-    if task.chat_date == "auto":
-        task = replace(task, chat_date=decisions.note("task.chat_date", date.today().isoformat(), "today"))
-    if task.max_seq_len > context:
-        reason = f"the model's context is shorter than {task.max_seq_len}"
-        task = replace(task, max_seq_len=decisions.note("task.max_seq_len", context, reason))
-    return replace(config, task=task, model=replace(config.model, revision=commit))
+    @classmethod
+    def summary(cls, run: FinishedRun) -> tuple[list[str], list[str]]:
+        losses = [f"{name} {run.metrics[name]:.4f}" for name in reversed(cls.headlines) if name in run.metrics]
+        speed = run.metrics["training_tokens_per_second"]
+        notes = [f"{run.metrics['samples']:,} steps; {speed:,.1f} tokens/s"] if speed else []
+        return [*losses, f"adapter {run.path / TRAINED_FOLDER}"], notes
+
+    @classmethod
+    def section(cls, run: FinishedRun) -> Section:
+        steps, names = list(run.results()), ("loss", "validation_loss", "gradient_norm", "learning_rate")
+        curves = {name: [(row.id, y) for row in steps if (y := getattr(row, name)) is not None] for name in names}
+        return Section("Training", Path(__file__).with_name("report.html"), curves)
 
 
 def _finite(value: float, what: str, step: int) -> float:

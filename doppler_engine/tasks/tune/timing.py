@@ -11,11 +11,10 @@ from typing import Literal, NamedTuple
 from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Timing
 from doppler_engine.config.rules import MatrixFacts
-from doppler_engine.engine.loaded_model import LoadedModel
+from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.probes.observer import TracedStep
-from doppler_engine.engine.prompts import Prompt
-from doppler_engine.engine.sample import Completion
-from doppler_engine.tasks.bench.task import random_prompts
+from doppler_engine.engine.request import Request
+from doppler_engine.tasks.bench.task import random_requests
 from doppler_engine.tasks.tune.config import TuneConfig
 
 Part = MatrixFacts | Literal["attention", "step"]
@@ -37,18 +36,18 @@ class Measured(NamedTuple):
 Times = dict[Measured, float]  # in microseconds
 
 
-def measure(model: LoadedModel, task: TuneConfig, token_classes: Iterable[TokenClass]) -> Times:
+def measure(core: EngineCore, task: TuneConfig, token_classes: Iterable[TokenClass]) -> Times:
     """Without a trace, there are only whole steps, on the host's clock."""
     warm_at, rounds = time.perf_counter() + task.warmup_seconds, count(1)
     while time.perf_counter() < warm_at:
-        _run(model, random_prompts(model.setup, next(rounds), 1, max(task.prompt_tokens)), "prompt")
+        _run(core, random_requests(core.model, next(rounds), 1, max(task.prompt_tokens)), "prompt")
     # One prompt for all that decode, so that a prefix cache spares the prefills.
-    shared, samples = random_prompts(model.setup, 0, 1, task.context), defaultdict(list)
+    shared, samples = random_requests(core.model, 0, 1, task.context), defaultdict(list)
     for token_class in token_classes:
         for size, _ in product(task.prompt_tokens if token_class == "prompt" else task.sequences, range(task.repeats)):
-            prompts = random_prompts(model.setup, next(rounds), 1, size) if token_class == "prompt" else shared * size
-            seconds, steps = _run(model, prompts, token_class)
-            if not model.setup.capacity.traced:
+            requests = random_requests(core.model, next(rounds), 1, size) if token_class == "prompt" else shared * size
+            seconds, steps = _run(core, requests, token_class)
+            if not core.capacity.traced:
                 samples[Measured(token_class, "step", size)].append(seconds * 1e6)
             for step in steps:
                 sums = Counter[Part]()
@@ -67,13 +66,11 @@ def _parts(timing: Timing, token_class: TokenClass) -> Iterator[Part]:
         yield "attention"
 
 
-def _run(model: LoadedModel, prompts: list[Prompt], token_class: TokenClass) -> tuple[float, list[TracedStep]]:
-    setup = model.setup
+def _run(core: EngineCore, requests: list[Request], token_class: TokenClass) -> tuple[float, list[TracedStep]]:
     if token_class == "prompt":
-        setup = replace(setup, config=replace(setup.config, sampling=replace(setup.sampling, max_tokens=1)))
-    for _ in model.batcher.run([Completion(setup, prompt, 0) for prompt in prompts]):
-        pass
-    steps = [step for step in model.observer.trace if step.token_class == token_class]
-    seconds = model.batcher.meter.seconds[token_class]
-    model.batcher.start_over()
+        requests = [replace(request, sampling=replace(core.model.sampling, max_tokens=1)) for request in requests]
+    list(core.results(requests))
+    steps = [step for step in core.observer.trace if step.token_class == token_class]
+    seconds = core.stats.seconds[token_class]
+    core.start_over()
     return seconds, steps

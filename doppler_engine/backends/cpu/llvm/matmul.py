@@ -12,7 +12,8 @@ from doppler_engine.artifacts.tensor import STORAGE, Format, Tensor, widen
 from doppler_engine.backends.cpu.llvm.code import F16, F32, I32, Code, Number, Variable, fma
 from doppler_engine.backends.cpu.llvm.jit import compile_kernel, tile_lanes
 from doppler_engine.backends.cpu.llvm.spin_pool import SpinPool, address
-from doppler_engine.config.sections import CompiledKernelsConfig, decided
+from doppler_engine.config.root import decided
+from doppler_engine.config.sections import CompiledKernelsConfig
 
 _CACHE_LINE = 64
 _PREFETCH_BYTES = 4096

@@ -14,7 +14,8 @@ from doppler_engine.backends.cpu.numpy.attention import PagedAttention, TokenSlo
 from doppler_engine.backends.cpu.numpy.matmul import BLOCK_ROWS, Matrix, Tiling, alike_rows, by_blocks, by_tiles
 from doppler_engine.backends.cpu.rowwise import RopeAngles
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
-from doppler_engine.config.sections import NumpyKernelsConfig, decided
+from doppler_engine.config.root import decided
+from doppler_engine.config.sections import NumpyKernelsConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import Axis
 

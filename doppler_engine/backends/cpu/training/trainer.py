@@ -52,7 +52,7 @@ class CpuTrainer(Trainer):
     @memory_errors("a batch; lower task.batch_size or task.loss_chunk")
     def losses(self, batch: Batch, learns: bool) -> Floats:
         frame = _TrainingFrame(batch, self._buffers)
-        with self._workers.single_threaded_blas(), np.errstate(all="ignore"):
+        with self._workers.blas_lock, self._workers.single_threaded_blas(), np.errstate(all="ignore"):
             for phase, frame.chunk in batch.phases(learns, self._capacity.outputs):
                 for op in self._graph.phases[phase]:
                     frame[op.out] = self._compute(op, frame)

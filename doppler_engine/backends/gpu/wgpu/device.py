@@ -16,7 +16,7 @@ from doppler_engine.arrays import Ints, round_up
 from doppler_engine.artifacts.tensor import PIECE_BYTES
 from doppler_engine.backends.gpu.dispatch import BufferSpec
 from doppler_engine.backends.gpu.shaders import Shader
-from doppler_engine.backends.gpu.wgpu.adapters import BUFFER_UNIT, GpuAdapter
+from doppler_engine.backends.gpu.wgpu.adapters import BUFFER_UNIT, GpuAdapter, is_forked, refuse_forked
 from doppler_engine.errors import RunError
 
 TIMESTAMPS = "timestamp-query"
@@ -28,6 +28,7 @@ _FAILURES = (wgpu.GPUError, wgpu.GPUPipelineError, RuntimeError)
 
 @contextmanager
 def gpu_errors(doing: str) -> Iterator[None]:
+    refuse_forked()
     try:
         yield
     except _FAILURES as error:
@@ -69,7 +70,7 @@ class Device:
         return buffer
 
     def destroy(self, buffers: Iterable[Any]) -> None:
-        for buffer in buffers:
+        for buffer in () if is_forked() else buffers:
             buffer.destroy()
             with self._lock:
                 self.live_buffers -= 1
@@ -93,7 +94,7 @@ class Device:
 
     def settle(self) -> None:
         """Wait, in order to close. A lost device must neither keep its buffers nor hide the error that it caused."""
-        with suppress(*_FAILURES):
+        with suppress(RunError), gpu_errors("closing"):
             self.wait()
 
     def side_by_side(self, jobs: Iterable[Callable[[], object]]) -> None:

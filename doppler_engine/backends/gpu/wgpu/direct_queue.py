@@ -142,4 +142,4 @@ def _finish(encoder: Any) -> Any:
 
 
 def _refuse_to_go_on() -> None:
-    raise RunError("an earlier step failed or was interrupted; make a new Engine")
+    raise RunError("an earlier step failed or was interrupted")

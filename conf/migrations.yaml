@@ -1,0 +1,7 @@
+# What each schema_version changed. Entries of a released version are never edited.
+# added: a field that older configs lack, with the value that keeps their results. A * stands for each item of a list,
+#   and `choices` limits it to sections of those names.
+# retired: a key that no longer acts. It is still accepted, with a notice that gives `reason`.
+added:
+  - {version: 2, key: task.chat_variables, value: {}, choices: [generate, structured, network, evolve, train]}
+retired: []

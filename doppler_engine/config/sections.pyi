@@ -1,0 +1,324 @@
+# Generated from schemas/ by `python -m tests.support.generate`. Edit the schemas, not this.
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+@dataclass(frozen=True)
+class ModelConfig:
+    source: str
+    revision: str | None
+    quantize: Literal["q8_0", "q4_k"] | None
+    verify: bool
+    tokenizer: str | None
+    chat_template: str | None
+    ignore_settings: tuple[str, ...]
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    source: str
+    scale: float
+
+@dataclass(frozen=True)
+class AutoBackendConfig:
+    name: Literal["auto"]
+
+@dataclass(frozen=True)
+class WgpuBackendConfig:
+    name: Literal["wgpu"]
+    adapter: str
+    encoding: Literal["direct", "public"]
+    max_submit_gflop: float
+    max_binding_bytes: int | None
+    max_workgroups: int | None
+
+@dataclass(frozen=True)
+class CpuBackendConfig:
+    name: Literal["numpy"]
+    threads: int | Literal["auto"]
+
+BackendConfig = AutoBackendConfig | WgpuBackendConfig | CpuBackendConfig
+
+@dataclass(frozen=True)
+class AutoKernelsConfig:
+    name: Literal["auto"]
+
+@dataclass(frozen=True)
+class RowLanesRuleConfig:
+    when: tuple[str, ...]
+    lanes: int
+
+@dataclass(frozen=True)
+class RowRuleConfig:
+    when: tuple[str, ...]
+    tokens: int
+    rows: int
+    unroll: int
+    variant: Literal["subgroup", "shared"]
+
+@dataclass(frozen=True)
+class TiledRuleConfig:
+    when: tuple[str, ...]
+    tokens: int
+    rows: int
+    depth: int
+    thread_tokens: int
+    thread_rows: int
+
+@dataclass(frozen=True)
+class DecodeAttentionConfig:
+    keys: int
+    heads: int
+
+@dataclass(frozen=True)
+class PrefillAttentionConfig:
+    queries: int
+    keys: int
+
+@dataclass(frozen=True)
+class WgslKernelsConfig:
+    name: Literal["wgsl"]
+    requires: tuple[Literal["subgroup"], ...]
+    row_lanes: tuple[RowLanesRuleConfig, ...]
+    row_product: tuple[RowRuleConfig, ...]
+    tiled_product: tuple[TiledRuleConfig, ...]
+    decode_attention: DecodeAttentionConfig
+    prefill_attention: PrefillAttentionConfig
+    sampling_slice: int
+
+@dataclass(frozen=True)
+class NumpyKernelsConfig:
+    name: Literal["numpy"]
+    row_tile: int | Literal["auto"]
+    row_band_bytes: int
+    tile_tokens: int
+    tile_rows: int
+
+@dataclass(frozen=True)
+class CompiledKernelsConfig:
+    name: Literal["compiled"]
+    row_tile: int | Literal["auto"]
+    tile_tokens: int
+
+KernelsConfig = AutoKernelsConfig | WgslKernelsConfig | NumpyKernelsConfig | CompiledKernelsConfig
+
+@dataclass(frozen=True)
+class SamplingConfig:
+    max_tokens: int | Literal["auto"]
+    temperature: float | Literal["auto"]
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    stop: tuple[str, ...]
+    stop_token_ids: tuple[int, ...] | Literal["auto"]
+    top_logprobs: int
+
+@dataclass(frozen=True)
+class PagedCacheConfig:
+    name: Literal["paged"]
+    max_seq_len: int
+    dtype: Literal["f16", "f32"]
+    page_size: int
+    num_pages: int
+    prefix_cache: bool
+
+@dataclass(frozen=True)
+class ContiguousCacheConfig:
+    name: Literal["contiguous"]
+    max_seq_len: int
+    dtype: Literal["f16", "f32"]
+
+@dataclass(frozen=True)
+class CompressionConfig:
+    keys: Literal["none", "int8", "int4"]
+    values: Literal["none", "int8", "int4"]
+
+@dataclass(frozen=True)
+class GatingConfig:
+    mode: Literal["force_on", "force_off", "auto"]
+    min_alu_bw_ratio: float | None
+    alu_bw_ratio: float | Literal["auto"] | None
+
+@dataclass(frozen=True)
+class TieringConfig:
+    hot_window: int
+    compression: CompressionConfig
+    gating: GatingConfig
+
+@dataclass(frozen=True)
+class TieredCacheConfig:
+    name: Literal["tiered"]
+    max_seq_len: int
+    dtype: Literal["f16", "f32"]
+    page_size: int
+    num_pages: int
+    prefix_cache: bool
+    tiering: TieringConfig
+
+KvCacheConfig = PagedCacheConfig | ContiguousCacheConfig | TieredCacheConfig
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_batch: int
+    prefill_chunk: int
+    run_ahead: int
+
+@dataclass(frozen=True)
+class NoSpeculationConfig:
+    name: Literal["none"]
+
+@dataclass(frozen=True)
+class NgramSpeculationConfig:
+    name: Literal["ngram"]
+    num_draft_tokens: int
+    min_ngram: int
+    max_ngram: int
+
+@dataclass(frozen=True)
+class DraftModelConfig:
+    source: str
+    revision: str | None
+    quantize: Literal["q8_0", "q4_k"] | None
+    ignore_settings: tuple[str, ...]
+
+@dataclass(frozen=True)
+class DraftSpeculationConfig:
+    name: Literal["draft"]
+    num_draft_tokens: int
+    temperature: float
+    tree_draft: bool
+    max_rejection_retries: int
+    draft: DraftModelConfig
+
+SpeculativeConfig = NoSpeculationConfig | NgramSpeculationConfig | DraftSpeculationConfig
+
+StageName = Literal["embed_out", "attn_input", "attn_normed", "q_proj", "k_proj", "v_proj", "q_rope", "k_rope", "attn_scores", "conv_in_proj", "linear_qkv_proj", "linear_z_proj", "linear_a_proj", "linear_b_proj", "conv_out", "linear_core_out", "attn_out", "o_proj", "post_attn", "ffn_normed", "ffn_in", "router_logits", "expert_ids", "expert_weights", "ffn_gate", "ffn_up", "ffn_act", "ffn_out", "layer_out", "pre_final_norm", "final_norm", "logits", "logits_final"]
+
+@dataclass(frozen=True)
+class ProbeConfig:
+    id: str
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: tuple[int, ...] | None
+    dims: tuple[int, ...] | None
+    save: Literal["records", "tensors"]
+
+@dataclass(frozen=True)
+class TraceConfig:
+    max_steps: int
+
+@dataclass(frozen=True)
+class DiagnosticsConfig:
+    probes: tuple[ProbeConfig, ...]
+    trace: TraceConfig | None
+    finiteness_guard: bool
+
+@dataclass(frozen=True)
+class OutputConfig:
+    dir: str
+
+@dataclass(frozen=True)
+class SignerConfig:
+    id: str
+    public_key: str
+
+@dataclass(frozen=True)
+class HotSwapConfig:
+    manifest: str | None
+    trusted_signers: tuple[SignerConfig, ...]
+    allow_unsigned_local: bool
+    scale: float
+    max_bytes: int
+    timeout_seconds: float
+
+@dataclass(frozen=True)
+class ReasoningConfig:
+    end: str
+    max_tokens: int | None
+
+@dataclass(frozen=True)
+class ResponseFormatConfig:
+    max_whitespace: int
+    max_output_chars: int
+    reasoning: ReasoningConfig | None
+
+@dataclass(frozen=True)
+class ServerConfig:
+    host: str
+    port: int
+    api_key_file: str | None
+    model_name: str
+    max_body_bytes: int
+    max_queue: int
+    max_choices: int
+    max_top_logprobs: int
+    max_schema_chars: int
+    score_prompts: bool
+    response_format: ResponseFormatConfig
+    stall_seconds: float
+    shutdown_seconds: float
+
+@dataclass(frozen=True)
+class GridConfig:
+    grid: Mapping[str, tuple[object, ...] | str]
+    paired: Mapping[str, tuple[object, ...] | str]
+    shards: int
+    on_failure: Literal["continue", "stop"]
+
+@dataclass(frozen=True)
+class BasicLauncherConfig:
+    name: Literal["basic"]
+
+@dataclass(frozen=True)
+class JoblibLauncherConfig:
+    name: Literal["joblib"]
+    workers: int
+
+@dataclass(frozen=True)
+class LocalSubmititLauncherConfig:
+    name: Literal["submitit_local"]
+    workers: int
+    timeout_min: int
+
+@dataclass(frozen=True)
+class SlurmLauncherConfig:
+    name: Literal["submitit_slurm"]
+    workers: int
+    timeout_min: int
+    cpus_per_task: int
+    gpus_per_node: int | None
+    mem_gb: int
+    partition: str | None
+    account: str | None
+    qos: str | None
+    constraint: str | None
+
+LauncherConfig = BasicLauncherConfig | JoblibLauncherConfig | LocalSubmititLauncherConfig | SlurmLauncherConfig
+
+@dataclass(frozen=True)
+class GridSweeperConfig:
+    name: Literal["grid"]
+
+@dataclass(frozen=True)
+class OptunaSweeperConfig:
+    name: Literal["optuna"]
+    metric: str
+    direction: Literal["minimize", "maximize"]
+    trials: int
+    batch: int
+    sampler: Literal["tpe", "random"]
+    seed: int
+
+@dataclass(frozen=True)
+class SweepConfig:
+    sweep: GridConfig
+    launcher: LauncherConfig
+    sweeper: GridSweeperConfig | OptunaSweeperConfig
+
+@dataclass(frozen=True)
+class ShardConfig:
+    index: int
+    count: int

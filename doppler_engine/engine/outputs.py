@@ -1,0 +1,133 @@
+"""A request under way: its sequence, and what becomes of the tokens that it draws or scores."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from doppler_engine.arrays import Floats
+from doppler_engine.backends.sampler import Sampler, noise_key
+from doppler_engine.backends.step import Draws
+from doppler_engine.config.root import decided
+from doppler_engine.engine.request import Request
+from doppler_engine.engine.results import FinishReason, Result, TopLogprob
+from doppler_engine.engine.sequence import Sequence
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.text.stream import Detokenizer, StopFilter
+
+R = TypeVar("R")
+
+
+class Token(NamedTuple):
+    id: int
+    text: str  # the whole characters that it adds
+    logprob: float
+    top: list[TopLogprob]
+
+
+class RequestOutput(ABC, Generic[R]):
+    """`pieces` grows as text is released, and `result` is set at the end. `str()` names it in an error."""
+
+    def __init__(self, request: Request, sequence: Sequence) -> None:
+        self.request, self.sequence = request, sequence
+        self.tokens: list[Token] = []
+        self.pieces: list[str] = []
+        self.logits: deque[Floats] = deque()  # behind its latest tokens, if the core keeps them
+        self.failure: str | None = None
+        self.result: R | None = None
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """What it is called in the files of probes."""
+        request = self.request
+        return {"id": request.prompt.id, "sample": request.sample} | (
+            {"window": request.window} if request.scored else {}
+        )
+
+    @abstractmethod
+    def accept(self, draws: Draws, row: int) -> None: ...
+
+    def _token(self, draws: Draws, row: int, text: str) -> Token:
+        """A plan may report more of the likeliest tokens than this request wants."""
+        top = self.request.top_logprobs
+        pairs = zip(draws.top_token_ids[row, :top].tolist(), draws.top_logprobs[row, :top].tolist(), strict=True)
+        likeliest = [TopLogprob(token_id=token, logprob=logprob) for token, logprob in pairs]
+        return Token(int(draws.token_ids[row]), text, float(draws.logprobs[row]), likeliest)
+
+
+class Scoring(RequestOutput[list[Token]]):
+    def __init__(self, request: Request) -> None:
+        tokens = request.prompt.token_ids
+        super().__init__(request, Sequence(tokens[:-1], None, 0, tokens[-request.scored :], request.prompt.adaptation))
+
+    def __str__(self) -> str:
+        return f"record {self.request.prompt.id!r}, window {self.request.window}"
+
+    def accept(self, draws: Draws, row: int) -> None:
+        self.tokens.append(self._token(draws, row, ""))
+        if len(self.tokens) == self.request.scored:
+            self.result = self.tokens
+
+
+class Completion(RequestOutput[Result]):
+    def __init__(self, model: ResolvedModel, request: Request) -> None:
+        sampling, prompt, tokens = request.sampling, request.prompt, request.prompt.token_ids
+        assert sampling
+        sampler = Sampler(sampling, tokens, noise_key(request.seed, tokens, prompt.stream, request.sample))
+        draws = min(decided(sampling.max_tokens), model.config.kv_cache.max_seq_len - len(tokens))
+        super().__init__(request, Sequence(tokens, sampler, draws, [], prompt.adaptation))
+        self._stop_token_ids = frozenset(sampling.stop_token_ids)
+        self._detokenizer = Detokenizer(model.tokenizer, tokens)
+        self._stop_filter = StopFilter(sampling.stop)
+        self.stop_token: Token | None = None
+
+    def __str__(self) -> str:
+        return f"prompt {self.request.prompt.id!r}, after {len(self.tokens)} tokens"
+
+    def accept(self, draws: Draws, row: int) -> None:
+        token = int(draws.token_ids[row])
+        if token in self._stop_token_ids:
+            self.stop_token = self._token(draws, row, "")
+            self.result = self._result("stop")
+            return
+        self.tokens.append(self._token(draws, row, self._detokenizer.push(token)))
+        if reason := self._take(token, self.tokens[-1].text):
+            self.result = self._result(reason)
+        elif len(self.tokens) == self.sequence.max_draws:
+            self.result = self._result("length")
+
+    def _take(self, token: int, piece: str) -> FinishReason | None:
+        """Release as much of a token's text as cannot be part of a stop text, and say if the sample ends."""
+        self._release(self._stop_filter.push(piece))
+        return "stop" if self._stop_filter.stopped else None
+
+    def _release(self, piece: str) -> None:
+        if piece:
+            self.pieces.append(piece)
+
+    def _result(self, reason: FinishReason) -> Result:
+        self._release(self._stop_filter.flush())
+        prompt, text, stop = self.request.prompt, "".join(self.pieces), self.stop_token
+        return Result(
+            id=prompt.id,
+            sample=self.request.sample,
+            prompt=prompt.text,
+            prompt_token_ids=list(prompt.token_ids),
+            token_ids=[token.id for token in self.tokens],
+            token_texts=[token.text for token in self.tokens],
+            logprobs=[token.logprob for token in self.tokens],
+            top_logprobs=[token.top for token in self.tokens] if self.request.top_logprobs else None,
+            text=text,
+            finish_reason=reason,
+            expected=prompt.expected.answers if prompt.expected else None,
+            correct=prompt.expected.matches(text) if prompt.expected else None,
+            metadata=prompt.metadata,
+            stop_token_id=stop.id if stop else None,
+            stop_logprob=stop.logprob if stop else None,
+        )
+
+
+def start_output(model: ResolvedModel, request: Request) -> RequestOutput[Any]:
+    """It touches no device, so any thread may call it."""
+    if request.constraint:
+        return request.constraint.completion(model, request)
+    return Completion(model, request) if request.sampling else Scoring(request)

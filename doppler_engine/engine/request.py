@@ -1,0 +1,114 @@
+"""What the engine runs, and from a prompt record to that."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from doppler_engine.backends.sampler import noise_key
+from doppler_engine.config.sections import SamplingConfig
+from doppler_engine.config.tree import to_tree
+from doppler_engine.engine.records import Match, Record, expected_of
+from doppler_engine.errors import InputError
+from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.text.chat import Message
+from doppler_engine.text.patterns import Expected
+
+if TYPE_CHECKING:
+    from doppler_engine.engine.structured import Constraint
+
+log = logging.getLogger(__name__)
+
+
+class PromptTooLongError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Tokens and the adapters that they run with. The other fields are a record's, and pass into its result."""
+
+    id: str | int
+    token_ids: list[int]
+    adaptation: Adaptation | None
+    text: str = ""
+    stream: int = 0
+    expected: Expected | None = None
+    metadata: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One sequence. With `sampling` it generates after its prompt; without, it scores the prompt's last tokens."""
+
+    prompt: Prompt
+    sample: int
+    sampling: SamplingConfig | None = None
+    seed: int = 0
+    constraint: "Constraint | None" = None
+    scored: int = 0
+    window: int = 0  # which part of a long text it scores
+    scored_top: int = 1  # how many of the likeliest tokens come with each scored one
+    is_probed: bool = False  # even if the config has no probes
+
+    @property
+    def top_logprobs(self) -> int:
+        return self.sampling.top_logprobs if self.sampling else self.scored_top
+
+
+@dataclass(frozen=True)
+class PromptOptions:
+    """The fields of a task's section that say how a record becomes a prompt."""
+
+    chat: bool
+    chat_date: str | None
+    chat_variables: Mapping[str, object]
+    match: Match | None
+
+
+def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record, index: int, room: int = 1) -> Prompt:
+    """For a checked record. `index` is its id if it has none, and `room` the tokens that must fit after it."""
+    text, token_ids = _rendered(model, options, record)
+    if not token_ids:
+        raise InputError("the prompt has no tokens")
+    model.refuse_foreign(token_ids)
+    if len(token_ids) + room > (context := model.config.kv_cache.max_seq_len):
+        raise PromptTooLongError(
+            f"the prompt has {len(token_ids)} tokens, which leaves no room in kv_cache.max_seq_len={context}"
+        )
+    expected, adaptation = expected_of(options.match, record), model.adapters.choose(record.get("adapters"))
+    stream = int(record.get("stream", 0))
+    return Prompt(record.get("id", index), token_ids, adaptation, text, stream, expected, record.get("metadata"))
+
+
+def _rendered(model: ResolvedModel, options: PromptOptions, record: Record) -> tuple[str, list[int]]:
+    if "token_ids" in record:
+        token_ids = [int(token) for token in record["token_ids"]]
+        return model.tokenizer.decode(token_ids), token_ids
+    if "prompt" in record and not options.chat:
+        return record["prompt"], model.tokenizer.encode(record["prompt"], add_special_tokens=True)
+    template = model.template("give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false")
+    messages: list[Message] = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+    text = template.render(messages, options.chat_date, to_tree(options.chat_variables))
+    # The template writes the start token itself, if the model has one.
+    return text, model.tokenizer.encode(text, add_special_tokens=False)
+
+
+def count_and_warn_of_repeats(prompts: Iterable[Prompt], sampling: SamplingConfig) -> int:
+    """Prompts with the same tokens, stream and adapters get the same noise, and so the same samples."""
+
+    def key(prompt: Prompt) -> int:
+        low, high = noise_key(0, prompt.token_ids, prompt.stream, 0)
+        return (high << 32 | low) ^ int.from_bytes(prompt.adaptation.digest[:8] if prompt.adaptation else b"")
+
+    keys = np.sort(np.fromiter(map(key, prompts), np.uint64))  # 8 bytes a prompt
+    if (repeats := np.count_nonzero(keys[1:] == keys[:-1])) and sampling.temperature:
+        log.warning(
+            "%d of the prompts repeat an earlier one and will get the same samples; "
+            "for different ones, use task.samples (`samples` in a call) or give each record its own `stream`",
+            repeats,
+        )
+    return len(keys)

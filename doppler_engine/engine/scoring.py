@@ -1,0 +1,112 @@
+"""From a record to the requests that score it, and from their tokens to a Score."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, tee
+from typing import Any
+
+from doppler_engine.engine.core import EngineCore
+from doppler_engine.engine.outputs import Token
+from doppler_engine.engine.records import Record, answer_of
+from doppler_engine.engine.request import Prompt, Request
+from doppler_engine.engine.results import Score
+from doppler_engine.errors import InputError
+from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.text.stream import Detokenizer
+from doppler_engine.text.tokenizer import Tokenizer, shared_length
+
+
+@dataclass(frozen=True)
+class ScoreItem:
+    """A text, a continuation or one choice: what becomes one Score."""
+
+    id: str | int
+    choice: int
+    text: str
+    token_ids: list[int]
+    first_scored: int
+    is_answer: bool | None
+    metadata: Any
+
+    def score(self, tokenizer: Tokenizer, tokens: list[Token]) -> Score:
+        logprobs, detokenizer = [token.logprob for token in tokens], Detokenizer(tokenizer, ())
+        return Score(
+            id=self.id,
+            sample=self.choice,
+            text=self.text,
+            token_ids=self.token_ids,
+            token_texts=[detokenizer.push(token) for token in self.token_ids],
+            logprobs=[*[None] * self.first_scored, *logprobs],
+            logprob=math.fsum(logprobs),
+            is_greedy=all(token.top[0]["token_id"] == token.id for token in tokens),
+            kl_divergences=None,
+            top1_agreements=None,
+            is_answer=self.is_answer,
+            metadata=self.metadata,
+        )
+
+
+class Scorer:
+    """A text longer than `window` is scored in windows that each add `stride` tokens. Without one, it is refused."""
+
+    def __init__(self, model: ResolvedModel, window: int, stride: int | None, window_key: str) -> None:
+        self._model, self._window, self._stride, self._window_key = model, window, stride, window_key
+        self._start_tokens = model.tokenizer.start_tokens()
+
+    def items(self, record: Record, number: int) -> Iterator[ScoreItem]:
+        """For a checked record. `number` is its id if it has none."""
+        name, answer = record.get("id", number), answer_of(record)
+        for choice, (text, token_ids, first_scored) in enumerate(self._tokenised(record)):
+            if first_scored >= len(token_ids):
+                raise InputError(f"{text!r} leaves no token to score: a sequence's first token has no probability")
+            if len(token_ids) > self._window and ("context" in record or not self._stride):
+                what, cure = (
+                    ("context and continuation have", "") if "context" in record else ("it has", "; give a stride")
+                )
+                raise InputError(f"{what} {len(token_ids)} tokens, more than {self._window_key}={self._window}{cure}")
+            self._model.refuse_foreign(token_ids)
+            is_answer = None if answer is None else choice == answer
+            yield ScoreItem(name, choice, text, token_ids, first_scored, is_answer, record.get("metadata"))
+
+    def _tokenised(self, record: Record) -> list[tuple[str, list[int], int]]:
+        if "token_ids" in record:
+            token_ids = [int(token) for token in record["token_ids"]]
+            return [(self._model.tokenizer.decode(token_ids), token_ids, 1)]
+        if "text" in record:
+            return [(record["text"], self._encode(record["text"]), max(1, len(self._start_tokens)))]
+        continuations = record.get("choices") or [record["continuation"]]
+        return [(text, *continued(self._encode, record["context"], text)) for text in continuations]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._start_tokens + self._model.tokenizer.encode(text, add_special_tokens=False)
+
+    def window_ends(self, item: ScoreItem) -> list[int]:
+        return [*range(self._window, len(item.token_ids), self._stride or 1), len(item.token_ids)]
+
+    def requests(self, items: Iterable[ScoreItem]) -> Iterator[Request]:
+        """Each window is as long as it may be, and begins with the start token if the text does."""
+        for item in items:
+            tokens, scored = item.token_ids, item.first_scored
+            start = self._start_tokens[:1] if tokens[:1] == self._start_tokens[:1] else []
+            for number, end in enumerate(self.window_ends(item)):
+                first = max(len(start), end - self._window + len(start))
+                prompt = Prompt(item.id, start + tokens[first:end], self._model.adapters.choose(None))
+                yield Request(prompt, item.choice, scored=end - scored, window=number)
+                scored = end
+
+    def scores(self, core: EngineCore, items: Iterable[ScoreItem]) -> Iterator[Score]:
+        items, ahead = tee(items)
+        windows = core.results(self.requests(ahead))
+        for item in items:
+            tokens = [token for window in islice(windows, len(self.window_ends(item))) for token in window]
+            yield item.score(self._model.tokenizer, tokens)
+
+
+def continued(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], int]:
+    """Tokenised together, as the model would meet them. A token that spans the join is the first to be scored."""
+    alone, joined = encode(context.rstrip(" ")), encode(context + continuation)
+    shared = shared_length(alone, joined)
+    if not shared:
+        raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
+    return joined, shared

@@ -1,0 +1,17 @@
+# Generated from schemas/ by `python -m tests.support.generate`. Edit the schemas, not this.
+from collections.abc import Mapping
+from dataclasses import dataclass
+from doppler_engine.config.root import TaskConfig
+from doppler_engine.config.sections import ShardConfig
+from typing import Literal
+
+@dataclass(frozen=True)
+class GenerateConfig(TaskConfig):
+    name: Literal["generate"]
+    prompts: tuple[str, ...] | str
+    chat: bool
+    samples: int
+    chat_date: str | None
+    chat_variables: Mapping[str, object]
+    match: Literal["exact", "contains", "regex"] | None
+    shard: ShardConfig | None

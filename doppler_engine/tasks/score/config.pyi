@@ -1,0 +1,14 @@
+# Generated from schemas/ by `python -m tests.support.generate`. Edit the schemas, not this.
+from dataclasses import dataclass
+from doppler_engine.config.root import TaskConfig
+from doppler_engine.config.sections import ShardConfig
+from typing import Literal
+
+@dataclass(frozen=True)
+class ScoreConfig(TaskConfig):
+    name: Literal["score"]
+    prompts: tuple[str, ...] | str
+    window: int
+    stride: int
+    reference: str | None
+    shard: ShardConfig | None
