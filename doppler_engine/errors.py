@@ -1,6 +1,7 @@
 """Errors whose message is written for the user: the cause, and the cure where there is one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -38,6 +39,14 @@ class ConfigError(InputError):
         count = "1 fault" if len(self.faults) == 1 else f"{len(self.faults)} faults"
         lines = [f"the config has {count}:", *(f"  {key}: {problem}" for key, problem in self.faults), self.advice]
         return "\n".join(lines).rstrip()
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
 
 
 def refuse(key: str, problem: str) -> ConfigError:

@@ -8,7 +8,7 @@ const GROUPS = (VOCABULARY + {{ threads - 1 }}u) / {{ threads }}u;
 const {{ strategy | upper }} = {{ loop.index0 }}u;
 {% endfor %}
 
-// backends/gpu/merger.py writes these two, from those of backends/sampler.py.
+// backends/gpu/readout.py writes these two, from those of backends/sampler.py.
 struct Term {
     seat: u32,
     best_token: u32,

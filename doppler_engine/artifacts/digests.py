@@ -14,7 +14,7 @@ from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.manifest import Algorithm, ListedFile
 from doppler_engine.artifacts.rdrr.blake import hex_digest
 from doppler_engine.config.schema import find_faults
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 from doppler_engine.storage import cache_folder
 from doppler_engine.textfile import read_json_object
 
@@ -42,11 +42,8 @@ def file_sha256(path: Path) -> str:
 
 
 def file_digest(path: Path, algorithm: Algorithm) -> str:
-    try:
-        with path.open("rb") as file:
-            return hex_digest(file, algorithm)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path), path.open("rb") as file:
+        return hex_digest(file, algorithm)
 
 
 class Digests:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from doppler_engine.artifacts.manifest import ListedFile
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -25,14 +25,12 @@ class Folder:
     def file(self, name: str) -> Path:
         """The path of a file, which must exist and must not be a Git LFS pointer."""
         path = self.path / name
-        try:
+        with reading(path):
             if not path.is_file():
                 raise InputError(f"{self.source} lacks the file {name}")
             with path.open("rb") as file:
                 if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                     raise InputError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
         return path
 
     def listing(self, name: str) -> ListedFile:

@@ -1,6 +1,6 @@
-"""The commands. Each returns whether it succeeded. Results go to stdout; progress and notices go to stderr.
+"""The commands, a function `run_NAME` for each. It returns whether it succeeded.
 
-Each imports what it needs, so that none waits for the others' libraries.
+Results go to stdout, and notices to stderr. Each imports what it needs, so that none waits for the others' libraries.
 """
 
 import argparse
@@ -17,6 +17,8 @@ from doppler_engine.errors import InputError
 
 if TYPE_CHECKING:
     from doppler_engine.config.root import Config
+
+_ARTIFACT_COMMANDS = ("convert", "manifest", "verify", "keygen", "sign")
 
 
 class _Notices(logging.Handler):
@@ -43,23 +45,8 @@ def execute(name: str, options: argparse.Namespace) -> bool:
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     try:
-        commands = {
-            "run": _run,
-            "sweep": _sweep,
-            "check": _check,
-            "serve": _serve,
-            "chat": _chat,
-            "replay": _replay,
-            "diff": _diff,
-            "report": _report,
-            "convert": _convert,
-            "manifest": _manifest,
-            "verify": _verify,
-            "keygen": _keygen,
-            "sign": _sign,
-            "devices": _devices,
-        }
-        return commands[name](options)
+        module = "doppler_engine.cli.artifacts" if name in _ARTIFACT_COMMANDS else __name__
+        return bool(resolve_name(f"{module}:run_{name}")(options))
     finally:
         logger.removeHandler(notices)
 
@@ -84,7 +71,7 @@ def _load(file: str | None, overrides: list[str], prompts: list[str], serving: b
     return load(TASKS, file, overrides, prompts, serving=serving)
 
 
-def _run(options: argparse.Namespace) -> bool:
+def run_run(options: argparse.Namespace) -> bool:
     if options.resume and (options.arguments or options.prompt):
         raise InputError("--resume takes only the folder, whose config.yaml says what to run")
     if options.resume:
@@ -104,7 +91,7 @@ def _run(options: argparse.Namespace) -> bool:
     return True
 
 
-def _sweep(options: argparse.Namespace) -> bool:
+def run_sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
     from doppler_engine.experiments.sweep.record import SweepRecord
     from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, run_sweep
@@ -125,7 +112,7 @@ def _sweep(options: argparse.Namespace) -> bool:
     return bool(rows) and all(row["status"] == "complete" for row in rows)
 
 
-def _check(options: argparse.Namespace) -> bool:
+def run_check(options: argparse.Namespace) -> bool:
     from doppler_engine.config.load import config_yaml
     from doppler_engine.config.sweep import describes_sweep, load_sweep
     from doppler_engine.tasks.registry import TASKS, check_input
@@ -144,7 +131,7 @@ def _check(options: argparse.Namespace) -> bool:
     return True
 
 
-def _serve(options: argparse.Namespace) -> bool:
+def run_serve(options: argparse.Namespace) -> bool:
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
         raise InputError(f"doppler serve needs {', '.join(missing)}; run: pip install 'doppler-engine[serve]'")
     config = _load(*_file_and_overrides(options), [], serving=True)
@@ -154,7 +141,7 @@ def _serve(options: argparse.Namespace) -> bool:
     return True
 
 
-def _chat(options: argparse.Namespace) -> bool:
+def run_chat(options: argparse.Namespace) -> bool:
     config = _load(*_file_and_overrides(options), [])
     from doppler_engine.cli.chat import Chat, Conversation
 
@@ -162,7 +149,7 @@ def _chat(options: argparse.Namespace) -> bool:
         return Chat(conversation).run()
 
 
-def _replay(options: argparse.Namespace) -> bool:
+def run_replay(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.replay import ReplayOptions, replay_folder
 
     holds = True
@@ -172,7 +159,7 @@ def _replay(options: argparse.Namespace) -> bool:
     return holds
 
 
-def _diff(options: argparse.Namespace) -> bool:
+def run_diff(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.compare import diff_runs
     from doppler_engine.experiments.store import StoredRun
 
@@ -182,58 +169,14 @@ def _diff(options: argparse.Namespace) -> bool:
     return diff.is_same
 
 
-def _report(options: argparse.Namespace) -> bool:
+def run_report(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.report.page import write_report
 
     print(write_report(options.folder))
     return True
 
 
-def _convert(options: argparse.Namespace) -> bool:
-    from doppler_engine.cli.artifact_display import byte_progress
-    from doppler_engine.conversion.convert import convert
-    from doppler_engine.conversion.request import requested_model
-
-    model = requested_model("convert", options.source, options.overrides)
-    with byte_progress("converting") as progress:
-        size = convert(model, options.destination, options.shard_bytes, progress)
-    print(f"{options.destination}: {size / 1e6:,.1f} MB of weights")
-    return True
-
-
-def _manifest(options: argparse.Namespace) -> bool:
-    from doppler_engine.conversion.manifest import materialize
-    from doppler_engine.conversion.request import requested_model
-
-    print(materialize(requested_model("manifest", options.source, options.overrides)))
-    return True
-
-
-def _verify(options: argparse.Namespace) -> bool:
-    from doppler_engine.cli.artifact_display import print_verdict
-    from doppler_engine.conversion.manifest import verify
-    from doppler_engine.conversion.request import requested_model
-
-    print_verdict(verdict := verify(requested_model("verify", options.source, options.overrides)))
-    return not verdict.faults
-
-
-def _keygen(options: argparse.Namespace) -> bool:
-    from doppler_engine.conversion.sign import make_keys
-
-    print(*make_keys(options.name), sep="\n")
-    return True
-
-
-def _sign(options: argparse.Namespace) -> bool:
-    from doppler_engine.conversion.sign import sign
-
-    sign(options.manifest, options.adapters, options.bundle, options.version, options.signer, options.key)
-    print(options.manifest)
-    return True
-
-
-def _devices(options: argparse.Namespace) -> bool:
+def run_devices(options: argparse.Namespace) -> bool:
     from doppler_engine.loading.devices import adapters, automatic_backend, usable_cores
 
     for adapter in adapters():

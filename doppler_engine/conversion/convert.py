@@ -23,7 +23,7 @@ from doppler_engine.bundled import CONF
 from doppler_engine.config.sections import ModelConfig
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.conversion.description import describe_model, needed_tensors
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 from doppler_engine.loading.tokenizer import given_files, load_chat_template, load_tokenizer
 from doppler_engine.storage import writing
 
@@ -97,10 +97,8 @@ def _small_files(model: ModelConfig, source: Checkpoint) -> dict[str, bytes]:
         if model.tokenizer and name in _VOCABULARIES and name not in given:
             continue
         if path := given.get(name) or source.file(name):
-            try:
+            with reading(path):
                 files[name] = path.read_bytes()
-            except OSError as error:
-                raise InputError(f"cannot read {path}: {error.strerror}") from error
         elif text := source.text(name) or ((content := source.json(name)) and json.dumps(content, indent=2)):
             files[name] = text.encode()
     return files

@@ -14,13 +14,7 @@ from safetensors.numpy import save
 
 from doppler_engine.engine.probes.observer import Observer, TracedStep
 from doppler_engine.engine.probes.probes import Reading
-from doppler_engine.experiments.store import (
-    PARTIAL_PROBE_RECORDS,
-    PROBE_RECORDS,
-    TRACE,
-    joint_sha256,
-    probe_tensor_file,
-)
+from doppler_engine.experiments import store
 from doppler_engine.storage import version_of, write_bytes, write_text, writing
 
 log = logging.getLogger(__name__)
@@ -75,7 +69,7 @@ class ProbeDigest(_ProbeSink):
         self._tensor_digests.append(hashlib.sha256(content).hexdigest())
 
     def sha256(self) -> str | None:
-        return joint_sha256([self._records.hexdigest()] * self._has_records + self._tensor_digests)
+        return store.joint_sha256([self._records.hexdigest()] * self._has_records + self._tensor_digests)
 
 
 class DiagnosticsFiles(_ProbeSink):
@@ -89,11 +83,11 @@ class DiagnosticsFiles(_ProbeSink):
         self._tensor_files = 0
 
     def _add_records(self, lines: Iterable[bytes]) -> None:
-        with writing(partial := self._folder / PARTIAL_PROBE_RECORDS), partial.open("ab") as file:
+        with writing(partial := self._folder / store.PARTIAL_PROBE_RECORDS), partial.open("ab") as file:
             file.writelines(lines)
 
     def _add_tensors(self, content: bytes) -> None:
-        with writing(path := probe_tensor_file(self._folder, self._tensor_files)):
+        with writing(path := store.probe_tensor_file(self._folder, self._tensor_files)):
             path.parent.mkdir(exist_ok=True)
         write_bytes(path, content)
         self._tensor_files += 1
@@ -101,15 +95,15 @@ class DiagnosticsFiles(_ProbeSink):
     def publish(self) -> None:
         for name in (name for name, positions in self._caught.items() if not positions):
             log.warning("the probe %s caught nothing: no sample computed its stage at those positions", name)
-        if (partial := self._folder / PARTIAL_PROBE_RECORDS).is_file():
+        if (partial := self._folder / store.PARTIAL_PROBE_RECORDS).is_file():
             with writing(partial):
-                partial.rename(self._folder / PROBE_RECORDS)
+                partial.rename(self._folder / store.PROBE_RECORDS)
 
     def write_trace(self) -> None:
         if self._observer and (steps := self._observer.trace):
             events = [event for step in steps for event in _events(step, steps[0].timings[0].start)]
             about = {"format_version": version_of("diagnostics"), "device": self._device}
-            write_text(self._folder / TRACE, json.dumps({"traceEvents": events, "otherData": about}))
+            write_text(self._folder / store.TRACE, json.dumps({"traceEvents": events, "otherData": about}))
 
 
 def _lines(names: dict[str, Any], reading: Reading) -> Iterator[str]:

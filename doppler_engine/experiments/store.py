@@ -16,7 +16,7 @@ from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.config.load import config_sha256, saved_tree
 from doppler_engine.config.root import Config
 from doppler_engine.engine.results import Row
-from doppler_engine.errors import InputError, refuse
+from doppler_engine.errors import InputError, reading, refuse
 from doppler_engine.experiments.receipt import Receipt, described_files, file_changes, now
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import claim, read_stored, upgraded, version_of, writing
@@ -85,16 +85,13 @@ def result_line(row: Row) -> bytes:
 def read_results(path: Path, kind: type[Row], version: int | None = None) -> Iterator[Any]:
     """Without a `version`, this release wrote it."""
     version = version or version_of(kind.FORMAT)
-    try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, start=1):
-                try:
-                    row = kind(**upgraded(json.loads(line), kind.FORMAT, version, path))
-                except (ValueError, TypeError) as error:
-                    raise InputError(f"{path}, line {number} is damaged") from error
-                yield row
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path), path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            try:
+                row = kind(**upgraded(json.loads(line), kind.FORMAT, version, path))
+            except (ValueError, TypeError) as error:
+                raise InputError(f"{path}, line {number} is damaged") from error
+            yield row
 
 
 def claim_results(file: IO[bytes], folder: Path) -> None:

@@ -3,30 +3,19 @@
 from dataclasses import dataclass
 
 from doppler_engine.artifacts.tensor import Tensor
-from doppler_engine.graph.parts import (
-    Activation,
-    ClampedSwiGlu,
-    Columns,
-    KvCache,
-    Norm,
-    RecurrentState,
-    RopeTable,
-    SoftCap,
-    Stack,
-    Value,
-)
+from doppler_engine.graph import parts
 
 UNIT_LENGTH_EPS = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    out: Value
+    out: parts.Value
 
     @property
-    def inputs(self) -> list[Value]:
-        fields = (field.value if isinstance(field, Columns) else field for field in vars(self).values())
-        return [field for field in fields if isinstance(field, Value) and field is not self.out]
+    def inputs(self) -> list[parts.Value]:
+        fields = (field.value if isinstance(field, parts.Columns) else field for field in vars(self).values())
+        return [field for field in fields if isinstance(field, parts.Value) and field is not self.out]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,45 +29,45 @@ class Embed(Op):
 
 @dataclass(frozen=True, eq=False)
 class Normalize(Op):
-    x: Value
-    norm: Norm
+    x: parts.Value
+    norm: parts.Norm
 
 
 @dataclass(frozen=True, eq=False)
 class MatMul(Op):
     """x @ weights.T + bias. With `choices` there is a stack for each expert, and a token uses only its chosen ones."""
 
-    x: Value
-    stacks: tuple[Stack, ...]
-    choices: Value | None
+    x: parts.Value
+    stacks: tuple[parts.Stack, ...]
+    choices: parts.Value | None
 
 
 @dataclass(frozen=True, eq=False)
 class Activate(Op):
-    x: Value
-    function: Activation | SoftCap
+    x: parts.Value
+    function: parts.Activation | parts.SoftCap
 
 
 @dataclass(frozen=True, eq=False)
 class Gate(Op):
     """A gated linear unit: the activation of x's first half, times its second half."""
 
-    x: Value
-    function: Activation | ClampedSwiGlu
+    x: parts.Value
+    function: parts.Activation | parts.ClampedSwiGlu
 
 
 @dataclass(frozen=True, eq=False)
 class Add(Op):
     """residual + scale * x"""
 
-    x: Value
-    residual: Value
+    x: parts.Value
+    residual: parts.Value
     scale: float
 
 
 @dataclass(frozen=True, eq=False)
 class SelectOutputs(Op):
-    x: Value
+    x: parts.Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +77,10 @@ class RopeAndCache(Op):
     Keys and values go to the KV cache. A backend may permute the elements of query and key heads alike.
     """
 
-    x: Value
-    norms: tuple[Norm, Norm] | None
-    rotation: RopeTable | None
-    cache: KvCache
+    x: parts.Value
+    norms: tuple[parts.Norm, parts.Norm] | None
+    rotation: parts.RopeTable | None
+    cache: parts.KvCache
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +90,12 @@ class Attention(Op):
     A sink is a head's score for a key without a value. The result is multiplied by sigmoid(gate).
     """
 
-    rotated: Value
-    cache: KvCache
+    rotated: parts.Value
+    cache: parts.KvCache
     scale: float
     cap: float | None
     sinks: Tensor | None
-    gate: Columns | None
+    gate: parts.Columns | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +105,7 @@ class TopKRouter(Op):
     The weights are a softmax over all experts or, with `normalize`, the chosen. The ids also go to the readback.
     """
 
-    logits: Value
+    logits: parts.Value
     normalize: bool
 
 
@@ -124,20 +113,20 @@ class TopKRouter(Op):
 class MixExperts(Op):
     """The weighted sum of each token's expert outputs, added in the order of their rank."""
 
-    x: Value
-    choices: Value
+    x: parts.Value
+    choices: parts.Value
 
 
 @dataclass(frozen=True, eq=False)
 class Convolve(Op):
     """A causal convolution of each channel over time, then SiLU; or, with gates, after * conv(before * x)."""
 
-    x: Columns
+    x: parts.Columns
     taps: Tensor  # [channel, 1, age], oldest first
     bias: Tensor | None
-    before: Columns | None
-    after: Columns | None
-    state: RecurrentState  # [age, channel]
+    before: parts.Columns | None
+    after: parts.Columns | None
+    state: parts.RecurrentState  # [age, channel]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,29 +137,29 @@ class DeltaScan(Op):
     out = q S / sqrt(key width).
     """
 
-    x: Value
-    strengths: Columns
-    steps: Columns
+    x: parts.Value
+    strengths: parts.Columns
+    steps: parts.Columns
     log_rates: Tensor
     step_bias: Tensor
     key_heads: int
-    state: RecurrentState  # [value head, key width, value width]
+    state: parts.RecurrentState  # [value head, key width, value width]
 
 
 @dataclass(frozen=True, eq=False)
 class GatedHeadNorm(Op):
     """The norm of each head, times silu(gate)."""
 
-    x: Value
-    gate: Columns
-    norm: Norm
+    x: parts.Value
+    gate: parts.Columns
+    norm: parts.Norm
 
 
 @dataclass(frozen=True, eq=False)
 class Observe(Op):
     """A probe. Its `out` goes to the readback, which the host receives with the step. It never affects fusion."""
 
-    x: Value
+    x: parts.Value
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,18 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import psutil
 
 from doppler_engine.backends.interface import Backend
+from doppler_engine.config import sections
 from doppler_engine.config.checks import BACKEND_OF_KERNELS
 from doppler_engine.config.load import bundled_choice
 from doppler_engine.config.root import Config
-from doppler_engine.config.sections import (
-    BackendConfig,
-    CompiledKernelsConfig,
-    CpuBackendConfig,
-    KernelsConfig,
-    NumpyKernelsConfig,
-    WgpuBackendConfig,
-    WgslKernelsConfig,
-)
 from doppler_engine.errors import refuse
 
 log = logging.getLogger(__name__)
@@ -66,12 +58,12 @@ ONLY_RANK = LocalRank(0, 1)
 
 def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
     """The config with a concrete backend and kernels that the device can run."""
-    backend: CpuBackendConfig | WgpuBackendConfig
+    backend: sections.CpuBackendConfig | sections.WgpuBackendConfig
     kernels = config.kernels
     if config.backend.name != "auto":
         backend = config.backend
     else:
-        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), BackendConfig)
+        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), sections.BackendConfig)
         if kernels and kernels.name != "auto" and (wanted := BACKEND_OF_KERNELS[kernels.name]) != backend.name:
             raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
     if backend.name == "numpy":
@@ -96,22 +88,22 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
     if kernels.name == "auto":
         choice, reason = ("subgroup", "has") if "subgroup" in adapter.features else ("portable", "lacks")
         kernels = bundled_choice(
-            "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), KernelsConfig
+            "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), sections.KernelsConfig
         )
-    assert isinstance(kernels, WgslKernelsConfig)
+    assert isinstance(kernels, sections.WgslKernelsConfig)
     if lacking := sorted(set(kernels.requires) - adapter.features):
         raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
     return replace(config, backend=backend, kernels=kernels)
 
 
-def _cpu_kernels(kernels: KernelsConfig, trains: bool, decisions: Decisions) -> KernelsConfig:
+def _cpu_kernels(kernels: sections.KernelsConfig, trains: bool, decisions: Decisions) -> sections.KernelsConfig:
     if kernels.name == "auto":
         obstacle = "they cannot train" if trains else obstacle_to_compiling()
         choice, reason = ("numpy", f"not compiled ones: {obstacle}") if obstacle else ("compiled", "this CPU runs them")
-        kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), KernelsConfig)
+        kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), sections.KernelsConfig)
     elif kernels.name == "compiled" and (obstacle := obstacle_to_compiling()):
         raise refuse("kernels", f"compiled kernels cannot run here: {obstacle}; use kernels=numpy")
-    assert isinstance(kernels, NumpyKernelsConfig | CompiledKernelsConfig)
+    assert isinstance(kernels, sections.NumpyKernelsConfig | sections.CompiledKernelsConfig)
     if kernels.row_tile != "auto":
         return kernels
     return replace(kernels, row_tile=decisions.note("kernels.row_tile", *_row_tile(kernels.name)))
@@ -140,12 +132,14 @@ def _row_tile(kernels: str) -> tuple[int, str]:
 def open_backend(config: Config[Any]) -> Backend:
     """For a config that `resolve_device` has made concrete. One without kernels asks nothing of the device."""
     plainest = "numpy" if config.backend.name == "numpy" else "portable"
-    match config.backend, config.kernels or bundled_choice("kernels", plainest, KernelsConfig):
-        case CpuBackendConfig(threads=int(threads)), (NumpyKernelsConfig() | CompiledKernelsConfig()) as cpu_kernels:
+    match config.backend, config.kernels or bundled_choice("kernels", plainest, sections.KernelsConfig):
+        case sections.CpuBackendConfig(threads=int(threads)), (
+            sections.NumpyKernelsConfig() | sections.CompiledKernelsConfig()
+        ) as cpu_kernels:
             from doppler_engine.backends.cpu.backend import CpuBackend
 
             return CpuBackend(threads, cpu_kernels)
-        case WgpuBackendConfig() as settings, WgslKernelsConfig() as kernels:
+        case sections.WgpuBackendConfig() as settings, sections.WgslKernelsConfig() as kernels:
             from doppler_engine.backends.gpu.backend import GpuBackend
 
             return GpuBackend(_adapter(settings), settings, kernels)
@@ -172,7 +166,7 @@ def automatic_backend() -> tuple[str, str]:
     return "wgpu", "there is a hardware GPU"
 
 
-def _adapter(settings: WgpuBackendConfig) -> "GpuAdapter":
+def _adapter(settings: sections.WgpuBackendConfig) -> "GpuAdapter":
     """The adapter with that name, or else the best whose name contains it."""
     if not adapters():
         raise refuse("backend", "there is no WebGPU adapter; install a Vulkan driver, or use backend=numpy")

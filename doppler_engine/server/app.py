@@ -14,11 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from doppler_engine.config.sections import ServerConfig
 from doppler_engine.errors import DopplerError, InputError
-from doppler_engine.server.access import Access
 from doppler_engine.server.errors import ApiError, encoded, json_response
 from doppler_engine.server.jobs import RequestError, ServerJob, Update
-from doppler_engine.server.limits import RequestLimits
 from doppler_engine.server.metrics import Metrics
+from doppler_engine.server.middleware import Access, RequestLimits
 from doppler_engine.server.parameters import Asked, read_chat, read_completion
 from doppler_engine.server.replies import ChatReply, CompletionReply, Reply
 from doppler_engine.server.worker import ServedEngine

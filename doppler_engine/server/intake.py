@@ -23,14 +23,7 @@ from doppler_engine.engine.structured import Constraint, OutputFormat, constrain
 from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.loading.model import ResolvedModel
-from doppler_engine.server.jobs import (
-    Choice,
-    ClientRequest,
-    RequestError,
-    ServerJob,
-    TooLongError,
-    UnknownModelError,
-)
+from doppler_engine.server import jobs
 
 _SEED_BITS = 53  # JavaScript could not send a wider one back
 
@@ -78,13 +71,13 @@ class Intake:
                 raise ConfigError(faults) from error
 
     def job(
-        self, request: ClientRequest, current: ResolvedModel, models: dict[str, list[str]], digest: bytes
-    ) -> ServerJob:
+        self, request: jobs.ClientRequest, current: ResolvedModel, models: dict[str, list[str]], digest: bytes
+    ) -> jobs.ServerJob:
         """`current` has the adapters that `models` names."""
         name = [*models][-1] if request.model is None else request.model
         if name not in models:
             known = f"(known: {', '.join(models)}){did_you_mean(name, models)}"
-            raise UnknownModelError("model", f"there is no model {name!r} {known}")
+            raise jobs.UnknownModelError("model", f"there is no model {name!r} {known}")
         samples = current.config.task.samples if request.samples is None else request.samples
         self._refuse_excess(request, samples)
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
@@ -104,7 +97,7 @@ class Intake:
                 else None
             )
 
-        return ServerJob(
+        return jobs.ServerJob(
             model=name,
             seed=seed,
             fingerprint=fingerprint(digest, prompts[0].adaptation),
@@ -112,30 +105,30 @@ class Intake:
             streams=request.streams,
             scored=list(scored.values()),
             choices=[
-                Choice(prompt, scored.get(prompt.id), completion(prompt, index))
+                jobs.Choice(prompt, scored.get(prompt.id), completion(prompt, index))
                 for prompt in prompts
                 for index in range(samples)
             ],
         )
 
-    def _refuse_excess(self, request: ClientRequest, samples: int) -> None:
+    def _refuse_excess(self, request: jobs.ClientRequest, samples: int) -> None:
         server = self._server
         if (choices := len(request.records) * samples) > server.max_choices:
             problem = f"{choices} samples in all are more than server.max_choices={server.max_choices}"
-            raise RequestError("samples" if samples > 1 else "records", problem)
+            raise jobs.RequestError("samples" if samples > 1 else "records", problem)
         if request.sampling.get("top_logprobs", 0) > server.max_top_logprobs:
-            raise RequestError("top_logprobs", f"is more than server.max_top_logprobs={server.max_top_logprobs}")
+            raise jobs.RequestError("top_logprobs", f"is more than server.max_top_logprobs={server.max_top_logprobs}")
         if request.scores_prompts and not server.score_prompts:
-            raise RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
+            raise jobs.RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
 
-    def _sampling(self, request: ClientRequest) -> SamplingConfig:
+    def _sampling(self, request: jobs.ClientRequest) -> SamplingConfig:
         sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(self._model.sampling) | dict(request.sampling))
         if sampling.logit_bias:
             with _blaming("logit_bias"):
                 self._model.refuse_foreign(list(sampling.logit_bias))
         return sampling
 
-    def _prompt(self, model: ResolvedModel, request: ClientRequest, index: int, adapters: list[str]) -> Prompt:
+    def _prompt(self, model: ResolvedModel, request: jobs.ClientRequest, index: int, adapters: list[str]) -> Prompt:
         with _blaming("records"):
             room = int(request.sampling.get("max_tokens") != 0)  # a request may ask only for its prompt's echo
             record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
@@ -144,21 +137,21 @@ class Intake:
         length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
         if length + wanted > (context := model.config.kv_cache.max_seq_len):
             problem = f"{wanted} tokens after a prompt of {length} are more than kv_cache.max_seq_len={context}"
-            raise TooLongError("max_tokens", problem)
+            raise jobs.TooLongError("max_tokens", problem)
         return prompt
 
-    def _constraint(self, request: ClientRequest) -> Constraint | None:
+    def _constraint(self, request: jobs.ClientRequest) -> Constraint | None:
         if isinstance(schema := request.form, dict):  # and so never a text, which a task takes for a path
             size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
             if size > (most := self._server.max_schema_chars):
                 problem = f"the schema has {size} characters, more than server.max_schema_chars={most}"
-                raise RequestError("form", problem)
+                raise jobs.RequestError("form", problem)
             with _blaming("form"):
                 constraint: Constraint | None = self._compiled(schema)
         else:
             constraint = None if request.form == "text" else self._configured
         if constraint and request.sampling.get("stop"):
-            raise RequestError("stop", "cannot go with a structured output, which it would end half-way")
+            raise jobs.RequestError("stop", "cannot go with a structured output, which it would end half-way")
         return constraint
 
     def _compiled(self, schema: dict[str, Any]) -> Constraint:
@@ -171,6 +164,8 @@ def _blaming(part: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         key, problem = error.faults[0]
-        raise RequestError(part, problem if key == "task.schema" else f"the server's {key} {problem}") from error
+        raise jobs.RequestError(part, problem if key == "task.schema" else f"the server's {key} {problem}") from error
     except InputError as error:
-        raise (TooLongError if isinstance(error, PromptTooLongError) else RequestError)(part, str(error)) from error
+        raise (jobs.TooLongError if isinstance(error, PromptTooLongError) else jobs.RequestError)(
+            part, str(error)
+        ) from error

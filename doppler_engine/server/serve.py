@@ -16,8 +16,8 @@ import uvicorn
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import ServerConfig
 from doppler_engine.errors import refuse
-from doppler_engine.server.access import Access
 from doppler_engine.server.app import Api
+from doppler_engine.server.middleware import Access
 from doppler_engine.server.worker import ServedEngine
 
 

@@ -11,7 +11,7 @@ import doppler_engine as de
 from doppler_engine.config.schema import find_faults
 from doppler_engine.engine.records import PROMPT_RECORD
 from doppler_engine.experiments.run import Watcher
-from doppler_engine.loading import model_cache as residence
+from doppler_engine.loading import model_cache
 from doppler_engine.tasks.data import read_records
 from tests.support.adapters import using, write_peft
 from tests.support.runs import run_watched
@@ -95,7 +95,7 @@ def test_the_config_digest_follows_the_settings(configure):
     ],
 )
 def test_a_refused_run_loads_nothing_and_leaves_nothing(override, records, words, configure, monkeypatch):
-    monkeypatch.delattr(residence, "open_backend")
+    monkeypatch.delattr(model_cache, "open_backend")
     with pytest.raises(de.InputError, match=words):
         de.run(configure(write_records(records), override))
     assert [path.name for path in Path.cwd().iterdir()] == ["prompts.jsonl"]

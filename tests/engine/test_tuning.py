@@ -10,8 +10,7 @@ from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sections import WgslKernelsConfig
 from doppler_engine.config.tree import from_tree, to_tree
-from doppler_engine.tasks.tune.choosing import Timed, best_kernels, candidates
-from doppler_engine.tasks.tune.timing import Measured
+from doppler_engine.tasks.tune.candidates import Measured, Timed, best_kernels, candidates
 from tests.support import tiny
 from tests.support.marks import hardware
 

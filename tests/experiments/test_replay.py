@@ -12,7 +12,7 @@ from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.config.load import revalidated
 from doppler_engine.experiments.compare import compare_results
 from doppler_engine.experiments.store import StoredRun
-from doppler_engine.loading import resolve as setup
+from doppler_engine.loading import resolve
 from tests.support import tiny
 
 
@@ -53,7 +53,7 @@ def test_identical_when_moved_from_elsewhere_and_on_another_day(doppler, tmp_pat
     Path("far").mkdir()
     shutil.move("out", "far/moved")
     monkeypatch.chdir("far")
-    monkeypatch.delattr(setup, "date")  # asking for today would now fail
+    monkeypatch.delattr(resolve, "date")  # asking for today would now fail
     before = sorted(tmp_path.rglob("*"))
     assert doppler("replay", "moved")[:2] == (0, "identical (6 samples)\n")
     assert sorted(tmp_path.rglob("*")) == before

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from doppler_engine.experiments import store as run_folder
+from doppler_engine.experiments import store
 from doppler_engine.experiments.sweep import sweep as sweep_module
 from tests.support import tiny
 from tests.support.processes import in_new_process
@@ -62,7 +62,7 @@ def interrupted(doppler, experiment, monkeypatch):
     """A sweep of three jobs, stopped by Ctrl-C after two samples of the second. `whole` is the same, unbroken."""
     arguments = ["sweep", experiment, SAMPLED[0], tiny.write_records(["one", "two", "three"]), "seed=0,1,2"]
     doppler(*arguments, "output.dir=whole")
-    lines, append = [], run_folder.ResultsWriter.append
+    lines, append = [], store.ResultsWriter.append
 
     def append_five(writer, result):
         if len(lines) == 5:
@@ -70,7 +70,7 @@ def interrupted(doppler, experiment, monkeypatch):
         lines.append(append(writer, result))
 
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder.ResultsWriter, "append", append_five)
+        patch.setattr(store.ResultsWriter, "append", append_five)
         assert doppler(*arguments, "output.dir=out")[0] == 130
     assert column("out", "status") == ["complete", "not run", "not run"]
 

@@ -14,9 +14,9 @@ import doppler_engine as de
 from doppler_engine.cli.sweep_display import SweepDisplay
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sweep import load_sweep
-from doppler_engine.experiments.sweep import freeze, worker
-from doppler_engine.loading import devices
-from doppler_engine.loading import model_cache as residence
+from doppler_engine.experiments.sweep import sweep as sweep_module
+from doppler_engine.experiments.sweep import worker
+from doppler_engine.loading import devices, model_cache
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.tasks.registry import TASKS
 from tests.engine.test_devices import DISCRETE, INTEGRATED
@@ -29,9 +29,9 @@ SEARCH = ["sweeper=optuna", "sweeper.metric=accuracy", "sweeper.direction=maximi
 @pytest.fixture
 def loads(monkeypatch):
     """Grows by one with each backend that is opened."""
-    opened, original = [], residence.open_backend
+    opened, original = [], model_cache.open_backend
     monkeypatch.setattr(
-        residence, "open_backend", lambda config: opened.append(config.model.source) or original(config)
+        model_cache, "open_backend", lambda config: opened.append(config.model.source) or original(config)
     )
     return opened
 
@@ -189,11 +189,11 @@ def test_editing_the_config_while_it_runs_changes_no_job(doppler, experiment, mo
 
 
 def test_what_a_networks_experts_take_from_the_hub_is_frozen_too(monkeypatch):
-    monkeypatch.setattr(freeze, "locate", lambda model: [SimpleNamespace(commit="abc")])
-    monkeypatch.setattr(freeze, "pinned_source", lambda source: f"{source}@def")
+    monkeypatch.setattr(sweep_module, "locate", lambda model: [SimpleNamespace(commit="abc")])
+    monkeypatch.setattr(sweep_module, "pinned_source", lambda source: f"{source}@def")
     experts = [networks.adapted("plain", "owner/lora", model=networks.model("owner/other"))]
     config = networks.config("owner/base", "network", ["Hi"], experts=experts)
-    [expert] = freeze.Freezer("2025-01-31").job(0, {}, config).config.task.experts
+    [expert] = sweep_module.Freezer("2025-01-31").job(0, {}, config).config.task.experts
     assert (expert.model.revision, expert.adapters[0].source) == ("abc", "owner/lora@def")
 
 

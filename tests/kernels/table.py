@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.backends.capacity import Compression
-from doppler_engine.config import sections as views
+from doppler_engine.config import sections
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, SoftCap
 from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase, TieredCase
 from tests.support.plans import KERNEL_SETS
@@ -15,7 +15,7 @@ class Entry:
     name: str
     case: object
     token_class: str
-    kernels: views.WgslKernelsConfig
+    kernels: sections.WgslKernelsConfig
     limits: dict = field(default_factory=dict)
 
 
@@ -141,13 +141,13 @@ def _entries():
     portable = KERNEL_SETS["portable"]
     smallest = replace(
         portable,
-        decode_attention=views.DecodeAttentionConfig(16, 1),
-        prefill_attention=views.PrefillAttentionConfig(4, 4),
+        decode_attention=sections.DecodeAttentionConfig(16, 1),
+        prefill_attention=sections.PrefillAttentionConfig(4, 4),
     )
     largest = replace(
         portable,
-        decode_attention=views.DecodeAttentionConfig(256, 3),
-        prefill_attention=views.PrefillAttentionConfig(20, 96),
+        decode_attention=sections.DecodeAttentionConfig(256, 3),
+        prefill_attention=sections.PrefillAttentionConfig(20, 96),
     )
     wide = replace(ATTENTIONS["f16"], head_dim=72, cache_dtype="f32")
     yield Entry("attention-smallest_tiles", wide, "generated", smallest)
@@ -161,7 +161,9 @@ def _entries():
         {"encoding": "public", "max_submit_gflop": 1e-9},
     )
     one_pair_each = only(
-        portable, row_product=views.RowRuleConfig((), 1, 2, 1, "shared"), row_lanes=views.RowLanesRuleConfig((), 4)
+        portable,
+        row_product=sections.RowRuleConfig((), 1, 2, 1, "shared"),
+        row_lanes=sections.RowLanesRuleConfig((), 4),
     )
     for workgroups in (65535, 65536, 65537):
         case = ProductCase(inputs=8, outputs=2 * workgroups, tokens=1)

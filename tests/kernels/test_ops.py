@@ -9,7 +9,7 @@ import pytest
 from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.backends.gpu.programs import fold_grid
 from doppler_engine.bundled import KERNELS
-from doppler_engine.config import sections as views
+from doppler_engine.config import sections
 from tests.kernels.cases import ProductCase, embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
 from tests.support.marks import hardware, thorough
@@ -61,7 +61,7 @@ def test_a_plan_prints_its_kernels(adapter):
 @pytest.mark.parametrize(("token_class", "rules_name"), [("generated", "row_product"), ("prompt", "tiled_product")])
 def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, case, require_kernels):
     require_kernels("subgroup")
-    work, lanes = case.build(token_class), views.RowLanesRuleConfig((), 64)
+    work, lanes = case.build(token_class), sections.RowLanesRuleConfig((), 64)
     outputs = {
         logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)
     }

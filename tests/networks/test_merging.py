@@ -11,7 +11,7 @@ from doppler_engine.backends.sampler import Term, merge_of
 from doppler_engine.backends.step import Step
 from doppler_engine.engine.ensembles.sample import LIKELIEST, agree
 from doppler_engine.loading.devices import open_backend
-from doppler_engine.tasks.network.routing import cosine
+from doppler_engine.tasks.network.runtime import cosine
 from doppler_engine.tasks.network.walk import elect, nearest
 from tests.support import tiny
 from tests.support.marks import hardware
@@ -37,7 +37,7 @@ def on_device(backend, rows):
     if not hasattr(backend, "gpu"):
         return rows
     from doppler_engine.backends.gpu.dispatch import padded
-    from doppler_engine.backends.gpu.merger import DeviceLogits
+    from doppler_engine.backends.gpu.readout import DeviceLogits
 
     wide = np.pad(rows, ((0, 0), (0, padded(rows.shape[1]) - rows.shape[1])))
     return DeviceLogits(backend.gpu.device.handle.create_buffer_with_data(data=wide, usage="COPY_SRC"), rows.shape[1])

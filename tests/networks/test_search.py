@@ -6,8 +6,7 @@ from statistics import fmean
 
 from doppler_engine.config.tree import get_at, to_tree
 from doppler_engine.tasks.evolve.config import IntervalConfig, SearchConfig, SearchSpaceConfig
-from doppler_engine.tasks.evolve.genome import Breeder, Rng, network_of
-from doppler_engine.tasks.evolve.search import Evolution
+from doppler_engine.tasks.evolve.search import Breeder, Evolution, Rng, network_of
 from doppler_engine.tasks.network import SPEC
 from doppler_engine.tasks.network.topology import links
 from tests.support.networks import expert

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
-from doppler_engine.experiments.report import page as jobs
+from doppler_engine.experiments.report import page as page_module
 from doppler_engine.experiments.report.page import run_report, sweep_report
 from doppler_engine.experiments.store import StoredRun
 from tests.report.sweeps import HOSTILE, row, run_job
@@ -76,8 +76,8 @@ def test_a_sweep_may_mix_tasks_and_a_bench_shows_its_rounds(checkpoints):
 
 
 def test_a_sweep_with_no_complete_job_shows_its_errors_and_what_was_left_out(monkeypatch):
-    monkeypatch.setattr(jobs, "MOST_JOBS", 3)
-    monkeypatch.setattr(jobs, "MOST_ERRORS", 1)
+    monkeypatch.setattr(page_module, "MOST_JOBS", 3)
+    monkeypatch.setattr(page_module, "MOST_ERRORS", 1)
     errors = ["no \udcff\0 file", "disk full", "no \udcff\0 file"]
     rows = [*(row(job, "failed", error, t=job) for job, error in enumerate(errors)), row(3, "not run", t=3)]
     page = Page(sweep_report(Path("s"), ["t"], rows, {}))

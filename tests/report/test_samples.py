@@ -5,7 +5,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.experiments.report import samples
-from doppler_engine.experiments.report import samples as tokens
+from doppler_engine.experiments.report import samples as samples_module
 from doppler_engine.experiments.store import StoredRun
 from tests.report.sweeps import run_job
 from tests.support import tiny
@@ -22,7 +22,7 @@ def score(checkpoints):
 
 def test_context_is_unshaded_and_a_split_character_has_the_sum_of_its_tokens(score):
     [result] = score({"context": "ab", "continuation": "cé"}).results
-    shaded = tokens.shaded(result)
+    shaded = samples_module.shaded(result)
     assert shaded.context == "<s>ab"
     assert [(span.text, span.logprob) for span in shaded.spans] == [
         ("c", result.logprobs[3]),
@@ -31,12 +31,12 @@ def test_context_is_unshaded_and_a_split_character_has_the_sum_of_its_tokens(sco
 
 
 def test_less_likely_tokens_are_darker():
-    assert [tokens.TokenSpan("a", logprob, 1).shade for logprob in (0, -0.3, -1, -7, -900)] == [0, 1, 3, 5, 6]
+    assert [samples_module.TokenSpan("a", logprob, 1).shade for logprob in (0, -0.3, -1, -7, -900)] == [0, 1, 3, 5, 6]
 
 
 def test_a_long_text_is_cut(score):
-    shaded = tokens.shaded(score({"text": "a" * (tokens.MOST_TOKENS + 7)}).results[0])
-    assert (len(shaded.spans), shaded.left_out) == (tokens.MOST_TOKENS, 7)
+    shaded = samples_module.shaded(score({"text": "a" * (samples_module.MOST_TOKENS + 7)}).results[0])
+    assert (len(shaded.spans), shaded.left_out) == (samples_module.MOST_TOKENS, 7)
 
 
 def test_the_right_and_the_likeliest_choice_are_marked(score):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import doppler_engine as de
+from doppler_engine.backends.cpu.backend import CpuBackend
 from tests.support import tiny
 from tests.support.marks import thorough
 from tests.support.serving import COMPLETIONS, events, read_reply, serving, tiny_overrides
@@ -154,3 +155,12 @@ def test_a_seed_of_zero_is_a_seed_and_n_gives_different_samples(server):
     first, again = (server.complete(prompt="Hi", seed=0, n=4, temperature=1.0) for _ in range(2))
     assert (first["seed"], first["choices"]) == (0, again["choices"])
     assert len({tuple(choice["token_ids"]) for choice in first["choices"]}) == 4
+
+
+def test_a_server_generates_and_scores_with_one_cache(serve, monkeypatch):
+    compiled, original = [], CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", lambda *given: compiled.append(given) or original(*given))
+    with serve("server.score_prompts=true") as server:
+        answer = server.openai.completions.create(model="tiny", prompt="Bees make", echo=True, logprobs=2, max_tokens=3)
+    assert all(answer.choices[0].logprobs.token_logprobs[1:])
+    assert len(compiled) == 1

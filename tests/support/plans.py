@@ -14,14 +14,14 @@ from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.readout import SamplingReadout
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
-from doppler_engine.config import sections as views
+from doppler_engine.config import sections
 from doppler_engine.config.load import bundled_choice
 from doppler_engine.loading.devices import open_backend
 from tests.support import tiny
 
 STOCK = load_config(None, ["backend=numpy", "backend.threads=2", "kernels=numpy", "kernels.row_tile=1"])
 GREEDY = Sampler(STOCK.sampling, (), (0, 0))
-KERNEL_SETS = {name: bundled_choice("kernels", name, views.KernelsConfig) for name in ("subgroup", "portable")}
+KERNEL_SETS = {name: bundled_choice("kernels", name, sections.KernelsConfig) for name in ("subgroup", "portable")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ def capacity(**changes):
 
 def on_gpu(kernels, **settings):
     return replace(
-        STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", views.BackendConfig), **settings)
+        STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", sections.BackendConfig), **settings)
     )
 
 

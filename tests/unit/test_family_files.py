@@ -6,7 +6,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.bundled import CONF
-from doppler_engine.models import family as family_file
+from doppler_engine.models import family as family_module
 from doppler_engine.models.family import read_architecture, text_settings
 from tests.support import tiny
 from tests.support.families import FAMILIES
@@ -71,8 +71,8 @@ def test_a_setting_that_we_cannot_follow_is_named(name, changes, words):
 def test_a_slip_in_a_familys_file_is_named(line, words, configure, tmp_path, monkeypatch, request):
     folder = shutil.copytree(CONF / "families", tmp_path / "families")
     (folder / "llama.yaml").write_text(f"extends: _llama_like\n{line}\n")
-    monkeypatch.setattr(family_file, "_FOLDER", folder)
-    family_file.read_family.cache_clear()
-    request.addfinalizer(family_file.read_family.cache_clear)
+    monkeypatch.setattr(family_module, "_FOLDER", folder)
+    family_module.read_family.cache_clear()
+    request.addfinalizer(family_module.read_family.cache_clear)
     with pytest.raises(de.InputError, match=words):
         tiny.resolved(configure()).graph(256)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.gpu import shaders
-from doppler_engine.backends.gpu.training.lower import TrainingContext, lower
+from doppler_engine.backends.gpu.training.trainer import TrainingContext, lower
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
-from doppler_engine.backends.gpu.wgpu.traced_queue import nanoseconds
+from doppler_engine.backends.gpu.wgpu.step_queue import nanoseconds
 from doppler_engine.bundled import KERNELS
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters

@@ -8,18 +8,10 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Ints
+from doppler_engine.artifacts import views
 from doppler_engine.artifacts.gguf.header import Metadata
 from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS, GgufArchitecture
 from doppler_engine.artifacts.tensor import BLOCKS, Tensor
-from doppler_engine.artifacts.views import (
-    columns_in_order,
-    computed,
-    entry,
-    joined,
-    rows_in_order,
-    transposed,
-    untransposed,
-)
 from doppler_engine.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -39,14 +31,14 @@ def transformers_tensors(
         tensor = parts[0]
         if len(parts) > 1:
             _require(len(tensor.shape) > 1 and all(part.shape == tensor.shape for part in parts), tensor, own)
-            tensor, steps = joined(parts, alternating=steps[0] == "alternating"), steps[1:]
+            tensor, steps = views.joined(parts, alternating=steps[0] == "alternating"), steps[1:]
         for step in steps:
             tensor = _STEPS[step](tensor, own)
-        if parts[0].format in BLOCKS and (untransposed(tensor) or tensor).format not in BLOCKS:
+        if parts[0].format in BLOCKS and (views.untransposed(tensor) or tensor).format not in BLOCKS:
             widened.add(re.sub(r"^blk\.\d+\.", "", sources[0]))
         if "{expert}" in name:
             _require(len(tensor.shape) == 3, tensor, own)
-            tensors |= {name.format(expert=index): entry(tensor, index) for index in range(tensor.shape[0])}
+            tensors |= {name.format(expert=index): views.entry(tensor, index) for index in range(tensor.shape[0])}
         else:
             tensors[name] = tensor
     if widened:
@@ -79,7 +71,7 @@ def _require(holds: bool, tensor: Tensor, own: Metadata) -> None:
 def _unpaired(tensor: Tensor, own: Metadata, heads: int) -> Tensor:
     """Undoes GGUF's RoPE permutation: it interleaves each pair's rows, which Transformers keeps half a head apart."""
     _require(tensor.shape[0] % (2 * heads) == 0, tensor, own)
-    return rows_in_order(tensor, np.arange(tensor.shape[0]).reshape(heads, -1, 2).transpose(0, 2, 1).ravel())
+    return views.rows_in_order(tensor, np.arange(tensor.shape[0]).reshape(heads, -1, 2).transpose(0, 2, 1).ravel())
 
 
 def _key_heads(own: Metadata) -> int:
@@ -89,7 +81,7 @@ def _key_heads(own: Metadata) -> int:
 
 
 def _transposed(tensor: Tensor, own: Metadata) -> Tensor:
-    return transposed(tensor) if len(tensor.shape) == 2 else tensor
+    return views.transposed(tensor) if len(tensor.shape) == 2 else tensor
 
 
 def _value_head_order(tensor: Tensor, own: Metadata, length: int) -> Ints:
@@ -103,20 +95,20 @@ def _value_rows(tensor: Tensor, own: Metadata, first: int) -> Tensor:
     heads = _value_head_order(tensor, own, tensor.shape[0] - first)
     rows = np.arange(tensor.shape[0])
     rows[first:] = rows[first:].reshape(len(heads), -1)[heads].ravel()
-    return rows_in_order(tensor, rows)
+    return views.rows_in_order(tensor, rows)
 
 
 def _value_columns(tensor: Tensor, own: Metadata) -> Tensor:
     _require(len(tensor.shape) == 2, tensor, own)
     heads = _value_head_order(tensor, own, tensor.shape[1])
-    return tensor if np.array_equal(heads, np.sort(heads)) else columns_in_order(tensor, heads)
+    return tensor if np.array_equal(heads, np.sort(heads)) else views.columns_in_order(tensor, heads)
 
 
 def _part(tensor: Tensor, own: Metadata, tail_key: str, is_tail: bool) -> Tensor:
     """One of two matrices that were fused, the second of which has as many rows as `tail_key` says."""
     rows, cut = np.arange(tensor.shape[0]), tensor.shape[0] - own.count(tail_key)
     _require(cut > 0, tensor, own)
-    return rows_in_order(tensor, rows[cut:] if is_tail else rows[:cut])
+    return views.rows_in_order(tensor, rows[cut:] if is_tail else rows[:cut])
 
 
 def _logarithm(values: Any) -> Any:
@@ -127,9 +119,9 @@ def _logarithm(values: Any) -> Any:
 _STEPS: dict[str, Callable[[Tensor, Metadata], Tensor]] = {
     "query_pairs": lambda tensor, own: _unpaired(tensor, own, own.count("attention.head_count")),
     "key_pairs": lambda tensor, own: _unpaired(tensor, own, _key_heads(own)),
-    "minus_one": lambda tensor, own: computed(tensor, lambda values: values - 1, tensor.shape),
-    "log_of_negative": lambda tensor, own: computed(tensor, _logarithm, tensor.shape),
-    "depthwise": lambda tensor, own: computed(tensor, np.asarray, (tensor.shape[0], 1, *tensor.shape[1:])),
+    "minus_one": lambda tensor, own: views.computed(tensor, lambda values: values - 1, tensor.shape),
+    "log_of_negative": lambda tensor, own: views.computed(tensor, _logarithm, tensor.shape),
+    "depthwise": lambda tensor, own: views.computed(tensor, np.asarray, (tensor.shape[0], 1, *tensor.shape[1:])),
     "transposed": _transposed,
     "value_rows": lambda tensor, own: _value_rows(tensor, own, 0),
     "value_rows_after_keys": lambda tensor, own: _value_rows(

@@ -13,10 +13,9 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.cpu.kernel_set import Frame, KernelSet, weight_stacks
-from doppler_engine.backends.cpu.merger import CpuMerger
 from doppler_engine.backends.cpu.numpy.kernel_set import NumpyKernelSet
 from doppler_engine.backends.cpu.program import HeldAdaptation, Program
-from doppler_engine.backends.cpu.sampling import CpuReadout
+from doppler_engine.backends.cpu.sampling import CpuMerger, CpuReadout
 from doppler_engine.backends.cpu.threads import ThreadPool
 from doppler_engine.backends.cpu.training.trainer import CpuTrainer
 from doppler_engine.backends.host_memory import memory_errors, refuse_excess

@@ -12,9 +12,8 @@ from doppler_engine.backends.capacity import Capacity, Seating, TokenClass
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded
 from doppler_engine.backends.gpu.lowering.context import StepContext, readback_buffer, tier_buffer
 from doppler_engine.backends.gpu.lowering.lower import lower
-from doppler_engine.backends.gpu.merger import DeviceLogits, GpuMerger
 from doppler_engine.backends.gpu.programs import Gpu, Programs
-from doppler_engine.backends.gpu.readout import GpuReadout, SamplingReadout, ScoringReadout
+from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout, SamplingReadout, ScoringReadout
 from doppler_engine.backends.gpu.training.trainer import GpuTrainer
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter, refuse_forked
 from doppler_engine.backends.gpu.wgpu.device import TIMESTAMPS, gpu_errors, read_pages, write_pages
@@ -123,7 +122,7 @@ class GpuPlan(Plan):
     def _open_queue(self) -> StepQueue:
         if not self._is_traced:
             return self._gpu.open_queue(self._ring)
-        from doppler_engine.backends.gpu.wgpu.traced_queue import TracedQueue  # it needs wgpu's private names
+        from doppler_engine.backends.gpu.wgpu.step_queue import TracedQueue  # it needs wgpu's private names
 
         # With adapters, a product is two dispatches.
         return TracedQueue(self._device, self._ring, 2 * max(map(len, self._base.dispatches.values())))

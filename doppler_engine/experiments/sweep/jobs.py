@@ -14,17 +14,8 @@ from doppler_engine.config.sections import ShardConfig
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments.receipt import IS_MISSING, earlier_release
 from doppler_engine.experiments.store import StoredRun
-from doppler_engine.experiments.sweep import hydra_plugins
+from doppler_engine.experiments.sweep import hydra_plugins, record
 from doppler_engine.experiments.sweep.merge import merge, with_shard
-from doppler_engine.experiments.sweep.record import (
-    ERROR,
-    Job,
-    SweepRecord,
-    SweepWatcher,
-    error_in,
-    set_aside,
-    write_error,
-)
 from doppler_engine.experiments.sweep.worker import Mailbox, staleness
 
 log = logging.getLogger(__name__)
@@ -32,7 +23,7 @@ _POLL_SECONDS = 0.1
 
 
 class JobRunner:
-    def __init__(self, sweep: SweepRecord, watcher: SweepWatcher) -> None:
+    def __init__(self, sweep: record.SweepRecord, watcher: record.SweepWatcher) -> None:
         self._sweep = sweep
         self._watcher = watcher
         self._earlier_release: str | None = None
@@ -46,7 +37,7 @@ class JobRunner:
         )
         self.mailbox.reset()
 
-    def run(self, jobs: list[Job]) -> None:
+    def run(self, jobs: list[record.Job]) -> None:
         pending = [job for job in jobs if not self._is_finished(job)]
         if pending and self._earlier_release:
             log.warning(
@@ -71,11 +62,11 @@ class JobRunner:
         """A file that was edited between two jobs must not leave their figures side by side unremarked."""
         for job in self._sweep.jobs:
             folder = self._sweep.folder(job)
-            if not error_in(folder) and (reasons := staleness(folder, job.sha256)):
+            if not record.error_in(folder) and (reasons := staleness(folder, job.sha256)):
                 log.warning("job %d is out of date, and --resume does it again: %s", job.number, "; ".join(reasons))
                 _disqualify(folder, reasons)
 
-    def _is_finished(self, job: Job) -> bool:
+    def _is_finished(self, job: record.Job) -> bool:
         folder = self._sweep.folder(job)
         reasons = staleness(folder, job.sha256)
         if reasons and (missing := [reason for reason in reasons if reason.endswith(IS_MISSING)]):
@@ -84,13 +75,13 @@ class JobRunner:
             log.warning("job %d is done again: %s", job.number, "; ".join(reasons))
             _disqualify(folder, reasons)
             return False
-        (folder / ERROR).unlink(missing_ok=True)
+        (folder / record.ERROR).unlink(missing_ok=True)
         if reasons is not None:
             self._earlier_release = self._earlier_release or earlier_release(StoredRun(folder).receipt)
             self._watcher.skipped(self._sweep.settings.sweep.shards)
         return reasons is not None
 
-    def _units(self, job: Job) -> dict[str, Config[Any]]:
+    def _units(self, job: record.Job) -> dict[str, Config[Any]]:
         if (count := self._sweep.settings.sweep.shards) == 1:
             return {str(job.number): job.config}
         return {f"{job.number}-{index}": with_shard(job.config, ShardConfig(index, count)) for index in range(count)}
@@ -109,13 +100,13 @@ class JobRunner:
                     (mailbox.folder / f"{unit}.ended").touch()
                 units = [unit for unit in units if not mailbox.has(unit, "ended")]
 
-    def _merge(self, job: Job) -> None:
+    def _merge(self, job: record.Job) -> None:
         names, target = list(self._units(job)), self._sweep.folder(job)
         ended = [name for name in names if self.mailbox.has(name, "ended")]
         errors = [f"shard {name}: {error}" for name in ended if (error := self.mailbox.error_of(name))]
         if ended != names and not errors:
             return
-        set_aside(self._sweep.path, target)
+        record.set_aside(self._sweep.path, target)
         if errors:
             self.mailbox.fail(str(job.number), errors[0])
             return
@@ -150,7 +141,7 @@ class JobRunner:
 
 def _disqualify(folder: Path, reasons: list[str]) -> None:
     """Its results stay until the job is done again, but no summary or report counts them."""
-    write_error(folder, f"it is out of date: {'; '.join(reasons)}")
+    record.write_error(folder, f"it is out of date: {'; '.join(reasons)}")
 
 
 def _weights_key(config: Config[Any]) -> tuple[object, ...]:

@@ -12,21 +12,9 @@ from doppler_engine.config.sections import OutputConfig, ShardConfig
 from doppler_engine.engine.probes.observer import expert_metrics
 from doppler_engine.engine.stats import acceptance
 from doppler_engine.errors import RunError
+from doppler_engine.experiments import store
 from doppler_engine.experiments.compare import surroundings_changes
 from doppler_engine.experiments.receipt import file_changes
-from doppler_engine.experiments.store import (
-    CONFIG,
-    METRICS,
-    PROBE_RECORDS,
-    PROBE_TENSORS,
-    RECEIPT,
-    RESULTS,
-    StoredRun,
-    completed,
-    probe_tensor_file,
-    probe_tensor_files,
-    read_results,
-)
 from doppler_engine.loading.gating import compression_of
 from doppler_engine.storage import version_of, write_json, write_text, writing
 from doppler_engine.tasks.task import task_class
@@ -56,7 +44,7 @@ def with_shard(config: Config[Any], shard: ShardConfig | None) -> Config[Any]:
     return replace(config, task=replace(task, shard=shard))
 
 
-def merge(requested: Config[Any], shards: list[StoredRun], draft: Path, target: Path) -> None:
+def merge(requested: Config[Any], shards: list[store.StoredRun], draft: Path, target: Path) -> None:
     """The folder is built as `draft` and then renamed, so it appears whole or not at all."""
     first = shards[0]
     for shard in shards[1:]:
@@ -74,22 +62,22 @@ def merge(requested: Config[Any], shards: list[StoredRun], draft: Path, target: 
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         _join_files([shard.path for shard in shards], draft)
-        write_text(draft / CONFIG, config_yaml(config))
-        write_json(draft / METRICS, _metrics([shard.metrics for shard in shards], config, draft / RESULTS))
+        write_text(draft / store.CONFIG, config_yaml(config))
+        write_json(draft / store.METRICS, _metrics([shard.metrics for shard in shards], config, draft / store.RESULTS))
         digests = {"config_sha256": config_sha256(config), "requested_sha256": config_sha256(requested)}
-        write_json(draft / RECEIPT, completed(first.receipt | digests, draft))
+        write_json(draft / store.RECEIPT, store.completed(first.receipt | digests, draft))
         draft.rename(target)
 
 
 def _join_files(shards: list[Path], draft: Path) -> None:
     """A trace stays with its shard, whose clock is its own."""
-    for name in (RESULTS, PROBE_RECORDS):
+    for name in (store.RESULTS, store.PROBE_RECORDS):
         for path in (shard / name for shard in shards if (shard / name).is_file()):
             with path.open("rb") as part, (draft / name).open("ab") as joined:
                 shutil.copyfileobj(part, joined)
-    for number, path in enumerate(path for shard in shards for path in probe_tensor_files(shard)):
-        (draft / PROBE_TENSORS).mkdir(exist_ok=True)
-        shutil.copyfile(path, probe_tensor_file(draft, number))
+    for number, path in enumerate(path for shard in shards for path in store.probe_tensor_files(shard)):
+        (draft / store.PROBE_TENSORS).mkdir(exist_ok=True)
+        shutil.copyfile(path, store.probe_tensor_file(draft, number))
 
 
 def _metrics(parts: list[dict[str, Any]], config: Config[Any], results: Path) -> dict[str, Any]:
@@ -99,7 +87,7 @@ def _metrics(parts: list[dict[str, Any]], config: Config[Any], results: Path) ->
     totals = {name: sum(measured[name]) for name in _TOTALS if name in shared}
     return {
         "format_version": version_of("metrics"),
-        **task.quality(read_results(results, task.row_class(config.task))),
+        **task.quality(store.read_results(results, task.row_class(config.task))),
         **totals,
         **acceptance(totals),
         **{name: fmean(measured[name]) if measured[name] else None for name in _SPEEDS if name in shared},

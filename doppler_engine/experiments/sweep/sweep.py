@@ -1,29 +1,145 @@
-"""`doppler sweep`: starting one, and running or resuming it."""
+"""A sweep's life: its jobs are listed or proposed by Optuna, frozen, run, and resumed."""
 
+import json
+import logging
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import is_dataclass, replace
 from datetime import date
+from functools import cache
+from typing import Any
 
 from filelock import FileLock, Timeout
 
+from doppler_engine.artifacts.adapters.sources import pinned_source
+from doppler_engine.artifacts.sources import is_hub_id, locate
+from doppler_engine.config import sections
 from doppler_engine.config.load import Source
+from doppler_engine.config.root import Config
 from doppler_engine.config.sweep import SweepPlan, load_sweep
-from doppler_engine.errors import InputError
+from doppler_engine.config.sweep_space import Dimension, Point
+from doppler_engine.config.tree import to_tree
+from doppler_engine.errors import ConfigError, InputError, RunError
 from doppler_engine.experiments.store import StoredRun, output_path
-from doppler_engine.experiments.sweep.freeze import Freezer
+from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.hydra_plugins import require_plugins
 from doppler_engine.experiments.sweep.jobs import JobRunner
 from doppler_engine.experiments.sweep.record import (
+    Job,
     SummaryRow,
     SweepRecord,
     SweepWatcher,
     summary_row,
     write_summary,
 )
-from doppler_engine.experiments.sweep.search import Search
 from doppler_engine.experiments.sweep.worker import process_models
 from doppler_engine.storage import writing
 from doppler_engine.tasks.registry import TASKS, check_input
+
+
+class Freezer:
+    """The device is left to the worker, which may be on another machine."""
+
+    def __init__(self, date: str) -> None:
+        self._date = date
+        self._commit, self._source = cache(_commit), cache(_source)
+
+    def job(self, number: int, values: Point, config: Config[Any]) -> Job:
+        if getattr(config.task, "chat_date", None) == "auto":
+            config = replace(config, task=replace(config.task, chat_date=self._date))
+        frozen = replace(self._pinned(config), output=sections.OutputConfig("auto"))
+        return Job(number, values, to_tree(frozen), frozen)
+
+    def _pinned(self, node: Any) -> Any:
+        """With the commit of each model and adapter, wherever in the config it stands."""
+        if isinstance(node, sections.ModelConfig | sections.DraftModelConfig):
+            return replace(node, revision=self._commit(node.source, node.revision))
+        if isinstance(node, sections.AdapterConfig):
+            return replace(node, source=self._source(node.source))
+        if is_dataclass(node) and not isinstance(node, type):
+            return replace(node, **{name: self._pinned(child) for name, child in vars(node).items()})
+        return tuple(map(self._pinned, node)) if isinstance(node, tuple) else node
+
+
+def _commit(source: str, revision: str | None) -> str | None:
+    with suppress(InputError):  # the job fails with this error, and the others go on
+        if is_hub_id(source):
+            return locate(sections.ModelConfig(source, revision, None, False, None, None, ()))[0].commit
+    return revision
+
+
+def _source(source: str) -> str:
+    with suppress(InputError):
+        return pinned_source(source)
+    return source
+
+
+log = logging.getLogger(__name__)
+
+
+class _StoppedError(Exception):
+    """A job failed under `sweep.on_failure: stop`."""
+
+
+class Search:
+    def __init__(self, sweep: SweepRecord, settings: sections.OptunaSweeperConfig, runner: JobRunner) -> None:
+        self._sweep = sweep
+        self._settings = settings
+        self._runner = runner
+        self._freezer = Freezer(sweep.date)
+        self._trials = 0
+
+    def run(self) -> None:
+        space = [_expression(dimension) for dimension in self._sweep.space.dimensions]
+        try:
+            hydra_plugins.search(self._settings, self._runner.mailbox.folder, space, self._evaluate)
+        except _StoppedError:
+            return
+
+    def _evaluate(self, proposals: list[list[str]]) -> list[float | None]:
+        trials = [self._job(self._point(proposal)) for proposal in proposals]
+        self._sweep.save()
+        self._runner.run([job for job in trials if job])
+        if self._runner.mailbox.is_stopped:
+            raise _StoppedError
+        return [self._objective(job) if job else None for job in trials]
+
+    def _point(self, proposal: list[str]) -> Point:
+        point: Point = {}
+        for dimension, text in zip(self._sweep.space.dimensions, proposal, strict=True):
+            step = [json.loads(text)] if dimension.interval else dimension.steps[int(text)]
+            point |= zip(dimension.keys, step, strict=True)
+        return point
+
+    def _job(self, point: Point) -> Job | None:
+        """None for values that are each valid but do not go together. The search goes on without them."""
+        number, jobs = self._trials, self._sweep.jobs
+        try:
+            config = self._sweep.space.config(TASKS, point)
+        except ConfigError as error:
+            log.warning("skipping the trial %s: %s %s", json.dumps(point), *error.faults[0])
+            return None
+        self._trials += 1
+        # Once a trial has turned out otherwise than before, Optuna proposes others after it.
+        if number == len(jobs) or jobs[number].values != point:
+            jobs[number:] = [self._freezer.job(number, point, config)]
+        return jobs[number]
+
+    def _objective(self, job: Job) -> float | None:
+        row, metric = summary_row(self._sweep, job), self._settings.metric
+        if row["status"] != "complete":
+            return None
+        if row.get(metric) is None:
+            raise RunError(f"job {job.number} has no {metric} in its metrics.json, so it cannot be the objective")
+        return float(row[metric])
+
+
+def _expression(dimension: Dimension) -> str:
+    """Listed values are searched by their index, which works for values of any type."""
+    last = len(dimension.steps) - 1
+    if dimension.interval:
+        return dimension.interval
+    return f"int(interval(0,{last}))" if dimension.is_ordered else f"choice({','.join(map(str, range(last + 1)))})"
 
 
 def checked_sweep(source: Source, overrides: Iterable[str], prompts: Sequence[str]) -> SweepPlan:

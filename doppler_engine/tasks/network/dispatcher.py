@@ -20,8 +20,7 @@ from doppler_engine.tasks.network.calls import (
 )
 from doppler_engine.tasks.network.config import EnsembleConfig
 from doppler_engine.tasks.network.experts import ExpertSet, Responder
-from doppler_engine.tasks.network.routing import Router
-from doppler_engine.tasks.network.runtime import ExpertRuntime
+from doppler_engine.tasks.network.runtime import ExpertRuntime, Router
 from doppler_engine.tasks.network.walk import Asking, Lines, Walk
 
 # A level waits for its longest sample. This many walks for each slot keep the batch full most of the time.

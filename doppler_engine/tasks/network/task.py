@@ -16,8 +16,7 @@ from doppler_engine.tasks.network.config import NetworkConfig
 from doppler_engine.tasks.network.dispatcher import Dispatcher
 from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.questions import Question, Questions
-from doppler_engine.tasks.network.routing import described_responders, tokens_to_embed
-from doppler_engine.tasks.network.runtime import ExpertRuntime
+from doppler_engine.tasks.network.runtime import ExpertRuntime, described_responders, tokens_to_embed
 from doppler_engine.tasks.network.walk import Walk, Wiring
 from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, T, Task
 

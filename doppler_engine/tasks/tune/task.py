@@ -17,9 +17,8 @@ from doppler_engine.errors import ConfigError
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text, writing
 from doppler_engine.tasks.task import FinishedRun, InferenceTask, Loaded, RunContext
-from doppler_engine.tasks.tune.choosing import TOKEN_CLASS_OF, Timed, best_kernels, candidates
+from doppler_engine.tasks.tune.candidates import TOKEN_CLASS_OF, Timed, Times, best_kernels, candidates, measure
 from doppler_engine.tasks.tune.config import TuneConfig
-from doppler_engine.tasks.tune.timing import Times, measure
 
 TUNED = "kernels/tuned.yaml"
 _SPEEDUPS = ("prefill_speedup", "decode_speedup")
