@@ -94,3 +94,7 @@ def as_path(given: object) -> str:
     if not isinstance(given, str | os.PathLike) or not isinstance(path := os.fspath(given), str) or "\0" in path:
         raise InputError(f"expected a path, not {given!r:.60}")
     return path
+
+
+def home_path(given: object) -> Path:
+    return Path(os.path.expanduser(as_path(given)))  # noqa: PTH111 (it never raises)

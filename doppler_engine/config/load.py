@@ -22,6 +22,7 @@ from doppler_engine.config.schema import find_faults
 from doppler_engine.config.tree import Tree, dotted, from_tree, leaves, take_marks, to_tree, type_hints
 from doppler_engine.config.yaml_io import UNSET, SizeCounter, dump_yaml, read_yaml
 from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean, refuse
+from doppler_engine.textfile import home_path
 
 log = logging.getLogger(__name__)
 Source = str | os.PathLike[str] | Mapping[Any, Any] | None
@@ -56,8 +57,7 @@ def load(
     return finish(tasks, composed, parsed.values, parsed.faults + [axis.refusal() for axis in parsed.axes], Path.cwd())
 
 
-def locate(tasks: TaskRegistry, source: Source, overrides: Iterable[str]) -> tuple[SearchPath, list[str]]:
-    """Where the config comes from, and the other overrides. `experiment=NAME` names a bundled example."""
+def override_list(overrides: Iterable[str]) -> list[str]:
     if isinstance(overrides, str):
         raise InputError(f"overrides must be a list of texts, such as [{overrides!r}]")
     if not isinstance(overrides, Iterable) or isinstance(overrides, Mapping):
@@ -65,6 +65,12 @@ def locate(tasks: TaskRegistry, source: Source, overrides: Iterable[str]) -> tup
     given = list(overrides)
     if others := [override for override in given if not isinstance(override, str)]:
         raise InputError(f"an override is a text such as 'seed=1', not {others[0]!r}")
+    return given
+
+
+def locate(tasks: TaskRegistry, source: Source, overrides: Iterable[str]) -> tuple[SearchPath, list[str]]:
+    """Where the config comes from, and the other overrides. `experiment=NAME` names a bundled example."""
+    given = override_list(overrides)
     rest = [override for override in given if not override.startswith(("experiment=", "+experiment="))]
     if examples := [override.partition("=")[2] for override in given if override not in rest]:
         if source is not None or len(examples) > 1:
@@ -76,7 +82,7 @@ def locate(tasks: TaskRegistry, source: Source, overrides: Iterable[str]) -> tup
         return SearchPath(tasks, Path.cwd() / "<mapping>", plain_tree(source)), rest
     if not isinstance(source, str | os.PathLike | None):
         raise InputError(f"a config comes from a path, a dict, a DictConfig or None, not {type(source).__name__}")
-    return SearchPath(tasks, BASE if source is None else Path(source).expanduser().resolve()), rest
+    return SearchPath(tasks, BASE if source is None else home_path(source).resolve()), rest
 
 
 def compose(search: SearchPath, chosen: dict[str, str]) -> Composed:

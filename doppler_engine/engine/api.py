@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import fields, replace
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -49,6 +50,8 @@ class Engine:
             raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
         if config.probes or (config.diagnostics and config.diagnostics.trace):
             raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
+        if getattr(config.task, "reference", None):
+            raise refuse("task.reference", "compares two runs; use run(), or set it to null")
         with ExitStack() as resources:
             self._models = resources.enter_context(closing(ModelCache()))
             model = resolve(config, self._models, decisions := Decisions())
@@ -99,9 +102,10 @@ class Engine:
     def _requests(self, inputs: list[Input], settings: dict[str, Any]) -> Iterator[Request]:
         model = self._with_settings(settings)
         sampling, task = model.sampling, model.config.task
-        is_same = (task, sampling.stop_token_ids) == (self.config.task, self._core.model.sampling.stop_token_ids)
-        constraint, options = self._constraint if is_same else constraint_for(model), shared_fields(PromptOptions, task)
-        prompts = []
+        options, prompts = shared_fields(PromptOptions, task), []
+        # By name, as equal values can differ: `==` sees neither the order of a schema's properties nor 1 from True.
+        of_form = {"stop_token_ids", *vars(task)} - {"samples", *vars(options)}
+        constraint = constraint_for(model) if of_form & settings.keys() else self._constraint
         for index, given in enumerate(inputs):
             with located(f"prompt {index}"):
                 prompts.append(prepare_prompt(model, options, as_record(given, PROMPT_RECORD), index))
@@ -133,8 +137,9 @@ class Engine:
         task, most = model.config.task, model.config.kv_cache.max_seq_len
         key = "window" if window is not None or hasattr(task, "window") else "kv_cache.max_seq_len"
         window = _integer("window", getattr(task, "window", most) if window is None else window, 2, most)
-        if (stride := getattr(task, "stride", None) if stride is None else stride) is not None:
-            stride = _integer("stride", stride, 1, window - 1)
+        name, stride = ("task.stride", getattr(task, "stride", None)) if stride is None else ("stride", stride)
+        if stride is not None:
+            stride = _integer(f"with a window of {window}, {name}", stride, 1, window - 1)
         scorer, items = Scorer(model, window, stride, key), list[ScoreItem]()
         for index, given in enumerate(_listed("score", records)):
             with located(f"record {index}"):
@@ -215,15 +220,23 @@ def constraint_for(model: ResolvedModel) -> "Constraint | None":
 def as_record(given: object, kind: RecordKind) -> Record:
     """A checked record, from a text, a mapping or token ids in any sequence."""
     if isinstance(given, Mapping):
-        listed = {key: list(value) for key, value in given.items() if isinstance(value, tuple) and key != "metadata"}
-        given = {**given, **listed, **({"token_ids": _token_ids(given["token_ids"])} if "token_ids" in given else {})}
+        given = {key: value if key == "metadata" else _plain(value) for key, value in given.items()}
     elif isinstance(given, Iterable) and not isinstance(given, str):
         given = {"token_ids": _token_ids(given)}
     return kind.checked(given)
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's arrays and numbers, tuples and ranges, as JSON has them."""
+    if isinstance(value, list | tuple | range):
+        return [each.tolist() if hasattr(each, "tolist") else each for each in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _listed(method: str, inputs: Iterable[Input]) -> list[Input]:
-    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+    if hasattr(inputs, "columns"):  # a data frame would give their names
+        raise InputError(f"{method}() takes a list, not a table; give one column, or `table.to_dict('records')`")
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable) or getattr(inputs, "ndim", 1) == 0:
         raise InputError(f"{method}() takes a list of prompts or records; put a single one in brackets")
     return list(inputs)
 
@@ -231,7 +244,7 @@ def _listed(method: str, inputs: Iterable[Input]) -> list[Input]:
 def _token_ids(given: Any) -> list[int]:
     try:
         tokens = list(given)
-        if isinstance(given, str | bytes | Mapping | set) or bool in map(type, tokens):
+        if isinstance(given, str | bytes | bytearray | Mapping | set | frozenset) or bool in map(type, tokens):
             raise TypeError
         if min(tokens := list(map(operator.index, tokens)), default=0) < 0:
             raise TypeError
@@ -241,6 +254,6 @@ def _token_ids(given: Any) -> list[int]:
 
 
 def _integer(name: str, value: Any, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise InputError(f"{name} must be an integer from {least} to {most}, not {value!r}")
     return int(value)

@@ -202,6 +202,7 @@ class EngineCore:
         """Call `step` until it has its result or a failure. If it needs more of the plan, that is rebuilt first."""
         sequence, earlier = output.sequence, self._options
         if (needed := earlier.covering(sequence, output.request.top_logprobs)) != earlier:
+            self._is_sound = False  # first, or an interrupt could leave the old plan under the new options
             self._options = needed
             try:
                 self.rebuild()

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.load import Source, revalidated
+from doppler_engine.config.load import Source, override_list, revalidated
 from doppler_engine.config.root import Config
 from doppler_engine.engine.api import Engine, parts_of
 from doppler_engine.engine.results import Row
@@ -17,14 +17,15 @@ from doppler_engine.errors import InputError
 from doppler_engine.experiments import resume as resuming
 from doppler_engine.experiments.replay import ReplayOptions, Verdict, replay_folder
 from doppler_engine.experiments.run import Watcher, run_anew
-from doppler_engine.experiments.store import StoredRun
+from doppler_engine.experiments.store import RESULTS, StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, SweepWatcher, is_sweep, summary_row
 from doppler_engine.loading.model_cache import ModelCache
-from doppler_engine.textfile import as_path
+from doppler_engine.textfile import home_path
 
 log = logging.getLogger(__name__)
 
 Folder = str | os.PathLike[str]
+_lending: set[Engine] = set()
 
 
 @dataclass(frozen=True)
@@ -50,11 +51,13 @@ class Run:
     @cached_property
     def results(self) -> list[Any]:
         """An object for each line of results.jsonl: a `Result`, or for task=score a `Score`, and so on."""
+        if RESULTS in self._stored.edited_files():
+            log.warning("%s was changed after the run, so its rows may not fit the metrics", self.dir / RESULTS)
         return list(self._stored.results())
 
     def rows(self) -> list[dict[str, Any]]:
         """A flat dict for each of them, ready for pandas. A record's `metadata` gives `metadata.KEY`."""
-        return [dict(_flattened(vars(row))) for row in self._stored.results()]
+        return [dict(_flattened(vars(row))) for row in self.results]
 
 
 @dataclass(frozen=True)
@@ -129,10 +132,14 @@ def _borrowed(engine: Engine) -> Iterator[ModelCache]:
     core, models = parts_of(engine)
     with core.lock:
         core.refuse_closed()
+        if engine in _lending:
+            raise InputError("a run is under way on this engine; start the next one after it, not from `on_result`")
         core.release()
         try:
+            _lending.add(engine)
             yield models
         finally:
+            _lending.discard(engine)
             models.free_unpinned()
 
 
@@ -171,8 +178,7 @@ def replay(
     """Run a run or a sweep again, and compare. `sample` is ID or `ID:N`; `tolerance` applies on another device."""
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance must be a number >= 0, not {tolerance!r}")
-    listed = list(overrides) if isinstance(overrides, Iterator) else overrides  # each job reads them
-    options = ReplayOptions(listed, None if sample is None else str(sample), tolerance)
+    options = ReplayOptions(override_list(overrides), None if sample is None else str(sample), tolerance)
     return Replay(list(replay_folder(_path(folder), options)))
 
 
@@ -184,7 +190,7 @@ def report(folder: Folder) -> Path:
 
 
 def _path(folder: Folder | Run | Sweep) -> Path:
-    return folder.dir if isinstance(folder, Run | Sweep) else Path(as_path(folder)).expanduser().absolute()
+    return folder.dir if isinstance(folder, Run | Sweep) else home_path(folder).absolute()
 
 
 def _run_of(stored: StoredRun) -> Run:

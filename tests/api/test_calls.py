@@ -176,3 +176,36 @@ def test_a_wrong_argument_is_an_input_error(call, words, engine):
 def engine(checkpoints):
     with de.Engine(tiny.config(checkpoints("plain"))) as opened:
         yield opened
+
+
+def test_a_calls_schema_counts_even_if_python_finds_it_equal_to_the_engines(configure):
+    def schema(*names):
+        return {"type": "object", "properties": {name: {"const": 1} for name in names}, "required": ["a", "b"]}
+
+    Path("s.json").write_text(json.dumps(schema("a", "b") | {"additionalProperties": False}))
+    with de.Engine(configure("task=structured", "task.schema=s.json", "sampling.max_tokens=40")) as engine:
+        Path("s.json").write_text('{"const": "edited"}')
+        assert [list(each.output) for each in engine.generate(["Hi"], samples=2)] == [["a", "b"]] * 2
+        assert engine.generate(["Hi"], schema="s.json")[0].output == "edited"
+    with de.Engine(configure("task=structured", "task.schema={enum:[1,0]}")) as engine:
+        assert engine.generate(["Hi"], schema={"enum": [True, False]})[0].text in ("true", "false")
+
+
+def test_records_may_hold_numpy_values_but_a_table_is_no_list(configure):
+    class Table(list):
+        columns = ("prompt",)
+
+    with de.Engine(configure()) as engine:
+        given = {"context": "2 + 2 =", "choices": np.array([" 4", " 5"]), "answer": np.int64(0)}
+        assert engine.score([given]) == engine.score(RECORDS[1:2])
+        assert engine.generate([{"token_ids": [1.0, 2.0]}]) == engine.generate([[1, 2]])
+        for wrong in (Table(["prompt"]), np.array(3), [frozenset([1, 2])], [bytearray(b"hi")]):
+            with pytest.raises(de.InputError):
+                engine.generate(wrong)
+        with pytest.raises(de.InputError, match="window must be an integer"):
+            engine.score(["abcd"], window=np.array(3.5))
+
+
+def test_an_engine_refuses_a_reference_run_that_it_would_not_compare_with(configure):
+    with pytest.raises(de.ConfigError, match=r"task\.reference: compares two runs"):
+        de.Engine(configure("task=score", "task.reference=elsewhere"))

@@ -96,3 +96,26 @@ def test_a_failed_job_is_named_and_resume_does_it_again(stated, caplog, checkpoi
     assert ({row["job"] for row in sweep.rows()}, "have no rows: 1" in caplog.text) == ({0}, True)
     tiny.write_checkpoint(Path("later"))
     assert list(de.resume("s").runs) == [0, 1]
+
+
+def test_rows_of_results_that_were_cut_come_with_a_warning(configure, caplog):
+    path = de.run(configure("task.samples=3", "output.dir=r")).dir / "results.jsonl"
+    assert len(de.load("r").rows()) > 1
+    assert "changed after the run" not in caplog.text
+    path.write_bytes(path.read_bytes().splitlines(keepends=True)[0])
+    assert len(de.load("r").rows()) == 1
+    assert "results.jsonl was changed after the run" in caplog.text
+
+
+def test_a_run_cannot_start_inside_another_on_one_engine(configure):
+    with de.Engine(config := configure()) as engine:
+        with pytest.raises(de.InputError, match="a run is under way"):
+            de.run(config, engine=engine, on_result=lambda result: de.run(config, engine=engine))
+        assert de.run(config, engine=engine).results
+
+
+@pytest.mark.parametrize("call", [de.load, de.load_config, lambda path: de.replay(".", path)])
+@pytest.mark.parametrize("path", ["~nobody-at-all/x", "a\0b"])
+def test_odd_paths_and_overrides_are_input_errors(call, path):
+    with pytest.raises(de.InputError):
+        call(path)
