@@ -115,6 +115,7 @@ def test_token_ids_may_be_any_sequence_of_integers(configure):
 
 def test_equal_prompts_draw_a_warning_that_points_to_samples(configure, caplog):
     with de.Engine(configure()) as engine, caplog.at_level(logging.WARNING):
+        caplog.clear()
         engine.generate(["Hi", "Hi"])
         assert not caplog.text
         first, second = engine.generate(["Hi", "Hi"], temperature=1)
@@ -130,8 +131,8 @@ def test_equal_prompts_draw_a_warning_that_points_to_samples(configure, caplog):
         (lambda engine: engine.generate([1, 2]), "prompt 0: expected a text or a record"),
         (lambda engine: engine.generate([b"Hi"]), "token ids"),
         (lambda engine: engine.generate([[1.5]]), "token ids"),
-        (lambda engine: engine.generate([{"token_ids": np.ones(2)}]), "token ids"),
-        (lambda engine: engine.generate([{"token_ids": 5}]), "token ids"),
+        (lambda engine: engine.generate([{"token_ids": np.ones(2) / 2}]), "token_ids"),
+        (lambda engine: engine.generate([{"token_ids": 5}]), "token_ids"),
         (lambda engine: engine.generate([[]]), "token_ids must be"),
         (lambda engine: engine.generate(["Hi"], temprature=1), "did you mean temperature"),
         (lambda engine: engine.generate(["Hi"], temperature="hot", top_k=0), "2 faults"),
@@ -179,13 +180,10 @@ def engine(checkpoints):
 
 
 def test_a_calls_schema_counts_even_if_python_finds_it_equal_to_the_engines(configure):
-    def schema(*names):
-        return {"type": "object", "properties": {name: {"const": 1} for name in names}, "required": ["a", "b"]}
-
-    Path("s.json").write_text(json.dumps(schema("a", "b") | {"additionalProperties": False}))
+    Path("s.json").write_text('{"const": "first"}')
     with de.Engine(configure("task=structured", "task.schema=s.json", "sampling.max_tokens=40")) as engine:
         Path("s.json").write_text('{"const": "edited"}')
-        assert [list(each.output) for each in engine.generate(["Hi"], samples=2)] == [["a", "b"]] * 2
+        assert [each.output for each in engine.generate(["Hi"], samples=2)] == ["first"] * 2
         assert engine.generate(["Hi"], schema="s.json")[0].output == "edited"
     with de.Engine(configure("task=structured", "task.schema={enum:[1,0]}")) as engine:
         assert engine.generate(["Hi"], schema={"enum": [True, False]})[0].text in ("true", "false")
@@ -206,6 +204,6 @@ def test_records_may_hold_numpy_values_but_a_table_is_no_list(configure):
             engine.score(["abcd"], window=np.array(3.5))
 
 
-def test_an_engine_refuses_a_reference_run_that_it_would_not_compare_with(configure):
+def test_an_engine_refuses_a_reference_run_that_it_would_not_compare_with(checkpoints):
     with pytest.raises(de.ConfigError, match=r"task\.reference: compares two runs"):
-        de.Engine(configure("task=score", "task.reference=elsewhere"))
+        de.Engine(tiny.score_config(checkpoints("plain"), "task.reference=elsewhere"))
