@@ -153,7 +153,7 @@ class EngineCore:
                 if len(self._callers) > 1 and len(set(self._callers.copy().values())) > 1:
                     time.sleep(_HANDOVER_SECONDS)
                 with self.lock:
-                    if not (head := self._work_on(source, window, sent)):
+                    if not (head := self._work_on(call, source, window, sent)):
                         return
                     pieces, is_finished = head.pieces[sent:], head.result is not None
                 while head.logits:
@@ -172,7 +172,7 @@ class EngineCore:
         with closing(self.run(requests)) as events:  # a notebook keeps the frames of an interrupted call alive
             yield from (event.result for event in events if isinstance(event, RequestOutput))
 
-    def _work_on(self, source: Iterator[Request], window: deque[Output], sent: int) -> Output | None:
+    def _work_on(self, call: object, source: Iterator[Request], window: deque[Output], sent: int) -> Output | None:
         """Fill the window of requests under way, and take a step unless the oldest has news. Returns that one."""
         if not self._is_sound:
             self.rebuild()
@@ -181,13 +181,13 @@ class EngineCore:
             if (request := next(source, None)) is None:
                 break
             window.append(start_output(self.model, request))
-            self.add(window[-1])
+            self.add(window[-1], call)
         if not window:
             return None
         if self._is_lost(window[0]):
             for index in [index for index, output in enumerate(window) if self._is_lost(output)]:
                 window[index] = start_output(self.model, window[index].request)
-                self.add(window[index])
+                self.add(window[index], call)
         head = window[0]
         if head.result is None and len(head.pieces) <= sent and not head.logits:
             if head.failure:
@@ -198,7 +198,7 @@ class EngineCore:
     def _is_lost(self, output: Output) -> bool:
         return output.result is None and not output.failure and output.sequence not in self._outputs
 
-    def add(self, output: Output) -> None:
+    def add(self, output: Output, client: object = None) -> None:
         """Call `step` until it has its result or a failure. If it needs more of the plan, that is rebuilt first."""
         sequence, earlier = output.sequence, self._options
         if (needed := earlier.covering(sequence, output.request.top_logprobs)) != earlier:
@@ -213,6 +213,7 @@ class EngineCore:
             self.hold([*list(self._held.values())[-_IDLE_ADAPTATIONS:], sequence.adaptation])
         with self._changing():
             sequence.is_probed = output.request.is_probed or bool(self.model.config.probes)
+            sequence.client = client
             self._outputs[sequence] = output
             self.scheduler.add(sequence)
 

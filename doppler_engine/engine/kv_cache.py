@@ -193,6 +193,12 @@ class BlockManager:
             pool.open(slot, prompt, positions, skipped)
         return True
 
+    def can_grow(self, stops: dict[int, int]) -> bool:
+        """Whether those slots can all hold pages up to those positions, with none parked."""
+        if not (growing := self._growing):
+            return True
+        return not self.parked and sum(map(growing.lacking, stops, stops.values())) <= growing.pool.available
+
     def grow(self, slot: int, stop: int) -> bool:
         """Hold pages up to that position, if there are any."""
         if self._growing and self._growing.lacking(slot, stop) > self._growing.pool.available:

@@ -1,8 +1,9 @@
 """Continuous batching with chunked prefill, in plain integers. It never needs to see a generated token."""
 
 import heapq
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence as Items
+from itertools import count
 
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.step import LAST_DRAWN
@@ -22,6 +23,10 @@ class Scheduler:
         self._free_slots = list(range(capacity.sequences))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self._turns: dict[object, int] = {}  # of each client: when it came, or last got a slot
+        self._clock = count()
+        self._live = Counter[object]()  # each client's sequences that have not ended
+        self._prompts_went_last = False
         self.cached_tokens = 0  # all that the prefix cache has spared
         self.parkings = 0
 
@@ -30,11 +35,16 @@ class Scheduler:
             adapters_digest = sequence.adaptation.digest if sequence.adaptation else b""
             sequence.page_keys = prefix_keys(sequence.prompt, self.capacity.page_size, adapters_digest)
         self.waiting.append(sequence)
+        self._live[sequence.client] += 1
+        self._turns.setdefault(sequence.client, next(self._clock))
 
     def end(self, sequence: Sequence) -> None:
         """Schedule it no more. Its pages and slot come back once its steps in flight have ended."""
         if not sequence.has_ended:
             sequence.has_ended = True
+            self._live[sequence.client] -= 1
+            if not self._live[sequence.client]:
+                del self._live[sequence.client], self._turns[sequence.client]
             if sequence.slot < 0:
                 self.waiting.remove(sequence)
             else:
@@ -46,10 +56,12 @@ class Scheduler:
             self._release_if_idle(sequence)
 
     def next_step(self) -> ScheduledStep | None:
-        """Prompts come first, so that the batch fills up before it decodes."""
         return self.prompt_step() or self._generated_step()
 
     def prompt_step(self) -> ScheduledStep | None:
+        """One client's prompts come first, so that its batch fills up. Among several, they take every second step."""
+        if self._prompts_went_last and len(self._live) > 1 and self._can_decode():
+            return None
         unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
         chunks, room = list[Chunk](), self.capacity.prompt_tokens
         while room and (sequence := unfinished.popleft() if unfinished else self._admit(chunks)):
@@ -62,6 +74,7 @@ class Scheduler:
             chunks[-1].state_copies = self._snapshots_in(sequence, span)
             room -= len(span)
         self._snapshots.finish_step()
+        self._prompts_went_last |= bool(chunks)
         return self._start("prompt", chunks)
 
     def _generated_step(self) -> ScheduledStep | None:
@@ -91,21 +104,34 @@ class Scheduler:
 
     def decoding(self) -> list[tuple[Sequence, int]]:
         """The sequences of the next generated step, each with the position up to which it holds pages for drafts."""
-        active = [each for each in self.running if not each.has_ended and each.scheduled < each.positions]
-        active = [each for each in active if not each.is_fed or each.scheduled < each.known]
+        active = self._active()
         # A mask or a draft follows from the token before it. All wait, as a split batch would read the weights twice.
         if any(each.steps_in_flight and (each.mask is not None or self.capacity.draft_tokens) for each in active):
             return []
         try:
-            return self._make_room(active)
+            ready = self._make_room(active)
         except RunError as error:
             raise MigrationError(str(error)) from error
+        self._prompts_went_last &= not ready
+        return ready
+
+    def _active(self) -> list[Sequence]:
+        active = (each for each in self.running if len(each.prompt) <= each.scheduled < each.positions)
+        return [each for each in active if not each.has_ended and (not each.is_fed or each.scheduled < each.known)]
+
+    def _stop(self, sequence: Sequence) -> int:
+        return min(max(sequence.scheduled + 1, sequence.known) + self.capacity.draft_tokens, sequence.positions)
+
+    def _can_decode(self) -> bool:
+        """Without parking. A sequence that made way for a younger one's prompt might never get its pages back."""
+        stops = {each.slot: self._stop(each) for each in self._active()}
+        return bool(stops) and self.paging.can_grow(stops)
 
     def _make_room(self, active: list[Sequence]) -> list[tuple[Sequence, int]]:
         """When pages run out, the youngest sequences are parked on the host. They come back oldest first."""
         ready, paging = [], self.paging
         for sequence in active:
-            stop = min(max(sequence.scheduled + 1, sequence.known) + self.capacity.draft_tokens, sequence.positions)
+            stop = self._stop(sequence)
             if sequence.slot in paging.parked and not paging.unpark(sequence.slot, stop):
                 break
             while sequence.slot not in paging.parked and not paging.grow(sequence.slot, stop):
@@ -119,10 +145,10 @@ class Scheduler:
         return ready
 
     def _admit(self, step: list[Chunk]) -> Sequence | None:
-        """Start the longest-waiting sequence, if there are pages for its prompt."""
+        """Start the sequence whose turn it is, if there are pages for its prompt."""
         if not self.waiting or not self._free_slots:
             return None
-        sequence, page_size = self.waiting[0], self.capacity.page_size
+        sequence, page_size = self._next_in_line(), self.capacity.page_size
         if step and bool(step[0].sequence.targets) != bool(sequence.targets):
             return None  # a step either scores or generates
         # A token whose logits are wanted is always computed.
@@ -144,8 +170,17 @@ class Scheduler:
         )
         self._snapshot_pages[sequence] = snapshot_pages
         self.cached_tokens += sequence.scheduled
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._turns[sequence.client] = next(self._clock)
         return sequence
+
+    def _next_in_line(self) -> Sequence:
+        """The oldest of the client with the fewest slots, and among those, of the one that has waited longest."""
+        if len(self._live) == 1:
+            return self.waiting[0]
+        slots = Counter(each.client for each in self.running)
+        return min(self.waiting, key=lambda each: (slots[each.client], self._turns[each.client]))
 
     def _snapshots_in(self, sequence: Sequence, span: range) -> dict[int, int]:
         copies = {}

@@ -29,6 +29,7 @@ class Sequence:
     foresee: Callable[[list[int]], list[Words]] = lambda tokens: []
     is_fed: bool = False  # its tokens are drawn elsewhere, as in an ensemble, and it waits for each in `drawn`
     is_probed: bool = False  # every token must be computed, so it takes nothing from the prefix cache
+    client: object = None  # whose it is: a call, or a request to the server. Clients take turns.
     slot: int = -1
     page_keys: list[bytes] = field(default_factory=list)
     scheduled: int = 0  # positions that are cached or in a step

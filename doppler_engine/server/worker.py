@@ -134,7 +134,7 @@ class ServedEngine(Engine):
         self._listeners[job] = listener
         try:
             for output in job.outputs:
-                self._core.add(output)
+                self._core.add(output, job)
         except DopplerError as error:  # as when its adapters do not fit the device
             self._drop(job)
             listener(RunError(str(error)))

@@ -156,3 +156,14 @@ def test_adapters_are_models_and_a_swap_spares_running_requests(serve, brake, do
         status, refusal = server.post("/hot-swap")
         assert (status, "signature is not team's" in refusal["error"]["message"]) == (409, True)
         assert logprobs(server.complete(**asked, model="poet")) == logprobs(after)
+
+
+def test_a_stream_goes_on_while_another_request_has_its_long_prompt_computed(serve, brake):
+    with serve("scheduler.prefill_chunk=4", "scheduler.run_ahead=1") as server:
+        brake.steps = 3
+        with server.begin(COMPLETIONS, ENDLESS):
+            server.wait_for(generated_tokens_total=2)
+            with server.begin(COMPLETIONS, {"prompt": "a" * 200, "max_tokens": 1}):
+                server.wait_for(waiting_samples=1)
+                brake.steps = 20
+                server.wait_for(generated_tokens_total=12, running_samples=2)

@@ -16,8 +16,8 @@ from doppler_engine.errors import MigrationError, RunError
 from tests.support.plans import STOCK, capacity
 
 
-def sequence(prompt, max_draws):
-    return Sequence(prompt, Sampler(STOCK.sampling, prompt, (0, 0)), max_draws, [], None)
+def sequence(prompt, max_draws, client=None):
+    return Sequence(prompt, Sampler(STOCK.sampling, prompt, (0, 0)), max_draws, [], None, client=client)
 
 
 class MakeBelieve:
@@ -87,7 +87,8 @@ def run_at_random(seed):
     prompts = [[choose.choice([0] * 9 + [1]) for _ in range(choose.randint(1, 16))] for _ in range(30)]
     histories = {sequence(prompt, choose.randint(1, 24 - len(prompt))): list(prompt) for prompt in prompts}
     wanted = {each: choose.randint(1, each.max_draws) for each in histories}
-    for each in histories:
+    for number, each in enumerate(histories):
+        each.client = number % (1, 3, 30)[seed % 3]
         scheduler.add(each)
 
     in_flight, failures = deque(), 0
@@ -125,7 +126,7 @@ def run_at_random(seed):
 
 
 def test_every_token_sees_exactly_its_own_history_and_nothing_leaks():
-    parkings, failed_moves, tokens_from_snapshots = np.sum([run_at_random(seed) for seed in range(150)], axis=0)
+    parkings, failed_moves, tokens_from_snapshots = np.sum([run_at_random(seed) for seed in range(220)], axis=0)
     assert min(parkings, failed_moves, tokens_from_snapshots) > 20
 
 
@@ -195,3 +196,42 @@ def test_pages_stay_taken_until_the_steps_in_flight_have_ended():
     assert scheduler.next_step() is None
     scheduler.complete(ahead)
     assert scheduler.next_step().members == [second]
+
+
+def take_step(scheduler):
+    scheduler.complete(scheduled := scheduler.next_step())
+    for each in scheduled.drawing:
+        each.drawn.append(0)
+        if len(each.drawn) == each.max_draws:
+            scheduler.end(each)
+    return scheduled
+
+
+@pytest.mark.parametrize(("prompt_tokens", "arrivals"), [(10, 1), (400, 0)], ids=["many short", "one long"])
+def test_a_stream_gets_every_second_step_while_other_clients_prompts_keep_coming(prompt_tokens, arrivals):
+    scheduler = Scheduler(capacity(sequences=4, prompt_tokens=8, positions=512, pages=512), False, False, [])
+    scheduler.add(stream := sequence([1], 100, "stream"))
+    take_step(scheduler)
+    scheduler.add(sequence([2] * prompt_tokens, 1, "first"))
+    classes = []
+    for number in range(40):
+        for _ in range(arrivals):
+            scheduler.add(sequence([2] * prompt_tokens, 1, number))
+        classes.append(take_step(scheduler).step.token_class)
+    assert classes == ["generated", "prompt"] * 20
+    assert len(stream.drawn) == 21
+
+
+def test_a_request_behind_one_with_many_samples_takes_the_next_free_slot_and_starves_none():
+    scheduler = Scheduler(capacity(sequences=4, prompt_tokens=64, positions=64, pages=256), False, False, [])
+    for number in range(128):
+        scheduler.add(sequence([1], 3 + number, "many"))
+    take_step(scheduler)
+    scheduler.add(short := sequence([2], 1, "short"))
+    while not short.drawn:
+        take_step(scheduler)
+    assert [each.max_draws for each in (*scheduler.running, scheduler.waiting[0])] == [4, 5, 6, 7]
+    for number in range(1000):
+        scheduler.add(sequence([2], 1, number))
+        take_step(scheduler)
+    assert sum(each.client == "many" for each in scheduler.waiting) < 100
