@@ -150,7 +150,8 @@ class Engine:
         """With `add_special_tokens`, as a prompt without a chat template is: after the start token, if there is one."""
         if not isinstance(text, str) or not is_unicode(text):
             raise InputError(f"tokenize() takes one text of valid Unicode, not {text!r:.60}")
-        return self._core.model.tokenizer.encode(text, add_special_tokens=bool(add_special_tokens))
+        tokenizer = self._core.model.tokenizer
+        return tokenizer.encode_prompt(text) if add_special_tokens else tokenizer.encode(text, add_special_tokens=False)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """Special tokens are spelt out."""

@@ -9,12 +9,10 @@ import numpy as np
 
 from doppler_engine.backends.sampler import noise_key
 from doppler_engine.config.sections import SamplingConfig
-from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.records import Match, Record, expected_of
 from doppler_engine.errors import InputError
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.loading.model import ResolvedModel
-from doppler_engine.text.chat import Message
 from doppler_engine.text.patterns import Expected
 
 if TYPE_CHECKING:
@@ -89,12 +87,11 @@ def _rendered(model: ResolvedModel, options: PromptOptions, record: Record) -> t
         token_ids = [int(token) for token in record["token_ids"]]
         return model.tokenizer.decode(token_ids), token_ids
     if "prompt" in record and not options.chat:
-        return record["prompt"], model.tokenizer.encode(record["prompt"], add_special_tokens=True)
-    template = model.template("give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false")
-    messages: list[Message] = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
-    text = template.render(messages, options.chat_date, to_tree(options.chat_variables))
-    # The template writes the start token itself, if the model has one.
-    return text, model.tokenizer.encode(text, add_special_tokens=False)
+        return record["prompt"], model.tokenizer.encode_prompt(record["prompt"])
+    cure = "give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false"
+    chat = model.chat_encoder(options.chat_date, options.chat_variables, cure)
+    text = chat.prompt(record.get("messages") or [{"role": "user", "content": record["prompt"]}])
+    return text, chat.encode(text)
 
 
 def count_and_warn_of_repeats(prompts: Iterable[Prompt], sampling: SamplingConfig) -> int:

@@ -79,7 +79,7 @@ class Scorer:
         return [(text, *continued(self._encode, record["context"], text)) for text in continuations]
 
     def _encode(self, text: str) -> list[int]:
-        return self._start_tokens + self._model.tokenizer.encode(text, add_special_tokens=False)
+        return self._model.tokenizer.encode_open(text)
 
     def window_ends(self, item: ScoreItem) -> list[int]:
         return [*range(self._window, len(item.token_ids), self._stride or 1), len(item.token_ids)]

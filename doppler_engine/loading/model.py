@@ -1,7 +1,7 @@
 """A model that is ready to load: its architecture, tokenizer and chat template, short of the weights."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.sections import SamplingConfig
+from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.adapters import AdapterSet
@@ -21,6 +22,7 @@ from doppler_engine.models.family import read_architecture, text_settings
 from doppler_engine.models.spec import ModelSpec
 from doppler_engine.models.weights import Layout, Weights
 from doppler_engine.text.chat import ChatTemplate
+from doppler_engine.text.conversation import ChatEncoder
 from doppler_engine.text.tokenizer import Tokenizer
 
 DRAFT = "draft"
@@ -65,6 +67,9 @@ class ResolvedModel:
             lack = f"only names its chat template ({name}) and does not hold it" if name else "has no chat template"
             raise InputError(f"{self.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
         return self.chat_template
+
+    def chat_encoder(self, date: str | None, variables: Mapping[str, object], cure: str) -> ChatEncoder:
+        return ChatEncoder(self.template(cure), self.tokenizer, date, to_tree(variables))
 
     def own_files(self) -> dict[Path, str]:
         """Those of the checkpoint and tokenizer that were read so far, each with its role in a receipt."""

@@ -126,7 +126,8 @@ class CompletionReply(Reply):
         """The start tokens that the tokenizer put before a text take up none of it."""
         tokenizer = self._spelling.tokenizer
         assert isinstance(prompt.id, int)
-        added = len(tokenizer.start_tokens()) if "prompt" in self._asked.request.records[prompt.id] else 0
+        start, is_text = tokenizer.start_tokens(), "prompt" in self._asked.request.records[prompt.id]
+        added = len(start) if is_text and not prompt.text.startswith(tokenizer.decode(start)) else 0
         detokenizer, offsets, place = Detokenizer(tokenizer, ()), [0] * added, 0
         for token in prompt.token_ids[added:]:
             offsets.append(min(place, len(prompt.text)))

@@ -1,6 +1,7 @@
 """Chat templates, rendered as Transformers renders them but with the date as an input."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -14,11 +15,13 @@ from jinja2.parser import Parser
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.text.sandbox import Sandbox, budgeted
 
+log = logging.getLogger(__name__)
+
 Message = Mapping[str, Any]
 
 _OWN_VARIABLES = {"messages", "add_generation_prompt", "strftime_now", "raise_exception"}
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class _GenerationTag(Extension):
@@ -35,6 +38,13 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self.warned: set[str] = set()
+
+    def warn_once(self, topic: str, warning: str) -> None:
+        """A file's records, or a server's requests, tend to be alike."""
+        if topic not in self.warned:
+            self.warned.add(topic)
+            log.warning("%s", warning)
 
     @cached_property
     def _template(self) -> jinja2.Template:
@@ -61,7 +71,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], date: str | None, variables: Mapping[str, Any], *, opens_answer: bool = True
     ) -> str:
-        """The conversation, and then what stands before the assistant's next answer."""
+        """For `normalised` messages. It does not check what the template kept; ChatEncoder does."""
 
         def strftime_now(pattern: str) -> str:
             if date is None:
@@ -73,25 +83,17 @@ class ChatTemplate:
             with budgeted():
                 text = template.render(
                     {"tools": None, "documents": None, **self._special_tokens, **variables},
-                    messages=[_normalised(message) for message in messages],
+                    messages=list(messages),
                     add_generation_prompt=opens_answer,
                     strftime_now=strftime_now,
                     raise_exception=_raise_exception,
                 )
             text.encode()  # a template can spell half a character, which no tokenizer takes
-            self._refuse_dropped_instructions(messages, text)
             return text
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template failed: {error}") from error
-
-    def _refuse_dropped_instructions(self, messages: Sequence[Message], text: str) -> None:
-        """OpenAI's clients write `developer` for `system`. Many templates skip a role that they do not know."""
-        if "developer" not in self._source and any(
-            message["role"] == "developer" and _text_of(message).strip() not in text for message in messages
-        ):
-            raise InputError("the chat template drops a message of the role 'developer'; give it the role 'system'")
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
@@ -102,15 +104,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _normalised(message: Message) -> Message:
+def normalised(message: Message) -> Message:
     """OpenAI writes a tool call's arguments as JSON text and its content as null. Templates expect neither."""
-    if (role := message["role"]) not in _ROLES and (meant := role.strip().lower()) in _ROLES:
+    if (role := message["role"]) not in ROLES and (meant := role.strip().lower()) in ROLES:
         raise InputError(f"write the role {role!r} as {meant!r}; a template may drop a message of a role it lacks")
     # As in Transformers, a null key is absent, and reasoning is there under the names that templates read.
     message = {key: value for key, value in message.items() if value is not None} | {"content": _text_of(message)}
-    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
+    if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     if message.get("tool_calls"):
+        if not isinstance(message["tool_calls"], list | tuple):
+            raise InputError("a message's `tool_calls` must be a list")
         message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
     return message
 

@@ -1,6 +1,7 @@
 """A tokenizer.json, run by the `tokenizers` package, version 0.x or 1.x."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -27,8 +28,22 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """With the tokens that the tokenizer puts around a text, but no start token if the text has its own."""
+        tokens, start = self.encode(text, add_special_tokens=True), self.start_tokens()
+        return tokens[len(start) :] if tokens[: 2 * len(start)] == 2 * start and text else tokens
+
+    def encode_open(self, text: str) -> list[int]:
+        """A text that more may follow: with one start token, and no end token."""
+        tokens, start = self.encode(text, add_special_tokens=False), self.start_tokens()
+        return tokens if tokens[: len(start)] == start else start + tokens
+
     def start_tokens(self) -> list[int]:
         """What the tokenizer puts before a text."""
+        return list(self._start_tokens)
+
+    @cached_property
+    def _start_tokens(self) -> list[int]:
         bare, marked = (self.encode("a", add_special_tokens=special) for special in (False, True))
         return marked[: marked.index(bare[0])] if bare else []
 
@@ -47,7 +62,7 @@ class Tokenizer:
         return None if found is None else int(found)
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the common prefix."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))

@@ -207,3 +207,16 @@ def test_records_may_hold_numpy_values_but_a_table_is_no_list(configure):
 def test_an_engine_refuses_a_reference_run_that_it_would_not_compare_with(checkpoints):
     with pytest.raises(de.ConfigError, match=r"task\.reference: compares two runs"):
         de.Engine(tiny.score_config(checkpoints("plain"), "task.reference=elsewhere"))
+
+
+def test_a_text_with_its_own_start_token_gets_no_second(configure):
+    with de.Engine(configure()) as engine:
+        plain, started = engine.generate(["Hi", "<s>Hi"])
+        assert started.prompt_token_ids == plain.prompt_token_ids == engine.tokenize("<s>Hi", add_special_tokens=True)
+        assert engine.tokenize("<s><s>", add_special_tokens=True) == [tiny.BOS] * 2
+        records = [{"text": "{}Hi there"}, {"context": "{}Hi", "continuation": " there"}]
+        plain, started = (
+            engine.score([{key: text.format(start) for key, text in record.items()} for record in records])
+            for start in ("", "<s>")
+        )
+        assert [score.logprobs for score in started] == [score.logprobs for score in plain]

@@ -125,6 +125,13 @@ def test_a_conversation_keeps_its_turns_and_takes_the_experts_system_message(lin
     assert bare.prompt == "<s><|turn|>system: new\n<|turn|>user: a\n<|turn|>assistant:"
 
 
+def test_each_expert_continues_an_answer_that_was_begun(lines):
+    record = {"messages": [{"role": "user", "content": "Pick"}, {"role": "assistant", "content": "I pick"}]}
+    [line] = lines("network", [record], experts=[saying("a"), saying("b")], network=network("chain", "ab"))
+    prompts = [trace["output"]["prompt"] for trace in line.nodes]
+    assert prompts == [f"<s><|turn|>user: {given}\n<|turn|>assistant: I pick" for given in ("Pick", "a")]
+
+
 def test_given_vectors_choose_among_those_that_have_one(lines):
     experts = [saying("a", embedding=[1, 0]), saying("b", embedding=[3, 4]), saying("c")]
     records = [{"prompt": "hi", "metadata": {"embedding": vector}} for vector in ([0, 2], [5, 0], [0, 0])]

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import doppler_engine as de
+from doppler_engine.text.chat import normalised
 from tests.oracle.record import CONVERSATION, NEW_TOKENS, PROMPT_LENGTHS, TEMPLATES, read_reference
 from tests.support import tiny
 
@@ -39,6 +41,10 @@ def test_each_spelling_of_rope_gives_the_same_logits(spelling, tmp_path):
 def test_chat_text_and_ids(name, tmp_path):
     folder = tiny.write_checkpoint(tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATES[name], encoding="utf-8")
-    [result] = tiny.generate(tiny.config(folder), [{"messages": CONVERSATION}])
-    assert {"text": result.prompt, "token_ids": result.prompt_token_ids} == read_reference()["chats"][name]
-    assert result.prompt_token_ids.count(tiny.BOS) == 1
+    chat = tiny.resolved(tiny.config(folder)).chat_encoder(None, {}, "")
+    text = chat.template.render(list(map(normalised, CONVERSATION)), None, {})
+    assert {"text": text, "token_ids": chat.encode(text)} == read_reference()["chats"][name]
+    assert chat.encode(text).count(tiny.BOS) == 1
+    # One template drops the call and the other the last message, and Transformers lets that pass.
+    with pytest.raises(de.InputError, match="the chat template drops"):
+        tiny.generate(tiny.config(folder), [{"messages": CONVERSATION}])

@@ -164,3 +164,8 @@ def test_a_server_generates_and_scores_with_one_cache(serve, monkeypatch):
         answer = server.openai.completions.create(model="tiny", prompt="Bees make", echo=True, logprobs=2, max_tokens=3)
     assert all(answer.choices[0].logprobs.token_logprobs[1:])
     assert len(compiled) == 1
+
+
+def test_an_echo_of_a_text_with_its_own_start_token(server):
+    [choice] = server.complete(prompt="<s>Hi", echo=True, max_tokens=0, logprobs=0)["choices"]
+    assert (choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]) == (["<s>", "H", "i"], [0, 3, 4])

@@ -17,6 +17,14 @@ CONVERSATION = [
 ]
 
 
+def weighted(number, weight, count=None):
+    return {
+        "messages": [
+            each | {"weight": weight} if at == number else each for at, each in enumerate(CONVERSATION[:count])
+        ]
+    }
+
+
 @pytest.fixture
 def task_of(checkpoints):
     def task_of(records, *changes, body="{{ m.content }}"):
@@ -40,6 +48,8 @@ def shown(example):
     [
         ({"text": "ab"}, [], "<s>[ab</s>]"),
         ({"text": "ab</s>"}, [], "<s>[ab</s>]"),
+        ({"text": "<s>ab"}, [], "<s>[ab</s>]"),
+        ({"prompt": "<s>a", "completion": " b"}, [], "<s>a[ b</s>]"),
         ({"prompt": "a", "completion": " b"}, [], "<s>a[ b</s>]"),
         ({"prompt": "a", "completion": "b"}, ["task.chat=true"], "|user:a</s>\n|assistant:[b</s>]"),
         ({"text": "abcdef"}, ["task.max_seq_len=4", "task.truncate=true"], "<s>[abc]"),
@@ -48,6 +58,8 @@ def shown(example):
             [],
             "|system:S</s>\n|user:A</s>\n|assistant:[B</s>]\n|user:C</s>\n|assistant:[D</s>]",
         ),
+        (weighted(2, 0), [], "|system:S</s>\n|user:A</s>\n|assistant:B</s>\n|user:C</s>\n|assistant:[D</s>]"),
+        (weighted(4, 0.0), [], "|system:S</s>\n|user:A</s>\n|assistant:[B</s>]"),
     ],
 )
 def test_what_counts(record, changes, expected, task_of):
@@ -69,6 +81,9 @@ def test_an_answer_that_the_template_rewrites_later_is_an_example_of_its_own(tas
         ({"prompt": "a"}, [], "line 2: a record needs exactly one of"),
         ({"text": "a", "answer": "b"}, [], "line 2: answer"),
         ({"messages": CONVERSATION[:2]}, [], "line 2: `messages` needs an assistant's message"),
+        (weighted(2, 0, 3), [], "line 2: `messages` needs an assistant's message without `weight` 0"),
+        (weighted(2, 0.5), [], "line 2: messages.2.weight"),
+        (weighted(1, 1), [], r"line 2: messages\[1\] has `weight` 1, but only an assistant's"),
         ({"text": "a" * 200}, [], "line 2: it has 202 tokens, more than task.max_seq_len=128"),
         ({"text": "a"}, ["task.validation=0.9"], "leaves none to train on"),
         ({"text": "a"}, ["task.validation=gone.jsonl"], "task.validation: .*gone.jsonl is not an existing"),

@@ -4,7 +4,7 @@ import random
 import pytest
 
 import doppler_engine as de
-from doppler_engine.text.chat import ChatTemplate
+from doppler_engine.text.chat import ChatTemplate, normalised
 from doppler_engine.text.stream import Detokenizer, StopFilter
 from doppler_engine.text.tokenizer import Tokenizer
 from tests.support import tiny
@@ -96,7 +96,7 @@ def test_the_text_does_not_depend_on_how_it_was_cut():
 
 
 def render(template, messages=(), date="2024-02-29"):
-    return ChatTemplate(template, {}).render(messages, date, {})
+    return ChatTemplate(template, {}).render(list(map(normalised, messages)), date, {})
 
 
 def test_a_template_sees_the_date_of_the_config():
@@ -160,12 +160,3 @@ def test_bounded_operations_give_their_usual_values():
         "{% filter indent(2, true) %}{{ '{}!'.format('a').replace('!', '?') }}{% endfilter %}"
     )
     assert render(template) == "8yy bc007 A-B 1;2   a?"
-
-
-def test_instructions_that_a_template_would_drop_are_refused():
-    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
-    source = "{% for m in messages if m.role in ROLES %}{{ m.content }}{% endfor %}"
-    for roles in ("['developer', 'user']", "[m.role]"):
-        assert ChatTemplate(source.replace("ROLES", roles), {}).render(messages, None, {}) == "Be brief.Hi"
-    with pytest.raises(de.InputError, match="give it the role 'system'"):
-        ChatTemplate(source.replace("ROLES", "['system', 'user']"), {}).render(messages, None, {})

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from doppler_engine.config.root import shared_fields
-from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.ensembles.sample import Agreed
 from doppler_engine.engine.records import answer_of
 from doppler_engine.engine.request import Prompt, PromptOptions, Request, prepare_prompt
@@ -95,14 +94,12 @@ def _scoring(members: tuple[Expert, ...], options: PromptOptions, call: ScoreCal
 
 def _continued(member: Expert, options: PromptOptions, call: ScoreCall, text: str) -> tuple[list[int], int]:
     model, record = member.model, call.question.put_to(member.config, call.given, options.chat)
-    if options.chat:  # the template writes the start token itself
-        template, start = model.template("set task.chat=false"), []
-        context = template.render(record["messages"], options.chat_date, to_tree(options.chat_variables))
+    if options.chat:
+        chat = model.chat_encoder(options.chat_date, options.chat_variables, "set task.chat=false")
+        encode, context = chat.encode, chat.prompt(record["messages"])
     else:
-        start, context = model.tokenizer.start_tokens(), record["prompt"]
-    tokens, first = continued(
-        lambda part: start + model.tokenizer.encode(part, add_special_tokens=False), context, text
-    )
+        encode, context = model.tokenizer.encode_open, record["prompt"]
+    tokens, first = continued(encode, context, text)
     if first >= len(tokens):
         raise InputError(f"{text!r} leaves no token to score")
     if len(tokens) > (most := model.config.kv_cache.max_seq_len):

@@ -10,6 +10,7 @@ from doppler_engine.errors import InputError
 from doppler_engine.tasks.data import RecordSource, prompt_source
 from doppler_engine.tasks.network.config import ExpertConfig, NetworkConfig
 from doppler_engine.text.chat import Message
+from doppler_engine.text.conversation import is_continued
 
 BETWEEN_TEXTS = "\n\n"
 _MARK = re.compile(r"\{(prompt|input)\}")
@@ -35,8 +36,10 @@ class Question:
         kept = {"id": self.id} | {key: self.record[key] for key in ("expected", "metadata") if key in self.record}
         if not chat and "messages" not in self.record:
             return kept | {"prompt": expert.system + BETWEEN_TEXTS + text if expert.system else text}
-        *earlier, last = self.record.get("messages") or [{"role": "user"}]
-        messages: list[Message] = [*earlier, {**last, "content": text}]
+        own_messages = self.record.get("messages") or [{"role": "user"}]
+        at = _prompt_index(own_messages)
+        earlier = own_messages[:at]
+        messages: list[Message] = [*earlier, {**own_messages[at], "content": text}, *own_messages[at + 1 :]]
         if expert.system:
             own = {"role": "system", "content": expert.system}
             messages = [own, *messages[bool(earlier) and earlier[0]["role"] == "system" :]]
@@ -72,10 +75,16 @@ def _prompt(record: Record) -> str:
         raise InputError("a network passes texts from node to node; give `prompt` or `messages`, not `token_ids`")
     if "adapters" in record:
         raise InputError("in a network, adapters belong to experts; remove `adapters` from the record")
-    prompt = record["prompt"] if "prompt" in record else record["messages"][-1].get("content")
+    messages = record.get("messages", [])
+    prompt = messages[_prompt_index(messages)].get("content") if messages else record["prompt"]
     if not isinstance(prompt, str):
         raise InputError("the last message is the network's prompt, so its `content` must be a text")
     return prompt
+
+
+def _prompt_index(messages: list[Message]) -> int:
+    """An answer that has been begun is no prompt. Each expert continues it."""
+    return len(messages) - (2 if len(messages) > 1 and is_continued(messages) else 1)
 
 
 def _context(record: Record) -> str:

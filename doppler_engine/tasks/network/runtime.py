@@ -76,7 +76,7 @@ class ExpertRuntime:
 
 
 def tokens_to_embed(base: ResolvedModel, text: str) -> list[int]:
-    tokens = base.tokenizer.encode(text, add_special_tokens=True)
+    tokens = base.tokenizer.encode_prompt(text)
     if len(tokens) > (most := base.config.kv_cache.max_seq_len):
         raise InputError(f"the router's text has {len(tokens)} tokens, more than kv_cache.max_seq_len={most}")
     if tokens:

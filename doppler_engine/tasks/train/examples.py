@@ -9,18 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.backends.training import Batch
-from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.records import TRAINING_RECORD, Record, located
 from doppler_engine.errors import InputError
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.tasks.data import checked_records
 from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.text.chat import Message
+from doppler_engine.text.conversation import Marked
 from doppler_engine.text.tokenizer import shared_length
 
 log = logging.getLogger(__name__)
-
-Marked = tuple[list[int], list[slice]]
 
 
 class Example(NamedTuple):
@@ -94,34 +92,12 @@ class ExampleReader:
             return self._conversation(messages, "set task.chat=false")
         tokenizer, prompt = self._model.tokenizer, record.get("prompt", "")
         before, whole = (
-            tokenizer.start_tokens() + tokenizer.encode(text, add_special_tokens=False)
-            for text in (prompt, prompt + record.get("completion", record.get("text")))
+            tokenizer.encode_open(text) for text in (prompt, prompt + record.get("completion", record.get("text")))
         )
         if not set(whole[-1:]) & set(self._end_tokens):
             whole += self._end_tokens[:1]
         return [(whole, [slice(shared_length(before, whole), None)])]
 
     def _conversation(self, messages: Sequence[Message], cure: str) -> list[Marked]:
-        """Some templates rewrite an answer once another follows. Such an answer gets an example of its own."""
-        template, examples = self._model.template(cure), list[Marked]()
-        variables = to_tree(self._task.chat_variables)
-
-        def tokens(count: int, opens_answer: bool) -> list[int]:
-            text = template.render(messages[:count], self._task.chat_date, variables, opens_answer=opens_answer)
-            return self._model.tokenizer.encode(text, add_special_tokens=False)
-
-        turns = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
-        if not turns or turns[0] == 0:
-            raise InputError("`messages` needs an assistant's message, and another message before the first of those")
-        for turn in reversed(turns):
-            asked, answered = tokens(turn, opens_answer=True), tokens(turn + 1, opens_answer=False)
-            start = shared_length(asked, answered)
-            # A token may span the join.
-            if start < len(asked) - 1 and start < len(tokens(turn, opens_answer=False)) - 1:
-                raise InputError(f"the chat template rewrites what precedes message {turn}, so its answer is not found")
-            ends = [at + 1 for at in range(start, len(answered)) if answered[at] in self._end_tokens]
-            answered = answered[: max(ends, default=None)]
-            if not examples or examples[-1][0][: len(answered)] != answered:
-                examples.append((answered, []))
-            examples[-1][1].append(slice(start, len(answered)))
-        return examples[::-1]
+        chat = self._model.chat_encoder(self._task.chat_date, self._task.chat_variables, cure)
+        return chat.examples(messages, self._end_tokens)

@@ -1,0 +1,267 @@
+"""From a conversation to tokens, for prompts and for training.
+
+A template is a program, and may leave out any text. To see what it kept, the conversation is rendered a second time,
+with numbered marks in its texts. Marks are digits, so they outlast trimming, escaping and changes of case.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from doppler_engine.errors import InputError
+from doppler_engine.text.chat import REASONING_KEYS, ROLES, ChatTemplate, Message, normalised
+from doppler_engine.text.tokenizer import Tokenizer, shared_length
+
+Marked = tuple[list[int], list[slice]]  # tokens, and those that count towards the loss
+
+_TAG = re.compile(r"(<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\])")  # where templates cut a text, as at </think>
+_MARK = "90817263544536271805"  # of one place
+_NUMBER = "71625344352617081937"
+_NUMBERED = re.compile(_NUMBER + "([0-9]{8})")
+_USUAL_KEYS = {"role", "content", "name", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
+
+
+class _Part(NamedTuple):
+    message: int
+    key: str
+
+
+def is_continued(messages: Sequence[Message]) -> bool:
+    """Whether the model goes on with the last message. One that calls a tool is complete."""
+    return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    template: ChatTemplate
+    tokenizer: Tokenizer
+    date: str | None
+    variables: Mapping[str, Any]
+
+    def encode(self, text: str) -> list[int]:
+        """The template writes the start token itself, if the model has one."""
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """The text that the model continues."""
+        messages = [normalised(message) for message in messages]
+        if not is_continued(messages):
+            return self._asked(messages)
+        # The space after the mark shows whether the template trims.
+        text = self._answered(_with_content(messages, -1, messages[-1]["content"] + _MARK + " "))
+        before, mark, after = text.rpartition(_MARK)
+        if not mark:
+            raise _dropped(messages, _Part(len(messages) - 1, "content"))
+        return before if after.startswith(" ") else before.rstrip()
+
+    def examples(self, messages: Sequence[Message], end_tokens: Collection[int]) -> list[Marked]:
+        """Some templates rewrite a turn once another follows. Its answer then gets an example of its own."""
+        messages, examples = [normalised(message) for message in messages], list[Marked]()
+        for turn in reversed(_trained_turns(messages)):
+            asked, answered = self._asked(messages[:turn]), self._answered(messages[: turn + 1])
+            if not self._follows(messages[:turn], asked, answered):
+                answered = self._after_prompt(messages[: turn + 1], asked)
+            tokens = self.encode(answered)
+            start = shared_length(self.encode(asked), tokens)  # a token that spans the join counts
+            ends = [at + 1 for at in range(start, len(tokens)) if tokens[at] in end_tokens]
+            tokens = tokens[: max(ends, default=None)]
+            if not examples or examples[-1][0][: len(tokens)] != tokens:
+                examples.append((tokens, []))
+            examples[-1][1].append(slice(start, len(tokens)))
+        return examples[::-1]
+
+    def _render(self, messages: Sequence[Message], opens_answer: bool) -> str:
+        return self.template.render(messages, self.date, self.variables, opens_answer=opens_answer)
+
+    def _asked(self, messages: Sequence[Message]) -> str:
+        """The conversation, and the opening of a new answer."""
+        text, lost = self._checked(messages, opens_answer=True)
+        if lost:
+            raise _dropped(messages, lost[0])
+        return text
+
+    def _answered(self, messages: Sequence[Message]) -> str:
+        """A conversation that ends in an answer, with all of that answer and all of its prompt."""
+        (text, lost), last = self._checked(messages, opens_answer=False), len(messages) - 1
+        if own := [part for part in lost if part.message == last]:
+            if not last or not _is_plain(messages[-1]) or not _TAG.search(messages[-1]["content"]):
+                raise _dropped(messages, own[0])
+            return self._as_written(messages, self._asked(messages[:-1]))
+        if last and _is_plain(messages[-1]) and _reopens(text, messages[-1]["content"]):
+            return self._as_written(messages, self._asked(messages[:-1]))
+        return self._after_prompt(messages, self._asked(messages[:-1])) if lost else text
+
+    def _follows(self, earlier: Sequence[Message], asked: str, answered: str) -> bool:
+        """Whether `answered` has the prompt's messages as `asked` has them. The answer's opening may differ."""
+        if answered.startswith(asked):
+            return True
+        closed = self._render(earlier, opens_answer=False)
+        return answered.startswith(asked[: shared_length(asked, closed)].rstrip())
+
+    def _after_prompt(self, messages: Sequence[Message], asked: str) -> str:
+        """For a template that writes the prompt differently once it is answered: the two, joined after the question."""
+        marked = _with_content(messages, -2, _marked_at_end(messages[-2]["content"], _MARK))
+        _, found, opening = self._render(marked[:-1], opens_answer=True).rpartition(_MARK)
+        *before, answer = self._render(marked, opens_answer=False).split(_MARK, 1)
+        text = asked.removesuffix(opening) + answer
+        if found and before and asked.endswith(opening) and self._follows(messages[:-1], asked, text):
+            return text
+        if not _is_plain(messages[-1]):
+            turn = len(messages) - 1
+            raise InputError(f"the chat template rewrites what precedes messages[{turn}], so its answer is not found")
+        return self._as_written(messages, asked)
+
+    def _as_written(self, messages: Sequence[Message], asked: str) -> str:
+        """The prompt, the last message as the model would have written it, and what the template ends it with."""
+        content, turn = messages[-1]["content"], len(messages) - 1
+        _, found, closing = self._render(_with_content(messages, -1, _MARK), opens_answer=False).rpartition(_MARK)
+        if not found:
+            raise _dropped(messages, _Part(turn, "content"))
+        if tag := _TAG.match(content.lstrip()):
+            if asked.rstrip().endswith(_closing(tag[0])):
+                raise InputError(
+                    f"messages[{turn}] begins with {tag[0]}, but the chat template has already closed that part; "
+                    "switch thinking on in task.chat_variables, or remove the reasoning"
+                )
+            if asked.rstrip().endswith(tag[0]):  # the prompt has opened the thought
+                content = content.lstrip().removeprefix(tag[0])
+                content = content.lstrip() if asked[-1].isspace() else content
+        return f"{asked}{content}{closing}"
+
+    def _checked(self, messages: Sequence[Message], opens_answer: bool) -> tuple[str, list[_Part]]:
+        """The text, and the parts that it must have and lacks, in whole or in part."""
+        text, marks = self._render(messages, opens_answer), _Marks()
+        answer = None if opens_answer else len(messages) - 1
+        marked = [marks.put(message, number, number == answer) for number, message in enumerate(messages)]
+        try:
+            lost = marks.missing(self._render(marked, opens_answer))
+        except InputError:  # the template insists on certain texts, so only they can be looked for
+            lost = [part for part in dict.fromkeys(marks.parts) if not _is_quoted(messages, part, text)]
+        # Many formats have no place for words beside a call, and others take them for reasoning.
+        asides = [
+            part
+            for part in lost
+            if part.key == "content" and part.message != answer and messages[part.message].get("tool_calls")
+        ]
+        if asides:
+            self.template.warn_once(
+                "aside", f"the chat template drops the `content` beside the tool calls of messages[{asides[0].message}]"
+            )
+        self._warn_of_unread_keys(messages, opens_answer, text)
+        return text, [part for part in lost if part not in asides]
+
+    def _warn_of_unread_keys(self, messages: Sequence[Message], opens_answer: bool, text: str) -> None:
+        for key in sorted({key for message in messages for key in message} - _USUAL_KEYS - self.template.warned):
+            without = [{name: value for name, value in message.items() if name != key} for message in messages]
+            try:
+                is_read = self._render(without, opens_answer) != text
+            except InputError:
+                is_read = True
+            if not is_read:
+                number = next(number for number, message in enumerate(messages) if key in message)
+                self.template.warn_once(key, f"`{key}` in messages[{number}] has no effect under this chat template")
+
+
+class _Marks:
+    def __init__(self) -> None:
+        self.parts: list[_Part] = []  # by a mark's number
+
+    def put(self, message: Message, number: int, is_answer: bool) -> Message:
+        """Templates remove the reasoning of earlier answers by design, so those need only have a place."""
+        marked, content = dict(message), _Part(number, "content")
+        if message["content"].strip():
+            is_earlier_answer = message["role"] == "assistant" and not is_answer
+            marked["content"] = self._new(content) if is_earlier_answer else self._within(message["content"], content)
+        if is_answer and isinstance(thought := message.get("reasoning_content"), str) and thought.strip():
+            thought = self._within(thought, _Part(number, "reasoning_content"))
+            marked |= {key: thought for key in REASONING_KEYS if key in message}
+        if message.get("tool_calls"):
+            marked["tool_calls"] = [self._call(call, _Part(number, "tool_calls")) for call in message["tool_calls"]]
+        return marked
+
+    def missing(self, text: str) -> list[_Part]:
+        found = set(map(int, _NUMBERED.findall(text)))
+        return list(dict.fromkeys(part for number, part in enumerate(self.parts) if number not in found))
+
+    def _new(self, part: _Part) -> str:
+        self.parts.append(part)
+        return f"{_NUMBER}{len(self.parts) - 1:08}"
+
+    def _within(self, text: str, part: _Part) -> str:
+        """One mark at the start of each stretch between tags, and one at the end."""
+        pieces = _TAG.split(text)
+        for at in range(0, len(pieces), 2):
+            if words := pieces[at].lstrip():
+                pieces[at] = pieces[at].removesuffix(words) + self._new(part) + words
+        return _marked_at_end("".join(pieces), self._new(part))
+
+    def _call(self, call: Any, part: _Part) -> Any:
+        if isinstance(call, dict) and isinstance(call.get("function"), dict):
+            return {**call, "function": self._call(call["function"], part)}
+        is_named = isinstance(call, dict) and isinstance(call.get("name"), str)
+        return {**call, "name": call["name"] + self._new(part)} if is_named else call
+
+
+def _marked_at_end(text: str, mark: str) -> str:
+    """After its last words. Templates look for the tags and the white space that follow those."""
+    pieces = _TAG.split(text)
+    at = next((at for at in range(len(pieces) - 1, -1, -2) if pieces[at].strip()), -1)
+    words = pieces[at].rstrip()
+    pieces[at] = words + mark + pieces[at].removeprefix(words)
+    return "".join(pieces)
+
+
+def _with_content(messages: Sequence[Message], at: int, content: str) -> list[Message]:
+    changed = list(messages)
+    changed[at] = {**messages[at], "content": content}
+    return changed
+
+
+def _is_plain(message: Message) -> bool:
+    return not message.get("tool_calls") and not message.get("reasoning_content")
+
+
+def _is_quoted(messages: Sequence[Message], part: _Part, text: str) -> bool:
+    given = messages[part.message][part.key]
+    return not isinstance(given, str) or given.strip() in text
+
+
+def _closing(tag: str) -> str:
+    return f"{tag[0]}/{tag[1:]}"
+
+
+def _reopens(text: str, content: str) -> bool:
+    """Whether the template wrote an empty thought of its own before the one that the answer begins with."""
+    tag = _TAG.match(content := content.strip())
+    return bool(tag and content in text and text.rpartition(content)[0].rstrip().endswith(_closing(tag[0])))
+
+
+def _trained_turns(messages: Sequence[Message]) -> list[int]:
+    for number, message in enumerate(messages):
+        if message.get("weight") and message["role"] != "assistant":
+            raise InputError(f"messages[{number}] has `weight` 1, but only an assistant's message can be trained on")
+    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant" and message.get("weight") != 0]
+    if not turns or turns[0] == 0:
+        raise InputError(
+            "`messages` needs an assistant's message without `weight` 0, and another message before the first of those"
+        )
+    return turns
+
+
+def _dropped(messages: Sequence[Message], part: _Part) -> InputError:
+    role = messages[part.message]["role"]
+    if part.key == "reasoning_content":
+        cure = "write it into `content` as the model would"
+    elif role == "developer":
+        cure = "give it the role 'system'"
+    elif role not in ROLES:
+        cure = "the usual roles are system, user, assistant and tool"
+    elif role == "system":
+        cure = "join its text to the first system message, or to a user's"
+    else:
+        cure = "remove that"
+    return InputError(
+        f"the chat template drops all or part of the `{part.key}` of messages[{part.message}], whose role is {role!r}; "
+        f"{cure}, or give another template in model.chat_template"
+    )
