@@ -41,3 +41,12 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+
+def stated_template(tokenizer_config: dict[str, Any]) -> str | None:
+    """Its chat template, or the default one of several."""
+    source = tokenizer_config.get("chat_template")
+    if isinstance(source, list):
+        named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+        source = next(named, {}).get("template")
+    return source if isinstance(source, str) else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
-from doppler_engine.artifacts.adapters.adapter import LoraAdapter
+from doppler_engine.artifacts.adapters.adapter import AdapterTemplate, LoraAdapter
 from doppler_engine.config.sections import HotSwapConfig
 from doppler_engine.errors import InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation, refuse_misfit
@@ -54,6 +54,9 @@ class AdapterSet:
                 log.warning(
                     "the adapter %s was made for %s, and is applied to %s", adapter.name, adapter.base_model, source
                 )
+
+    def templates(self) -> list[tuple[str, AdapterTemplate]]:
+        return [(name, adapter.template) for name, (adapter, _) in self.named.items() if adapter.template]
 
     def refuse_unknown(self, names: Iterable[str]) -> None:
         for name in names:

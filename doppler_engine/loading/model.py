@@ -26,6 +26,8 @@ from doppler_engine.text.conversation import ChatEncoder
 from doppler_engine.text.tokenizer import Tokenizer
 
 DRAFT = "draft"
+STOP_TOKENS = "end-of-sequence and end-of-turn tokens"
+_ANY_DATE = "2000-01-01"
 _TOKENIZER_FILES = {*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES}
 
 
@@ -56,6 +58,15 @@ class ResolvedModel:
         named = end_of_sequence_ids(self.checkpoint, self.settings, self.tokenizer)
         return tuple(token for token in named if 0 <= token < self.spec.vocabulary)
 
+    def stop_tokens(self) -> tuple[int, ...]:
+        """What `auto` stands for. Many checkpoints do not name the token with which their template ends a turn."""
+        ends = self.end_tokens()
+        if self.chat_template:
+            token = ChatEncoder(self.chat_template, self.tokenizer, _ANY_DATE, {}).end_of_turn(ends)
+            if token is not None and token < self.spec.vocabulary:
+                return tuple(sorted({*ends, token}))
+        return ends
+
     def refuse_foreign(self, token_ids: Iterable[int]) -> None:
         if (highest := max(token_ids, default=0)) >= self.spec.vocabulary:
             raise InputError(f"token {highest} is outside the model's vocabulary of {self.spec.vocabulary}")
@@ -65,11 +76,20 @@ class ResolvedModel:
         if self.chat_template is None:
             name = self.checkpoint.template_name
             lack = f"only names its chat template ({name}) and does not hold it" if name else "has no chat template"
-            raise InputError(f"{self.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template")
+            held = "".join(f"; the adapter {name} has one in {own.file}" for name, own in self.adapters.templates())
+            raise InputError(f"{self.checkpoint.source} {lack}; {cure}, or give a file in model.chat_template{held}")
         return self.chat_template
 
     def chat_encoder(self, date: str | None, variables: Mapping[str, object], cure: str) -> ChatEncoder:
-        return ChatEncoder(self.template(cure), self.tokenizer, date, to_tree(variables))
+        template = self.template(cure)
+        for name, own in () if self.config.model.chat_template else self.adapters.templates():
+            if own.source.strip() != template.source.strip():
+                template.warn_once(
+                    str(own.file),
+                    f"the adapter {name} has another chat template than the model, in {own.file}, which is not used; "
+                    "choose one with model.chat_template",
+                )
+        return ChatEncoder(template, self.tokenizer, date, to_tree(variables))
 
     def own_files(self) -> dict[Path, str]:
         """Those of the checkpoint and tokenizer that were read so far, each with its role in a receipt."""

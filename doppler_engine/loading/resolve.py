@@ -13,7 +13,7 @@ from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
 from doppler_engine.loading.devices import Decisions, resolve_device
 from doppler_engine.loading.gating import decide_gating, gate_verdict
-from doppler_engine.loading.model import DRAFT, ResolvedModel, open_model, revision_reason, standing_at
+from doppler_engine.loading.model import DRAFT, STOP_TOKENS, ResolvedModel, open_model, revision_reason, standing_at
 from doppler_engine.loading.model_cache import MAIN, ModelCache
 from doppler_engine.loading.tokenizer import differing_tokens
 
@@ -47,8 +47,8 @@ def resolve_requests(model: ResolvedModel, config: Config[Any], decisions: Decis
     if config.sampling:
         refuse_foreign_tokens(config.sampling, model.spec.vocabulary)
         if config.sampling.stop_token_ids == "auto":
-            reason = "the checkpoint's end-of-sequence tokens"
-            config = decisions.apply(config, "sampling.stop_token_ids", model.end_tokens(), reason)
+            reason = f"the checkpoint's {STOP_TOKENS}"
+            config = decisions.apply(config, "sampling.stop_token_ids", model.stop_tokens(), reason)
     if config.spec.constrains:
         config = _with_json_head(model, config, decisions)
     if getattr(config.task, "chat_date", None) == "auto":

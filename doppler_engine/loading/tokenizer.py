@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.checkpoint import Checkpoint, stated_template
 from doppler_engine.config.sections import ModelConfig
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.text.chat import ChatTemplate
@@ -56,17 +56,8 @@ def differing_tokens(first: Tokenizer, second: Tokenizer, count: int) -> Iterato
 
 
 def chat_template_text(model: ModelConfig, checkpoint: Checkpoint) -> str | None:
-    source: Any = (
-        read_text(Path(model.chat_template)) if model.chat_template else checkpoint.text("chat_template.jinja")
-    )
-    if source is None:
-        source = checkpoint.json("tokenizer_config.json").get("chat_template")
-    if isinstance(source, list):
-        source = next(
-            (entry.get("template") for entry in source if isinstance(entry, dict) and entry.get("name") == "default"),
-            None,
-        )
-    return source if isinstance(source, str) else None
+    source = read_text(Path(model.chat_template)) if model.chat_template else checkpoint.text("chat_template.jinja")
+    return stated_template(checkpoint.json("tokenizer_config.json")) if source is None else source
 
 
 def load_chat_template(model: ModelConfig, checkpoint: Checkpoint) -> ChatTemplate | None:

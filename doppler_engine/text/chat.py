@@ -36,7 +36,7 @@ class _GenerationTag(Extension):
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = special_tokens
         self.warned: set[str] = set()
 
@@ -51,7 +51,7 @@ class ChatTemplate:
         environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         environment.filters["tojson"] = _to_json
         try:
-            return environment.bounded_template(self._source)
+            return environment.bounded_template(self.source)
         except (RecursionError, SyntaxError) as error:  # Python compiles no more than 20 nested loops
             raise jinja2.TemplateSyntaxError("it is nested too deeply, or has a misplaced tag", 1) from error
 
@@ -63,7 +63,7 @@ class ChatTemplate:
 
     def refuse_unread(self, variables: Iterable[str]) -> None:
         self.refuse_bad_syntax("the chat template")
-        read = find_undeclared_variables(self._template.environment.parse(self._source)) - _OWN_VARIABLES
+        read = find_undeclared_variables(self._template.environment.parse(self.source)) - _OWN_VARIABLES
         if unread := [name for name in variables if name not in read]:
             problem = f"is not among the variables that the chat template takes: {', '.join(sorted(read)) or 'none'}"
             raise ConfigError(Fault(f"task.chat_variables.{name}", problem) for name in unread)

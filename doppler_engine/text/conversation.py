@@ -17,6 +17,7 @@ Marked = tuple[list[int], list[slice]]  # tokens, and those that count towards t
 
 _TAG = re.compile(r"(<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\])")  # where templates cut a text, as at </think>
 _MARK = "90817263544536271805"  # of one place
+_THOUGHT = "81726354453627180936"
 _NUMBER = "71625344352617081937"
 _NUMBERED = re.compile(_NUMBER + "([0-9]{8})")
 _USUAL_KEYS = {"role", "content", "name", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
@@ -70,6 +71,21 @@ class ChatEncoder:
                 examples.append((tokens, []))
             examples[-1][1].append(slice(start, len(tokens)))
         return examples[::-1]
+
+    def end_of_turn(self, end_tokens: Collection[int]) -> int | None:
+        """The token with which the template closes an answer, unless one of `end_tokens` does that."""
+        question = {"role": "user", "content": _NUMBER}
+        answer = normalised({"role": "assistant", "reasoning": _THOUGHT, "content": _MARK})
+        try:
+            last, earlier = (self._render(each, False) for each in ([question, answer], [question, answer, question]))
+        except InputError:  # a conversation that meets the same fault reports it
+            return None
+        tag = _TAG.match(last.partition(_MARK)[2].lstrip())
+        # In some formats one token closes every part of a message, and so would stop the model after its thought.
+        if not tag or tag[0] in _between(last, _THOUGHT, _MARK):
+            return None
+        is_ended = any(token in end_tokens for token in self.encode(_between(earlier, _MARK, _NUMBER)))
+        return None if is_ended else self.tokenizer.token_id(tag[0])
 
     def _render(self, messages: Sequence[Message], opens_answer: bool) -> str:
         return self.template.render(messages, self.date, self.variables, opens_answer=opens_answer)
@@ -210,6 +226,10 @@ def _marked_at_end(text: str, mark: str) -> str:
     words = pieces[at].rstrip()
     pieces[at] = words + mark + pieces[at].removeprefix(words)
     return "".join(pieces)
+
+
+def _between(text: str, start: str, end: str) -> str:
+    return text.partition(start)[2].partition(end)[0]
 
 
 def _with_content(messages: Sequence[Message], at: int, content: str) -> list[Message]:

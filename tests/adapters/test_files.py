@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import shutil
 from pathlib import Path
 
@@ -162,3 +163,21 @@ def test_a_faulty_manifest_is_refused(form, changes, message, outputs):
 def test_matrices_the_other_way_round_are_refused(outputs):
     with pytest.raises(de.InputError, match=r"needs A as \[4, inputs\]"):
         outputs(write_manifest({name: values.T.copy() for name, values in doppler_tensors().items()}))
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json"])
+def test_another_chat_template_in_an_adapter_gets_one_warning(name, configure, caplog):
+    def warnings(source, *changes):
+        folder = write_peft("tuned")
+        (folder / name).write_text(source if name.endswith("jinja") else json.dumps({"chat_template": source}))
+        caplog.clear()
+        with de.Engine(configure("task.chat=true", "sampling.max_tokens=1", *changes)) as engine:
+            engine.load_adapter(folder, 1.0)
+            engine.generate(["a", "b"])
+        return [str(folder / name) in message for message in caplog.messages if "chat template" in message]
+
+    own = "{{ messages[0].content }}"
+    Path("chosen.jinja").write_text(tiny.CHAT_TEMPLATE)
+    assert warnings(own) == [True]
+    assert warnings(tiny.CHAT_TEMPLATE + "\n") == warnings(own, "task.chat=false") == []
+    assert warnings(own, "model.chat_template=chosen.jinja") == []

@@ -21,6 +21,7 @@ from doppler_engine.models.family import read_architecture
 from doppler_engine.text.definitions import PieceKind
 from tests.support import gguf_files, tiny
 from tests.support.artifacts import LFS_POINTER, check_fully, checkpoint_of, sample, seeded
+from tests.support.conversations import template
 from tests.support.plans import tensor
 
 Type = gguf.GGMLQuantizationType
@@ -41,6 +42,12 @@ def test_it_gives_the_bits_of_the_same_model_in_safetensors(plain, tmp_path):
     for chat in ("task.chat=false", "task.chat=true"):
         assert sample(plain, chat) == sample(folder, chat)
     assert tiny.resolved(tiny.config(plain)).sampling.stop_token_ids == (tiny.EOS,)
+
+
+def test_it_stops_where_its_template_ends_a_turn(tmp_path):
+    path = gguf_files.write(tmp_path / "m.gguf", changes={"tokenizer.chat_template": template(end="<|turn|>\n")})
+    [result] = tiny.generate(tiny.config(path, "task.chat=true", f"sampling.logit_bias={{{tiny.TURN}:100}}"), ["Hi"])
+    assert (result.finish_reason, result.stop_token_id) == ("stop", tiny.TURN)
 
 
 def random_blocks(dtype, rows, columns):

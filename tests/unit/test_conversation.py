@@ -154,3 +154,19 @@ def test_an_answer_follows_the_prompt_that_generation_renders(source, first, sec
 
 def test_a_continued_answer_keeps_the_system_text():
     assert encoder(SYSTEM_LAST).prompt(conversation("system:S", "user:a", "assistant:b")) == "user:S+a</s>assistant:b"
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (template(end="<|turn|>\n"), tiny.TURN),
+        (template(end="<|turn|>") + "</s>", tiny.TURN),
+        (template(end="<|turn|></s>"), None),
+        (template(end="</no_token>"), None),
+        (template("m.thinking ~ '<|turn|>' ~ m.content", end="<|turn|>"), None),
+        (tiny.CHAT_TEMPLATE, None),
+        ("{% if %}", None),
+    ],
+)
+def test_the_end_of_a_turn(source, expected):
+    assert encoder(source).end_of_turn([tiny.EOS]) == expected

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -37,6 +38,13 @@ class LowRank:
             raise InputError(f"{self.name} holds NaN or infinity")
 
 
+class AdapterTemplate(NamedTuple):
+    """The chat template that was saved with an adapter."""
+
+    file: Path
+    source: str
+
+
 @dataclass(frozen=True, eq=False)
 class LoraAdapter:
     name: str
@@ -44,6 +52,7 @@ class LoraAdapter:
     base_model: str | None
     updates: Mapping[Target, LowRank]
     files: tuple[Path, ...]
+    template: AdapterTemplate | None = None
 
     @cached_property
     def digest(self) -> bytes:

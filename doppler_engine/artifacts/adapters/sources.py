@@ -3,15 +3,17 @@
 from pathlib import Path
 
 from doppler_engine.artifacts.adapters import doppler, peft
-from doppler_engine.artifacts.adapters.adapter import LoraAdapter
+from doppler_engine.artifacts.adapters.adapter import AdapterTemplate, LoraAdapter
+from doppler_engine.artifacts.checkpoint import stated_template
 from doppler_engine.artifacts.folder import Folder, HubFolder
 from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.errors import ConfigError, InputError
-from doppler_engine.textfile import read_json_object
+from doppler_engine.textfile import read_json_object, read_text
 
 # Where task=train leaves its result. Such an adapter is named after its run.
 TRAINED_FOLDER = "adapter"
 _MANIFEST = "manifest.json"
+_TEMPLATE, _TOKENIZER_CONFIG = "chat_template.jinja", "tokenizer_config.json"
 
 
 def open_adapter(source: str) -> LoraAdapter:
@@ -23,7 +25,7 @@ def open_adapter(source: str) -> LoraAdapter:
         if file == peft.CONFIG:
             updates, weights = peft.read_updates(folder, settings)
             name, base = _folder_name(folder), settings.get("base_model_name_or_path")
-            return LoraAdapter(name, folder.source, base, updates, (described, weights))
+            return LoraAdapter(name, folder.source, base, updates, (described, weights), _template(folder))
         updates, beside = doppler.read_updates(folder, settings)
         files = (described, beside) if beside else (described,)
         return LoraAdapter(settings["id"], folder.source, settings["baseModel"], updates, files)
@@ -53,11 +55,21 @@ def _locate(source: str) -> tuple[Folder, str]:
     raise InputError(f"it has no {peft.CONFIG} and no {_MANIFEST}{advice}")
 
 
+def _template(folder: Folder) -> AdapterTemplate | None:
+    if folder.has(_TEMPLATE):
+        return AdapterTemplate(file := folder.file(_TEMPLATE), read_text(file))
+    if not folder.has(_TOKENIZER_CONFIG):
+        return None
+    source = stated_template(read_json_object(file := folder.file(_TOKENIZER_CONFIG)))
+    return None if source is None else AdapterTemplate(file, source)
+
+
 def _on_hub(source: str) -> Folder:
     place, _, revision = source.partition("@")
     parts = place.rstrip("/").split("/")
     below = inside_name("/".join(parts[2:]), "it") if parts[2:] else ""
-    folder = HubFolder(source, "/".join(parts[:2]), below, revision or "main", [peft.CONFIG, peft.WEIGHTS, _MANIFEST])
+    names = [peft.CONFIG, peft.WEIGHTS, _MANIFEST, _TEMPLATE, _TOKENIZER_CONFIG]
+    folder = HubFolder(source, "/".join(parts[:2]), below, revision or "main", names)
     folder.source = f"{place}@{folder.commit}"
     return folder
 

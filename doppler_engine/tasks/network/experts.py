@@ -12,7 +12,7 @@ from doppler_engine.config.sections import ModelConfig, SamplingConfig
 from doppler_engine.config.tree import FrozenMap, from_tree, to_tree
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
-from doppler_engine.loading.model import ResolvedModel, open_model, revision_reason, standing_at
+from doppler_engine.loading.model import STOP_TOKENS, ResolvedModel, open_model, revision_reason, standing_at
 from doppler_engine.loading.resolve import pinned_adapters, refuse_foreign_tokens, resolve
 from doppler_engine.loading.tokenizer import differing_tokens
 from doppler_engine.tasks.network.config import Embedding, EnsembleConfig, ExpertConfig, NetworkConfig
@@ -96,8 +96,8 @@ class ExpertSet:
         # The base model's stop tokens say nothing of another model's.
         stops = self._requested.sampling.stop_token_ids if self._requested.sampling and number else None
         if expert.sampling.get("stop_token_ids", stops) == "auto":
-            tokens = model.end_tokens()
-            self.decisions.note(f"{key}.sampling.stop_token_ids", tokens, "its checkpoint's end-of-sequence tokens")
+            tokens = model.stop_tokens()
+            self.decisions.note(f"{key}.sampling.stop_token_ids", tokens, f"its checkpoint's {STOP_TOKENS}")
             expert = replace(expert, sampling=FrozenMap({**expert.sampling, "stop_token_ids": tokens}))
         sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(model.sampling) | to_tree(expert.sampling))
         with _under(key):
