@@ -4,4 +4,5 @@
 # retired: a key that no longer acts. It is still accepted, with a notice that gives `reason`.
 added:
   - {version: 2, key: task.chat_variables, value: {}, choices: [generate, structured, network, evolve, train]}
+  - {version: 2, key: server.chat_max_tokens, value: null}
 retired: []

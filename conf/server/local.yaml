@@ -5,6 +5,7 @@ model_name: auto
 max_body_bytes: 1048576
 max_queue: 128
 max_choices: 128
+chat_max_tokens: auto
 max_top_logprobs: 20
 max_schema_chars: 32768
 score_prompts: true

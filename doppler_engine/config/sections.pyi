@@ -254,6 +254,7 @@ class ServerConfig:
     max_body_bytes: int
     max_queue: int
     max_choices: int
+    chat_max_tokens: int | Literal["auto"] | None
     max_top_logprobs: int
     max_schema_chars: int
     score_prompts: bool

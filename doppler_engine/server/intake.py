@@ -12,9 +12,11 @@ from typing import Any
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.random_checkpoint import PREFIX
 from doppler_engine.artifacts.sources import is_hub_id
-from doppler_engine.config.root import shared_fields
+from doppler_engine.bundled import CONF
+from doppler_engine.config.root import decided, shared_fields
 from doppler_engine.config.sections import SamplingConfig, ServerConfig
 from doppler_engine.config.tree import from_tree, to_tree
+from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import Scoring, start_output
 from doppler_engine.engine.records import PROMPT_RECORD
@@ -22,6 +24,7 @@ from doppler_engine.engine.request import Prompt, PromptOptions, PromptTooLongEr
 from doppler_engine.engine.structured import Constraint, OutputFormat, constraint_of
 from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.server import jobs
 
@@ -58,10 +61,21 @@ def fingerprint(model: bytes, adaptation: Adaptation | None) -> str:
     return "fp_" + hashlib.sha256(model + (adaptation.digest if adaptation else b"")).hexdigest()[:16]
 
 
+def _chat_max_tokens(model: ResolvedModel, server: ServerConfig) -> int:
+    """Chat clients expect a whole answer, and the stock `sampling.max_tokens` is for short experiments."""
+    configured = decided(model.sampling.max_tokens)
+    if server.chat_max_tokens != "auto":
+        return server.chat_max_tokens or configured
+    if configured != read_yaml(CONF / "sampling" / "greedy.yaml")["max_tokens"]:
+        return Decisions().note("server.chat_max_tokens", configured, "sampling.max_tokens, which was changed")
+    return Decisions().note("server.chat_max_tokens", model.config.kv_cache.max_seq_len, "the whole context")
+
+
 class Intake:
     def __init__(self, model: ResolvedModel, server: ServerConfig, configured: Constraint | None) -> None:
         self._model, self._server, self._configured = model, server, configured
         self._options = replace(shared_fields(PromptOptions, model.config.task), chat=False, match=None)
+        self._chat_max_tokens = _chat_max_tokens(model, server)
         try:
             self._compiled({})  # reads the vocabulary now, or the first requests with a schema would each read it
         except ConfigError as error:
@@ -82,7 +96,10 @@ class Intake:
         self._refuse_excess(request, samples)
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
         sampling = self._sampling(request)
-        prompts = [self._prompt(current, request, index, models[name]) for index in range(len(request.records))]
+        options = self._prompt_options(request)
+        prompts = [
+            self._prompt(current, options, request, index, models[name]) for index in range(len(request.records))
+        ]
         constraint = self._constraint(request)
         scored = {
             prompt.id: Scoring(Request(prompt, 0, scored=len(prompt.token_ids) - 1, scored_top=sampling.top_logprobs))
@@ -122,17 +139,34 @@ class Intake:
             raise jobs.RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
 
     def _sampling(self, request: jobs.ClientRequest) -> SamplingConfig:
-        sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(self._model.sampling) | dict(request.sampling))
+        limit = {"max_tokens": self._chat_max_tokens} if "messages" in request.records[0] else {}
+        sampling: SamplingConfig = from_tree(
+            SamplingConfig, to_tree(self._model.sampling) | limit | dict(request.sampling)
+        )
         if sampling.logit_bias:
             with _blaming("logit_bias"):
                 self._model.refuse_foreign(list(sampling.logit_bias))
         return sampling
 
-    def _prompt(self, model: ResolvedModel, request: jobs.ClientRequest, index: int, adapters: list[str]) -> Prompt:
+    def _prompt_options(self, request: jobs.ClientRequest) -> PromptOptions:
+        if not request.chat_variables:
+            return self._options
+        try:
+            self._model.template("use /v1/completions").refuse_unread(request.chat_variables)
+        except ConfigError as error:
+            key, problem = error.faults[0]
+            raise jobs.RequestError(key.removeprefix("task."), problem) from error
+        except InputError as error:
+            raise jobs.RequestError("records", str(error)) from error
+        return replace(self._options, chat_variables={**self._options.chat_variables, **request.chat_variables})
+
+    def _prompt(
+        self, model: ResolvedModel, options: PromptOptions, request: jobs.ClientRequest, index: int, adapters: list[str]
+    ) -> Prompt:
         with _blaming("records"):
             room = int(request.sampling.get("max_tokens") != 0)  # a request may ask only for its prompt's echo
             record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
-            prompt = prepare_prompt(model, self._options, record, index, room)
+            prompt = prepare_prompt(model, options, record, index, room)
         # The config's own limit is cut to the room that is left, as in a run. A request's is a promise.
         length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
         if length + wanted > (context := model.config.kv_cache.max_seq_len):

@@ -17,6 +17,7 @@ class ClientRequest:
 
     model: str | None
     records: list[Record]  # a `prompt` gets no chat template
+    chat_variables: Mapping[str, Any]  # over the config's
     samples: int | None
     seed: int | None  # but for this: None draws a fresh one
     sampling: Mapping[str, Any]  # as in a config, except that `max_tokens` may be 0

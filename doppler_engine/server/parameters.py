@@ -14,6 +14,8 @@ from doppler_engine.server.jobs import ClientRequest, RequestError, TooLongError
 Body = dict[str, Any]
 
 _SAMPLING = [field.name for field in fields(SamplingConfig)]
+_ECHOED = ("parsed", "annotations")  # what clients send back with an answer
+_VERBATIM = ("schema", "tool_calls", "chat_template_kwargs")  # where null is a value
 _PARAMETER_OF_PART = {"samples": "n", "form": "response_format", "scores_prompts": "echo"}
 
 
@@ -43,9 +45,15 @@ def read_chat(raw: bytes) -> Asked:
         if body.setdefault("max_tokens", body["max_completion_tokens"]) != body["max_completion_tokens"]:
             raise invalid("max_tokens", "contradicts max_completion_tokens; give one of them")
         parameters["max_tokens"] = "max_completion_tokens"
-    if "top_logprobs" in body and not body.get("logprobs"):
+    if body.get("top_logprobs") and not body.get("logprobs"):
         raise invalid("top_logprobs", "needs `logprobs: true`")
-    messages = [{key: value for key, value in each.items() if key != "parsed"} for each in body["messages"]]
+    variables = body.setdefault("chat_template_kwargs", {})
+    parameters |= {f"chat_variables.{name}": f"chat_template_kwargs.{name}" for name in variables}
+    if (effort := body.get("reasoning_effort")) is not None:
+        if variables.setdefault("reasoning_effort", effort) != effort:
+            raise invalid("reasoning_effort", "contradicts chat_template_kwargs.reasoning_effort; give one of them")
+        parameters["chat_variables.reasoning_effort"] = "reasoning_effort"
+    messages = [{key: value for key, value in each.items() if key not in _ECHOED} for each in body["messages"]]
     return _asked(body, [{"messages": messages}], body.get("logprobs", False), parameters)
 
 
@@ -63,13 +71,14 @@ def read_completion(raw: bytes) -> Asked:
 
 def _asked(body: Body, records: list[Record], has_logprobs: bool, parameters: dict[str, str]) -> Asked:
     streams, echoes = body.get("stream", False), body.get("echo", False)
-    if "stream_options" in body and not streams:
-        raise invalid("stream_options", "needs `stream: true`")
+    if body.get("top_k") in (0, -1):
+        body["top_k"] = None
     if isinstance(body.get("stop"), str):
         body["stop"] = [body["stop"]]
     request = ClientRequest(
         model=body.get("model"),
         records=records,
+        chat_variables=body.get("chat_template_kwargs", {}),
         samples=int(body["n"]) if "n" in body else None,  # JSON Schema takes 2.0 for an integer
         seed=int(body["seed"]) if "seed" in body else None,
         sampling={name: body[name] for name in _SAMPLING if name in body},
@@ -103,6 +112,9 @@ def _checked(raw: bytes, schema: str) -> Body:
         name = unknown[0]
         advice = did_you_mean(name, known) or f"; the parameters are {', '.join(known)}"
         raise ApiError(400, "unsupported_parameter", f"{name}: is not implemented{advice}", name)
+    inert = load_schema("request.json")["$defs"]["inert"]["$defs"]
+    for name, problem in (fault for fault in faults if fault.key in inert):
+        raise ApiError(400, "unsupported_parameter", f"{name}: is not implemented, so it {problem}", name)
     if faults:
         raise ApiError(
             400, "invalid_value", "; ".join(f"{key}: {problem}" for key, problem in faults[:8]), faults[0].key
@@ -111,10 +123,10 @@ def _checked(raw: bytes, schema: str) -> Body:
 
 
 def _without_nulls(node: Any) -> Any:
-    """Clients write null for what they leave out, also in a message that they send back. In a schema it is a value."""
+    """Clients write null for what they leave out, also in a message that they send back."""
     if isinstance(node, list):
         return [_without_nulls(item) if isinstance(item, dict) else item for item in node]
     if not isinstance(node, dict):
         return node
     kept = {key: value for key, value in node.items() if value is not None}
-    return {key: value if key in ("schema", "tool_calls") else _without_nulls(value) for key, value in kept.items()}
+    return {key: value if key in _VERBATIM else _without_nulls(value) for key, value in kept.items()}

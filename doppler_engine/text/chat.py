@@ -55,6 +55,10 @@ class ChatTemplate:
         except (RecursionError, SyntaxError) as error:  # Python compiles no more than 20 nested loops
             raise jinja2.TemplateSyntaxError("it is nested too deeply, or has a misplaced tag", 1) from error
 
+    @cached_property
+    def _variables(self) -> list[str]:
+        return sorted(find_undeclared_variables(self._template.environment.parse(self.source)) - _OWN_VARIABLES)
+
     def refuse_bad_syntax(self, name: str) -> None:
         try:
             _ = self._template
@@ -63,9 +67,8 @@ class ChatTemplate:
 
     def refuse_unread(self, variables: Iterable[str]) -> None:
         self.refuse_bad_syntax("the chat template")
-        read = find_undeclared_variables(self._template.environment.parse(self.source)) - _OWN_VARIABLES
-        if unread := [name for name in variables if name not in read]:
-            problem = f"is not among the variables that the chat template takes: {', '.join(sorted(read)) or 'none'}"
+        if unread := [name for name in variables if name not in self._variables]:
+            problem = f"is not among the variables that the chat template takes: {', '.join(self._variables) or 'none'}"
             raise ConfigError(Fault(f"task.chat_variables.{name}", problem) for name in unread)
 
     def render(
@@ -112,10 +115,10 @@ def normalised(message: Message) -> Message:
     message = {key: value for key, value in message.items() if value is not None} | {"content": _text_of(message)}
     if reasoning := [message[key] for key in REASONING_KEYS if key in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
-    if message.get("tool_calls"):
-        if not isinstance(message["tool_calls"], list | tuple):
+    if calls := message.pop("tool_calls", None):  # many templates take an empty list for a call
+        if not isinstance(calls, list | tuple):
             raise InputError("a message's `tool_calls` must be a list")
-        message["tool_calls"] = [_with_parsed_arguments(call) for call in message["tool_calls"]]
+        message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     return message
 
 

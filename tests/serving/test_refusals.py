@@ -41,7 +41,8 @@ BAD_COMPLETIONS = [
     ({"logit_bias": {"277": 1}}, "logit_bias", "outside the model's vocabulary"),
     ({"logit_bias": {"a": 1}}, "logit_bias", "token ids"),
     ({"stop": ""}, "stop", "none may be empty"),
-    ({"stream_options": {"include_usage": True}}, "stream_options", "needs `stream: true`"),
+    ({"top_k": -2}, "top_k", ">= -1"),
+    ({"suffix": "end"}, "suffix", "is not implemented"),
     ({"best_of": 2}, "best_of", "is not implemented"),
     ({"temprature": 2}, "temprature", "did you mean temperature?"),
     ({"": 2}, "", "is not implemented"),
@@ -58,6 +59,13 @@ BAD_CHATS = [
     ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs: true`"),
     ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens", "contradicts"),
     ({"echo": True}, "echo", "is not implemented"),
+    ({"tools": [{"type": "function"}]}, "tools", "is not implemented, so it must be"),
+    ({"tool_choice": "required"}, "tool_choice", "is not implemented"),
+    ({"store": True}, "store", "is not implemented"),
+    ({"modalities": ["text", "audio"]}, "modalities", "is not implemented"),
+    ({"reasoning_effort": "low"}, "reasoning_effort", "not among the variables"),
+    ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages", "not among the variables"),
+    ({"reasoning_effort": "low", "chat_template_kwargs": {"reasoning_effort": "high"}}, "reasoning_effort", "contra"),
 ]
 
 
