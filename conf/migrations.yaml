@@ -5,4 +5,6 @@
 added:
   - {version: 2, key: task.chat_variables, value: {}, choices: [generate, structured, network, evolve, train]}
   - {version: 2, key: server.chat_max_tokens, value: null}
+  - {version: 2, key: sampling.reasoning_format, value: null}
+  - {version: 2, key: sampling.max_reasoning_tokens, value: null}
 retired: []

@@ -20,6 +20,12 @@ class Format(NamedTuple):
     upgrades: tuple[Callable[[Json], Json], ...] = ()  # from version 1 to 2, and so on; only ever appended to
 
 
+def _result_1_to_2(row: Json) -> Json:
+    """Only structured results had the fields of reasoning."""
+    added = {"stop_token_id": None, "stop_logprob": None, "answer": row.get("text")}
+    return {"reasoning": None, "reasoning_finish_reason": None} | row | added
+
+
 # Every kind of stored file but configs, which conf/migrations.yaml covers. A receipt states its results' version.
 FORMATS = {
     "receipt": Format("receipt.json"),
@@ -28,7 +34,7 @@ FORMATS = {
     "training_checkpoint": Format("training_checkpoint.json"),
     "diagnostics": Format(None),
     "row": Format(None),
-    "result": Format(None, (lambda row: row | {"stop_token_id": None, "stop_logprob": None},)),
+    "result": Format(None, (_result_1_to_2,)),
 }
 
 

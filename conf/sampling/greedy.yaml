@@ -10,3 +10,5 @@ logit_bias: {}
 stop: []
 stop_token_ids: auto
 top_logprobs: 0
+reasoning_format: auto
+max_reasoning_tokens: null

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from doppler_engine.config.root import Config, shared_fields
 from doppler_engine.engine.api import Engine
 from doppler_engine.engine.capacity import CoreOptions
-from doppler_engine.engine.outputs import start_output
+from doppler_engine.engine.outputs import Completion, start_output
 from doppler_engine.engine.records import PROMPT_RECORD
 from doppler_engine.engine.request import PromptOptions, Request, prepare_prompt
 from doppler_engine.engine.results import Result, StructuredResult
@@ -24,6 +24,7 @@ from doppler_engine.errors import InputError, RunError, did_you_mean, refuse
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text
+from doppler_engine.text.reasoning import Piece, joined
 
 _COMMANDS = {
     "/system": "TEXT   set the system message; without a text, remove it",
@@ -39,10 +40,18 @@ _KEYS = "Ctrl-C stops an answer. Alt-Enter starts a new line. To begin a message
 class ChatTurn(NamedTuple):
     messages: list[dict[str, str]]  # up to its question
     answer: str
+    reasoning: str
     result: Result | None  # None if it was interrupted
     prompt_tokens: int
     cached_tokens: int
     tokens: int
+
+    @property
+    def reply(self) -> dict[str, str]:
+        """The template decides whether later turns see the reasoning."""
+        return {"role": "assistant", "content": self.answer} | (
+            {"reasoning_content": self.reasoning} if self.reasoning else {}
+        )
 
 
 class Conversation(Engine):
@@ -57,16 +66,18 @@ class Conversation(Engine):
         model.template("choose a chat model")
         return super()._prepare(model, decisions)
 
-    def ask(self, question: str, show: Callable[[str], None], is_interrupted: Callable[[], bool]) -> ChatTurn:
-        """An answer stays as far as it got. A turn that was interrupted before any text is forgotten."""
+    def ask(self, question: str, show: Callable[[Piece], None], is_interrupted: Callable[[], bool]) -> ChatTurn:
+        """An answer stays as far as it got. A turn that was interrupted before any answer is forgotten."""
         messages = [{"role": "system", "content": self.system}] if self.system else []
         for turn in self.turns:
-            messages += [turn.messages[-1], {"role": "assistant", "content": turn.answer}]
+            messages += [turn.messages[-1], turn.reply]
         messages.append({"role": "user", "content": question})
         core, record = self._core, PROMPT_RECORD.checked({"messages": messages})
         options = replace(shared_fields(PromptOptions, self.config.task), match=None)
         prompt = prepare_prompt(core.model, options, record, len(self.turns))
         sample = start_output(core.model, Request(prompt, 0, core.model.sampling, self.config.seed, self._constraint))
+        assert isinstance(sample, Completion)
+        pieces = sample.message.pieces
         cached, shown = core.stats.cached_prompt_tokens, 0
         core.add(sample)
         try:
@@ -74,14 +85,14 @@ class Conversation(Engine):
                 core.step()
                 if sample.failure:
                     core.give_up(sample)
-                show("".join(sample.pieces[shown:]))
-                shown = len(sample.pieces)
+                for piece in pieces[shown:]:
+                    show(piece)
+                shown = len(pieces)
         finally:
             core.drop([sample])
         cached = core.stats.cached_prompt_tokens - cached
-        turn = ChatTurn(
-            messages, "".join(sample.pieces), sample.result, len(prompt.token_ids), cached, len(sample.tokens)
-        )
+        answer, reasoning = joined(pieces, reasoning=False), joined(pieces, reasoning=True)
+        turn = ChatTurn(messages, answer, reasoning, sample.result, len(prompt.token_ids), cached, len(sample.tokens))
         if turn.result or turn.answer:
             self.turns.append(turn)
         return turn
@@ -118,7 +129,7 @@ class Chat:
 
     def _answer(self, question: str) -> None:
         with _deferred_interrupt() as is_interrupted:
-            turn = self._conversation.ask(question, lambda text: print(text, end="", flush=True), is_interrupted)
+            turn = self._conversation.ask(question, _Printer(), is_interrupted)
         print(flush=True)
         counts = f"{turn.tokens} tokens; {turn.cached_tokens} of the prompt's {turn.prompt_tokens} were cached"
         _say(f"[{self._ending(turn)}{counts}]")
@@ -160,6 +171,23 @@ class Chat:
             raise InputError(str(error)) from error
         self._saved.add(path)
         _say(f"saved {path}")
+
+
+class _Printer:
+    """Shows one turn. Reasoning is dimmed at a terminal, and the answer starts on a new line."""
+
+    def __init__(self) -> None:
+        self._was_reasoning = False
+
+    def __call__(self, piece: Piece) -> None:
+        if piece.is_reasoning:
+            text = f"\x1b[2m{piece.text}\x1b[22m" if sys.stderr.isatty() else piece.text
+            print(text, end="", file=sys.stderr, flush=True)
+        else:
+            if self._was_reasoning:
+                _say("\n")
+            print(piece.text, end="", flush=True)
+        self._was_reasoning = piece.is_reasoning
 
 
 def _say(text: str) -> None:

@@ -115,6 +115,8 @@ class SamplingConfig:
     stop: tuple[str, ...]
     stop_token_ids: tuple[int, ...] | Literal["auto"]
     top_logprobs: int
+    reasoning_format: Literal["auto", "think", "channels"] | None
+    max_reasoning_tokens: int | None
 
 @dataclass(frozen=True)
 class PagedCacheConfig:

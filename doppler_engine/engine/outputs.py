@@ -8,10 +8,12 @@ from doppler_engine.arrays import Floats
 from doppler_engine.backends.sampler import Sampler, noise_key
 from doppler_engine.backends.step import Draws
 from doppler_engine.config.root import decided
+from doppler_engine.engine.reasoning import ReasoningLimit
 from doppler_engine.engine.request import Request
 from doppler_engine.engine.results import FinishReason, Result, TopLogprob
 from doppler_engine.engine.sequence import Sequence
 from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.text.reasoning import ReasoningParser, formats, joined
 from doppler_engine.text.stream import Detokenizer, StopFilter
 
 R = TypeVar("R")
@@ -79,6 +81,17 @@ class Completion(RequestOutput[Result]):
         self._detokenizer = Detokenizer(model.tokenizer, tokens)
         self._stop_filter = StopFilter(sampling.stop)
         self.stop_token: Token | None = None
+        # A constraint has its own rule for reasoning, and releases only the answer.
+        form = formats()[sampling.reasoning_format] if sampling.reasoning_format and not request.constraint else None
+        thought = form.open_thought(prompt.text, model.tokenizer) if form else None
+        self.message = ReasoningParser(form, thought)
+        self._limit: ReasoningLimit | None = None
+        if form and (most := sampling.max_reasoning_tokens) is not None:
+            closing = model.tokenizer.encode(form.closing, add_special_tokens=False)
+            # With a parser of its own, since the stop filter holds text back from `message`.
+            self._limit = ReasoningLimit(
+                self.sequence, ReasoningParser(form, thought), most, closing, model.spec.vocabulary
+            )
 
     def __str__(self) -> str:
         return f"prompt {self.request.prompt.id!r}, after {len(self.tokens)} tokens"
@@ -97,16 +110,22 @@ class Completion(RequestOutput[Result]):
 
     def _take(self, token: int, piece: str) -> FinishReason | None:
         """Release as much of a token's text as cannot be part of a stop text, and say if the sample ends."""
+        if self._limit:
+            self._limit.push(piece)
         self._release(self._stop_filter.push(piece))
         return "stop" if self._stop_filter.stopped else None
 
     def _release(self, piece: str) -> None:
         if piece:
             self.pieces.append(piece)
+            self.message.push(piece)
 
     def _result(self, reason: FinishReason) -> Result:
         self._release(self._stop_filter.flush())
         prompt, text, stop = self.request.prompt, "".join(self.pieces), self.stop_token
+        (message := self.message).flush()
+        answer = joined(message.pieces, reasoning=False)
+        is_cut = (self._limit and self._limit.was_reached) or (message.is_reasoning and reason == "length")
         return Result(
             id=prompt.id,
             sample=self.request.sample,
@@ -119,10 +138,13 @@ class Completion(RequestOutput[Result]):
             text=text,
             finish_reason=reason,
             expected=prompt.expected.answers if prompt.expected else None,
-            correct=prompt.expected.matches(text) if prompt.expected else None,
+            correct=prompt.expected.matches(answer) if prompt.expected else None,
             metadata=prompt.metadata,
             stop_token_id=stop.id if stop else None,
             stop_logprob=stop.logprob if stop else None,
+            answer=answer,
+            reasoning=joined(message.pieces, reasoning=True) if message.has_reasoned else None,
+            reasoning_finish_reason=("length" if is_cut else "stop") if message.has_reasoned else None,
         )
 
 

@@ -23,9 +23,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Result(Row):
-    """One generated sample."""
-
+class _Sample(Row):
     prompt: str
     prompt_token_ids: list[int]
     token_ids: list[int]
@@ -37,23 +35,38 @@ class Result(Row):
     expected: list[str] | None
     correct: bool | None
     metadata: Any
+
+
+@dataclass(frozen=True)
+class _Validated(_Sample):
+    """A base of its own, so that these come before `reasoning` among StructuredResult's arguments."""
+
+    output: Any
+    valid: bool
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Result(_Sample):
+    """One generated sample. `text` is all of it, and `answer` is that without the reasoning."""
+
     # Programs written before these existed do not pass them.
     stop_token_id: int | None = field(default=None, kw_only=True)
     stop_logprob: float | None = field(default=None, kw_only=True)
+    answer: str = field(default="", kw_only=True)
+    reasoning: str | None = field(default=None, kw_only=True)
+    reasoning_finish_reason: Literal["stop", "length"] | None = field(default=None, kw_only=True)
 
     INEXACT = ("logprobs", "top_logprobs")
     FORMAT = "result"
 
 
 @dataclass(frozen=True)
-class StructuredResult(Result):
+class StructuredResult(Result, _Validated):
     """One sample of task=structured. Its `text` is the answer, without the reasoning."""
 
-    output: Any
-    valid: bool
-    error: str | None
-    reasoning: str | None
-    reasoning_finish_reason: Literal["stop", "length"] | None
+    reasoning: str | None = None
+    reasoning_finish_reason: Literal["stop", "length"] | None = None
 
 
 @dataclass(frozen=True)

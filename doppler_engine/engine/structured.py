@@ -174,10 +174,15 @@ class ConstrainedCompletion(Completion):
         plain, valid = super()._result(reason), reason == "stop"
         reasoning, reasoning_reason = self._reasoning.finish() if self._reasoning else (None, None)
         return StructuredResult(
-            **vars(replace(plain, correct=plain.correct and valid)),
+            **vars(
+                replace(
+                    plain,
+                    correct=plain.correct and valid,
+                    reasoning=reasoning,
+                    reasoning_finish_reason=reasoning_reason,
+                )
+            ),
             output=output,
             valid=valid,
             error=None if valid else self._error or f"cut off by {self._token_limit}",
-            reasoning=reasoning,
-            reasoning_finish_reason=reasoning_reason,
         )

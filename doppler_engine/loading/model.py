@@ -23,6 +23,7 @@ from doppler_engine.models.spec import ModelSpec
 from doppler_engine.models.weights import Layout, Weights
 from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.conversation import ChatEncoder
+from doppler_engine.text.reasoning import format_in
 from doppler_engine.text.tokenizer import Tokenizer
 
 DRAFT = "draft"
@@ -66,6 +67,10 @@ class ResolvedModel:
             if token is not None and token < self.spec.vocabulary:
                 return tuple(sorted({*ends, token}))
         return ends
+
+    def reasoning_format(self) -> str | None:
+        """What `auto` stands for."""
+        return format_in(self.chat_template.source) if self.chat_template else None
 
     def refuse_foreign(self, token_ids: Iterable[int]) -> None:
         if (highest := max(token_ids, default=0)) >= self.spec.vocabulary:

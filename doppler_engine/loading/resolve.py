@@ -49,6 +49,12 @@ def resolve_requests(model: ResolvedModel, config: Config[Any], decisions: Decis
         if config.sampling.stop_token_ids == "auto":
             reason = f"the checkpoint's {STOP_TOKENS}"
             config = decisions.apply(config, "sampling.stop_token_ids", model.stop_tokens(), reason)
+        if config.sampling and config.sampling.reasoning_format == "auto":
+            config = decisions.apply(
+                config, "sampling.reasoning_format", model.reasoning_format(), "by the chat template"
+            )
+        if config.sampling and not hasattr(config.task, "experts"):  # each of those has its own settings
+            refuse_idle_limit(config.sampling, config.spec.constrains)
     if config.spec.constrains:
         config = _with_json_head(model, config, decisions)
     if getattr(config.task, "chat_date", None) == "auto":
@@ -117,6 +123,18 @@ def pinned_adapters(
     if (uses := tuple(AdapterConfig(adapter.source, scale) for adapter, scale in opened)) != stated:
         decisions.note(key, [use.source for use in uses], "the commits that they name in the cache or on the hub")
     return uses
+
+
+def refuse_idle_limit(sampling: SamplingConfig, is_constrained: bool) -> None:
+    if sampling.max_reasoning_tokens is None:
+        return
+    if is_constrained:
+        raise refuse(
+            "sampling.max_reasoning_tokens", "is for free text; a structured output has `reasoning.max_tokens`"
+        )
+    if sampling.reasoning_format is None:
+        problem = "needs a sampling.reasoning_format, which is null, or `auto` with none in the chat template"
+        raise refuse("sampling.max_reasoning_tokens", problem)
 
 
 def refuse_foreign_tokens(sampling: SamplingConfig, vocabulary: int) -> None:

@@ -26,6 +26,7 @@ from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.loading.resolve import refuse_idle_limit
 from doppler_engine.server import jobs
 
 _SEED_BITS = 53  # JavaScript could not send a wider one back
@@ -101,6 +102,9 @@ class Intake:
             self._prompt(current, options, request, index, models[name]) for index in range(len(request.records))
         ]
         constraint = self._constraint(request)
+        if "max_reasoning_tokens" in request.sampling:
+            with _blaming("max_reasoning_tokens"):
+                refuse_idle_limit(sampling, bool(constraint))
         scored = {
             prompt.id: Scoring(Request(prompt, 0, scored=len(prompt.token_ids) - 1, scored_top=sampling.top_logprobs))
             for prompt in prompts
@@ -198,7 +202,9 @@ def _blaming(part: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         key, problem = error.faults[0]
-        raise jobs.RequestError(part, problem if key == "task.schema" else f"the server's {key} {problem}") from error
+        raise jobs.RequestError(
+            part, problem if key in ("task.schema", f"sampling.{part}") else f"the server's {key} {problem}"
+        ) from error
     except InputError as error:
         raise (jobs.TooLongError if isinstance(error, PromptTooLongError) else jobs.RequestError)(
             part, str(error)

@@ -9,6 +9,7 @@ from doppler_engine.engine.records import Record
 from doppler_engine.engine.request import Prompt
 from doppler_engine.engine.results import Result
 from doppler_engine.errors import InputError, RunError
+from doppler_engine.text.reasoning import Piece
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Update(NamedTuple):
     prompt: Prompt | None  # in the first
     prompt_scores: list[Token]  # in the first, if asked for: of all tokens but the prompt's first
     text: str
+    message: list[Piece]  # the text again, as reasoning and answer; it may lag behind
     tokens: list[Token]
     is_last: bool
     result: Result | None  # in the last, if any token was asked for
@@ -68,6 +70,7 @@ class Choice:
     has_ended: bool = False
     pieces_told: int = 0
     tokens_told: int = 0
+    message_told: int = 0
 
     def news(self, index: int, streams: bool) -> Update | None:
         if self.has_ended or (self.scored and not self.scored.result):
@@ -82,6 +85,7 @@ class Choice:
             prompt=None if self.has_begun else self.prompt,
             prompt_scores=self.scored.result or [] if self.scored and not self.has_begun else [],
             text="".join(pieces),
+            message=sample.message.pieces[self.message_told :] if sample else [],
             tokens=tokens,
             is_last=is_last,
             result=sample.result if sample else None,
@@ -90,6 +94,7 @@ class Choice:
         self.has_begun, self.has_ended = True, is_last
         self.pieces_told += len(pieces)
         self.tokens_told += len(tokens)
+        self.message_told += len(update.message)
         return update
 
 

@@ -10,6 +10,7 @@ from doppler_engine.engine.request import Prompt
 from doppler_engine.engine.results import StructuredResult
 from doppler_engine.server.jobs import ServerJob, Update
 from doppler_engine.server.parameters import Asked
+from doppler_engine.text.reasoning import joined
 from doppler_engine.text.stream import Detokenizer, Spelling
 
 Json = dict[str, Any]
@@ -65,6 +66,7 @@ class Reply(ABC):
 
 
 def _reasoning(update: Update) -> Json:
+    """That of a structured output, which is in none of its text."""
     result = update.result
     reasoning = result.reasoning if isinstance(result, StructuredResult) else None
     return {} if reasoning is None else {"reasoning_content": reasoning}
@@ -74,7 +76,11 @@ class ChatReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, update: Update) -> Json:
-        message = ({"role": "assistant"} if update.prompt else {}) | {"content": update.text} | _reasoning(update)
+        message = ({"role": "assistant"} if update.prompt else {}) | {
+            "content": joined(update.message, reasoning=False)
+        }
+        thought = joined(update.message, reasoning=True)
+        message |= {"reasoning_content": thought} if thought else _reasoning(update)
         logprobs = {"content": list(map(self._entry, update.tokens))} if self._asked.has_logprobs else None
         return {"delta" if self._asked.request.streams else "message": message, "logprobs": logprobs}
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 Message = Mapping[str, Any]
 
 _OWN_VARIABLES = {"messages", "add_generation_prompt", "strftime_now", "raise_exception"}
+TAG = re.compile(r"(<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\])")  # where templates cut a text, as at </think>
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 

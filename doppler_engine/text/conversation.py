@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from doppler_engine.errors import InputError
-from doppler_engine.text.chat import REASONING_KEYS, ROLES, ChatTemplate, Message, normalised
+from doppler_engine.text.chat import REASONING_KEYS, ROLES, TAG, ChatTemplate, Message, normalised
 from doppler_engine.text.tokenizer import Tokenizer, shared_length
 
 Marked = tuple[list[int], list[slice]]  # tokens, and those that count towards the loss
 
-_TAG = re.compile(r"(<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\])")  # where templates cut a text, as at </think>
 _MARK = "90817263544536271805"  # of one place
 _THOUGHT = "81726354453627180936"
 _NUMBER = "71625344352617081937"
@@ -80,7 +79,7 @@ class ChatEncoder:
             last, earlier = (self._render(each, False) for each in ([question, answer], [question, answer, question]))
         except InputError:  # a conversation that meets the same fault reports it
             return None
-        tag = _TAG.match(last.partition(_MARK)[2].lstrip())
+        tag = TAG.match(last.partition(_MARK)[2].lstrip())
         # In some formats one token closes every part of a message, and so would stop the model after its thought.
         if not tag or tag[0] in _between(last, _THOUGHT, _MARK):
             return None
@@ -101,7 +100,7 @@ class ChatEncoder:
         """A conversation that ends in an answer, with all of that answer and all of its prompt."""
         (text, lost), last = self._checked(messages, opens_answer=False), len(messages) - 1
         if own := [part for part in lost if part.message == last]:
-            if not last or not _is_plain(messages[-1]) or not _TAG.search(messages[-1]["content"]):
+            if not last or not _is_plain(messages[-1]) or not TAG.search(messages[-1]["content"]):
                 raise _dropped(messages, own[0])
             return self._as_written(messages, self._asked(messages[:-1]))
         if last and _is_plain(messages[-1]) and _reopens(text, messages[-1]["content"]):
@@ -134,7 +133,7 @@ class ChatEncoder:
         _, found, closing = self._render(_with_content(messages, -1, _MARK), opens_answer=False).rpartition(_MARK)
         if not found:
             raise _dropped(messages, _Part(turn, "content"))
-        if tag := _TAG.match(content.lstrip()):
+        if tag := TAG.match(content.lstrip()):
             if asked.rstrip().endswith(_closing(tag[0])):
                 raise InputError(
                     f"messages[{turn}] begins with {tag[0]}, but the chat template has already closed that part; "
@@ -206,7 +205,7 @@ class _Marks:
 
     def _within(self, text: str, part: _Part) -> str:
         """One mark at the start of each stretch between tags, and one at the end."""
-        pieces = _TAG.split(text)
+        pieces = TAG.split(text)
         for at in range(0, len(pieces), 2):
             if words := pieces[at].lstrip():
                 pieces[at] = pieces[at].removesuffix(words) + self._new(part) + words
@@ -221,7 +220,7 @@ class _Marks:
 
 def _marked_at_end(text: str, mark: str) -> str:
     """After its last words. Templates look for the tags and the white space that follow those."""
-    pieces = _TAG.split(text)
+    pieces = TAG.split(text)
     at = next((at for at in range(len(pieces) - 1, -1, -2) if pieces[at].strip()), -1)
     words = pieces[at].rstrip()
     pieces[at] = words + mark + pieces[at].removeprefix(words)
@@ -253,7 +252,7 @@ def _closing(tag: str) -> str:
 
 def _reopens(text: str, content: str) -> bool:
     """Whether the template wrote an empty thought of its own before the one that the answer begins with."""
-    tag = _TAG.match(content := content.strip())
+    tag = TAG.match(content := content.strip())
     return bool(tag and content in text and text.rpartition(content)[0].rstrip().endswith(_closing(tag[0])))
 
 

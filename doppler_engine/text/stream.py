@@ -1,6 +1,6 @@
 """Streaming output: incremental detokenization, stop texts, and the bytes of single tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from llguidance import LLTokenizer
 
@@ -38,12 +38,17 @@ class Detokenizer:
         return piece
 
 
+def held_from(text: str, markers: Collection[str]) -> int:
+    """Where the tail begins that could still grow into one of the markers."""
+    starts = range(max(0, len(text) - max(map(len, markers), default=0) + 1), len(text))
+    return next((at for at in starts if any(marker.startswith(text[at:]) for marker in markers)), len(text))
+
+
 class StopFilter:
     """Passes text on, holding back any tail that could still grow into a stop text."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
-        self._longest = max(map(len, stops), default=0)
         self._held = ""
         self.stopped = False
 
@@ -54,8 +59,7 @@ class StopFilter:
         if matches:
             self._held, self.stopped = "", True
             return text[: min(matches)[1]]
-        starts = range(max(0, len(text) - self._longest + 1), len(text))
-        safe = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+        safe = held_from(text, self._stops)
         self._held = text[safe:]
         return text[:safe]
 

@@ -8,7 +8,18 @@ import doppler_engine as de
 from doppler_engine.config.schema import find_faults
 from tests.support import networks, tiny
 from tests.support.adapters import using
-from tests.support.networks import adapted, ensemble, expert, lone, model, network, node, traces, without_trace
+from tests.support.conversations import thinking
+from tests.support.networks import (
+    adapted,
+    ensemble,
+    expert,
+    lone,
+    model,
+    network,
+    node,
+    traces,
+    without_trace,
+)
 
 CHOICES = [
     {"context": "Bees make", "choices": [" honey", " milk", " wool"], "answer": 0},
@@ -199,5 +210,15 @@ def test_another_model_brings_its_own_stop_tokens_and_context(build, tmp_path):
         build("network", ["hi"], experts=[expert("a"), expert("b", model=model(other))], network=network("chain", "ab"))
     )
     saved = de.load_config(run.dir / "config.yaml")
-    assert [dict(each.sampling) for each in saved.task.experts] == [{}, {"stop_token_ids": (7, tiny.EOS)}]
+    assert [dict(each.sampling) for each in saved.task.experts] == [
+        {},
+        {"stop_token_ids": (7, tiny.EOS), "reasoning_format": None},
+    ]
     assert (saved.kv_cache.max_seq_len, saved.task.experts[1].model.revision) == (100, None)
+
+
+def test_a_node_passes_on_its_answer_without_the_reasoning(lines):
+    task = {"experts": [expert("a"), expert("b")], "ensembles": [ensemble("both", "ab")]}
+    changes = *thinking(), "sampling.max_tokens=16"
+    [line] = lines("network", ["hi"], *changes, chat=True, **task, network=network("chain", ["both", "a"]))
+    assert (line.prompt, line.reasoning, line.answer) == ("user:aa</s>assistant:<think>", "aaa", "aa")

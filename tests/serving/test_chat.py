@@ -13,6 +13,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.engine.core import EngineCore
+from tests.support.conversations import template, thinking
 from tests.support.serving import DOPPLER
 
 LETTERS = "sampling.logit_bias={97:50,98:50,99:50}"
@@ -128,3 +129,14 @@ def test_a_terminal_has_line_editing_and_history(experiment):
             os.close(ours)
             os.close(theirs)
     assert [record["messages"][-1]["content"] for record in saved("talk.jsonl")] == ["Hello", "Hello\nagain"]
+
+
+def test_reasoning_goes_to_stderr_and_back_to_the_template_as_such(chat):
+    """Like gpt-oss's, this template refuses channels in a message's content."""
+    body = "raise_exception('raw') if '<|channel|>' in m.content else m.content"
+    changes = *thinking(), "sampling.max_tokens=57"
+    Path("thinking.jinja").write_text(template(body, opening="<|channel|>analysis<|message|>"))
+    status, out, error = chat(["Hi", "More", "/save turns.jsonl"], *changes)
+    assert (status, out, error.count("aaa\n\n")) == (0, "aa\naa\n", 2)
+    second = json.loads(Path("turns.jsonl").read_text().splitlines()[1])
+    assert second["messages"][1] == {"role": "assistant", "content": "aa", "reasoning_content": "aaa"}

@@ -4,15 +4,26 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.conversations import conversation, template
+from tests.support.conversations import conversation, template, thinking
 from tests.support.serving import CHAT
 
 HI = {"messages": conversation("user:Hi", "assistant:Yes?", "user:Well"), "seed": 1, "temperature": 1}
 INERT = {
     **dict.fromkeys(("user", "safety_identifier", "prompt_cache_key"), "ann"),
-    "tools": [], "functions": [], "tool_choice": "auto", "function_call": "none", "parallel_tool_calls": True,
-    "store": False, "metadata": {"a": "b"}, "service_tier": "auto", "modalities": ["text"], "verbosity": "medium",
-    "top_k": -1, "top_logprobs": 0, "stream_options": {"include_usage": True}, "chat_template_kwargs": {},
+    "tools": [],
+    "functions": [],
+    "tool_choice": "auto",
+    "function_call": "none",
+    "parallel_tool_calls": True,
+    "store": False,
+    "metadata": {"a": "b"},
+    "service_tier": "auto",
+    "modalities": ["text"],
+    "verbosity": "medium",
+    "top_k": -1,
+    "top_logprobs": 0,
+    "stream_options": {"include_usage": True},
+    "chat_template_kwargs": {},
     "prediction": {"type": "content", "content": "Yes"},
 }
 
@@ -67,3 +78,17 @@ def test_a_chat_without_max_tokens(changes, expected, serve):
     endless = "sampling.max_tokens=128", "sampling.stop_token_ids=[]", f"kv_cache.max_seq_len={prompt_tokens + 150}"
     with serve(*endless, *changes) as server:
         assert answer(server, messages=conversation("user:Hi"))[1]["completion_tokens"] == expected
+
+
+def test_reasoning_comes_apart_from_the_content(serve):
+    with serve(*thinking()) as server:
+        asked = {"model": "tiny", "messages": conversation("user:Hi"), "max_tokens": 16}
+        message = server.openai.chat.completions.create(**asked).choices[0].message
+        assert (message.reasoning_content, message.content) == ("aaa", "aa")
+        chunks = server.openai.chat.completions.create(**asked, stream=True, extra_body={"max_reasoning_tokens": 1})
+        deltas = [chunk.choices[0].delta for chunk in chunks]
+        assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "a"
+        assert "".join(delta.content for delta in deltas) == "aaaa"
+        assert server.complete(prompt="<think>", max_tokens=16)["choices"][0]["text"] == "aaa\n</think>\n\naa"
+        status, reply = server.post(CHAT, HI | {"max_reasoning_tokens": 1, "response_format": {"type": "json_object"}})
+        assert (status, reply["error"]["param"]) == (400, "max_reasoning_tokens")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.arrays import Words, all_bits, only_bit
 from doppler_engine.backends.capacity import Seating, TokenClass
 from doppler_engine.backends.step import Step
 from doppler_engine.engine.core import EngineCore
@@ -81,20 +81,20 @@ class EnsembleRunner:
                 for slot, sample in running.items()
                 if not sample.drawn
             },
-            masks={
-                row: self._only(targets[len(sample.drawn)])
-                for row, sample in enumerate(samples)
-                if (targets := sample.output.sequence.targets)
-            },
+            masks={row: mask for row, sample in enumerate(samples) if (mask := self._mask(sample)) is not None},
             states=None,
             drafting=None,
             adaptations={},
         )
 
-    def _only(self, token: int) -> Words:
-        mask = np.zeros(ceil_div(self._vocabulary, 32), np.uint32)
-        mask[token // 32] = 1 << token % 32
-        return mask
+    def _mask(self, sample: EnsembleSample) -> Words | None:
+        sequence = sample.output.sequence
+        if sequence.targets:
+            return only_bit(sequence.targets[len(sample.drawn)], self._vocabulary)
+        if sequence.mask is None:
+            return None
+        merged = all_bits(self._vocabulary)  # the first member's head may be wider
+        return sequence.mask[: len(merged)] & merged
 
     def close(self) -> None:
         self.merger.close()

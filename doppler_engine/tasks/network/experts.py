@@ -13,7 +13,7 @@ from doppler_engine.config.tree import FrozenMap, from_tree, to_tree
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
 from doppler_engine.loading.model import STOP_TOKENS, ResolvedModel, open_model, revision_reason, standing_at
-from doppler_engine.loading.resolve import pinned_adapters, refuse_foreign_tokens, resolve
+from doppler_engine.loading.resolve import pinned_adapters, refuse_foreign_tokens, refuse_idle_limit, resolve
 from doppler_engine.loading.tokenizer import differing_tokens
 from doppler_engine.tasks.network.config import Embedding, EnsembleConfig, ExpertConfig, NetworkConfig
 from doppler_engine.tasks.task import RunContext
@@ -99,9 +99,16 @@ class ExpertSet:
             tokens = model.stop_tokens()
             self.decisions.note(f"{key}.sampling.stop_token_ids", tokens, f"its checkpoint's {STOP_TOKENS}")
             expert = replace(expert, sampling=FrozenMap({**expert.sampling, "stop_token_ids": tokens}))
+        form = self._requested.sampling.reasoning_format if self._requested.sampling and number else None
+        if expert.sampling.get("reasoning_format", form) == "auto":
+            found = self.decisions.note(
+                f"{key}.sampling.reasoning_format", model.reasoning_format(), "by its chat template"
+            )
+            expert = replace(expert, sampling=FrozenMap({**expert.sampling, "reasoning_format": found}))
         sampling: SamplingConfig = from_tree(SamplingConfig, to_tree(model.sampling) | to_tree(expert.sampling))
         with _under(key):
             refuse_foreign_tokens(sampling, model.spec.vocabulary)
+            refuse_idle_limit(sampling, is_constrained=False)
             own: list[Scaled] = [(self._open_adapter(use.source), use.scale) for use in expert.adapters]
         expert = replace(expert, adapters=pinned_adapters(f"{key}.adapters", expert.adapters, own, self.decisions))
         adapters = AdapterSet.of([*(() if expert.model else model.adapters.named.values()), *own])

@@ -98,7 +98,7 @@ class Walk:
         """Choose among each parent's children, or for None among the roots."""
         wiring, responders = self._wiring, self._wiring.experts.responders
         routes = {
-            parent: RouteCall(self.question, self.question.prompt if parent is None else self._written[parent].text)
+            parent: RouteCall(self.question, self.question.prompt if parent is None else self._written[parent].answer)
             for parent, nodes in offers.items()
             if any(responders[node.expert].embedding is not None for node in nodes)
         }
@@ -129,7 +129,7 @@ class Walk:
             trace = self._traces[node.id]
             inputs = [edge for edge in wiring.edges if edge.child == node.id and edge in self._taken]
             trace["parents"] = [edge.parent for edge in inputs]
-            texts = [self._written[edge.parent].text for edge in inputs]
+            texts = [self._written[edge.parent].answer for edge in inputs]
             given = BETWEEN_TEXTS.join(texts) if inputs else question.prompt
             if node.id in wiring.voters:
                 reach = math.fsum(edge.weight for edge in inputs) if inputs else 1.0
@@ -165,7 +165,7 @@ class Walk:
         """Once its steps have ended. A node that scores votes for its likeliest continuation."""
         votes = {name: vote for name in self._wiring.voters if (vote := self._traces[name]["vote"]) is not None}
         answers: dict[str, Hashable] = {
-            name: _likeliest(self._rated[name]) if self._rated else self._written[name].text for name in votes
+            name: _likeliest(self._rated[name]) if self._rated else self._written[name].answer for name in votes
         }
         node = elect(answers, votes)
         if not self._rated:
