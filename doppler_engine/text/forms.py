@@ -23,6 +23,7 @@ class Form(ABC):
     """A constraint. Its constructor refuses what cannot be enforced. `lark` is its grammar, in llguidance's dialect."""
 
     lark: str
+    breadth = 0  # how many alternatives its parser may have to keep open, beyond the usual
 
     @abstractmethod
     def value_of(self, text: str) -> Any:

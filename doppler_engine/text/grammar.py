@@ -13,6 +13,9 @@ from doppler_engine.errors import InputError, refuse
 from doppler_engine.text.forms import Form, InvalidOutputError, gist
 from doppler_engine.text.tokenizer import Tokenizer
 
+# Room in the parser for each property, since any optional one may come next.
+_ROW_ITEMS, _STEP_ITEMS = 8, 200
+
 
 class Vocabulary:
     """A model's tokens as bytes. Rows that only pad its head are in no mask."""
@@ -61,7 +64,13 @@ class Grammar:
         spells_special = any(text in unescaped for text in vocabulary.special_texts if text)
         source = ('%llguidance {"no_forcing": true}\n' if spells_special else "") + form.lark
         # Verbose errors hold timings, and an error can become part of a result.
-        self.start = LLMatcher(vocabulary.tokens, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        stock = LLParserLimits()
+        limits = LLParserLimits(
+            max_items_in_row=stock.max_items_in_row + _ROW_ITEMS * form.breadth,
+            step_max_items=stock.step_max_items + _STEP_ITEMS * form.breadth,
+            verbose_errors=False,
+        )
+        self.start = LLMatcher(vocabulary.tokens, source, log_level=0, limits=limits)
         try:
             Matcher(self).mask()
         except InvalidOutputError as error:

@@ -18,9 +18,16 @@ from doppler_engine.config.tree import KeyPath, is_deeper
 from doppler_engine.errors import InputError, did_you_mean
 from doppler_engine.limits import MAX_JSON_LEVELS, MAX_SCHEMA_CHARACTERS
 from doppler_engine.text.forms import Form, InvalidOutputError, gist
-from doppler_engine.text.patterns import Pattern
-
-Schema = dict[str, Any]
+from doppler_engine.text.json_schema import (
+    DEFINITIONS,
+    HOLD_NAMED_SCHEMAS,
+    HOLD_SCHEMAS,
+    Schema,
+    restated,
+    subschemas,
+    with_real_dates,
+)
+from doppler_engine.text.patterns import Pattern, check_syntax
 
 _DIALECTS = {
     "json-schema.org/draft/2020-12/schema": jsonschema.Draft202012Validator,
@@ -28,27 +35,20 @@ _DIALECTS = {
     "json-schema.org/draft-07/schema": jsonschema.Draft7Validator,
     "json-schema.org/draft-06/schema": jsonschema.Draft6Validator,
 }
-_DEFINITIONS = ("$defs", "definitions")
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", *_DEFINITIONS)
-_HOLD_SCHEMAS = ("additionalProperties", "items", "prefixItems", "additionalItems", "allOf", "anyOf", "oneOf")
 _ENFORCED = {
     *("$ref", "type", "const", "enum", "required", "minProperties", "maxProperties", "minItems", "maxItems"),
     *("minLength", "maxLength", "pattern", "format"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *_HOLD_NAMED_SCHEMAS,
-    *_HOLD_SCHEMAS,
+    *HOLD_NAMED_SCHEMAS,
+    *HOLD_SCHEMAS,
 }
 # These ask nothing of a value. Pydantic writes `discriminator` beside a `oneOf` that says the same.
 _ANNOTATIONS = {
     *("$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"),
-    *("deprecated", "readOnly", "writeOnly", "discriminator", *_DEFINITIONS),
+    *("deprecated", "readOnly", "writeOnly", "discriminator", *DEFINITIONS),
 }
 # jsonschema checks other formats only if further packages happen to be installed, and no result may depend on that.
 _CHECKED_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
-# llguidance's dates have a year 0, and a 29 February in every year.
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DATE = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def dialect_of(schema: Schema) -> Any:
@@ -64,24 +64,12 @@ def pointer(path: Iterable[str | int]) -> str:
     return "#" + "".join("/" + str(key).replace("~", "~0").replace("/", "~1") for key in path)
 
 
-def subschemas(schema: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Schema]]:
-    """`schema` and all below it, but for those that are just true or false."""
-    if isinstance(schema, list):
-        for index, item in enumerate(schema):
-            yield from subschemas(item, (*path, index))
-    elif isinstance(schema, dict):
-        yield path, schema
-        for keyword, held in schema.items():
-            if keyword in _HOLD_SCHEMAS:
-                yield from subschemas(held, (*path, keyword))
-            elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(held, dict):
-                for name, item in held.items():
-                    yield from subschemas(item, (*path, keyword, name))
-
-
 def schema_faults(schema: Schema) -> list[str]:
     """What is invalid or unenforceable in a schema. Each check relies on those before it."""
-    return _too_large(schema) or _malformed(schema) or list(_unenforceable(schema)) or _uncompilable(schema)
+    if faults := _too_large(schema) or _malformed(schema):
+        return faults
+    enforced = restated(schema)
+    return _too_large(enforced) or list(_unenforceable(enforced)) or _uncompilable(enforced)
 
 
 def _too_large(schema: Schema) -> list[str]:
@@ -102,7 +90,9 @@ def _malformed(schema: Schema) -> list[str]:
 
 
 def _compiles(pattern: object) -> bool:
-    return not isinstance(pattern, str) or bool(re.compile(pattern))
+    if isinstance(pattern, str):
+        check_syntax(pattern)
+    return True
 
 
 def _unenforceable(schema: Schema) -> Iterator[str]:
@@ -145,7 +135,7 @@ def _uncompilable(schema: Schema) -> list[str]:
 def _place_of(problem: str, schema: Schema) -> KeyPath:
     """Locates an error, which llguidance does not: the deepest part that fails in the same way on its own."""
     dialect = {"$schema": schema["$schema"]} if "$schema" in schema else {}
-    definitions = {keyword: schema[keyword] for keyword in _DEFINITIONS if keyword in schema}
+    definitions = {keyword: schema[keyword] for keyword in DEFINITIONS if keyword in schema}
     # A part that refers needs all definitions. Trying each such part would take quadratic time.
     tries = MAX_SCHEMA_CHARACTERS // len(json.dumps(definitions))
     for path, part in sorted(subschemas(schema), key=lambda found: -len(found[0])):
@@ -181,8 +171,9 @@ class JsonForm(Form):
             if max_whitespace
             else {"whitespace_flexible": False}
         )
-        enforced = _with_real_dates(schema) | {"x-guidance": spacing}
-        for _, part in subschemas(schema):
+        enforced = with_real_dates(restated(schema)) | {"x-guidance": spacing}
+        for _, part in subschemas(enforced):
+            self.breadth += len(part.get("properties", ()))
             for pattern in filter(None, (part.get("pattern"), *part.get("patternProperties", ()))):
                 Pattern(pattern)  # refused now, and not after a sample was generated
         self.lark = f"start: %json {json.dumps(enforced, ensure_ascii=False)}"
@@ -233,12 +224,4 @@ def _without_dialects(schema: Schema) -> Schema:
     schema = deepcopy(schema)
     for _, part in list(subschemas(schema)):
         part.pop("$schema", None)
-    return schema
-
-
-def _with_real_dates(schema: Schema) -> Schema:
-    schema = deepcopy(schema)
-    for _, part in list(subschemas(schema)):
-        if part.get("format") in ("date", "date-time"):
-            part["allOf"] = [*part.get("allOf", ()), {"pattern": _REAL_DATE}]
     return schema

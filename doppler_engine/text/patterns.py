@@ -11,6 +11,7 @@ from doppler_engine.errors import InputError
 
 # A count, an escape, a set, or any other character.
 _ITEM = re.compile(r"\{(?P<least>[0-9]+)(,[0-9]*)?\}|\\.|\[\^?+\]?+(\\.|[^\]\\])*\]|.", re.DOTALL)
+_ESCAPE = re.compile(r"\\([pP]\{[A-Za-z_=]+\})|\\.", re.DOTALL)
 # A comment, the flag that allows comments, or a POSIX class.
 _HIDES_BRACKETS = re.compile(r"\(\?#|\(\?[a-zA-Z]*x|\[:")
 
@@ -38,12 +39,17 @@ class Pattern:
             ) from error
 
 
+def check_syntax(source: str) -> None:
+    """Raises what `re` does. Beyond its syntax, a pattern may have Unicode's properties, such as \\p{L}."""
+    re.compile(_ESCAPE.sub(lambda escape: r"\w" if escape[1] else escape[0], source))
+
+
 @lru_cache(maxsize=256)
 def _compiled(source: str) -> Any:
     import regex  # slow to import, and few runs need it
 
     try:
-        re.compile(source)
+        check_syntax(source)
         if _written_out_length(source) > limits.MAX_REGEX_LENGTH:
             raise InputError(
                 f"the regular expression {source!r:.80} has more than {limits.MAX_REGEX_LENGTH:,} characters "

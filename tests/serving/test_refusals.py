@@ -47,7 +47,7 @@ BAD_COMPLETIONS = [
     ({"temprature": 2}, "temprature", "did you mean temperature?"),
     ({"": 2}, "", "is not implemented"),
     ({"response_format": {"type": "json_schema"}}, "response_format.json_schema", "goes with the type"),
-    (schema({"type": "array", "uniqueItems": True}), "response_format", "#/uniqueItems: cannot be enforced"),
+    (schema({"type": "array", "contains": {}}), "response_format", "#/contains: cannot be enforced"),
     (schema({"const": "a" * 1000}), "response_format", "server.max_schema_chars=1000"),
     (schema({"type": "null"}) | {"stop": "a"}, "stop", "structured output"),
 ]
@@ -111,7 +111,7 @@ def test_no_request_makes_the_server_read_a_path_or_fetch_an_address(server):
 
 def test_a_schema_that_breaks_the_validator_spoils_only_its_own_output(server):
     """The grammar reads this pattern, and Python does not. Below `examples`, nothing has checked it."""
-    odd = {"$ref": "#/examples/0", "examples": [{"type": "string", "pattern": r"^\p{Lu}$"}]}
+    odd = {"$ref": "#/examples/0", "examples": [{"type": "string", "pattern": r"^\x{41}$"}]}
     [choice] = server.complete(prompt="a", max_tokens=30, **schema(odd))["choices"]
     assert (choice["finish_reason"], "cannot be checked" in choice["error"]) == ("invalid", True)
     assert server.metrics()["restarts_total"] == 0

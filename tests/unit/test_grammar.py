@@ -3,8 +3,13 @@
 import calendar
 import json
 import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+from uuid import UUID
 
 import numpy as np
+import pydantic
 import pytest
 
 import doppler_engine as de
@@ -90,7 +95,12 @@ def test_only_real_dates_can_be_written():
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        (closed(a=array({}, uniqueItems=True)), "#/properties/a/uniqueItems: cannot be enforced"),
+        (closed(a=array({}, contains={})), "#/properties/a/contains: cannot be enforced"),
+        ({"propertyNames": {"pattern": "a", "maxLength": 2}}, "#/propertyNames: cannot be enforced"),
+        ({"propertyNames": {"enum": ["a"]}, "properties": {"b": {}}}, "#/propertyNames: cannot be enforced"),
+        ({"propertyNames": {"$ref": "other.json"}}, "#/propertyNames: cannot be enforced"),
+        (string(format="starts_with"), "Unknown format"),
+        (string(pattern=r"\p{Nothing}"), "property not found"),
         ({"anyOf": [{}, {"not": {}}], "if": {}}, "#/if: cannot be enforced token by token; #/anyOf/1/not: cannot"),
         ({"$defs": {"a/b": {"multipleOf": 0.1}}}, "#/$defs/a~1b/multipleOf: can be enforced only for a whole"),
         (array(string(maxlength=3)), "#/items/maxlength: is not a keyword that can be enforced; did you mean maxL"),
@@ -117,6 +127,56 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_place(schema, mess
         Grammar(JsonForm(schema, 8), VOCABULARY)
 
 
+class Colour(StrEnum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+
+
+UUID4 = "1b4e28ba-2fa1-41d2-883f-0016d3cca427"
+
+
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], {"kind": "dog"}, {}),
+        (set[int], [2, 1], ["a"]),
+        (pydantic.UUID4, UUID4, UUID4.replace("-41", "-11")),
+        (dict[Colour, int], {"blue": 1}, {"green": 1}),
+        (dict[Colour, dict[Literal["a", "b"], set[int]]], {"red": {"b": [1]}}, {"red": {"c": [1]}}),
+        (dict[UUID, int], {UUID4: 1}, {"a": 1}),
+        (dict[Annotated[str, pydantic.Field(max_length=2)], int], {"ab": 1}, {"abc": 1}),
+        (Annotated[str, pydantic.Field(pattern=r"^\p{L}+$")], "é東", "a1"),
+        (pydantic.IPvAnyAddress, "::1", "a"),
+        (Path, "a/b", 1),
+    ],
+)
+def test_pydantics_schemas(kind, good, bad):
+    adapter = pydantic.TypeAdapter(kind)
+    form, texts = JsonForm(adapter.json_schema(), 8), [json.dumps(each, ensure_ascii=False) for each in (good, bad)]
+    assert writable(form, *texts) == texts[:1]
+    assert form.value_of(texts[0]) == good
+    assert adapter.validate_json(texts[0])
+
+
+def test_zods_records_and_named_patterns():
+    values = string(format="starts_with", pattern="^a.*")
+    record = {"type": "object", "propertyNames": string(), "additionalProperties": values}
+    assert writable(JsonForm(record, 8), '{"k":"ab"}', '{"k":"b"}') == ['{"k":"ab"}']
+
+
+def test_hundreds_of_optional_properties():
+    schema = {"type": "object", "properties": {f"p{number}": True for number in range(520)}}
+    assert writable(JsonForm(schema, 8), '{"p1":1,"p519":2}')
+
+
 def test_names_of_keywords_may_be_data_and_older_drafts_keep_their_meaning():
     schema = closed(**{"not": {"const": {"if": 1}, "description": "Any", "x-note": {"uniqueItems": True}}})
     assert writable(JsonForm(schema, 8), '{"not":{"if":1}}')
@@ -141,6 +201,7 @@ def test_a_regex_that_cannot_be_enforced_is_refused(pattern, message):
         (JsonForm(string(format="date"), 8), '"2023-02-29"', "is not a 'date'"),
         (JsonForm(PATTERNED, 8), '{"a": "", "n1": 2, "n2": ""}', "at #/n2: '' is not of type 'integer'"),
         (JsonForm(PATTERNED, 8), '{"a": "", "n1": 2, "b": 3}', "'b' was unexpected"),
+        (JsonForm(array({}, uniqueItems=True), 8), "[1, 1]", "non-unique"),
         (JsonForm({}, 8), "1e999", "cannot be read"),
         (RegexForm("a+", 8), "aab", "does not match"),
         (ChoiceForm(["a"], 8), "b", "none of the choices"),
