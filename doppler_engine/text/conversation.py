@@ -15,7 +15,8 @@ from doppler_engine.text.tokenizer import Tokenizer, shared_length
 
 Marked = tuple[list[int], list[slice]]  # tokens, and those that count towards the loss
 
-_MARK = "90817263544536271805"  # of one place
+# Digits that no ordinary text has. The first two stand for one place each, and the third begins a numbered mark.
+_MARK = "90817263544536271805"
 _THOUGHT = "81726354453627180936"
 _NUMBER = "71625344352617081937"
 _NUMBERED = re.compile(_NUMBER + "([0-9]{8})")
@@ -279,7 +280,7 @@ def _dropped(messages: Sequence[Message], part: _Part) -> InputError:
     elif role == "system":
         cure = "join its text to the first system message, or to a user's"
     else:
-        cure = "remove that"
+        cure = "leave that out"
     return InputError(
         f"the chat template drops all or part of the `{part.key}` of messages[{part.message}], whose role is {role!r}; "
         f"{cure}, or give another template in model.chat_template"

@@ -27,7 +27,12 @@ def lines(results):
 def test_a_calls_settings_give_the_bytes_of_a_config_that_holds_them(backend, configure):
     every = {"max_tokens": 9, "temperature": 1.5, "top_k": 50, "top_p": 0.9, "min_p": 0.001, "repetition_penalty": 1.2}
     every |= {"presence_penalty": 0.1, "frequency_penalty": 0.2, "logit_bias": {7: 2}, "stop": ["zz"]}
-    every |= {"stop_token_ids": [tiny.EOS, 9], "top_logprobs": 3}
+    every |= {
+        "stop_token_ids": [tiny.EOS, 9],
+        "top_logprobs": 3,
+        "reasoning_format": "think",
+        "max_reasoning_tokens": 4,
+    }
     assert every.keys() == vars(configure().sampling).keys()
     with de.Engine(configure(backend)) as engine:
         before = engine.generate(PROMPTS)

@@ -88,9 +88,9 @@ def test_gguf_is_converted_with_its_tokenizer_and_template(tmp_path, doppler):
 
 
 def test_a_given_template_goes_into_the_artifact(foreign, doppler):
-    Path("t.jinja").write_text("{{ bos_token }}{{ messages[0].content[0] }}{{ eos_token }}")
+    Path("t.jinja").write_text("{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")
     assert doppler("convert", foreign, "out", "model.chat_template=t.jinja")[0] == 0
-    assert sample("out", "task.chat=true").prompt_token_ids == [tiny.BOS, ord("H"), tiny.EOS]
+    assert sample("out", "task.chat=true").prompt_token_ids == [tiny.BOS, *b"Hello, ", tiny.TURN, *b" 12", tiny.EOS]
 
 
 def test_a_failed_conversion_leaves_nothing(tmp_path, doppler):
