@@ -99,6 +99,10 @@ def expected_of(match: Match | None, record: Record) -> Expected | None:
     return Expected([answers] if isinstance(answers, str) else list(answers), match)
 
 
+def continuations_of(record: Record) -> list[str]:
+    return list(record.get("choices") or [record["continuation"]])
+
+
 def answer_of(record: Record) -> int | None:
     answer: int | None = record.get("answer")
     if answer is not None and answer >= len(record["choices"]):

@@ -1,14 +1,14 @@
 """From a record to the requests that score it, and from their tokens to a Score."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, tee
 from typing import Any
 
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import Token
-from doppler_engine.engine.records import Record, answer_of
+from doppler_engine.engine.records import Record, answer_of, continuations_of
 from doppler_engine.engine.request import Prompt, Request
 from doppler_engine.engine.results import Score
 from doppler_engine.errors import InputError
@@ -75,8 +75,9 @@ class Scorer:
             return [(self._model.tokenizer.decode(token_ids), token_ids, 1)]
         if "text" in record:
             return [(record["text"], self._encode(record["text"]), max(1, len(self._start_tokens)))]
-        continuations = record.get("choices") or [record["continuation"]]
-        return [(text, *continued(self._encode, record["context"], text)) for text in continuations]
+        texts = continuations_of(record)
+        joined, first = continued(self._encode, record["context"], texts)
+        return [(text, tokens, first) for text, tokens in zip(texts, joined, strict=True)]
 
     def _encode(self, text: str) -> list[int]:
         return self._start_tokens + self._model.tokenizer.encode(text, add_special_tokens=False)
@@ -103,10 +104,19 @@ class Scorer:
             yield item.score(self._model.tokenizer, tokens)
 
 
-def continued(encode: Callable[[str], list[int]], context: str, continuation: str) -> tuple[list[int], int]:
-    """Tokenised together, as the model would meet them. A token that spans the join is the first to be scored."""
-    alone, joined = encode(context.rstrip(" ")), encode(context + continuation)
-    shared = shared_length(alone, joined)
-    if not shared:
+def continued(
+    encode: Callable[[str], list[int]], context: str, continuations: Sequence[str]
+) -> tuple[list[list[int]], int]:
+    """The tokens of the context joined to each continuation, and the position from which all are scored.
+
+    That is the first at which any of them parts from the context. From there on each pays for the same text, so their
+    totals can be compared.
+    """
+    alone, joined = encode(context.rstrip(" ")), [encode(context + text) for text in continuations]
+    shared = [shared_length(alone, tokens) for tokens in joined]
+    if not min(shared):
         raise InputError("the continuation needs a token of context, as this tokenizer has no start token")
-    return joined, shared
+    for text, tokens, length in zip(continuations, joined, shared, strict=True):
+        if length == len(tokens):
+            raise InputError(f"{text!r} leaves no token to score")
+    return joined, min(shared)

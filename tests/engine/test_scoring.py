@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,16 +68,24 @@ def test_each_window_is_full_and_has_one_start_token(length, score):
 
 
 def test_context_and_continuation_are_tokenised_together(score):
-    merging = tiny.byte_tokenizer()
-    merging["model"]["vocab"] |= {"<s>": tiny.BOS, "</s>": tiny.EOS, "<|turn|>": tiny.TURN, "Ġb": 260, "cd": 261}
-    merging["model"]["merges"] = [["Ġ", "b"], ["c", "d"]]
-    tiny.write_json(Path("merging.json"), merging)
     pairs = [("a ", "b"), ("a", " b"), ("ac", "d"), ("", "a")]
     records = [{"context": context, "continuation": continuation} for context, continuation in pairs]
-    results = score(records, "model.tokenizer=merging.json").results
+    results = score(records, tiny.write_merging_tokenizer()).results
     assert [result.token_ids[1:] for result in results] == [[97, 260], [97, 260], [97, 261], [97]]
     assert [result.logprobs.count(None) for result in results] == [2, 2, 2, 1]
     assert results[0].logprob == results[1].logprob == results[1].logprobs[-1]
+
+
+def test_every_choice_is_scored_from_where_the_first_parts_from_the_context(score):
+    # Only "d" merges with the context's end.
+    records = [
+        {"context": "ac", "choices": ["x", "d", "yz"], "answer": 0},
+        *({"text": f"ac{end}"} for end in ("x", "d", "yz")),
+    ]
+    results = score(records, tiny.write_merging_tokenizer()).results
+    assert [choice.token_ids[2:] for choice in results[:3]] == [[99, 120], [261], [99, 121, 122]]
+    for choice, whole in zip(results[:3], results[3:], strict=True):
+        assert choice.logprobs == [None, None, *whole.logprobs[2:]]
 
 
 def test_multiple_choice_accuracy(score):

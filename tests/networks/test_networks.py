@@ -158,9 +158,12 @@ def test_hidden_states_route_the_prompt_and_then_each_parents_output(lines, chec
 
 
 def test_a_lone_node_scores_as_task_score_does(lines):
-    plain = lines("score", CHOICES, "kv_cache.dtype=f32")
+    # One of these choices merges with the end of the context.
+    records = [*CHOICES, {"context": "ac", "choices": ["x", "d"], "answer": 0}]
+    settings = [records, "kv_cache.dtype=f32", tiny.write_merging_tokenizer()]
+    plain = lines("score", *settings)
     task = {"mode": "score", "experts": [expert("a")], "ensembles": [ensemble("e", "a", "mixture")]}
-    alone, merged = (lines("network", CHOICES, "kv_cache.dtype=f32", **task, network=lone(name)) for name in "ae")
+    alone, merged = (lines("network", *settings, **task, network=lone(name)) for name in "ae")
     assert list(map(without_trace, alone)) == list(map(vars, plain))
     assert not find_faults(vars(alone[0]), "network_score.json")
     for ours, theirs in zip(merged, plain, strict=True):

@@ -111,3 +111,23 @@ def test_smollm2_perplexity_in_windows(backend, request):
     expected = np.exp(sum(losses) / (len(tokens) - 1))
     print("relative difference:", run.metrics["perplexity"] / expected - 1)
     assert run.metrics["perplexity"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.hub
+def test_smollm2_choices_differ_as_their_whole_texts_do():
+    import torch
+
+    context, choices = "Which city is the capital of France?\n\n", ["Paris", "7"]
+    records = tiny.write_records([{"context": context, "choices": choices, "answer": 0}])
+    run = de.run(de.load_config(None, ["task=score", "kv_cache.dtype=f32", "backend=numpy", records]))
+    model, tokenizer = smollm2()
+    totals = []
+    for choice in choices:
+        tokens = torch.tensor([tokenizer.encode(context + choice)])
+        with torch.no_grad():
+            totals.append(-float(model(tokens, labels=tokens).loss) * (tokens.shape[1] - 1))
+    lead = run.results[0].logprob - run.results[1].logprob
+    print(
+        "the answer's lead:", lead, "in Transformers:", totals[0] - totals[1], [r.token_texts[-4:] for r in run.results]
+    )
+    assert (lead, run.metrics["accuracy"]) == (pytest.approx(totals[0] - totals[1], abs=1e-3), 1)

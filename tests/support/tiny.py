@@ -72,6 +72,15 @@ def score_config(folder, *changes):
     return de.load_config(None, [*overrides(folder), *scoring, *changes])
 
 
+def write_merging_tokenizer():
+    """The override for a tokenizer in which " b" and "cd" are one token each."""
+    merging = byte_tokenizer()
+    merging["model"]["vocab"] |= {"<s>": BOS, "</s>": EOS, "<|turn|>": TURN, "Ġb": 260, "cd": 261}
+    merging["model"]["merges"] = [["Ġ", "b"], ["c", "d"]]
+    write_json(path := Path("merging.json").absolute(), merging)
+    return f"model.tokenizer={path}"
+
+
 def write_records(records):
     """Writes prompts.jsonl, and returns the override that reads it."""
     Path("prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

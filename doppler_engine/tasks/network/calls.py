@@ -79,7 +79,7 @@ def work_for(experts: ExpertSet, call: GenerateCall | ScoreCall) -> Work:
 def _scoring(members: tuple[Expert, ...], options: PromptOptions, call: ScoreCall) -> Work:
     question, model = call.question, members[0].model
     text, answer = question.continuations[call.choice], answer_of(question.record)
-    parts = [_continued(member, options, call, text) for member in members]
+    parts = [_continued(member, options, call) for member in members]
     token_ids, first = parts[0]
     if any(tokens[own:] != token_ids[first:] for tokens, own in parts):
         raise InputError(f"after their different prompts, the members split {text!r} into different tokens")
@@ -93,18 +93,20 @@ def _scoring(members: tuple[Expert, ...], options: PromptOptions, call: ScoreCal
     return Work(request, prompts, partial(item.score, model.tokenizer))
 
 
-def _continued(member: Expert, options: PromptOptions, call: ScoreCall, text: str) -> tuple[list[int], int]:
-    model, record = member.model, call.question.put_to(member.config, call.given, options.chat)
+def _continued(member: Expert, options: PromptOptions, call: ScoreCall) -> tuple[list[int], int]:
+    model, question = member.model, call.question
+    record = question.put_to(member.config, call.given, options.chat)
     if options.chat:  # the template writes the start token itself
         template, start = model.template("set task.chat=false"), []
         context = template.render(record["messages"], options.chat_date, to_tree(options.chat_variables))
     else:
         start, context = model.tokenizer.start_tokens(), record["prompt"]
-    tokens, first = continued(
-        lambda part: start + model.tokenizer.encode(part, add_special_tokens=False), context, text
-    )
-    if first >= len(tokens):
-        raise InputError(f"{text!r} leaves no token to score")
+    if (key := (model.tokenizer, context)) not in question.tokenised:
+        question.tokenised[key] = continued(
+            lambda text: start + model.tokenizer.encode(text, add_special_tokens=False), context, question.continuations
+        )
+    joined, first = question.tokenised[key]
+    tokens = joined[call.choice]
     if len(tokens) > (most := model.config.kv_cache.max_seq_len):
         raise InputError(f"context and continuation have {len(tokens)} tokens, more than kv_cache.max_seq_len={most}")
     model.refuse_foreign(tokens)

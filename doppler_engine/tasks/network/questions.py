@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from doppler_engine.engine.records import SCORE_RECORD, Record, answer_of, located
+from doppler_engine.engine.records import SCORE_RECORD, Record, answer_of, continuations_of, located
 from doppler_engine.errors import InputError
 from doppler_engine.tasks.data import RecordSource, prompt_source
 from doppler_engine.tasks.network.config import ExpertConfig, NetworkConfig
 from doppler_engine.text.chat import Message
+from doppler_engine.text.tokenizer import Tokenizer
 
 BETWEEN_TEXTS = "\n\n"
 _MARK = re.compile(r"\{(prompt|input)\}")
@@ -21,11 +22,13 @@ class Question:
     id: str | int
     record: Record
     prompt: str  # the record's `prompt`, `context` or last message
+    # By tokenizer and context. Each choice is a call of its own, which needs the tokens of all.
+    tokenised: dict[tuple[Tokenizer, str], tuple[list[list[int]], int]] = field(default_factory=dict, repr=False)
 
     @property
     def continuations(self) -> list[str]:
         """With task.mode=score."""
-        return list(self.record.get("choices") or [self.record["continuation"]])
+        return continuations_of(self.record)
 
     def put_to(self, expert: ExpertConfig, given: str, chat: bool) -> Record:
         """The prompt record of a plain generation. `given` is the prompt, or the outputs of a node's parents."""
