@@ -2,17 +2,18 @@
 
 import json
 import os
-import sys
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from doppler_engine.config.schema import find_faults
 from doppler_engine.errors import InputError, RunError
 from doppler_engine.textfile import read_json_object
 
 Json = dict[str, Any]
+DRAFTS = ".*.tmp"
 
 
 class Format(NamedTuple):
@@ -40,24 +41,12 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
 
 
-def claim(file: IO[bytes]) -> bool:
-    """False if another writer holds the file. The claim ends when the file is closed, or its process dies."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # some network file systems have no locks
-            return not isinstance(error, BlockingIOError)
-    return True
-
-
 def write_text(path: Path, text: str) -> None:
     write_bytes(path, text.encode())
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")
     with writing(path):
         try:
             with draft.open("wb") as file:

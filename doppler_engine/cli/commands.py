@@ -93,20 +93,19 @@ def run_run(options: argparse.Namespace) -> bool:
 
 def run_sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
-    from doppler_engine.experiments.sweep.record import SweepRecord
-    from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, run_sweep
+    from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, reopen_sweep, run_sweep
 
     if options.resume:
         if options.arguments or options.prompt or options.dry_run:
             raise InputError("--resume takes only the folder: a sweep's jobs are frozen when it starts")
-        sweep = SweepRecord.open(options.resume)
+        opening = reopen_sweep(options.resume)
     else:
         plan = checked_sweep(*_config_arguments(options))
         if options.dry_run:
             list_jobs(plan)
             return True
-        sweep = create_sweep(plan)
-    with SweepDisplay() as display:
+        opening = create_sweep(plan)
+    with opening as sweep, SweepDisplay() as display:
         rows = run_sweep(sweep, display)
     display.summarise(rows)
     return bool(rows) and all(row["status"] == "complete" for row in rows)

@@ -150,18 +150,18 @@ def sweep(file: Source = None, overrides: Iterable[str] = ()) -> Sweep:
     """
     from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, run_sweep
 
-    stored = create_sweep(checked_sweep(file, overrides, ()))
-    return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog()))
+    with create_sweep(checked_sweep(file, overrides, ())) as stored:
+        return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog()))
 
 
 def resume(folder: Folder) -> Run | Sweep:
     """Finish a run or a sweep that broke off."""
     if not is_sweep(path := _path(folder)):
         return _run_of(resuming.resume(path, resuming.saved_config(path), Watcher()))
-    from doppler_engine.experiments.sweep.sweep import run_sweep
+    from doppler_engine.experiments.sweep.sweep import reopen_sweep, run_sweep
 
-    stored = SweepRecord.open(path)
-    return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog()))
+    with reopen_sweep(path) as stored:
+        return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog()))
 
 
 def load(folder: Folder) -> Run | Sweep:

@@ -17,7 +17,7 @@ from doppler_engine.experiments.probe_files import ProbeDigest
 from doppler_engine.experiments.receipt import changes_on_disk, earlier_release, file_changes
 from doppler_engine.experiments.run import Ready, get_ready
 from doppler_engine.experiments.store import CONFIG, StoredRun
-from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep
+from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, mismatch
 from doppler_engine.loading.devices import adapters
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.tasks.registry import load_config
@@ -55,7 +55,8 @@ def _replay_jobs(models: ModelCache, path: Path, options: ReplayOptions) -> Iter
         raise InputError(f"the sweep in {path} has no jobs yet")
     for job in sweep.jobs:
         try:
-            verdict = _replay(models, StoredRun(sweep.folder(job)), options)
+            reason = mismatch(run := StoredRun(sweep.folder(job)), job.sha256)
+            verdict = Verdict(False, "differs", [reason]) if reason else _replay(models, run, options)
         except DopplerError as error:
             if options.overrides and isinstance(error, ConfigError):  # the command is at fault, and not the job
                 raise

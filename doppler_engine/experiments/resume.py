@@ -3,7 +3,8 @@
 import json
 import logging
 import shutil
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from doppler_engine.experiments.receipt import Receipt, earlier_release, file_ch
 from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import is_sweep
 from doppler_engine.loading.model_cache import ModelCache
-from doppler_engine.storage import writing
+from doppler_engine.storage import DRAFTS, writing
 from doppler_engine.tasks.registry import load_config
 from doppler_engine.textfile import read_json_object
 
@@ -31,11 +32,10 @@ def saved_config(folder: Path) -> Config[Any]:
     """Of a run that can be resumed."""
     if is_sweep(folder):
         raise InputError(f"{folder} holds a sweep; use `doppler sweep --resume`")
-    if (partial := folder / store.PARTIAL_RESULTS).is_file():
-        with partial.open("rb") as results:
-            store.claim_results(results, folder)
-        if not (folder / store.CONFIG).is_file():
-            raise InputError(f"the run in {folder} broke off before it began; delete the folder and start again")
+    if (folder / store.PARTIAL_RESULTS).is_file():
+        with store.locked(folder):
+            if not (folder / store.CONFIG).is_file():
+                raise InputError(f"the run in {folder} broke off before it began; delete the folder and start again")
     if unfinished_receipt(folder) is None:
         raise InputError(f"{folder} holds no unfinished run")
     return load_config(folder / store.CONFIG)
@@ -63,8 +63,13 @@ def resume(folder: Path, config: Config[Any], watcher: Watcher) -> store.StoredR
         receipt.update({key: earlier[key] for key in _INHERITED})
         return keep_whole_lines(folder)
 
+    @contextmanager
+    def claim(receipt: Receipt) -> Iterator[int]:
+        with store.locked(folder):
+            yield salvage(receipt)
+
     with closing(ModelCache()) as models:
-        return record(models, config, folder.absolute(), watcher, salvage)
+        return record(models, config, folder.absolute(), watcher, claim)
 
 
 def _start_over(folder: Path, release: str) -> int:
@@ -72,7 +77,7 @@ def _start_over(folder: Path, release: str) -> int:
     keep_whole_lines(folder)
     with writing(kept := folder / store.SUPERSEDED):
         kept.mkdir(exist_ok=True)
-        for path in [path for path in folder.iterdir() if path != kept]:
+        for path in [path for path in folder.iterdir() if path.name not in (store.SUPERSEDED, store.LOCK)]:
             # Two stay until they are replaced, so that the run can be resumed at any moment.
             (shutil.copy if path.name in (store.CONFIG, store.PARTIAL_RECEIPT) else shutil.move)(path, kept / path.name)
     log.warning("%s began this run, with earlier arithmetic, so it starts again; its results are in %s", release, kept)
@@ -95,9 +100,11 @@ def is_same_work(earlier: Receipt, receipt: Receipt) -> bool:
 
 
 def keep_whole_lines(folder: Path) -> int:
-    """Leave only the whole lines of the results, and count them."""
+    """Leave only the whole lines of a locked folder's results, and count them."""
     partial, published = folder / store.PARTIAL_RESULTS, folder / store.RESULTS
     with writing(folder):
+        for draft in list(folder.rglob(DRAFTS)):
+            draft.unlink()
         if published.is_file():
             published.replace(partial)
         if not (kept := _trim_to_whole_lines(partial) if partial.is_file() else 0):
@@ -111,7 +118,6 @@ def keep_whole_lines(folder: Path) -> int:
 def _trim_to_whole_lines(path: Path) -> int:
     lines = size = 0
     with path.open("r+b") as file:
-        store.claim_results(file, path.parent)
         for line in file:
             try:
                 json.loads(line)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ from doppler_engine.storage import version_of, write_json, write_text
 from doppler_engine.tasks.task import RunContext, Task, task_class
 
 _MEMORY_POLL_SECONDS = 0.02
+# Locks the folder for a run, and says how many of its partial results stay. It may amend the new receipt.
+Claim = Callable[[Receipt], AbstractContextManager[int]]
 
 
 class Watcher:
@@ -55,17 +57,21 @@ def get_ready(models: ModelCache, config: Config[Any]) -> Ready:
 
 
 def run_anew(config: Config[Any], watcher: Watcher, models: ModelCache) -> store.StoredRun:
-    return record(models, config, store.output_path(config, "runs"), watcher, lambda receipt: 0)
+    path = store.output_path(config, "runs")
+
+    @contextmanager
+    def claim(receipt: Receipt) -> Iterator[int]:
+        with store.locked_empty(path):
+            yield 0
+
+    return record(models, config, path, watcher, claim)
 
 
-def record(
-    models: ModelCache, config: Config[Any], path: Path, watcher: Watcher, salvage: Callable[[Receipt], int]
-) -> store.StoredRun:
-    """`salvage` may amend the new receipt before anything is written, and says how many partial results stay."""
+def record(models: ModelCache, config: Config[Any], path: Path, watcher: Watcher, claim: Claim) -> store.StoredRun:
     with _peak_memory() as peak_bytes:
         task, observer, receipt = get_ready(models, replace(config, output=OutputConfig(str(path))))
-        kept, row_class = salvage(receipt), task.row_class(task.config.task)
-        with closing(store.ResultsWriter(path, continues=kept > 0)) as results:
+        row_class = task.row_class(task.config.task)
+        with claim(receipt) as kept, closing(store.ResultsWriter(path, continues=kept > 0)) as results:
             diagnostics = DiagnosticsFiles(path, observer, receipt["device"]["name"])
             try:
                 write_json(path / store.PARTIAL_RECEIPT, receipt)

@@ -1,15 +1,20 @@
 """A run folder: its files' names, writing one, and reading one."""
 
+import errno
 import hashlib
 import json
+import logging
 import os
 import secrets
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import count, takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.artifacts.manifest import inside_name
@@ -19,10 +24,13 @@ from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError, reading, refuse
 from doppler_engine.experiments.receipt import Receipt, described_files, file_changes, now
 from doppler_engine.loading.model_cache import ModelCache
-from doppler_engine.storage import claim, read_stored, upgraded, version_of, writing
+from doppler_engine.storage import DRAFTS, read_stored, upgraded, version_of, writing
 from doppler_engine.tasks.registry import load_config
 from doppler_engine.tasks.task import task_class
 
+log = logging.getLogger(__name__)
+
+LOCK = ".lock"
 CONFIG = "config.yaml"
 RESULTS = "results.jsonl"
 PARTIAL_RESULTS = "results.partial.jsonl"
@@ -41,16 +49,53 @@ def output_path(config: Config[Any], parent: str) -> Path:
     """Where `output.dir` points. It is refused if it is in use."""
     unique = Path(parent) / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}"
     path = (unique if config.output.dir == "auto" else Path(config.output.dir)).absolute()
+    _refuse_unusable(path)
+    return path
+
+
+def _refuse_unusable(path: Path) -> None:
     try:
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())
-        if nearest != path and not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise refuse("output.dir", f"cannot write to {path}: {nearest} is not a writable folder")
-        # A draft left by a killed process holds nothing that was ever finished.
-        if nearest == path and (not path.is_dir() or any(not file.match(".*.tmp") for file in path.iterdir())):
+        # A lock or a draft left by a killed process holds nothing that was ever finished.
+        if nearest == path and (
+            not path.is_dir() or any(file.name != LOCK and not file.match(DRAFTS) for file in path.iterdir())
+        ):
             raise refuse("output.dir", f"{path} is in use, and a run never overwrites; name a new folder, or `auto`")
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise refuse("output.dir", f"cannot write to {path}: {nearest} is not a writable folder")
     except OSError as error:
         raise refuse("output.dir", f"cannot use {path}: {error.strerror}") from error
-    return path
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes this the only writer of a run's or a sweep's folder, until the block ends or the process dies."""
+    lock = FileLock(folder / LOCK)
+    with writing(folder):
+        try:
+            lock.acquire(blocking=False)  # which creates the folder
+        except Timeout as error:
+            raise InputError(f"another process is still running in {folder}") from error
+        except (OSError, NotImplementedError) as error:
+            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+                raise
+            log.warning("the file system of %s has no locks, so nothing keeps a second process out of it", folder)
+    try:
+        yield
+    finally:
+        lock.release()
+        # Deleting a lock's file can let two processes in. Both would find a complete run, and write nothing.
+        with suppress(InputError, OSError):
+            StoredRun(folder)
+            (folder / LOCK).unlink()
+
+
+@contextmanager
+def locked_empty(folder: Path) -> Iterator[None]:
+    """Another process may have taken the folder since `output_path` looked at it."""
+    with locked(folder):
+        _refuse_unusable(folder)
+        yield
 
 
 def probe_tensor_file(folder: Path, number: int) -> Path:
@@ -94,24 +139,13 @@ def read_results(path: Path, kind: type[Row], version: int | None = None) -> Ite
             yield row
 
 
-def claim_results(file: IO[bytes], folder: Path) -> None:
-    """Two writers would leave some lines twice, under a receipt that calls them complete."""
-    if not claim(file):
-        file.close()
-        raise InputError(f"another process is still running in {folder}")
-
-
 class ResultsWriter:
-    """Appends to the partial results. Unless it continues some, creating them claims the folder for this run."""
+    """Appends to the partial results of a locked folder."""
 
     def __init__(self, folder: Path, continues: bool) -> None:
         self._path = folder / PARTIAL_RESULTS
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
+        with writing(self._path):
             self._file = self._path.open("ab" if continues else "xb", buffering=0)
-        except OSError as error:
-            raise refuse("output.dir", f"cannot write to {folder}: {error.strerror}") from error
-        claim_results(self._file, folder)
 
     def append(self, row: Row) -> None:
         line = memoryview(result_line(row))

@@ -114,7 +114,11 @@ def test_a_broken_run_keeps_its_finished_samples(error, status, configure):
     with pytest.raises(type(error)):
         run_watched(configure(write_records(RECORDS), "output.dir=broken"), Breaking())
     folder = Path("broken")
-    assert sorted(path.name for path in folder.iterdir()) == ["config.yaml", "receipt.json", "results.partial.jsonl"]
+    assert sorted(path.name for path in folder.glob("[!.]*")) == [
+        "config.yaml",
+        "receipt.json",
+        "results.partial.jsonl",
+    ]
     assert (folder / "results.partial.jsonl").read_bytes().splitlines() == (
         whole.dir / "results.jsonl"
     ).read_bytes().splitlines()[:2]

@@ -36,7 +36,7 @@ UNREPEATABLE = ("config.yaml", "metrics.json", "receipt.json", "tuned.yaml", "ch
 
 def contents(folder):
     """Of the files under their final names."""
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.name.endswith(".tmp"))
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and not path.name.startswith("."))
     return {
         str(path.relative_to(folder)): None if path.name in UNREPEATABLE else path.read_bytes()
         for path in files

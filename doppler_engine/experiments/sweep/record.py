@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import logging
 import shutil
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
@@ -20,6 +22,8 @@ from doppler_engine.errors import InputError
 from doppler_engine.experiments.store import SUPERSEDED, StoredRun
 from doppler_engine.storage import read_stored, version_of, write_json, write_text, writing
 from doppler_engine.tasks.registry import TASKS
+
+log = logging.getLogger(__name__)
 
 SWEEP = "sweep.json"
 ERROR = "error.txt"
@@ -53,16 +57,13 @@ class SweepRecord:
         return self.path / str(job.number)
 
     def save(self) -> None:
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
         jobs = [{"values": job.values, "config": job.stored} for job in self.jobs]
         fields = {"settings": to_tree(self.settings), "date": self.date, "space": self.space.stored(), "jobs": jobs}
         write_json(self.path / SWEEP, {"format_version": version_of("sweep"), **fields})
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        if not is_sweep(path):
-            raise InputError(f"{path} has no {SWEEP}: it is not a sweep folder, or its sweep never started")
+        require_sweep(path)
         stored = read_stored(path / SWEEP, "sweep")
         jobs = [
             Job(number, job["values"], job["config"], stored_config(TASKS, job["config"]))
@@ -84,6 +85,18 @@ class SweepWatcher:
 
 def is_sweep(path: Path) -> bool:
     return (path / SWEEP).is_file()
+
+
+def require_sweep(path: Path) -> None:
+    if not is_sweep(path):
+        raise InputError(f"{path} has no {SWEEP}: it is not a sweep folder, or its sweep never started")
+
+
+def mismatch(run: StoredRun, requested: Callable[[int], str]) -> str | None:
+    """Says so if the run is not the job's. `requested` gives the digest of the job's config in a `schema_version`."""
+    if run.receipt["requested_sha256"] == requested(run.receipt["formats"].get("config", 1)):
+        return None
+    return f"{run.path} holds a run of another config than its entry in {SWEEP}"
 
 
 def write_error(folder: Path, message: str) -> None:
@@ -113,7 +126,10 @@ def summary_row(sweep: SweepRecord, job: Job) -> SummaryRow:
     if (error := error_in(sweep.folder(job))) is not None:
         return row | {"status": "failed", "error": error}
     try:
-        return row | {"status": "complete"} | StoredRun(sweep.folder(job)).scalar_metrics
+        if error := mismatch(run := StoredRun(sweep.folder(job)), job.sha256):
+            log.warning("job %d counts as failed, and --resume does it again: %s", job.number, error)
+            return row | {"status": "failed", "error": error}
+        return row | {"status": "complete"} | run.scalar_metrics
     except InputError:
         return row
 

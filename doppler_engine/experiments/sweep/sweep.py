@@ -2,14 +2,13 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import is_dataclass, replace
 from datetime import date
 from functools import cache
+from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from doppler_engine.artifacts.adapters.sources import pinned_source
 from doppler_engine.artifacts.sources import is_hub_id, locate
@@ -20,7 +19,7 @@ from doppler_engine.config.sweep import SweepPlan, load_sweep
 from doppler_engine.config.sweep_space import Dimension, Point
 from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import ConfigError, InputError, RunError
-from doppler_engine.experiments.store import StoredRun, output_path
+from doppler_engine.experiments.store import StoredRun, locked, locked_empty, output_path
 from doppler_engine.experiments.sweep import hydra_plugins
 from doppler_engine.experiments.sweep.hydra_plugins import require_plugins
 from doppler_engine.experiments.sweep.jobs import JobRunner
@@ -29,6 +28,7 @@ from doppler_engine.experiments.sweep.record import (
     SummaryRow,
     SweepRecord,
     SweepWatcher,
+    require_sweep,
     summary_row,
     write_summary,
 )
@@ -148,26 +148,33 @@ def checked_sweep(source: Source, overrides: Iterable[str], prompts: Sequence[st
     return plan
 
 
-def create_sweep(plan: SweepPlan) -> SweepRecord:
-    """Freeze every job into a new folder. From here on, the sweep can be resumed."""
+@contextmanager
+def create_sweep(plan: SweepPlan) -> Iterator[SweepRecord]:
+    """Freeze every job into a new folder, which stays locked. From here on, the sweep can be resumed."""
     require_plugins(plan.settings)
     path, today = output_path(plan.jobs[0][1], "sweeps"), date.today().isoformat()
     freezer, listed = Freezer(today), plan.jobs if plan.settings.sweeper.name == "grid" else []
     jobs = [freezer.job(number, values, config) for number, (values, config) in enumerate(listed)]
     sweep = SweepRecord(path, plan.settings, plan.space, today, jobs)
-    sweep.save()
-    return sweep
+    with locked_empty(path):
+        sweep.save()
+        yield sweep
+
+
+@contextmanager
+def reopen_sweep(path: Path) -> Iterator[SweepRecord]:
+    """It is read only once it is locked, since a search that is still going adds jobs."""
+    require_sweep(path)
+    with locked(path):
+        sweep = SweepRecord.open(path)
+        require_plugins(sweep.settings)
+        yield sweep
 
 
 def run_sweep(sweep: SweepRecord, watcher: SweepWatcher) -> list[SummaryRow]:
-    """Do whatever is not done yet, and return the summary."""
-    require_plugins(sweep.settings)
+    """Do whatever is not done yet in a locked sweep, and return the summary."""
     sweeper = sweep.settings.sweeper
     with writing(sweep.path), ExitStack() as held:
-        try:
-            held.enter_context(FileLock(sweep.path / ".lock").acquire(blocking=False))
-        except Timeout as error:
-            raise InputError(f"another process is running the sweep in {sweep.path}") from error
         held.callback(process_models.cache_clear)
         held.callback(process_models().close)
         runner = JobRunner(sweep, watcher)

@@ -25,8 +25,8 @@ from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments.receipt import Receipt, changes_on_disk
 from doppler_engine.experiments.resume import is_same_work, keep_whole_lines, unfinished_receipt
 from doppler_engine.experiments.run import Watcher, record
-from doppler_engine.experiments.store import StoredRun
-from doppler_engine.experiments.sweep.record import ERROR, error_in, set_aside, write_error
+from doppler_engine.experiments.store import StoredRun, locked, locked_empty
+from doppler_engine.experiments.sweep.record import ERROR, error_in, mismatch, set_aside, write_error
 from doppler_engine.loading.devices import LocalRank
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import writing
@@ -120,7 +120,7 @@ class Mailbox:
             self.run_folder(unit),
         )
         if staleness(folder, lambda version: config_sha256(config)) != []:
-            record(models, config, folder, Watcher(), partial(_salvage, self.sweep, folder, config))
+            record(models, config, folder, Watcher(), partial(_claim, self.sweep, folder, config))
         (folder / ERROR).unlink(missing_ok=True)
 
     @contextmanager
@@ -145,10 +145,7 @@ class Mailbox:
 
 
 def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None:
-    """Why a finished run no longer stands for its job: empty if it does, and None if there is no finished run.
-
-    `requested` gives the digest of the job's config in a `schema_version`.
-    """
+    """Why a finished run no longer stands for its job: empty if it does, and None if there is no finished run."""
     try:
         run = StoredRun(folder)
     except InputError:
@@ -157,16 +154,21 @@ def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None
         reasons = [f"{folder / name} was edited" for name in run.edited_files()]
     except InputError as error:
         return [str(error)]
-    if run.receipt["requested_sha256"] != requested(run.receipt["formats"].get("config", 1)):
-        reasons.append(f"{folder} holds a run of another config")
+    if reason := mismatch(run, requested):
+        reasons.append(reason)
     return reasons + changes_on_disk(run.receipt, process_models())
 
 
-def _salvage(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> int:
-    """How many results stay of an unfinished attempt at the very same work. Anything else is set aside."""
-    earlier = unfinished_receipt(folder)
-    # What probes saved is not in step with the results, so such a job starts over.
-    kept = keep_whole_lines(folder) if earlier and is_same_work(earlier, receipt) and not config.probes else 0
-    if not kept:
-        set_aside(sweep, folder)
-    return kept
+@contextmanager
+def _claim(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> Iterator[int]:
+    """Results stay only of an unfinished attempt at the very same work. Anything else is set aside."""
+    if folder.exists():
+        with locked(folder):
+            earlier = unfinished_receipt(folder)
+            # What probes saved is not in step with the results, so such a job starts over.
+            if earlier and is_same_work(earlier, receipt) and not config.probes and (kept := keep_whole_lines(folder)):
+                yield kept
+                return
+        set_aside(sweep, folder)  # unlocked, as Windows moves no folder with an open file
+    with locked_empty(folder):
+        yield 0
