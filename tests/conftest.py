@@ -1,10 +1,12 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
 
 from doppler_engine.cli.main import main
 from doppler_engine.config.load import config_yaml
+from doppler_engine.loading import allocation, devices
 from doppler_engine.loading.devices import adapters, obstacle_to_compiling
 from tests.support import tiny
 from tests.support.families import FAMILIES, write_family
@@ -32,6 +34,22 @@ def adapter():
     if not adapters():
         pytest.skip("no WebGPU adapter; on Debian, mesa-vulkan-drivers gives a software one")
     return adapters()[0]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Stands in for this machine: its WebGPU adapters, what its NVIDIA driver says, and its environment."""
+
+    def machine(adapters, cards=None, **environment):
+        for name in [name for name in os.environ if name.startswith("SLURM_") or name == allocation.VISIBLE_DEVICES]:
+            monkeypatch.delenv(name)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(devices, "all_adapters", lambda: adapters)
+        monkeypatch.setattr(devices, "allocation", functools.cache(devices.allocation.__wrapped__))
+        monkeypatch.setattr(allocation, "probe_cards", lambda: cards)
+
+    return machine
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from doppler_engine.errors import InputError
+from doppler_engine.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from doppler_engine.config.root import Config
@@ -176,7 +176,13 @@ def run_report(options: argparse.Namespace) -> bool:
 
 
 def run_devices(options: argparse.Namespace) -> bool:
-    from doppler_engine.loading.devices import adapters, automatic_backend, usable_cores
+    from doppler_engine.loading.devices import (
+        ONLY_RANK,
+        adapters,
+        automatic_backend,
+        check_automatic_choice,
+        usable_cores,
+    )
 
     for adapter in adapters():
         kernels = "subgroup, portable" if "subgroup" in adapter.features else "portable"
@@ -184,5 +190,9 @@ def run_devices(options: argparse.Namespace) -> bool:
         print(f"       {adapter.kind}; driver {adapter.driver or 'unknown'}")
         print(f"       kernels: {kernels}; largest buffer: {adapter.max_binding_bytes / 2**20:,.0f} MiB")
     print(f"numpy  the CPU, {usable_cores()} usable cores")
-    print("backend=auto chooses {}: {}".format(*automatic_backend()))
+    try:
+        check_automatic_choice(ONLY_RANK)
+        print("backend=auto chooses {}: {}".format(*automatic_backend()))
+    except ConfigError as error:
+        print(f"backend=auto is refused: {error.faults[0].problem}")
     return True

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from doppler_engine.config.checks import BACKEND_OF_KERNELS
 from doppler_engine.config.load import bundled_choice
 from doppler_engine.config.root import Config
 from doppler_engine.errors import refuse
+from doppler_engine.loading.allocation import Allocation, allocate, slurm_gpus, unusable_nvidia
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -50,6 +52,7 @@ class LocalRank(NamedTuple):
 
     number: int
     of: int
+    has_reserved_gpu: bool = False  # by its launcher
 
 
 _AVX_512_BUILDS = ("skylakex", "cooperlake", "sapphirerapids")
@@ -60,6 +63,8 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
     """The config with a concrete backend and kernels that the device can run."""
     backend: sections.CpuBackendConfig | sections.WgpuBackendConfig
     kernels = config.kernels
+    if config.backend.name == "auto" or (config.backend.name == "wgpu" and config.backend.adapter == "auto"):
+        check_automatic_choice(rank)
     if config.backend.name != "auto":
         backend = config.backend
     else:
@@ -151,28 +156,58 @@ def usable_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
-def adapters() -> tuple["GpuAdapter", ...]:
+def all_adapters() -> tuple["GpuAdapter", ...]:
     from doppler_engine.backends.gpu.wgpu.adapters import list_adapters
 
     return list_adapters()
 
 
+@cache
+def allocation() -> Allocation:
+    """Decided once, so that an adapter's name means one card for as long as the process lives."""
+    return allocate(all_adapters())
+
+
+def adapters() -> tuple["GpuAdapter", ...]:
+    return allocation().adapters
+
+
 def automatic_backend() -> tuple[str, str]:
     """What `backend=auto` means on this machine, and why."""
-    if not adapters():
-        return "numpy", "there is no WebGPU adapter"
-    if adapters()[0].is_software:
-        return "numpy", "the only WebGPU adapter is software, which is slower"
-    return "wgpu", "there is a hardware GPU"
+    if adapters() and not adapters()[0].is_software:
+        return "wgpu", "there is a hardware GPU"
+    if limit := allocation().limit:
+        return "numpy", f"{limit} leaves no GPU"
+    return (
+        "numpy",
+        "the only WebGPU adapter is software, which is slower" if adapters() else "there is no WebGPU adapter",
+    )
+
+
+def check_automatic_choice(rank: LocalRank) -> None:
+    """`auto` takes no card that may be someone else's, and never the CPU in place of a reserved GPU."""
+    unusable, (backend, reason) = unusable_nvidia(all_adapters()), automatic_backend()
+    if not allocation().is_certain:
+        known = "; ".join(adapter.name for adapter in adapters())
+        cure = unusable or "Name yours, as in backend=wgpu backend.adapter=NAME"
+        raise refuse("backend", f"`auto` cannot tell which adapter {allocation().limit} means, of: {known}. {cure}")
+    if (rank.has_reserved_gpu or slurm_gpus()) and (unusable or backend == "numpy"):
+        cause = unusable or f"{reason}. Install the GPU's Vulkan driver"
+        raise refuse("backend", f"this job reserved a GPU, but {cause}. For the CPU, set backend=numpy")
+    if unusable:
+        log.warning("%s", unusable)
 
 
 def _adapter(settings: sections.WgpuBackendConfig) -> "GpuAdapter":
     """The adapter with that name, or else the best whose name contains it."""
     if not adapters():
-        raise refuse("backend", "there is no WebGPU adapter; install a Vulkan driver, or use backend=numpy")
+        cure = unusable_nvidia(all_adapters()) or "Install a Vulkan driver"
+        cause = f"{limit} leaves no GPU" if (limit := allocation().limit) else f"there is no WebGPU adapter. {cure}"
+        raise refuse("backend", f"{cause}; or use backend=numpy")
     wanted = settings.adapter
     matching = [adapter for adapter in adapters() if wanted == "auto" or wanted.lower() in adapter.name.lower()]
     if not matching:
         known = "; ".join(adapter.name for adapter in adapters())
+        known += f", under {limit}" if (limit := allocation().limit) else ""
         raise refuse("backend.adapter", f"no adapter matches {wanted!r} (there are: {known}); `auto` takes the best")
     return next((adapter for adapter in matching if adapter.name == wanted), matching[0])

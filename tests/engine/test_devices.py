@@ -29,9 +29,9 @@ PORTABLE = ["backend=wgpu", "kernels=portable"]
 
 
 @pytest.fixture
-def resolve(monkeypatch):
+def resolve(machine):
     def resolve(adapters, *overrides):
-        monkeypatch.setattr(devices, "adapters", lambda: adapters)
+        machine(adapters)
         return devices.resolve_device(
             de.load_config(None, overrides), decisions := Decisions(), devices.ONLY_RANK
         ), decisions.made

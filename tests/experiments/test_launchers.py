@@ -65,6 +65,21 @@ def test_a_worker_that_dies_fails_only_what_was_running(experiment):
 
 
 @pytest.mark.plugins
+def test_submitits_local_workers_see_the_gpus_that_the_sweep_sees(experiment):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text(
+        "import os, sys\n"
+        "def note(event, arguments):\n"
+        "    if event == 'open' and '/0/results.partial' in str(arguments[0]):\n"
+        f"        open({str(Path('seen').absolute())!r}, 'w').write(os.environ['CUDA_VISIBLE_DEVICES'])\n"
+        "sys.addaudithook(note)"
+    )
+    environment = {"PYTHONPATH": ":".join([str(Path("site").absolute()), *sys.path]), "CUDA_VISIBLE_DEVICES": "2,3"}
+    process = sweep(experiment, "launcher=submitit_local", "output.dir=out", **environment)
+    assert (process.returncode, Path("seen").read_text()) == (0, "2,3")
+
+
+@pytest.mark.plugins
 def test_the_slurm_settings_reach_hydras_launcher(tmp_path):
     overrides = hydra_plugins._launcher_overrides(bundled_choice("launcher", "submitit_slurm", LauncherConfig))
     launcher = hydra_plugins._compose(tmp_path, overrides)[1].hydra.launcher

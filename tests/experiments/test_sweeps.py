@@ -256,9 +256,9 @@ def test_merged_shards_equal_the_unsplit_run(task, shards, doppler, experiment):
         assert column("out", name) == [whole.metrics[name]]
 
 
-def test_local_workers_share_out_gpus_of_one_model_and_cores(monkeypatch):
+def test_local_workers_share_out_gpus_of_one_model_and_cores(machine, monkeypatch):
     twin = DISCRETE.__class__(**vars(DISCRETE) | {"name": f"{DISCRETE.name} #2"})
-    monkeypatch.setattr(devices, "adapters", lambda: (DISCRETE, twin, INTEGRATED))
+    machine((DISCRETE, twin, INTEGRATED))
     monkeypatch.setattr(devices, "usable_cores", lambda: 8)
 
     def backends(*overrides):

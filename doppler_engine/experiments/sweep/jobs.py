@@ -17,6 +17,7 @@ from doppler_engine.experiments.store import StoredRun
 from doppler_engine.experiments.sweep import hydra_plugins, record
 from doppler_engine.experiments.sweep.merge import merge, with_shard
 from doppler_engine.experiments.sweep.worker import Mailbox, staleness
+from doppler_engine.loading.allocation import VISIBLE_DEVICES
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -34,6 +35,8 @@ class JobRunner:
             local_workers,
             sweep.settings.sweep.on_failure == "stop",
             None if launcher.name == "submitit_slurm" else os.getpid(),
+            os.environ.get(VISIBLE_DEVICES),
+            launcher.name == "submitit_slurm" and launcher.gpus_per_node is not None,
         )
         self.mailbox.reset()
 
@@ -42,6 +45,10 @@ class JobRunner:
         if pending and self._earlier_release:
             log.warning(
                 "the jobs that %s finished are kept, so this sweep mixes two arithmetics", self._earlier_release
+            )
+        if self.mailbox.reserves_gpu and any(job.config.backend.name == "numpy" for job in pending):
+            log.warning(
+                "jobs with backend=numpy leave their reserved GPU idle; launcher.gpus_per_node=null asks for none"
             )
         # Jobs that share weights run side by side, so that a process loads them once.
         keys = {job.number: (_weights_key(job.config), job.config.backend, job.config.kernels) for job in pending}

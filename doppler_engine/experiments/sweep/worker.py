@@ -27,6 +27,7 @@ from doppler_engine.experiments.resume import is_same_work, keep_whole_lines, un
 from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.store import StoredRun, locked, locked_empty
 from doppler_engine.experiments.sweep.record import ERROR, error_in, mismatch, set_aside, write_error
+from doppler_engine.loading.allocation import VISIBLE_DEVICES
 from doppler_engine.loading.devices import LocalRank
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import writing
@@ -62,6 +63,8 @@ class Mailbox:
     local_workers: int
     stops_on_failure: bool
     owner: int | None  # the sweep's process, if it is on the workers' machine
+    visible_devices: str | None  # the owner's CUDA_VISIBLE_DEVICES
+    reserves_gpu: bool
 
     @property
     def folder(self) -> Path:
@@ -103,6 +106,10 @@ class Mailbox:
         unit = str(launched.unit)
         if self.owner not in (None, os.getpid()):
             _end_with(self.owner)
+            # submitit's local executor hides every GPU from its workers.
+            os.environ.pop(VISIBLE_DEVICES, None)
+            if self.visible_devices is not None:
+                os.environ[VISIBLE_DEVICES] = self.visible_devices
         # A cluster's worker outlives a killed sweep. If it is still at this unit, it is waited for.
         with FileLock(self.folder / f"{unit}.lock"), self._seat() as models:
             if self.is_stopped:
@@ -129,7 +136,7 @@ class Mailbox:
         models, seats = process_models(), self.local_workers
         first = models.rank.number % seats
         if seats == 1:  # no rival here; on a cluster, a lock would make all nodes queue
-            models.rank = LocalRank(0, 1)
+            models.rank = LocalRank(0, 1, self.reserves_gpu)
             yield models
             return
         for number in cycle([*range(first, seats), *range(first)]):
