@@ -17,7 +17,7 @@ tensor_flags: {}
 # What works out the rest, from artifacts/gguf/settings.py.
 rules: []
 # Keys that leave inference as it is. Any other that is not zero is refused.
-harmless: [vocab_size, rope.scaling.finetuned]
+harmless: [vocab_size, rope.scaling.finetuned, rope.scaling.yarn_ext_factor]
 # Tokens that end a text or a turn, where the vocabulary has them.
 stop_tokens: []
 

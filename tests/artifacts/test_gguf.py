@@ -91,6 +91,14 @@ def test_the_older_key_for_linear_scaling_counts_where_the_newer_is_missing():
     assert layers_of("llama", newer | {"rope.scale_linear": 3.0}) == layers_of("llama", newer)
 
 
+def test_yarns_amplitude_follows_from_its_factor_alone(caplog):
+    yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+    layers = layers_of("qwen3", yarn | {"rope.scaling.yarn_attn_factor": 0.878, "rope.scaling.yarn_ext_factor": 1.0})
+    assert layers == layers_of("qwen3", yarn)
+    assert layers[0].mixer.rope.amplitude == pytest.approx(1 + 0.1 * np.log(4))
+    assert "yarn_attn_factor=0.878 is not applied" in caplog.text
+
+
 def test_yarn_is_truncated_unless_the_file_says_otherwise():
     yarn = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
     stated = {flag: layers_of("llama", yarn | {"rope.scaling.yarn_truncate": flag}) for flag in (True, False)}

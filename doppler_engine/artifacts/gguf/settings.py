@@ -3,6 +3,7 @@
 A missing key gets the default that llama.cpp gives it.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.bundled import CONF
 from doppler_engine.errors import InputError
 
+log = logging.getLogger(__name__)
+
 Settings = dict[str, Any]
 Tensors = Mapping[str, Tensor]
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -23,7 +26,6 @@ _YARN = {
     "original_max_position_embeddings": "original_context_length",
     "beta_fast": "yarn_beta_fast",
     "beta_slow": "yarn_beta_slow",
-    "attention_factor": "yarn_attn_factor",
     "truncate": "yarn_truncate",
 }
 # Private to this module's rules: constants that say how to read the file, and are no part of config.json.
@@ -121,6 +123,9 @@ def _rope(settings: Settings, own: Metadata, tensors: Tensors) -> None:
         raise own.fault("rope.scaling.type", "none, linear or yarn")
     scaling: Settings = {"rope_type": kind or "linear", "factor": factor} if factor and kind != "none" else {}
     yarn = {ours: value for ours, key in _YARN.items() if (value := own.raw(f"rope.scaling.{key}")) is not None}
+    # The converter writes this both for `attention_factor`, which Transformers applies, and for `attn_factor`.
+    if (amplitude := own.raw(key := "rope.scaling.yarn_attn_factor")) is not None and kind == "yarn":
+        log.warning("%s: %s=%s is not applied, as in llama.cpp", own.origin, key, amplitude)
     if ROPE_DIVISORS in tensors:
         if scaling or tensors[ROPE_DIVISORS].shape != (width // 2,):
             raise InputError(f"{own.origin}: {ROPE_DIVISORS} needs {width // 2} values, and no other RoPE scaling")
