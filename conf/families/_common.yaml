@@ -24,6 +24,26 @@ harmless:
   - tokenizer_class
   - transformers.js_config
   - use_cache
+  # Older releases of Transformers saved these in every config. We never take sampling settings from a checkpoint.
+  - "*_penalty"
+  - "*no_repeat_ngram_size"
+  - "*suppress_tokens"
+  - "return_dict*"
+  - chunk_size_feed_forward
+  - do_sample
+  - early_stopping
+  - max_new_tokens
+  - min_length
+  - num_beam_groups
+  - num_beams
+  - num_return_sequences
+  - output_attentions
+  - output_hidden_states
+  - pruned_heads  # which would show in the tensors' shapes
+  - temperature
+  - top_k
+  - top_p
+  - typical_p
 
 # Every field of models/spec.py. A family must fill in those that are ??? in the blocks that it uses.
 architecture:

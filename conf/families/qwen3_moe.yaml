@@ -11,7 +11,8 @@ settings:
   decoder_sparse_step: {kind: count, absent: 1}
   mlp_only_layers: {kind: indices, absent: null}
 
-harmless: [output_router_logits, router_aux_loss_coef]
+# Transformers ignores the last two. A shared expert, or a lack of norms, would show in the tensors.
+harmless: [output_router_logits, router_aux_loss_coef, shared_expert_intermediate_size, use_qk_norm]
 
 let:
   slides: true

@@ -129,6 +129,8 @@ def _yarn(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Freque
 
     numerator, denominator = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
     implied = growth(numerator) / growth(denominator) if numerator and denominator else growth(1)
+    for key in ("attn_factor", "extrapolation_factor"):  # from YaRN's own code; Transformers ignores them
+        parameters.unread.pop(key, None)
     amplitude = parameters.number("attention_factor", implied)
     return _Frequencies(_blend(plain, factor, kept), amplitude, max(plain.context, int(trained * factor)))
 

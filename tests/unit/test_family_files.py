@@ -22,11 +22,20 @@ def spec_of(name, **changes):
         ("ernie4_5", {"auto_map": {"AutoConfig": "configuration.Config"}}),
         ("qwen3_5", {"output_gate_type": "swish", "mamba_ssm_dtype": "float32", "mtp_num_hidden_layers": 1}),
         ("mixtral", {"pretraining_tp": 1}),
+        ("qwen3_moe", {"use_qk_norm": True, "shared_expert_intermediate_size": 0, "qkv_bias": False}),
+        ("mistral", {"temperature": 0.6, "top_k": 50, "length_penalty": 1.0, "return_dict": True, "pruned_heads": {}}),
         ("lfm2", {"model_name": "owner/name", "block_use_xavier_init": True, "use_pos_enc": True}),
     ],
 )
 def test_published_keys_that_change_nothing(name, changes):
     assert spec_of(name, **changes) == spec_of(name)
+
+
+def test_yarn_ignores_what_transformers_ignores():
+    yarn = tiny.VARIANTS["yarn"]["rope_scaling"]
+    published = spec_of("mistral", rope_scaling=yarn | {"attn_factor": 0.878, "extrapolation_factor": 1})
+    assert published == spec_of("mistral", rope_scaling=yarn)
+    assert published != spec_of("mistral", rope_scaling=yarn | {"attention_factor": 0.878})
 
 
 def test_gemma3_scaling_keeps_the_base_that_rope_parameters_gives():
