@@ -1,8 +1,9 @@
 """From a record to the requests that score it, and from their tokens to a Score."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, tee
 from typing import Any
 
@@ -76,7 +77,7 @@ class Scorer:
         if "text" in record:
             return [(record["text"], self._encode(record["text"]), max(1, len(self._start_tokens)))]
         texts = continuations_of(record)
-        joined, first = continued(self._encode, record["context"], texts)
+        joined, first = continued(self._model, self._start_tokens, record["context"], texts)
         return [(text, tokens, first) for text, tokens in zip(texts, joined, strict=True)]
 
     def _encode(self, text: str) -> list[int]:
@@ -105,14 +106,18 @@ class Scorer:
 
 
 def continued(
-    encode: Callable[[str], list[int]], context: str, continuations: Sequence[str]
+    model: ResolvedModel, start: list[int], context: str, continuations: Sequence[str]
 ) -> tuple[list[list[int]], int]:
-    """The tokens of the context joined to each continuation, and the position from which all are scored.
+    """The tokens of `start` and the context joined to each continuation, and the position from which all are scored.
 
     That is the first at which any of them parts from the context. From there on each pays for the same text, so their
     totals can be compared.
     """
-    alone, joined = encode(context.rstrip(" ")), [encode(context + text) for text in continuations]
+    encode = partial(model.tokenizer.encode, add_special_tokens=False)
+    own = encode(context.rstrip(" "))
+    if not start and not own:
+        start = model.boundary_tokens()
+    alone, joined = start + own, [start + encode(context + text) for text in continuations]
     shared = [shared_length(alone, tokens) for tokens in joined]
     if not min(shared):
         raise InputError("the continuation needs a token of context, as this tokenizer has no start token")

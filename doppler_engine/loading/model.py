@@ -15,7 +15,13 @@ from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.adapters import AdapterSet
 from doppler_engine.loading.model_cache import ModelCache
-from doppler_engine.loading.tokenizer import end_of_sequence_ids, given_files, load_chat_template, load_tokenizer
+from doppler_engine.loading.tokenizer import (
+    _special_tokens,
+    end_of_sequence_ids,
+    given_files,
+    load_chat_template,
+    load_tokenizer,
+)
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
 from doppler_engine.models.spec import ModelSpec
@@ -57,6 +63,12 @@ class ResolvedModel:
     def refuse_foreign(self, token_ids: Iterable[int]) -> None:
         if (highest := max(token_ids, default=0)) >= self.spec.vocabulary:
             raise InputError(f"token {highest} is outside the model's vocabulary of {self.spec.vocabulary}")
+
+    def boundary_tokens(self) -> list[int]:
+        """What stands for an empty context: the start token that the tokenizer names, or else its end token."""
+        named = _special_tokens(self.checkpoint)
+        ids = (self.tokenizer.token_id(named[name]) for name in ("bos_token", "eos_token") if name in named)
+        return [token for token in (*ids, *self.end_tokens()) if token is not None and token >= 0][:1]
 
     def template(self, cure: str) -> ChatTemplate:
         """`cure` says how to do without one."""

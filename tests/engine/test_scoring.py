@@ -88,6 +88,19 @@ def test_every_choice_is_scored_from_where_the_first_parts_from_the_context(scor
         assert choice.logprobs == [None, None, *whole.logprobs[2:]]
 
 
+@pytest.mark.parametrize(
+    ("named", "first"),
+    [({"bos_token": "<s>", "eos_token": "</s>"}, tiny.BOS), ({"eos_token": "<|turn|>"}, tiny.TURN), ({}, tiny.EOS)],
+)
+def test_an_empty_context_is_the_start_token_or_else_the_end_token(named, first, tmp_path):
+    folder = tiny.write_checkpoint(tmp_path / "model")
+    tiny.write_json(folder / "tokenizer.json", tiny.byte_tokenizer() | {"post_processor": None})
+    tiny.write_json(folder / "tokenizer_config.json", named)
+    records = [{"context": "", "choices": ["ab", "c"], "answer": 0}, {"token_ids": [first, *b"ab"]}]
+    choice, _, whole = de.run(tiny.score_config(folder, tiny.write_records(records))).results
+    assert (choice.token_ids, choice.logprobs) == (whole.token_ids, whole.logprobs)
+
+
 def test_multiple_choice_accuracy(score):
     choices = [*(letter * 2 for letter in "abcdefgh"), "ij" * 3, "z"]
     alone = score([{"context": "Q:", "continuation": choice} for choice in choices]).results

@@ -102,9 +102,7 @@ def _continued(member: Expert, options: PromptOptions, call: ScoreCall) -> tuple
     else:
         start, context = model.tokenizer.start_tokens(), record["prompt"]
     if (key := (model.tokenizer, context)) not in question.tokenised:
-        question.tokenised[key] = continued(
-            lambda text: start + model.tokenizer.encode(text, add_special_tokens=False), context, question.continuations
-        )
+        question.tokenised[key] = continued(model, start, context, question.continuations)
     joined, first = question.tokenised[key]
     tokens = joined[call.choice]
     if len(tokens) > (most := model.config.kv_cache.max_seq_len):
