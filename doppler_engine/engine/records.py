@@ -1,11 +1,14 @@
 """The kinds of record that tasks read, and the check of one record."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
-from doppler_engine.config.schema import find_faults
+from doppler_engine.config.schema import find_faults, load_schema
 from doppler_engine.config.tree import is_deeper
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_JSON_LEVELS
@@ -14,6 +17,11 @@ from doppler_engine.textfile import is_unicode
 
 Record = Mapping[str, Any]
 Match = Literal["exact", "contains", "regex"]
+
+log = logging.getLogger(__name__)
+
+_MISSPELT = 0.85  # difflib's ratio for about one wrong letter
+_SHAREGPT_ROLES = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 
 
 @dataclass(frozen=True)
@@ -29,21 +37,84 @@ class RecordKind:
         fields = {self.shapes[0][0]: record} if isinstance(record, str) else record
         if not isinstance(fields, Mapping):
             raise InputError(f"expected a text or a record, not {type(record).__name__}")
+        if not all(isinstance(key, str) for key in fields):
+            raise InputError("a record's keys must be texts")
+        fields = self._in_our_terms(fields)
         if is_deeper(abridged := _abridged(fields), MAX_JSON_LEVELS):
             raise InputError(f"the record has more than {MAX_JSON_LEVELS} levels")
         _refuse_bad_keys(abridged)
         if find_faults(abridged, self.schema):
             faults = find_faults(dict(fields), self.schema)
             raise InputError("; ".join(f"{key} {problem}" for key, problem in faults))
-        if fields.keys() & {key for shape in self.shapes for key in shape} not in map(set, self.shapes):
+        if not self._has_shape(fields):
             raise InputError(f"a record needs exactly one of: {'; '.join(' + '.join(shape) for shape in self.shapes)}")
         return fields
 
+    @cached_property
+    def _shape_keys(self) -> set[str]:
+        return {key for shape in self.shapes for key in shape}
+
+    @cached_property
+    def _known_keys(self) -> set[str]:
+        return set(load_schema(self.schema)["properties"])
+
+    def _has_shape(self, fields: Record) -> bool:
+        return fields.keys() & self._shape_keys in map(set, self.shapes)
+
+    def _in_our_terms(self, given: Record) -> Record:
+        """As data sets are published: a null is an absent value, and further fields become metadata."""
+        known = self._known_keys
+        fields = {key: value for key, value in given.items() if value is not None or key not in known}
+        if "messages" in known and fields.get("conversations") is not None and not fields.keys() & self._shape_keys:
+            fields["messages"] = _sharegpt_messages(fields.pop("conversations"))
+        if not self._has_shape(fields):  # its unknown keys may be misspelt, and are refused as such
+            return fields
+        options = tuple(known - self._shape_keys - {"id", "metadata"})
+        options += ("system", "tools") * ("messages" in fields)
+        further = {
+            key: fields.pop(key)
+            for key, value in list(fields.items())
+            if key not in known and not (value and _seems_meant_to_act(key, options))
+        }
+        if further:
+            _notice_further(tuple(further))
+            own = fields.get("metadata", {})
+            can_merge = isinstance(own, dict) and not own.keys() & further.keys()
+            fields["metadata"] = (own if can_merge else {"metadata": own}) | further
+        return fields
+
+
+@lru_cache
+def _seems_meant_to_act(key: str, options: tuple[str, ...]) -> bool:
+    """Passing over a misspelt option, or a part of a conversation, would silently give other results."""
+    return bool(get_close_matches(key.lower(), options, cutoff=_MISSPELT))
+
+
+@lru_cache  # so that it is said once, and not for each record
+def _notice_further(keys: tuple[str, ...]) -> None:
+    log.info("these fields of the records do not act, and are kept as metadata: %s", ", ".join(map(ascii, keys)))
+
+
+def _sharegpt_messages(turns: Any) -> Any:
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        raise InputError("`conversations` must be a list of turns, each with `from` and `value`")
+    return [turn if "role" in turn else _sharegpt_message(dict(turn), number) for number, turn in enumerate(turns)]
+
+
+def _sharegpt_message(turn: dict[str, Any], number: int) -> dict[str, Any]:
+    speaker, text = turn.pop("from", None), turn.pop("value", None)
+    if not isinstance(speaker, str) or speaker not in _SHAREGPT_ROLES:
+        raise InputError(
+            f"conversations.{number}.from must be one of {', '.join(_SHAREGPT_ROLES)}, not {speaker!r:.60}"
+        )
+    if not isinstance(text, str):
+        raise InputError(f"conversations.{number}.value must be a text")
+    rest = {key: value for key, value in turn.items() if value is not None}
+    return rest | {"role": _SHAREGPT_ROLES[speaker], "content": text}
+
 
 def _refuse_bad_keys(fields: Record) -> None:
-    """A schema takes it for granted that keys are texts. Those inside `metadata` must fit a results file too."""
-    if not all(isinstance(key, str) for key in fields):
-        raise InputError("a record's keys must be texts")
+    """Those inside `metadata` must fit a results file too."""
     nodes: list[Any] = [fields]
     while nodes:
         if isinstance(node := nodes.pop(), list):
@@ -96,7 +167,7 @@ def expected_of(match: Match | None, record: Record) -> Expected | None:
         return None
     if answers is None:
         raise InputError(f"task.match={match} needs `expected` in every record")
-    return Expected([answers] if isinstance(answers, str) else list(answers), match)
+    return Expected(list(map(str, answers if isinstance(answers, list | tuple) else [answers])), match)
 
 
 def continuations_of(record: Record) -> list[str]:

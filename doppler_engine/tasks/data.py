@@ -1,7 +1,8 @@
-"""A task's records, from its list or a .jsonl, .csv or .txt file. Their text is never interpolated."""
+"""A task's records, from its list or a .jsonl, .json, .csv or .txt file. Their text is never interpolated."""
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,20 +14,23 @@ from doppler_engine.config.sections import ShardConfig
 from doppler_engine.engine.records import PROMPT_RECORD, Record, RecordKind, expected_of, located
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_LINE_CHARACTERS
-from doppler_engine.textfile import read_lines
+from doppler_engine.textfile import read_lines, read_text
 
 Numbered = Iterator[tuple[int, Any]]
 
 _DELIMITERS = ",;\t"
 _LINES_ABOVE_HEADER = 20
+_ARRAY_START, _ARRAY_END, _AFTER_ITEM = map(re.compile, (r"\s*\[\s*", r"\]\s*", r"\s*(,\s*|(?=\]))"))
 
 
 def read_records(path: Path, kind: RecordKind, key: str = "task.prompts") -> Numbered:
     """Each record with the number of its line. `key` is the setting that names the file."""
     reader = _READERS.get(path.suffix.lower())
-    if reader is None or not path.is_file():
+    if not path.is_file():
         cure = "; for text, use a list or --prompt" * (key == "task.prompts")
         raise InputError(f"{key}: {path} is not an existing {', '.join(_READERS)} file{cure}")
+    if reader is None:
+        raise InputError(f"{key}: {path} cannot be read; the kinds of file that can are {', '.join(_READERS)}")
     return reader(path, kind)
 
 
@@ -49,6 +53,25 @@ def _read_jsonl(path: Path, kind: RecordKind) -> Numbered:
             reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise InputError(f"{path}, line {number}: expected one JSON object on each line ({reason})") from error
         yield number, record
+
+
+def _read_json(path: Path, kind: RecordKind) -> Numbered:
+    """An array, each of whose records has the line on which it begins. JSON Lines go by this suffix too."""
+    text = read_text(path)
+    if not (opening := _ARRAY_START.match(text)):
+        yield from _read_jsonl(path, kind)
+        return
+    decoder, start, line, counted = json.JSONDecoder(object_pairs_hook=_without_repeats), opening.end(), 1, 0
+    while not _ARRAY_END.fullmatch(text, start):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            record, end = decoder.raw_decode(text, start)
+            if not (gap := _AFTER_ITEM.match(text, end)):
+                raise json.JSONDecodeError("Expecting a comma or the array's end", text, end)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {line}: expected a JSON array of records ({error})") from error
+        yield line, record
+        start = gap.end()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -137,6 +160,7 @@ _READERS: dict[str, Callable[[Path, RecordKind], Numbered]] = {
     ".csv": _read_csv,
     ".txt": _read_txt,
     ".tsv": _read_csv,
+    ".json": _read_json,
 }
 
 
@@ -147,7 +171,7 @@ class SourceRecord(NamedTuple):
 
 
 class RecordSource:
-    """Making one checks the form of every record. A file is read again on each pass, and never held in memory."""
+    """Making one checks the form of every record. A file is read again on each pass, and not kept in memory."""
 
     def __init__(
         self,

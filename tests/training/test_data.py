@@ -67,7 +67,7 @@ def test_an_answer_that_the_template_rewrites_later_is_an_example_of_its_own(tas
     ("record", "changes", "message"),
     [
         ({"prompt": "a"}, [], "line 2: a record needs exactly one of"),
-        ({"text": "a", "answer": "b"}, [], "line 2: answer"),
+        ({"messages": CONVERSATION, "system": "b"}, [], "line 2: system"),
         ({"messages": CONVERSATION[:2]}, [], "line 2: `messages` needs an assistant's message"),
         ({"text": "a" * 200}, [], "line 2: it has 202 tokens, more than task.max_seq_len=128"),
         ({"text": "a"}, ["task.validation=0.9"], "leaves none to train on"),

@@ -1,7 +1,7 @@
 import pytest
 
 import doppler_engine as de
-from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD
+from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, TRAINING_RECORD, expected_of
 from doppler_engine.tasks.data import read_records
 
 TEXT = "${HOME}, ??? é 東京 \u2028 =1+1"
@@ -49,6 +49,11 @@ def test_csv_as_spreadsheets_save_it(delimiter, tmp_path):
         ("p.csv", "text,kind\nhello,prompt\nfoo,answer", "no header"),
         ("p.csv", "id,prompt\n1,a\nID,Prompt\n2,b", "line 3: this row repeats the header"),
         ("p.csv", "prompt,adapters\na,b", "line 1: `adapters` is a list"),
+        ("p.json", '[{"prompt": "a"},\n{"prompt": ]', "line 2: expected a JSON array"),
+        ("p.json", '[{"prompt": "a"} {"prompt": "b"}]', "Expecting a comma"),
+        ("p.json", '[{"prompt": "a"},', "expected a JSON array"),
+        ("p.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "expected a JSON array"),
+        ("p.json", '[{"prompt": "a", "prompt": "b"}]', "prompt appears twice"),
         ("p.xlsx", "", r"\.jsonl, \.csv, \.txt"),
     ],
 )
@@ -87,3 +92,58 @@ def test_a_continuation_never_loses_its_leading_space(tmp_path):
 def test_one_bad_id_among_many_is_found_and_placed(odd):
     with pytest.raises(de.InputError, match=r"^token_ids\.2 must be an integer"):
         PROMPT_RECORD.checked({"token_ids": [5, 6, odd, 7]})
+
+
+def test_a_json_file_is_an_array_or_json_lines(tmp_path):
+    assert records(tmp_path, "p.json", ' [\n{\n"prompt": "a]"\n},\n"b"\n]\n') == [(2, {"prompt": "a]"}), (5, "b")]
+    assert records(tmp_path, "p.json", '{"prompt": "a"}\n{"prompt": "b"}') == [
+        (1, {"prompt": "a"}),
+        (2, {"prompt": "b"}),
+    ]
+    assert records(tmp_path, "p.json", "[]") == []
+
+
+@pytest.mark.parametrize(
+    ("further", "kept"),
+    [
+        ({"key": 1, "kwargs": [{"n": None}], "note": None}, {"key": 1, "kwargs": [{"n": None}], "note": None}),
+        ({"prompt_id": "x", "metadata": {"a": 2}}, {"a": 2, "prompt_id": "x"}),
+        ({"a": 1, "metadata": {"a": 2}}, {"a": 1, "metadata": {"a": 2}}),
+        ({"a": 1, "metadata": "own"}, {"a": 1, "metadata": "own"}),
+    ],
+)
+def test_further_fields_become_metadata_and_nulls_are_absent(further, kept):
+    record = {"prompt": "Hi", "id": None, "messages": None, "expected": None, **further}
+    assert PROMPT_RECORD.checked(record) == {"prompt": "Hi", "metadata": kept}
+
+
+@pytest.mark.parametrize(
+    ("record", "words"),
+    [
+        ({"promt": "Hi"}, "did you mean prompt"),
+        ({"prompt": "Hi", "adapter": ["a"]}, "did you mean adapters"),
+        ({"conversations": [{"from": "human", "value": "Hi"}], "system": "Be brief."}, "system is not a known key"),
+        ({"prompt": None}, "exactly one of"),
+        ({"prompt": "Hi", "expected": True}, "expected must be"),
+        ({"conversations": "Hi"}, "a list of turns"),
+        ({"conversations": [{"from": "bing", "value": "Hi"}]}, r"conversations\.0\.from must be one of .*'bing'"),
+        ({"conversations": [{"from": "human"}]}, r"conversations\.0\.value must be a text"),
+    ],
+)
+def test_what_would_not_act_as_it_was_meant_to_is_refused(record, words):
+    with pytest.raises(de.InputError, match=words):
+        PROMPT_RECORD.checked(record)
+
+
+@pytest.mark.parametrize(("expected", "right"), [(4, "4"), (0, "0"), ([2.5, "two"], "2.5")])
+def test_an_expected_number_stands_for_its_text(expected, right):
+    answers = expected_of("exact", PROMPT_RECORD.checked({"prompt": "Hi", "expected": expected}))
+    assert (answers.matches(right), answers.matches("40")) == (True, False)
+
+
+def test_sharegpt_turns_are_messages():
+    turns = [{"from": "human", "value": "Hi", "weight": None}, {"from": "gpt", "value": "Yes", "weight": 0}]
+    assert TRAINING_RECORD.checked({"id": "a", "conversations": turns}) == {
+        "id": "a",
+        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes", "weight": 0}],
+    }
