@@ -14,6 +14,7 @@ from hydra.core.override_parser.types import FloatRange, Override, Quote, Quoted
 from hydra.errors import HydraException
 
 from doppler_engine.config.compose import HYDRA_IS_FIXED, SearchPath, groups, unknown_choice
+from doppler_engine.config.escapes import unescaped
 from doppler_engine.config.interpolate import check_interpolations, escape
 from doppler_engine.config.migrate import migrate_override
 from doppler_engine.config.tree import Tree, to_tree
@@ -71,11 +72,11 @@ def parse_overrides(arguments: Sequence[str], search: SearchPath, prompts: Seque
             elif getattr(override.value(), "shuffle", False):
                 parsed.faults.append(Fault(key, "shuffle() would give another order each time; leave it out"))
             elif override.is_sweep_override():
-                parsed.axes.append(SweptKey(key, _listed(override), argument.partition("=")[2]))
+                parsed.axes.append(SweptKey(key, _listed(override, key), argument.partition("=")[2]))
             elif override.is_delete():
                 parsed.values.append((key, _DELETE))
             else:
-                parsed.add(key, to_tree(override.value()), search)
+                parsed.add(key, _value(override, key), search)
         except (ArithmeticError, HydraException, RecursionError, ValueError):
             parsed.faults.append(_unreadable(argument, "cannot be read as it stands"))
     if prompts:
@@ -85,7 +86,12 @@ def parse_overrides(arguments: Sequence[str], search: SearchPath, prompts: Seque
     return parsed
 
 
-def _listed(override: Override) -> list[Any] | None:
+def _value(override: Override, key: str) -> Any:
+    """Only the private value still says which quotes a text had."""
+    return to_tree(unescaped(override._value, key))
+
+
+def _listed(override: Override, key: str) -> list[Any] | None:
     if override.is_interval_sweep():
         return None
     if isinstance(span := override.value(), RangeSweep):
@@ -95,7 +101,7 @@ def _listed(override: Override) -> list[Any] | None:
             numbers = FloatRange(*(Decimal(f"{number:.15g}") for number in (span.start, span.stop, span.step)))
         return list(islice(numbers, MAX_JOBS + 1))
     spellings = islice(override.sweep_string_iterator(), MAX_JOBS + 1)
-    return [to_tree(_parser().parse_overrides([f"key={spelling}"])[0].value()) for spelling in spellings]
+    return [_value(_parser().parse_overrides([f"key={spelling}"])[0], key) for spelling in spellings]
 
 
 def apply_values(tree: Tree, origins: dict[str, str], values: Sequence[tuple[str, Any]]) -> list[Fault]:
@@ -154,5 +160,5 @@ def _unreadable(argument: str, problem: str) -> Fault:
         return Fault(key, f"{text!r} {problem}; --prompt TEXT takes any text as it is")
     if text.startswith(("[", "{")):
         return Fault(key, f"{text!r} {problem}; put quotes around each text inside it")
-    quoted = QuotedString(escape(text), Quote.double).with_quotes()
+    quoted = QuotedString(escape(text), Quote.single if "\\" in text else Quote.double).with_quotes()
     return Fault(key, f"{text!r} {problem}; if it is one text, write {shlex.quote(f'{key}={quoted}')}")
