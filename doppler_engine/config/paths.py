@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,15 @@ def make_edits_absolute(tree: Tree, spec: TaskSpec, cwd: Path) -> None:
     for _, node, field in _paths(tree, spec):
         if not Path(node[field]).is_absolute() and (field != "source" or node[field].startswith((".", "~"))):
             node[field] = absolute(field, node[field], cwd)
+
+
+def follow_move(tree: Tree, spec: TaskSpec, old: Path, new: Path) -> None:
+    """A path that is gone may have moved along with the folder `old`, which is now `new`."""
+    for _, node, field in _paths(tree, spec):
+        if Path(path := node[field]).is_absolute() and field != "dir" and not Path(path).exists():
+            with suppress(ValueError):  # on Windows, it was on another drive
+                if Path(moved := os.path.normpath(new / os.path.relpath(path, old))).exists():
+                    node[field] = moved
 
 
 def _paths(tree: Tree, spec: TaskSpec) -> Iterator[tuple[str, Tree, str]]:

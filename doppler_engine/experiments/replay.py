@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.bundled import CONF
+from doppler_engine.config.load import stored_config
+from doppler_engine.config.paths import follow_move
 from doppler_engine.config.root import Config
+from doppler_engine.config.tree import to_tree
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import ConfigError, DopplerError, InputError
@@ -20,7 +23,7 @@ from doppler_engine.experiments.store import CONFIG, StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, mismatch
 from doppler_engine.loading.devices import adapters
 from doppler_engine.loading.model_cache import ModelCache
-from doppler_engine.tasks.registry import load_config
+from doppler_engine.tasks.registry import TASKS, load_config
 
 
 @dataclass(frozen=True)
@@ -107,8 +110,9 @@ def _config(run: StoredRun, overrides: Iterable[str]) -> Config[Any]:
     backend = config.backend
     is_saved = backend == run.config.backend
     if backend.name == "wgpu" and is_saved and backend.adapter not in (adapter.name for adapter in adapters()):
-        return load_config(run.path / CONFIG, ["backend=auto", *overrides])  # the verdict names both devices
-    return config
+        config = load_config(run.path / CONFIG, ["backend=auto", *overrides])  # the verdict names both devices
+    follow_move(tree := to_tree(config), config.spec, Path(run.config.output.dir), run.path.resolve())
+    return stored_config(TASKS, tree)
 
 
 def _tolerance(run: StoredRun, ready: Ready, given: float | None) -> float | None:

@@ -74,6 +74,21 @@ def test_one_sample_another_batch_and_moved_inputs(doppler):
     assert doppler("replay", "out", "model.source=elsewhere")[0] == 0
 
 
+def test_a_sweep_finds_the_inputs_that_moved_with_its_project(doppler, experiment, checkpoints):
+    shutil.copytree(checkpoints("plain"), "project/model")
+    for name in "ab":
+        Path(f"project/{name}.txt").write_text(name)
+    inputs = ["model.source=project/model", "task.prompts=project/a.txt,project/b.txt"]
+    assert doppler("sweep", experiment, *inputs, "output.dir=project/sweeps/out")[0] == 0
+    Path("far").mkdir()
+    shutil.move("project", "far/renamed")
+    status, out, _ = doppler("replay", "far/renamed/sweeps/out")
+    assert (status, out.count("identical"), "renamed/b.txt" in out) == (0, 2, True)
+    Path("far/renamed/b.txt").write_text("edited")
+    first, second = de.replay("far/renamed/sweeps/out").verdicts
+    assert (first.holds, second.holds, "b.txt changed" in str(second)) == (True, False, True)
+
+
 def test_a_config_that_was_edited_in_python_replays(configure, doppler):
     Path("p.txt").write_text("a")
     config = configure()
