@@ -4,23 +4,27 @@ import errno
 import glob
 import logging
 from collections.abc import Sequence
-from pathlib import Path
+from http import HTTPStatus
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants, get_cached_repo_tree, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
+    HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
 
-from doppler_engine.errors import InputError, RunError, refuse
+from doppler_engine.errors import DopplerError, InputError, RunError, refuse
 
 log = logging.getLogger(__name__)
 
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+# A model runs without these, but with other stop tokens or prompts. Transformers too notes whether a model has them.
+_SILENT_IF_ABSENT = ("generation_config.json", "tokenizer_config.json")
 
 
 def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
@@ -50,7 +54,9 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
         problem = f"{repository!r} is neither a folder nor a model on the hub; for a private one, run `hf auth login`"
         raise refuse("model.source", problem) from error
     except Exception as error:  # the hub's HTTP client has errors of its own
-        reason = str(error).partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0]
+        if refusal := _http_refusal(repository, error):
+            raise refusal from error
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             raise RunError(
                 f"cannot write {repository} to the hub's cache in {constants.HF_HUB_CACHE}: {error.strerror}"
@@ -61,9 +67,28 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
             f"{repository} is not a folder, is not cached, and could not be downloaded: {reason}"
         ) from error
     # Without the hub and without a listing, snapshot_download returns whatever is cached.
-    if doubtful := _in_doubt(repository, folder, names):
+    doubtful = _in_doubt(repository, folder, names)
+    if needed := [name for name in doubtful if PurePosixPath(name).name in _SILENT_IF_ABSENT]:
+        raise InputError(
+            f"{repository} is cached only in part, and the hub cannot be asked for {', '.join(needed)}. Run this once "
+            f"with access to the hub; if the model has no such file, give its folder as the source: {folder}"
+        )
+    if doubtful:
         log.warning("cannot ask the hub whether %s has %s; using only what is cached", repository, ", ".join(doubtful))
     return folder
+
+
+def _http_refusal(repository: str, error: BaseException | None) -> DopplerError | None:
+    """The hub's client reports most HTTP errors as a bad connection, and keeps the real one as the cause."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    if not isinstance(error, HfHubHTTPError):
+        return None
+    status = error.response.status_code
+    answer = f"the hub answered {status} for {repository}: {error.server_message or error.response.reason_phrase}"
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+        return InputError(f"{answer}; check the token that `hf auth whoami` shows, and any proxy")
+    return RunError(f"{answer}; run the command again later")
 
 
 def _in_doubt(repository: str, snapshot: Path, names: Sequence[str]) -> list[str]:

@@ -23,12 +23,19 @@ COMMIT = "c" * 40
 def site(checkpoints):
     """It serves the tiny checkpoint as the hub would, but only the first half of the file named `cut`."""
     state = SimpleNamespace(files={path.name: path.read_bytes() for path in checkpoints("plain").iterdir()}, cut=None)
+    state.forbidden = None
 
     def digest(data):
         return hashlib.sha1(data, usedforsecurity=False).hexdigest()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if state.forbidden and state.forbidden in self.path:
+                self.send_response(403)
+                self.send_header("X-Error-Message", "This token may not read public repositories")
+                self.send_header("Content-Length", "0")
+                self.end_headers()
+                return
             name = unquote(self.path.partition("?")[0].rpartition("/")[2])
             listing = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in state.files.items()]
             about = listing if "/tree/" in self.path else {"id": "owner/tiny", "sha": COMMIT}
@@ -71,6 +78,15 @@ def test_a_model_that_arrived_in_part_is_not_used_until_it_is_whole(name, site, 
     assert de.run(config).results == de.run(configure()).results
 
 
+@pytest.mark.parametrize("where", ["/api/", "/resolve/"])
+def test_a_refusal_by_the_hub_keeps_its_reason(where, site, tmp_path, monkeypatch):
+    download = partial(snapshot_download, endpoint=site.url, cache_dir=tmp_path / "cache", token=False)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    site.forbidden = where
+    with pytest.raises(de.InputError, match="the hub answered 403 for owner/tiny: This token may not read"):
+        hub.fetch("owner/tiny", "main", ["config.json"])
+
+
 def test_a_full_disk_is_not_blamed_on_the_model(monkeypatch):
     def download(*arguments, local_files_only, **options):
         raise FileNotFoundError if local_files_only else OSError(28, "No space left on device")
@@ -107,8 +123,10 @@ def test_a_listing_that_the_hubs_client_cannot_read_vouches_for_nothing(cached):
 def test_files_that_the_hub_cannot_be_asked_for_are_named(cached, monkeypatch, caplog):
     (cached / "trees" / f"{COMMIT}.json").unlink()
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    hub.fetch("owner/tiny", "main", ["config.json", "generation_config.json"])
-    assert "whether owner/tiny has generation_config.json;" in caplog.text
+    hub.fetch("owner/tiny", "main", ["config.json", "manifest.json"])
+    assert "whether owner/tiny has manifest.json;" in caplog.text
+    with pytest.raises(de.InputError, match=r"cached only in part.*for generation_config\.json\..*snapshots"):
+        hub.fetch("owner/tiny", "main", ["config.json", "generation_config.json"])
 
 
 def test_a_name_is_no_pattern(cached):
