@@ -5,6 +5,12 @@ let: {}
 only:
   is_causal: [true]
 
+# Unknown keys that stand for tensors which we cannot read, so that model.ignore_settings is no cure.
+unreadable:
+  quantization_config: its weights are quantised in a form that is not supported; use the unquantised release, or a GGUF file
+  vision_config: this family is not supported with a vision tower; use a text-only release, or a GGUF file
+  audio_config: this family is not supported with an audio tower; use a text-only release, or a GGUF file
+
 harmless:
   - "_*"
   - "*_token_id"

@@ -138,6 +138,8 @@ def _refuse_unknown(family: Settings, settings: Settings, ignored: Collection[st
         if value is not None and value is not False and key not in understood and key not in ignored
         if not any(fnmatchcase(key, pattern) for pattern in family["harmless"])
     ]
+    if reasons := [f"{key}: {reason}" for key, reason in family["unreadable"].items() if key in unknown]:
+        raise InputError(f"config.json has {'. It also has '.join(reasons)}")
     if unknown:
         raise InputError(
             f"config.json has settings that are not understood and may change the maths: {', '.join(unknown)}. "

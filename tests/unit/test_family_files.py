@@ -67,6 +67,27 @@ def test_a_setting_that_we_cannot_follow_is_named(name, changes, words):
 
 
 @pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (FAMILIES["qwen3"] | {"quantization_config": {"quant_method": "fp8"}}, "use the unquantised release"),
+        (
+            {
+                "model_type": "mistral3",
+                "text_config": FAMILIES["mistral"],
+                "vision_config": {},
+                "spatial_merge_size": 2,
+            },
+            "use a text-only release",
+        ),
+    ],
+)
+def test_a_cure_that_cannot_work_is_not_advised(settings, words):
+    with pytest.raises(de.InputError, match=words) as refusal:
+        read_architecture(text_settings(settings), ())
+    assert "ignore_settings" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
     ("line", "words"),
     [
         ("architecture: {attention: {head_norm: true}}", "attention.head_norm is not in .*did you mean head_norms"),
