@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 import numpy as np
@@ -53,13 +54,22 @@ def _targets(site: Site) -> list[tuple[Target, int]]:
 
 
 def refuse_misfit(adapter: LoraAdapter, graph: Graph) -> None:
-    """Refuses an adapter unless each of its matrices fits a projection of the model."""
+    """Refuses an adapter unless each of its matrices fits a projection, or is for a part that never runs."""
     shapes = {
         target: (parts * projection.outputs, projection.weight.shape[1])
         for site, projection in graph.sites.items()
         for target, parts in _targets(site)
     }
-    for target, update in adapter.updates.items():
+    acting = {
+        target: update
+        for target, update in adapter.updates.items()
+        if not any(fnmatchcase(f"{update.name}.weight", pattern) for pattern in graph.unused_tensors)
+    }
+    if not acting:
+        raise InputError(
+            f"adapter {adapter.source}: it adapts only parts that text never reaches, such as a vision tower"
+        )
+    for target, update in acting.items():
         if target not in shapes:
             raise InputError(
                 f"adapter {adapter.source}: it adapts {update.name}, which is not among this model's attention and "

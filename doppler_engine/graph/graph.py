@@ -25,6 +25,7 @@ class Graph:
     ops: tuple[ops.Op, ...]
     logits: Value
     stages: dict[Stage, Columns]
+    unused_tensors: tuple[str, ...] = ()  # patterns for the parts of the checkpoint that never run
 
     def each(self, kind: type[T]) -> list[T]:
         return [op for op in self.ops if isinstance(op, kind)]

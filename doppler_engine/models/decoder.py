@@ -149,4 +149,4 @@ def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
         )
     graph.label(logits_final=x)
     weights.refuse_unused()
-    return graph.graph()
+    return replace(graph.graph(), unused_tensors=weights.unused_patterns)

@@ -45,6 +45,7 @@ class Weights:
         self._checkpoint = checkpoint
         self._layout = layout
         self._spec = spec
+        self.unused_patterns = tuple(layout.unused)
         self._stored = checkpoint.tensor_names()
         self._unused = set(self._stored)
         self._experts = 0

@@ -13,6 +13,7 @@ from doppler_engine.artifacts import hub
 from doppler_engine.artifacts.adapters.sources import open_adapter
 from tests.support import tiny
 from tests.support.adapters import ALL, matrices, using, write_peft
+from tests.support.families import FAMILIES
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -162,3 +163,24 @@ def test_a_faulty_manifest_is_refused(form, changes, message, outputs):
 def test_matrices_the_other_way_round_are_refused(outputs):
     with pytest.raises(de.InputError, match=r"needs A as \[4, inputs\]"):
         outputs(write_manifest({name: values.T.copy() for name, values in doppler_tensors().items()}))
+
+
+def test_matrices_for_a_vision_tower_are_passed_over(checkpoints):
+    def write(name, **modules):
+        def fill(tensors):
+            tensors.clear()
+            for module, (outputs, inputs) in modules.items():
+                tensors[f"base_model.model.{module}.lora_A.weight"] = tiny.uniform([0], 4, inputs)
+                tensors[f"base_model.model.{module}.lora_B.weight"] = tiny.uniform([1], outputs, 4)
+
+        return using(write_peft(name, edit=fill))
+
+    def sample(*overrides):
+        return tiny.generate(tiny.config(checkpoints("gemma3_multimodal"), *overrides), ["Hello"])
+
+    sizes = FAMILIES["gemma3"]
+    text = {"model.language_model.layers.0.mlp.up_proj": (sizes["intermediate_size"], sizes["hidden_size"])}
+    vision = {"model.vision_tower.vision_model.encoder.layers.0.self_attn.q_proj": (8, 8)}
+    assert sample(write("both", **text, **vision)) == sample(write("text", **text)) != sample()
+    with pytest.raises(de.InputError, match="only parts that text never reaches"):
+        sample(write("vision", **vision))

@@ -54,6 +54,7 @@ def assert_scores_as_peft(folder, adapter, *changes):
         ("gemma2", "numpy", {}),
         ("qwen3", "numpy", {}),
         ("gemma3_multimodal", "numpy", {"target_modules": r".*language_model.*_proj"}),
+        ("gemma3_multimodal", "numpy", {"target_modules": ["q_proj", "v_proj"]}),
         *(hardware(name, "wgpu", {}) for name in ("gemma2", "qwen3")),
     ],
 )
