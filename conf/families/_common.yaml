@@ -5,6 +5,12 @@ let: {}
 only:
   is_causal: [true]
 
+# Unknown keys that stand for tensors which we cannot read, so that model.ignore_settings is no cure.
+unreadable:
+  quantization_config: its weights are quantised in a form that is not supported; use the unquantised release, or a GGUF file
+  vision_config: this family is not supported with a vision tower; use a text-only release, or a GGUF file
+  audio_config: this family is not supported with an audio tower; use a text-only release, or a GGUF file
+
 harmless:
   - "_*"
   - "*_token_id"
@@ -24,6 +30,26 @@ harmless:
   - tokenizer_class
   - transformers.js_config
   - use_cache
+  # Older releases of Transformers saved these in every config. We never take sampling settings from a checkpoint.
+  - "*_penalty"
+  - "*no_repeat_ngram_size"
+  - "*suppress_tokens"
+  - "return_dict*"
+  - chunk_size_feed_forward
+  - do_sample
+  - early_stopping
+  - max_new_tokens
+  - min_length
+  - num_beam_groups
+  - num_beams
+  - num_return_sequences
+  - output_attentions
+  - output_hidden_states
+  - pruned_heads  # which would show in the tensors' shapes
+  - temperature
+  - top_k
+  - top_p
+  - typical_p
 
 # Every field of models/spec.py. A family must fill in those that are ??? in the blocks that it uses.
 architecture:

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from doppler_engine.errors import InputError
+from doppler_engine.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
     from doppler_engine.config.root import Config
@@ -93,20 +93,19 @@ def run_run(options: argparse.Namespace) -> bool:
 
 def run_sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.sweep_display import SweepDisplay, list_jobs
-    from doppler_engine.experiments.sweep.record import SweepRecord
-    from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, run_sweep
+    from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, reopen_sweep, run_sweep
 
     if options.resume:
         if options.arguments or options.prompt or options.dry_run:
             raise InputError("--resume takes only the folder: a sweep's jobs are frozen when it starts")
-        sweep = SweepRecord.open(options.resume)
+        opening = reopen_sweep(options.resume)
     else:
         plan = checked_sweep(*_config_arguments(options))
         if options.dry_run:
             list_jobs(plan)
             return True
-        sweep = create_sweep(plan)
-    with SweepDisplay() as display:
+        opening = create_sweep(plan)
+    with opening as sweep, SweepDisplay() as display:
         rows = run_sweep(sweep, display)
     display.summarise(rows)
     return bool(rows) and all(row["status"] == "complete" for row in rows)
@@ -177,7 +176,13 @@ def run_report(options: argparse.Namespace) -> bool:
 
 
 def run_devices(options: argparse.Namespace) -> bool:
-    from doppler_engine.loading.devices import adapters, automatic_backend, usable_cores
+    from doppler_engine.loading.devices import (
+        ONLY_RANK,
+        adapters,
+        automatic_backend,
+        check_automatic_choice,
+        usable_cores,
+    )
 
     for adapter in adapters():
         kernels = "subgroup, portable" if "subgroup" in adapter.features else "portable"
@@ -185,5 +190,9 @@ def run_devices(options: argparse.Namespace) -> bool:
         print(f"       {adapter.kind}; driver {adapter.driver or 'unknown'}")
         print(f"       kernels: {kernels}; largest buffer: {adapter.max_binding_bytes / 2**20:,.0f} MiB")
     print(f"numpy  the CPU, {usable_cores()} usable cores")
-    print("backend=auto chooses {}: {}".format(*automatic_backend()))
+    try:
+        check_automatic_choice(ONLY_RANK)
+        print("backend=auto chooses {}: {}".format(*automatic_backend()))
+    except ConfigError as error:
+        print(f"backend=auto is refused: {error.faults[0].problem}")
     return True

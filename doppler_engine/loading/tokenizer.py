@@ -37,7 +37,7 @@ def load_tokenizer(model: ModelConfig, checkpoint: Checkpoint) -> Tokenizer:
     find = given.get if model.tokenizer else checkpoint.file
     # The older forms leave their special tokens to other files.
     added = {str(token): {"content": text} for text, token in checkpoint.json("added_tokens.json").items()}
-    settings = {"added_tokens_decoder": added} | checkpoint.json("tokenizer_config.json") | _special_tokens(checkpoint)
+    settings = {"added_tokens_decoder": added} | checkpoint.json("tokenizer_config.json") | special_tokens(checkpoint)
     if path := find("tokenizer.model"):
         return SentencePieceTokenizer(path, settings)
     if (vocabulary := find("vocab.json")) and (merges := find("merges.txt")):
@@ -63,7 +63,7 @@ def chat_template_text(model: ModelConfig, checkpoint: Checkpoint) -> str | None
 def load_chat_template(model: ModelConfig, checkpoint: Checkpoint) -> ChatTemplate | None:
     if (source := chat_template_text(model, checkpoint)) is None:
         return None
-    return ChatTemplate(source, _special_tokens(checkpoint) or _implied_tokens(model, checkpoint))
+    return ChatTemplate(source, special_tokens(checkpoint) or _implied_tokens(model, checkpoint))
 
 
 def _implied_tokens(model: ModelConfig, checkpoint: Checkpoint) -> dict[str, str]:
@@ -79,14 +79,14 @@ def end_of_sequence_ids(checkpoint: Checkpoint, settings: dict[str, Any], tokeni
     found: list[Any] = []
     for named in (settings.get("eos_token_id"), checkpoint.json("generation_config.json").get("eos_token_id")):
         found += named if isinstance(named, list) else [named]
-    if token := _special_tokens(checkpoint).get("eos_token"):
+    if token := special_tokens(checkpoint).get("eos_token"):
         found.append(tokenizer.token_id(token))
     if not all(token is None or type(token) is int for token in found):
         raise InputError(f"{checkpoint.source}: eos_token_id must be a token id or a list of them")
     return tuple(sorted({token for token in found if token is not None}))
 
 
-def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+def special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     settings = checkpoint.json("tokenizer_config.json")
     # As in Transformers, the older file counts only where the newer format is not in use.
     older = {} if "added_tokens_decoder" in settings else checkpoint.json("special_tokens_map.json")

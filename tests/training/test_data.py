@@ -79,7 +79,7 @@ def test_an_answer_that_the_template_rewrites_later_is_an_example_of_its_own(tas
     ("record", "changes", "message"),
     [
         ({"prompt": "a"}, [], "line 2: a record needs exactly one of"),
-        ({"text": "a", "answer": "b"}, [], "line 2: answer"),
+        ({"messages": CONVERSATION, "system": "b"}, [], "line 2: system"),
         ({"messages": CONVERSATION[:2]}, [], "line 2: `messages` needs an assistant's message"),
         (weighted(2, 0, 3), [], "line 2: `messages` needs an assistant's message without `weight` 0"),
         (weighted(2, 0.5), [], "line 2: messages.2.weight"),

@@ -25,8 +25,9 @@ from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.experiments.receipt import Receipt, changes_on_disk
 from doppler_engine.experiments.resume import is_same_work, keep_whole_lines, unfinished_receipt
 from doppler_engine.experiments.run import Watcher, record
-from doppler_engine.experiments.store import StoredRun
-from doppler_engine.experiments.sweep.record import ERROR, error_in, set_aside, write_error
+from doppler_engine.experiments.store import StoredRun, locked, locked_empty
+from doppler_engine.experiments.sweep.record import ERROR, error_in, mismatch, set_aside, write_error
+from doppler_engine.loading.allocation import VISIBLE_DEVICES
 from doppler_engine.loading.devices import LocalRank
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import writing
@@ -62,6 +63,8 @@ class Mailbox:
     local_workers: int
     stops_on_failure: bool
     owner: int | None  # the sweep's process, if it is on the workers' machine
+    visible_devices: str | None  # the owner's CUDA_VISIBLE_DEVICES
+    reserves_gpu: bool
 
     @property
     def folder(self) -> Path:
@@ -103,6 +106,10 @@ class Mailbox:
         unit = str(launched.unit)
         if self.owner not in (None, os.getpid()):
             _end_with(self.owner)
+            # submitit's local executor hides every GPU from its workers.
+            os.environ.pop(VISIBLE_DEVICES, None)
+            if self.visible_devices is not None:
+                os.environ[VISIBLE_DEVICES] = self.visible_devices
         # A cluster's worker outlives a killed sweep. If it is still at this unit, it is waited for.
         with FileLock(self.folder / f"{unit}.lock"), self._seat() as models:
             if self.is_stopped:
@@ -120,7 +127,7 @@ class Mailbox:
             self.run_folder(unit),
         )
         if staleness(folder, lambda version: config_sha256(config)) != []:
-            record(models, config, folder, Watcher(), partial(_salvage, self.sweep, folder, config))
+            record(models, config, folder, Watcher(), partial(_claim, self.sweep, folder, config))
         (folder / ERROR).unlink(missing_ok=True)
 
     @contextmanager
@@ -129,7 +136,7 @@ class Mailbox:
         models, seats = process_models(), self.local_workers
         first = models.rank.number % seats
         if seats == 1:  # no rival here; on a cluster, a lock would make all nodes queue
-            models.rank = LocalRank(0, 1)
+            models.rank = LocalRank(0, 1, self.reserves_gpu)
             yield models
             return
         for number in cycle([*range(first, seats), *range(first)]):
@@ -145,10 +152,7 @@ class Mailbox:
 
 
 def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None:
-    """Why a finished run no longer stands for its job: empty if it does, and None if there is no finished run.
-
-    `requested` gives the digest of the job's config in a `schema_version`.
-    """
+    """Why a finished run no longer stands for its job: empty if it does, and None if there is no finished run."""
     try:
         run = StoredRun(folder)
     except InputError:
@@ -157,16 +161,21 @@ def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None
         reasons = [f"{folder / name} was edited" for name in run.edited_files()]
     except InputError as error:
         return [str(error)]
-    if run.receipt["requested_sha256"] != requested(run.receipt["formats"].get("config", 1)):
-        reasons.append(f"{folder} holds a run of another config")
+    if reason := mismatch(run, requested):
+        reasons.append(reason)
     return reasons + changes_on_disk(run.receipt, process_models())
 
 
-def _salvage(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> int:
-    """How many results stay of an unfinished attempt at the very same work. Anything else is set aside."""
-    earlier = unfinished_receipt(folder)
-    # What probes saved is not in step with the results, so such a job starts over.
-    kept = keep_whole_lines(folder) if earlier and is_same_work(earlier, receipt) and not config.probes else 0
-    if not kept:
-        set_aside(sweep, folder)
-    return kept
+@contextmanager
+def _claim(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> Iterator[int]:
+    """Results stay only of an unfinished attempt at the very same work. Anything else is set aside."""
+    if folder.exists():
+        with locked(folder):
+            earlier = unfinished_receipt(folder)
+            # What probes saved is not in step with the results, so such a job starts over.
+            if earlier and is_same_work(earlier, receipt) and not config.probes and (kept := keep_whole_lines(folder)):
+                yield kept
+                return
+        set_aside(sweep, folder)  # unlocked, as Windows moves no folder with an open file
+    with locked_empty(folder):
+        yield 0
