@@ -42,6 +42,7 @@ def execute(name: str, options: argparse.Namespace) -> bool:
         # A terminal gets what it can show. A file or pipe gets UTF-8, which is what we read back.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     logger, notices = logging.getLogger("doppler_engine"), _Notices()
+    earlier_level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     try:
@@ -49,6 +50,7 @@ def execute(name: str, options: argparse.Namespace) -> bool:
         return bool(resolve_name(f"{module}:run_{name}")(options))
     finally:
         logger.removeHandler(notices)
+        logger.setLevel(earlier_level)
 
 
 def _config_arguments(options: argparse.Namespace) -> tuple[str | None, list[str], list[str]]:

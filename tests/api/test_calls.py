@@ -120,7 +120,6 @@ def test_token_ids_may_be_any_sequence_of_integers(configure):
 
 def test_equal_prompts_draw_a_warning_that_points_to_samples(configure, caplog):
     with de.Engine(configure()) as engine, caplog.at_level(logging.WARNING):
-        caplog.clear()
         engine.generate(["Hi", "Hi"])
         assert not caplog.text
         first, second = engine.generate(["Hi", "Hi"], temperature=1)
