@@ -7,4 +7,5 @@ added:
   - {version: 2, key: server.chat_max_tokens, value: null}
   - {version: 2, key: sampling.reasoning_format, value: null}
   - {version: 2, key: sampling.max_reasoning_tokens, value: null}
+  - {version: 2, key: sampling.tool_format, value: null}
 retired: []

@@ -24,6 +24,7 @@ class Format(NamedTuple):
 def _result_1_to_2(row: Json) -> Json:
     """Only structured results had the fields of reasoning."""
     added = {"stop_token_id": None, "stop_logprob": None, "answer": row.get("text")}
+    added |= {"tool_calls": None, "tool_call_error": None}
     return {"reasoning": None, "reasoning_finish_reason": None} | row | added
 
 

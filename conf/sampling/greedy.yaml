@@ -12,3 +12,4 @@ stop_token_ids: auto
 top_logprobs: 0
 reasoning_format: auto
 max_reasoning_tokens: null
+tool_format: auto

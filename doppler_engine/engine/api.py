@@ -18,7 +18,13 @@ from doppler_engine.engine.capacity import CoreOptions, place
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import RequestOutput
 from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, Record, RecordKind, located
-from doppler_engine.engine.request import PromptOptions, Request, count_and_warn_of_repeats, prepare_prompt
+from doppler_engine.engine.request import (
+    PromptOptions,
+    Request,
+    count_and_warn_of_repeats,
+    prepare_prompt,
+    refuse_tools_with_form,
+)
 from doppler_engine.engine.results import Result, Score, StructuredResult
 from doppler_engine.engine.scoring import ScoreItem, Scorer
 from doppler_engine.errors import InputError, RunError, did_you_mean, refuse
@@ -108,7 +114,8 @@ class Engine:
         constraint = constraint_for(model) if of_form & settings.keys() else self._constraint
         for index, given in enumerate(inputs):
             with located(f"prompt {index}"):
-                prompts.append(prepare_prompt(model, options, as_record(given, PROMPT_RECORD), index))
+                refuse_tools_with_form(record := as_record(given, PROMPT_RECORD), constraint)
+                prompts.append(prepare_prompt(model, options, record, index))
         count_and_warn_of_repeats(prompts, sampling)
         seed = model.config.seed
         return (Request(each, index, sampling, seed, constraint) for each in prompts for index in range(task.samples))

@@ -1,7 +1,9 @@
 """A request under way: its sequence, and what becomes of the tokens that it draws or scores."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections import deque
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from doppler_engine.arrays import Floats
@@ -10,11 +12,12 @@ from doppler_engine.backends.step import Draws
 from doppler_engine.config.root import decided
 from doppler_engine.engine.reasoning import ReasoningLimit
 from doppler_engine.engine.request import Request
-from doppler_engine.engine.results import FinishReason, Result, TopLogprob
+from doppler_engine.engine.results import FinishReason, Result, ToolCall, TopLogprob
 from doppler_engine.engine.sequence import Sequence
 from doppler_engine.loading.model import ResolvedModel
-from doppler_engine.text.reasoning import ReasoningParser, formats, joined
+from doppler_engine.text.reasoning import ReasoningFormat, ReasoningParser, formats, joined
 from doppler_engine.text.stream import Detokenizer, StopFilter
+from doppler_engine.text.tool_calls import Call, ExpectedCalls, Parsed
 
 R = TypeVar("R")
 
@@ -84,17 +87,19 @@ class Completion(RequestOutput[Result]):
         # A constraint has its own rule for reasoning, and releases only the answer.
         form = formats()[sampling.reasoning_format] if sampling.reasoning_format and not request.constraint else None
         thought = form.open_thought(prompt.text, model.tokenizer) if form else None
-        self.message = ReasoningParser(form, thought)
+        self._new_parser = partial(ReasoningParser, form, thought, prompt.tools.format if prompt.tools else None)
+        self.message = self._new_parser()
         self._limit: ReasoningLimit | None = None
         if form and (most := sampling.max_reasoning_tokens) is not None:
-            closing = model.tokenizer.encode(form.closing, add_special_tokens=False)
+            closing = model.tokenizer.encode(self._closing(form), add_special_tokens=False)
             # With a parser of its own, since the stop filter holds text back from `message`.
-            self._limit = ReasoningLimit(
-                self.sequence, ReasoningParser(form, thought), most, closing, model.spec.vocabulary
-            )
+            self._limit = ReasoningLimit(self.sequence, self._new_parser(), most, closing, model.spec.vocabulary)
 
     def __str__(self) -> str:
         return f"prompt {self.request.prompt.id!r}, after {len(self.tokens)} tokens"
+
+    def _closing(self, form: ReasoningFormat) -> str:
+        return form.closing
 
     def accept(self, draws: Draws, row: int) -> None:
         token = int(draws.token_ids[row])
@@ -113,19 +118,37 @@ class Completion(RequestOutput[Result]):
         if self._limit:
             self._limit.push(piece)
         self._release(self._stop_filter.push(piece))
-        return "stop" if self._stop_filter.stopped else None
+        tools = self.request.prompt.tools
+        has_called = tools and tools.format.stop and self.message.call_text.endswith(tools.format.stop)
+        return "stop" if self._stop_filter.stopped or has_called else None
 
     def _release(self, piece: str) -> None:
         if piece:
             self.pieces.append(piece)
             self.message.push(piece)
 
+    def _calls(self) -> Parsed:
+        tools = self.request.prompt.tools
+        return tools.format.parse(self.message.call_text, tools.parameters) if tools else Parsed([], "", None)
+
+    def _tool_call(self, index: int, call: Call) -> ToolCall:
+        """Its id is as repeatable as the sample, and has the nine characters that Mistral's templates demand."""
+        origin = repr((self.request.prompt.token_ids, self.request.sample, index, call))
+        digest = hashlib.sha256(origin.encode()).hexdigest()
+        return {"id": digest[:9], "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
     def _result(self, reason: FinishReason) -> Result:
         self._release(self._stop_filter.flush())
         prompt, text, stop = self.request.prompt, "".join(self.pieces), self.stop_token
         (message := self.message).flush()
-        answer = joined(message.pieces, reasoning=False)
         is_cut = (self._limit and self._limit.was_reached) or (message.is_reasoning and reason == "length")
+        calls, words, error = self._calls()
+        message.add_answer(words)
+        answer, expected = joined(message.pieces, reasoning=False), prompt.expected
+        if isinstance(expected, ExpectedCalls):
+            correct: bool | None = not error and expected.are(calls)
+        else:
+            correct = expected.matches(answer) if expected else None
         return Result(
             id=prompt.id,
             sample=self.request.sample,
@@ -137,14 +160,16 @@ class Completion(RequestOutput[Result]):
             top_logprobs=[token.top for token in self.tokens] if self.request.top_logprobs else None,
             text=text,
             finish_reason=reason,
-            expected=prompt.expected.answers if prompt.expected else None,
-            correct=prompt.expected.matches(answer) if prompt.expected else None,
+            expected=expected.answers if expected else None,
+            correct=correct,
             metadata=prompt.metadata,
             stop_token_id=stop.id if stop else None,
             stop_logprob=stop.logprob if stop else None,
             answer=answer,
             reasoning=joined(message.pieces, reasoning=True) if message.has_reasoned else None,
             reasoning_finish_reason=("length" if is_cut else "stop") if message.has_reasoned else None,
+            tool_calls=[self._tool_call(*each) for each in enumerate(calls)] if prompt.tools else None,
+            tool_call_error=error,
         )
 
 
@@ -152,4 +177,6 @@ def start_output(model: ResolvedModel, request: Request) -> RequestOutput[Any]:
     """It touches no device, so any thread may call it."""
     if request.constraint:
         return request.constraint.completion(model, request)
+    if request.sampling and (tools := request.prompt.tools) and tools.grammars:
+        return tools.grammars.completion(model, request)
     return Completion(model, request) if request.sampling else Scoring(request)

@@ -21,6 +21,10 @@ class ReasoningLimit:
         sequence.foresee = lambda tokens: [free] * len(tokens)  # a guess, which fails only at a forced token
         self._set_mask()
 
+    @property
+    def is_forcing(self) -> bool:
+        return bool(self._forced)
+
     def push(self, piece: str) -> None:
         """Takes the text of one token."""
         if self._forced:

@@ -13,10 +13,11 @@ from doppler_engine.config.tree import is_deeper
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_JSON_LEVELS
 from doppler_engine.text.patterns import Expected
+from doppler_engine.text.tool_calls import ExpectedCalls, call_of
 from doppler_engine.textfile import is_unicode
 
 Record = Mapping[str, Any]
-Match = Literal["exact", "contains", "regex"]
+Match = Literal["exact", "contains", "regex", "tool_calls"]
 
 log = logging.getLogger(__name__)
 
@@ -159,15 +160,25 @@ def located(origin: str) -> Iterator[None]:
         raise InputError(f"{origin}: {error}") from error
 
 
-def expected_of(match: Match | None, record: Record) -> Expected | None:
+def expected_of(match: Match | None, record: Record) -> Expected | ExpectedCalls | None:
     answers = record.get("expected")
     if match is None:
         if answers is not None:
-            raise InputError("the record has `expected`; set task.match to exact, contains or regex")
+            raise InputError("the record has `expected`; set task.match to exact, contains, regex or tool_calls")
         return None
     if answers is None:
         raise InputError(f"task.match={match} needs `expected` in every record")
-    return Expected(list(map(str, answers if isinstance(answers, list | tuple) else [answers])), match)
+    listed = list(answers) if isinstance(answers, list | tuple) else [answers]
+    if match == "tool_calls":
+        if not record.get("tools"):
+            raise InputError("task.match=tool_calls needs `tools` in every record")
+        try:
+            return ExpectedCalls(list(map(call_of, listed)))
+        except ValueError as error:
+            raise InputError(f"task.match=tool_calls needs a list of calls in `expected`, but {error}") from error
+    if not listed or any(isinstance(answer, dict) for answer in listed):
+        raise InputError(f"task.match={match} needs texts in `expected`; a list of calls is for task.match=tool_calls")
+    return Expected(list(map(str, listed)), match)
 
 
 def continuations_of(record: Record) -> list[str]:

@@ -10,10 +10,12 @@ import numpy as np
 from doppler_engine.backends.sampler import noise_key
 from doppler_engine.config.sections import SamplingConfig
 from doppler_engine.engine.records import Match, Record, expected_of
+from doppler_engine.engine.tools import Tools, offered, tools_of
 from doppler_engine.errors import InputError
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.text.patterns import Expected
+from doppler_engine.text.tool_calls import ExpectedCalls, tool_formats
 
 if TYPE_CHECKING:
     from doppler_engine.engine.structured import Constraint
@@ -34,8 +36,9 @@ class Prompt:
     adaptation: Adaptation | None
     text: str = ""
     stream: int = 0
-    expected: Expected | None = None
+    expected: Expected | ExpectedCalls | None = None
     metadata: Any = None
+    tools: Tools | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,9 @@ class PromptOptions:
 
 def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record, index: int, room: int = 1) -> Prompt:
     """For a checked record. `index` is its id if it has none, and `room` the tokens that must fit after it."""
+    if offered(record) and not ("messages" in record or ("prompt" in record and options.chat)):
+        raise InputError("`tools` go through the chat template; give `messages`, or a `prompt` with task.chat=true")
+    tools = tools_of(model, record)
     text, token_ids = _rendered(model, options, record)
     if not token_ids:
         raise InputError("the prompt has no tokens")
@@ -79,7 +85,12 @@ def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record,
         )
     expected, adaptation = expected_of(options.match, record), model.adapters.choose(record.get("adapters"))
     stream = int(record.get("stream", 0))
-    return Prompt(record.get("id", index), token_ids, adaptation, text, stream, expected, record.get("metadata"))
+    return Prompt(record.get("id", index), token_ids, adaptation, text, stream, expected, record.get("metadata"), tools)
+
+
+def refuse_tools_with_form(record: Record, constraint: "Constraint | None") -> None:
+    if constraint and offered(record):
+        raise InputError("`tools` cannot go with a structured output, whose form leaves no room for a call")
 
 
 def _rendered(model: ResolvedModel, options: PromptOptions, record: Record) -> tuple[str, list[int]]:
@@ -90,7 +101,9 @@ def _rendered(model: ResolvedModel, options: PromptOptions, record: Record) -> t
         return record["prompt"], model.tokenizer.encode_prompt(record["prompt"])
     cure = "give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false"
     chat = model.chat_encoder(options.chat_date, options.chat_variables, cure)
-    text = chat.prompt(record.get("messages") or [{"role": "user", "content": record["prompt"]}])
+    messages = record.get("messages") or [{"role": "user", "content": record["prompt"]}]
+    name = model.config.sampling.tool_format if model.config.sampling else None
+    text = chat.prompt(messages, offered(record), tool_formats()[name] if name else None)
     return text, chat.encode(text)
 
 

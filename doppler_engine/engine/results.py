@@ -11,6 +11,19 @@ class TopLogprob(TypedDict):
     logprob: float
 
 
+class FunctionCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolCall(TypedDict):
+    """As a message's `tool_calls` has it."""
+
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
 @dataclass(frozen=True)
 class Row:
     """A line of results.jsonl: the base of each task's rows."""
@@ -48,7 +61,7 @@ class _Validated(_Sample):
 
 @dataclass(frozen=True)
 class Result(_Sample):
-    """One generated sample. `text` is all of it, and `answer` is that without the reasoning."""
+    """One generated sample. `text` is all of it, and `answer` is that without the reasoning and the tool calls."""
 
     # Programs written before these existed do not pass them.
     stop_token_id: int | None = field(default=None, kw_only=True)
@@ -56,6 +69,8 @@ class Result(_Sample):
     answer: str = field(default="", kw_only=True)
     reasoning: str | None = field(default=None, kw_only=True)
     reasoning_finish_reason: Literal["stop", "length"] | None = field(default=None, kw_only=True)
+    tool_calls: list[ToolCall] | None = field(default=None, kw_only=True)
+    tool_call_error: str | None = field(default=None, kw_only=True)
 
     INEXACT = ("logprobs", "top_logprobs")
     FORMAT = "result"

@@ -31,6 +31,7 @@ from doppler_engine.text.chat import ChatTemplate
 from doppler_engine.text.conversation import ChatEncoder
 from doppler_engine.text.reasoning import format_in
 from doppler_engine.text.tokenizer import Tokenizer
+from doppler_engine.text.tool_calls import tool_format_in
 
 DRAFT = "draft"
 STOP_TOKENS = "end-of-sequence and end-of-turn tokens"
@@ -77,6 +78,10 @@ class ResolvedModel:
     def reasoning_format(self) -> str | None:
         """What `auto` stands for."""
         return format_in(self.chat_template.source) if self.chat_template else None
+
+    def tool_format(self) -> str | None:
+        """What `auto` stands for."""
+        return tool_format_in(self.chat_template.source) if self.chat_template else None
 
     def refuse_foreign(self, token_ids: Iterable[int]) -> None:
         if (highest := max(token_ids, default=0)) >= self.spec.vocabulary:

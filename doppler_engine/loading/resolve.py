@@ -49,10 +49,9 @@ def resolve_requests(model: ResolvedModel, config: Config[Any], decisions: Decis
         if config.sampling.stop_token_ids == "auto":
             reason = f"the checkpoint's {STOP_TOKENS}"
             config = decisions.apply(config, "sampling.stop_token_ids", model.stop_tokens(), reason)
-        if config.sampling and config.sampling.reasoning_format == "auto":
-            config = decisions.apply(
-                config, "sampling.reasoning_format", model.reasoning_format(), "by the chat template"
-            )
+        for name, found in (("reasoning_format", model.reasoning_format), ("tool_format", model.tool_format)):
+            if getattr(config.sampling, name) == "auto":
+                config = decisions.apply(config, f"sampling.{name}", found(), "by the chat template")
         if config.sampling and not hasattr(config.task, "experts"):  # each of those has its own settings
             refuse_idle_limit(config.sampling, config.spec.constrains)
     if config.spec.constrains:

@@ -19,9 +19,17 @@ from doppler_engine.config.tree import from_tree, to_tree
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import Scoring, start_output
-from doppler_engine.engine.records import PROMPT_RECORD
-from doppler_engine.engine.request import Prompt, PromptOptions, PromptTooLongError, Request, prepare_prompt
+from doppler_engine.engine.records import PROMPT_RECORD, Record
+from doppler_engine.engine.request import (
+    Prompt,
+    PromptOptions,
+    PromptTooLongError,
+    Request,
+    prepare_prompt,
+    refuse_tools_with_form,
+)
 from doppler_engine.engine.structured import Constraint, OutputFormat, constraint_of
+from doppler_engine.engine.tools import tools_of
 from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.loading.devices import Decisions
@@ -98,10 +106,11 @@ class Intake:
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
         sampling = self._sampling(request)
         options = self._prompt_options(request)
+        constraint = self._constraint(request)
+        self._refuse_bad_tools(request.records[0], constraint)
         prompts = [
             self._prompt(current, options, request, index, models[name]) for index in range(len(request.records))
         ]
-        constraint = self._constraint(request)
         if "max_reasoning_tokens" in request.sampling:
             with _blaming("max_reasoning_tokens"):
                 refuse_idle_limit(sampling, bool(constraint))
@@ -142,6 +151,21 @@ class Intake:
         if request.scores_prompts and not server.score_prompts:
             raise jobs.RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
 
+    def _refuse_bad_tools(self, record: Record, constraint: Constraint | None) -> None:
+        """Ahead of the prompt, so that the error names the right parameter."""
+        if tools := record.get("tools"):
+            functions = [tool["function"] for tool in tools]
+            if strict := [each.get("parameters") for each in functions if each.get("strict")]:
+                self._refuse_large("tools", strict)
+        with _blaming("tools" if tools else "tool_choice"):
+            refuse_tools_with_form(record, constraint)
+            tools_of(self._model, record)
+
+    def _refuse_large(self, part: str, schema: object) -> None:
+        size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
+        if size > (most := self._server.max_schema_chars):
+            raise jobs.RequestError(part, f"the schema has {size} characters, more than server.max_schema_chars={most}")
+
     def _sampling(self, request: jobs.ClientRequest) -> SamplingConfig:
         limit = {"max_tokens": self._chat_max_tokens} if "messages" in request.records[0] else {}
         sampling: SamplingConfig = from_tree(
@@ -180,10 +204,7 @@ class Intake:
 
     def _constraint(self, request: jobs.ClientRequest) -> Constraint | None:
         if isinstance(schema := request.form, dict):  # and so never a text, which a task takes for a path
-            size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
-            if size > (most := self._server.max_schema_chars):
-                problem = f"the schema has {size} characters, more than server.max_schema_chars={most}"
-                raise jobs.RequestError("form", problem)
+            self._refuse_large("form", schema)
             with _blaming("form"):
                 constraint: Constraint | None = self._compiled(schema)
         else:

@@ -15,7 +15,8 @@ Body = dict[str, Any]
 
 _SAMPLING = [field.name for field in fields(SamplingConfig)]
 _ECHOED = ("parsed", "annotations")  # what clients send back with an answer
-_VERBATIM = ("schema", "tool_calls", "chat_template_kwargs")  # where null is a value
+_OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+_VERBATIM = ("schema", "parameters", "tool_calls", "chat_template_kwargs")  # where null is a value
 _PARAMETER_OF_PART = {"samples": "n", "form": "response_format", "scores_prompts": "echo"}
 
 
@@ -54,7 +55,8 @@ def read_chat(raw: bytes) -> Asked:
             raise invalid("reasoning_effort", "contradicts chat_template_kwargs.reasoning_effort; give one of them")
         parameters["chat_variables.reasoning_effort"] = "reasoning_effort"
     messages = [{key: value for key, value in each.items() if key not in _ECHOED} for each in body["messages"]]
-    return _asked(body, [{"messages": messages}], body.get("logprobs", False), parameters)
+    record = {"messages": messages} | {name: body[name] for name in _OF_TOOLS if name in body}
+    return _asked(body, [record], body.get("logprobs", False), parameters)
 
 
 def read_completion(raw: bytes) -> Asked:

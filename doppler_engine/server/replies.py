@@ -1,5 +1,6 @@
 """From a job's updates to OpenAI's replies and chunks."""
 
+import json
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -7,7 +8,7 @@ from typing import Any
 
 from doppler_engine.engine.outputs import Token
 from doppler_engine.engine.request import Prompt
-from doppler_engine.engine.results import StructuredResult
+from doppler_engine.engine.results import StructuredResult, ToolCall
 from doppler_engine.server.jobs import ServerJob, Update
 from doppler_engine.server.parameters import Asked
 from doppler_engine.text.reasoning import joined
@@ -57,7 +58,11 @@ class Reply(ABC):
         self._tokens += len(update.tokens)
         result = update.result
         reason = result.finish_reason if result else "length" if update.is_last else None
-        choice = {"index": update.choice, **self._content(update), "finish_reason": reason}
+        has_called = reason == "stop" and result and result.tool_calls
+        choice = {"index": update.choice, **self._content(update)}
+        choice["finish_reason"] = "tool_calls" if has_called else reason
+        if result and result.tool_call_error:
+            choice["tool_call_error"] = result.tool_call_error
         choice["token_ids"] = [token.id for token in update.tokens]
         return choice | ({"error": result.error} if isinstance(result, StructuredResult) and result.error else {})
 
@@ -76,13 +81,20 @@ class ChatReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, update: Update) -> Json:
-        message = ({"role": "assistant"} if update.prompt else {}) | {
+        message: Json = ({"role": "assistant"} if update.prompt else {}) | {
             "content": joined(update.message, reasoning=False)
         }
         thought = joined(update.message, reasoning=True)
         message |= {"reasoning_content": thought} if thought else _reasoning(update)
+        if update.result and (calls := update.result.tool_calls):
+            message["tool_calls"] = [self._call(*each) for each in enumerate(calls)]
+            message["content"] = message["content"] or None
         logprobs = {"content": list(map(self._entry, update.tokens))} if self._asked.has_logprobs else None
         return {"delta" if self._asked.request.streams else "message": message, "logprobs": logprobs}
+
+    def _call(self, index: int, call: ToolCall) -> Json:
+        function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        return {**call, "function": function} | ({"index": index} if self._asked.request.streams else {})
 
     def _entry(self, token: Token) -> Json:
         others = [self._spelt(other["token_id"], other["logprob"]) for other in token.top]

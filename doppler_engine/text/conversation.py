@@ -6,12 +6,13 @@ with numbered marks in its texts. Marks are digits, so they outlast trimming, es
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from doppler_engine.errors import InputError
 from doppler_engine.text.chat import REASONING_KEYS, ROLES, TAG, ChatTemplate, Message, normalised
 from doppler_engine.text.tokenizer import Tokenizer, shared_length
+from doppler_engine.text.tool_calls import Json, ToolFormat
 
 Marked = tuple[list[int], list[slice]]  # tokens, and those that count towards the loss
 
@@ -44,11 +45,28 @@ class ChatEncoder:
         """The template writes the start token itself, if the model has one."""
         return self.tokenizer.encode(text, add_special_tokens=False)
 
-    def prompt(self, messages: Sequence[Message]) -> str:
-        """The text that the model continues."""
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Json] = (), form: ToolFormat | None = None) -> str:
+        """The text that the model continues. `form` writes earlier calls for a template that cannot."""
         messages = [normalised(message) for message in messages]
-        if not is_continued(messages):
-            return self._asked(messages)
+        is_open = is_continued(messages)
+        if form and form.in_content and "tool_calls" not in self.template.source:
+            messages = list(map(form.with_calls_in_content, messages))
+        chat = self._offering(tools, messages, opens_answer=not is_open) if tools else self
+        return chat._continued(messages) if is_open else chat._asked(messages)
+
+    def _offering(self, tools: Sequence[Json], messages: Sequence[Message], opens_answer: bool) -> "ChatEncoder":
+        if "tools" in self.variables:
+            raise InputError("`tools` are given twice, since they are among the chat template's variables too")
+        marked = [
+            {**tool, "function": {**tool["function"], "name": f"{_NUMBER}{number:08}"}}
+            for number, tool in enumerate(tools)
+        ]
+        text = self.template.render(messages, self.date, {**self.variables, "tools": marked}, opens_answer=opens_answer)
+        if lost := set(range(len(tools))) - set(map(int, _NUMBERED.findall(text))):
+            raise InputError(f"the chat template drops tools[{min(lost)}]; give another in model.chat_template")
+        return replace(self, variables={**self.variables, "tools": list(tools)})
+
+    def _continued(self, messages: Sequence[Message]) -> str:
         # The space after the mark shows whether the template trims.
         text = self._answered(_with_content(messages, -1, messages[-1]["content"] + _MARK + " "))
         before, mark, after = text.rpartition(_MARK)

@@ -43,7 +43,7 @@ _ENFORCED = {
     *HOLD_SCHEMAS,
 }
 # These ask nothing of a value. Pydantic writes `discriminator` beside a `oneOf` that says the same.
-_ANNOTATIONS = {
+ANNOTATIONS = {
     *("$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples"),
     *("deprecated", "readOnly", "writeOnly", "discriminator", *DEFINITIONS),
 }
@@ -101,7 +101,7 @@ def _unenforceable(schema: Schema) -> Iterator[str]:
         for keyword in part:
             if keyword in _ENFORCED and keyword in keywords:
                 problem = _unenforceable_use(keyword, part)
-            elif keyword in _ANNOTATIONS or (keyword.startswith("x-") and keyword != "x-guidance"):
+            elif keyword in ANNOTATIONS or (keyword.startswith("x-") and keyword != "x-guidance"):
                 problem = None
             elif keyword in keywords:
                 problem = "cannot be enforced token by token"
@@ -176,7 +176,8 @@ class JsonForm(Form):
             self.breadth += len(part.get("properties", ()))
             for pattern in filter(None, (part.get("pattern"), *part.get("patternProperties", ()))):
                 Pattern(pattern)  # refused now, and not after a sample was generated
-        self.lark = f"start: %json {json.dumps(enforced, ensure_ascii=False)}"
+        self.expression = f"%json {json.dumps(enforced, ensure_ascii=False)}"
+        self.lark = f"start: {self.expression}"
 
     def value_of(self, text: str) -> Any:
         try:

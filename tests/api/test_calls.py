@@ -32,6 +32,7 @@ def test_a_calls_settings_give_the_bytes_of_a_config_that_holds_them(backend, co
         "top_logprobs": 3,
         "reasoning_format": "think",
         "max_reasoning_tokens": 4,
+        "tool_format": "hermes",
     }
     assert every.keys() == vars(configure().sampling).keys()
     with de.Engine(configure(backend)) as engine:

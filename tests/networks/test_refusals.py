@@ -5,6 +5,7 @@ import pytest
 import doppler_engine as de
 from tests.support import tiny
 from tests.support.networks import adapted, ensemble, expert, lone, model, network, node
+from tests.support.tools import tool
 
 ABC = [expert(name) for name in "abc"]
 GIVEN = {"experts": [expert("a", embedding=[1, 0])], "router": {"vectors": "given", "top_k": 1}}
@@ -24,6 +25,8 @@ FAULTS = {
     "task.experts.1.id: the id a is taken": {"experts": [expert("a"), expert("a")]},
     "experts.0.sampling.temprature: is not a known key": {"experts": [expert("a", sampling={"temprature": 1})]},
     "experts.0.sampling.logit_bias: token 999": {"experts": [expert("a", sampling={"logit_bias": {"999": 1}})]},
+    "a network takes no tools": {"experts": [expert("a", sampling={"tool_format": "hermes"})]},
+    "for `tools`, use task=generate": {"records": [{"prompt": "a", "tools": [tool()]}]},
     "has neither {prompt} nor {input}": {"experts": [expert("a", template="{promt}")]},
     "task.experts.0: ": {"experts": [adapted("a", "/no/such/adapter")]},
     "/no/such/model": {"experts": [expert("a", model=model("/no/such/model"))]},

@@ -128,7 +128,7 @@ def test_stop_and_logit_bias(server):
         ({"model": "tin"}, openai.NotFoundError, "model_not_found", "model"),
         ({"temperature": -1}, openai.BadRequestError, "invalid_value", "temperature"),
         ({"temperature": -1, "stream": True}, openai.BadRequestError, "invalid_value", "temperature"),
-        ({"tool_choice": "required"}, openai.BadRequestError, "unsupported_parameter", "tool_choice"),
+        ({"tool_choice": "required"}, openai.BadRequestError, "invalid_value", "tool_choice"),
         ({"max_completion_tokens": 250}, openai.BadRequestError, "context_length_exceeded", "max_completion_tokens"),
     ],
 )

@@ -40,7 +40,9 @@ def agree(lists: Items[Mapping[int, float]], min_agreement: float) -> Agreed:
 
 
 # A member's own draw is never used. Drawn like this, it is the likeliest token, which gives the row's normaliser.
-LIKELIEST = Sampler(SamplingConfig(1, 0.0, None, None, None, 1.0, 0.0, 0.0, {}, (), (), 0, None, None), (), (0, 0))
+LIKELIEST = Sampler(
+    SamplingConfig(1, 0.0, None, None, None, 1.0, 0.0, 0.0, {}, (), (), 0, None, None, None), (), (0, 0)
+)
 
 
 class EnsembleMember(RequestOutput[None]):

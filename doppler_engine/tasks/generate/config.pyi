@@ -13,5 +13,5 @@ class GenerateConfig(TaskConfig):
     samples: int
     chat_date: str | None
     chat_variables: Mapping[str, object]
-    match: Literal["exact", "contains", "regex"] | None
+    match: Literal["exact", "contains", "regex", "tool_calls"] | None
     shard: ShardConfig | None

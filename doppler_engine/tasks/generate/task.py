@@ -9,7 +9,14 @@ from doppler_engine.config.root import Config, shared_fields
 from doppler_engine.engine.api import constraint_for
 from doppler_engine.engine.outputs import RequestOutput
 from doppler_engine.engine.records import located
-from doppler_engine.engine.request import Prompt, PromptOptions, Request, count_and_warn_of_repeats, prepare_prompt
+from doppler_engine.engine.request import (
+    Prompt,
+    PromptOptions,
+    Request,
+    count_and_warn_of_repeats,
+    prepare_prompt,
+    refuse_tools_with_form,
+)
 from doppler_engine.engine.results import Result, Row
 from doppler_engine.tasks.data import prompt_source
 from doppler_engine.tasks.task import InferenceTask, RunContext
@@ -30,6 +37,7 @@ class GenerateTask(InferenceTask[Any]):
         options = shared_fields(PromptOptions, self.config.task)
         for origin, number, record in self._source:
             with located(origin):
+                refuse_tools_with_form(record, self._constraint)
                 prompt = prepare_prompt(self.model, options, record, number)
             yield prompt
 

@@ -55,6 +55,8 @@ def _experts_are_usable(fields: Fields) -> Iterator[Fault]:
             yield Fault(f"{key}.sampling.{name}", problem)
         if "top_logprobs" in own:
             yield Fault(f"{key}.sampling.top_logprobs", "is the same for all experts; set sampling.top_logprobs")
+        if "tool_format" in own:
+            yield Fault(f"{key}.sampling.tool_format", "has no effect, since a network takes no tools")
         for name in ("max_tokens", "temperature"):
             if own.get(name) == "auto":
                 yield Fault(f"{key}.sampling.{name}", "must be a number")

@@ -72,7 +72,7 @@ class NetworkConfig(TaskConfig):
     samples: int
     chat_date: str | None
     chat_variables: Mapping[str, object]
-    match: Literal["exact", "contains", "regex"] | None
+    match: Literal["exact", "contains", "regex", "tool_calls"] | None
     experts: tuple[ExpertConfig, ...]
     ensembles: tuple[EnsembleConfig, ...]
     router: RouterConfig | None

@@ -78,6 +78,8 @@ def _prompt(record: Record) -> str:
         raise InputError("a network passes texts from node to node; give `prompt` or `messages`, not `token_ids`")
     if "adapters" in record:
         raise InputError("in a network, adapters belong to experts; remove `adapters` from the record")
+    if record.get("tools") or record.get("tool_choice", "auto") not in ("auto", "none"):
+        raise InputError("a network passes texts from node to node, not tool calls; for `tools`, use task=generate")
     messages = record.get("messages", [])
     prompt = messages[_prompt_index(messages)].get("content") if messages else record["prompt"]
     if not isinstance(prompt, str):

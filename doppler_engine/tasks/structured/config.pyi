@@ -13,7 +13,7 @@ class StructuredConfig(TaskConfig):
     samples: int
     chat_date: str | None
     chat_variables: Mapping[str, object]
-    match: Literal["exact", "contains", "regex"] | None
+    match: Literal["exact", "contains", "regex", "tool_calls"] | None
     shard: ShardConfig | None
     schema: Mapping[str, object] | str | None
     regex: str | None
