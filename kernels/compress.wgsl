@@ -23,11 +23,12 @@ fn store_{{ loop.cycle("key", "value") }}(source: u32, start: u32) {
         largest = max(largest, bitcast<vec4<u32>>(from_cached(cache[source + quad])) & vec4(0x7fffffffu));
     }
     let peak = bitcast<f32>(max(max(largest.x, largest.y), max(largest.z, largest.w)));
-    let scale = peak / {{ 2 ** (bits - 1) - 1 }}.0;
+    let scale = times(peak, f32({{ 1 / (2 ** (bits - 1) - 1) }}));
+    let inverse = vec4(reciprocal(select(1.0, scale, scale > 0.0)));
     cold[start + {{ words - 1 }}u] = select(NAN_BITS, bitcast<u32>(scale), is_finite(peak));
     var word = 0u;
     for (var quad = 0u; quad < QUADS; quad++) {
-        let codes = vec4<i32>(round(from_cached(cache[source + quad]) / select(1.0, scale, scale > 0.0)));
+        let codes = vec4<i32>(round(times4(from_cached(cache[source + quad]), inverse)));
         let fields = (bitcast<vec4<u32>>(codes) & vec4({{ 2 ** bits - 1 }}u)) << (vec4(0u, 1u, 2u, 3u) * {{ bits }}u);
         let packed = fields.x | fields.y | fields.z | fields.w;
         word = select(word | (packed << 16u), packed, quad % {{ 8 // bits }}u == 0u);

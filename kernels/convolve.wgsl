@@ -28,12 +28,13 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 {% endfor %}
     for (var token = walk.span.first_token; token < walk.span.first_token + walk.span.tokens; token++) {
         let row = token * {{ x_stride }}u + walk.channel;
-        let input_{{ ages }} = x[row + {{ x_start }}u]{{ " * x[row + %du]" % gates[0] if gates }};
-        var sum = taps[{{ tap_count }}u * CHANNELS + walk.channel];
+        let input_{{ ages }} = {{ "times(x[row + %du], x[row + %du])" % (x_start, gates[0]) if gates else "x[row + %du]" % x_start }};
+        var sum = 0.0;
 {% for age in range(tap_count) %}
-        sum = fma(taps[{{ age }}u * CHANNELS + walk.channel], input_{{ age }}, sum);
+        sum = plus(sum, times(taps[{{ age }}u * CHANNELS + walk.channel], input_{{ age }}));
 {% endfor %}
-        out[token * {{ out_stride }}u + walk.channel] = {{ "sum * x[row + %du]" % gates[1] if gates else "times_sigmoid(sum, sum)" }};
+        sum = plus(sum, taps[{{ tap_count }}u * CHANNELS + walk.channel]);
+        out[token * {{ out_stride }}u + walk.channel] = {{ "times(sum, x[row + %du])" % gates[1] if gates else "times_sigmoid(sum, sum)" }};
 {% for age in range(ages) %}
         input_{{ age }} = input_{{ age + 1 }};
 {% endfor %}

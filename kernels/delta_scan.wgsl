@@ -22,19 +22,9 @@ const KEY_QUADS = {{ key_heads }}u * QUADS;
 {{ binding() }} var<storage, read_write> memory: array<vec4<f32>>;
 {{ binding() }} var<storage, read_write> out: array<f32>;
 
-// A driver's log is poor near 1, and errors in a slow decay add up. So log(1 + t) is the series of 2 atanh(z).
-fn softplus(value: f32) -> f32 {
-    let t = exp(-abs(value));
-    let z = t / (2.0 + t);
-    var series = 1.0 / 15.0;
-{% for term in range(13, 0, -2) %}
-    series = fma(series, z * z, 1.0 / {{ term }}.0);
-{% endfor %}
-    return fma(2.0 * z, series, max(value, 0.0));
-}
-
+// Sums over the key's elements run as four chains, one for each place in a quad.
 fn total(parts: vec4<f32>) -> f32 {
-    return add_dot(0.0, parts, vec4(1.0));
+    return plus(plus(plus(parts.x, parts.y), parts.z), parts.w);
 }
 
 @compute @workgroup_size({{ threads }})
@@ -53,28 +43,28 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let query = row + head / {{ heads // key_heads }}u * QUADS;
         let key = query + KEY_QUADS;
         let control = token * {{ controls_stride }}u + head;
-        let decay = exp(-rates[head].x * softplus(controls[control + {{ steps_start }}u] + rates[head].y));
+        let decay = exponential(-times(rates[head].x, softplus(plus(controls[control + {{ steps_start }}u], rates[head].y))));
 
-        var recalled = vec4(0.0);
-        var key_squares = vec4(0.0);
+        var recalled = vec4(zero());
+        var key_squares = vec4(zero());
 {% for quad in range(quads) %}
-        kept_{{ quad }} *= decay;
-        recalled = fma(x[key + {{ quad }}u], kept_{{ quad }}, recalled);
-        key_squares = fma(x[key + {{ quad }}u], x[key + {{ quad }}u], key_squares);
+        kept_{{ quad }} = times4(kept_{{ quad }}, vec4(decay));
+        recalled = mad4(x[key + {{ quad }}u], kept_{{ quad }}, recalled);
+        key_squares = mad4(x[key + {{ quad }}u], x[key + {{ quad }}u], key_squares);
 {% endfor %}
-        let key_scale = inverseSqrt(total(key_squares) + f32({{ eps }}));
-        let missing = fma(-key_scale, total(recalled), x[row + 2u * KEY_QUADS + walk.channel / 4u][walk.channel % 4u]);
-        let change = vec4(times_sigmoid(missing, controls[control + {{ controls_start }}u]) * key_scale);
+        let key_scale = inverse_root(plus(total(key_squares), f32({{ eps }})));
+        let missing = pinned(mad(-key_scale, total(recalled), x[row + 2u * KEY_QUADS + walk.channel / 4u][walk.channel % 4u]));
+        let change = vec4(times(times(missing, times_sigmoid(1.0, controls[control + {{ controls_start }}u])), key_scale));
 
-        var answer = vec4(0.0);
-        var query_squares = vec4(0.0);
+        var answer = vec4(zero());
+        var query_squares = vec4(zero());
 {% for quad in range(quads) %}
-        kept_{{ quad }} = fma(x[key + {{ quad }}u], change, kept_{{ quad }});
-        answer = fma(x[query + {{ quad }}u], kept_{{ quad }}, answer);
-        query_squares = fma(x[query + {{ quad }}u], x[query + {{ quad }}u], query_squares);
+        kept_{{ quad }} = mad4(x[key + {{ quad }}u], change, kept_{{ quad }});
+        answer = mad4(x[query + {{ quad }}u], kept_{{ quad }}, answer);
+        query_squares = mad4(x[query + {{ quad }}u], x[query + {{ quad }}u], query_squares);
 {% endfor %}
-        let query_scale = inverseSqrt((total(query_squares) + f32({{ eps }})) * {{ key_dim }}.0);
-        out[token * {{ out_stride }}u + walk.channel] = total(answer) * query_scale;
+        let query_scale = inverse_root(times(plus(total(query_squares), f32({{ eps }})), {{ key_dim }}.0));
+        out[token * {{ out_stride }}u + walk.channel] = times(total(answer), query_scale);
         if batch.tokens[token].state_copy != NOWHERE {
 {{ save("batch.tokens[token].state_copy") }}
         }

@@ -1,7 +1,6 @@
 // The norm of a head, times SiLU of its gate. A workgroup takes one head of a token.
 {% set threads = 32 %}
 {% include "fragments/common.wgsl" %}
-{% include "fragments/math.wgsl" %}
 {% include "fragments/head_norm.wgsl" %}
 
 {{ binding() }} var<storage, read> gain: array<f32>;
@@ -19,6 +18,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let scale = inverse_head_rms(thread, start);
     for (var element = thread; element < HEAD_DIM; element += {{ threads }}u) {
         let z = gate[token * {{ gate_stride }}u + {{ gate_start }}u + first_column + element];
-        out[start + element] = x[start + element] * scale * gain[element] * times_sigmoid(z, z);
+        out[start + element] = times(times(times(x[start + element], scale), gain[element]), times_sigmoid(z, z));
     }
 }

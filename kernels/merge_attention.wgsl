@@ -1,62 +1,46 @@
-// Attention for generated tokens, second pass. A workgroup joins the splits of one token and head.
-// Part i of its threads takes splits i, i + PARTS, ...
+// Attention for generated tokens, second pass. A workgroup merges the splits of one token and head.
 {% include "fragments/common.wgsl" %}
-{% include "fragments/math.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/splits.wgsl" %}
 {% include "fragments/attention_output.wgsl" %}
 {% set quads = head_dim // 4 %}
-{% set parts = [[256 // quads, 8] | min, 1] | max %}
+{% set threads = [quads, 128] | max %}
+{% set staged_splits = [512 // (quads + 1), 1] | max %}
 
-const PARTS = {{ parts }}u;
+const STAGED_SPLITS = {{ staged_splits }}u;
 
 {{ binding() }} var<storage, read> splits: array<vec4<f32>>;
 
-// Both sums are relative to exp(peak).
-struct Softmax {
-    value: vec4<f32>,
-    weight: f32,
-    peak: f32,
-}
+// All threads fetch splits, and then one for each quad merges them.
+var<workgroup> staged: array<vec4<f32>, {{ staged_splits * (quads + 1) }}>;
 
-var<workgroup> part_values: array<vec4<f32>, {{ parts * quads }}>;
-var<workgroup> part_weights: array<f32, {{ parts }}>;
-var<workgroup> part_peaks: array<f32, {{ parts }}>;
-
-fn join(a: Softmax, b: Softmax) -> Softmax {
-    let peak = max(a.peak, b.peak);
-    let shrink = exp(max(vec2(a.peak, b.peak) - peak, vec2(-200.0)));
-    return Softmax(fma(a.value, shrink.xxxx, b.value * shrink.y), fma(a.weight, shrink.x, b.weight * shrink.y), peak);
-}
-
-@compute @workgroup_size({{ parts * quads }})
+@compute @workgroup_size({{ threads }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let token = group_index(workgroup) / HEADS;
     let head = group_index(workgroup) % HEADS;
     if token >= batch.token_count {
         return;
     }
-    let part = thread / QUADS;
-    let quad = thread % QUADS;
-    let last_split = batch.tokens[token].position / SPLIT_KEYS - first_split(batch.tokens[token].position);
-
-    var joined = Softmax(vec4(0.0), 0.0, LOWEST);
-    for (var split = part; split <= last_split; split += PARTS) {
-        let start = split_start(token, head, split);
-        let summary = splits[start + QUADS];
-        joined = join(joined, Softmax(splits[start + quad], summary.y, summary.x));
-    }
-    part_values[thread] = joined.value;
-    if quad == 0u {
-        part_weights[part] = joined.weight;
-        part_peaks[part] = joined.peak;
-    }
-    workgroupBarrier();
-
-    if part == 0u {
-        for (var other = 1u; other < min(PARTS, last_split + 1u); other++) {
-            joined = join(joined, Softmax(part_values[other * QUADS + quad], part_weights[other], part_peaks[other]));
+    let split_count = batch.tokens[token].position / BLOCK_KEYS + 1u - first_split(batch.tokens[token].position);
+    var peak = first_peak_and_weight(head).x;
+    var weight = first_peak_and_weight(head).y;
+    var values = vec4(zero());
+    for (var first = 0u; first < split_count; first += STAGED_SPLITS) {
+        let length = min(split_count - first, STAGED_SPLITS) * (QUADS + 1u);
+        for (var index = thread; index < length; index += {{ threads }}u) {
+            staged[index] = splits[split_start(token, head, first) + index];
         }
-        finish_quad(token, head, quad, joined.value, joined.weight, joined.peak);
+        workgroupBarrier();
+        for (var start = 0u; thread < QUADS && start < length; start += QUADS + 1u) {
+            let summary = staged[start + QUADS];
+            let shrink = shrinks(peak, summary.x);
+            values = merged4(values, staged[start + thread], shrink);
+            weight = merged(weight, summary.y, shrink);
+            peak = max(peak, summary.x);
+        }
+        workgroupBarrier();
+    }
+    if thread < QUADS {
+        finish_quad(token, head, thread, values, weight);
     }
 }

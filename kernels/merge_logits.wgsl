@@ -33,18 +33,18 @@ fn logit(term: Term, id: u32) -> f32 {
 }
 
 fn normaliser(term: Term) -> f32 {
-    return logit(term, term.best_token) - term.best_logprob;
+    return plus(logit(term, term.best_token), -term.best_logprob);
 }
 
 fn logprob(term: Term, id: u32) -> f32 {
-    return logit(term, id) - normaliser(term);
+    return plus(logit(term, id), -normaliser(term));
 }
 
 fn merged(merge: Merge, id: u32) -> f32 {
     var sum = 0.0;
     if merge.strategy == WEIGHTED {
         for (var index = merge.first_term; index < merge.stop_term; index++) {
-            sum = fma(terms[index].weight, logit(terms[index], id), sum);
+            sum = plus(sum, times(terms[index].weight, logit(terms[index], id)));
         }
         return sum;
     }
@@ -54,12 +54,12 @@ fn merged(merge: Merge, id: u32) -> f32 {
     }
     let offset = normaliser(terms[merge.first_term]);
     if merge.strategy == MAX {
-        return highest + offset;
+        return plus(highest, offset);
     }
     for (var index = merge.first_term; index < merge.stop_term; index++) {
-        sum = fma(terms[index].weight, exp(logprob(terms[index], id) - highest), sum);
+        sum = plus(sum, times(terms[index].weight, exponential(plus(logprob(terms[index], id), -highest))));
     }
-    return highest + log(sum) + offset;
+    return plus(plus(highest, logarithm(sum)), offset);
 }
 
 @compute @workgroup_size({{ threads }})
@@ -69,5 +69,5 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if output >= batch.output_count || id >= VOCABULARY {
         return;
     }
-    logits[output * {{ stride }}u + id] = merged(merges[output], id) * merges[output].inverse_temperature;
+    logits[output * {{ stride }}u + id] = times(merged(merges[output], id), merges[output].inverse_temperature);
 }

@@ -17,7 +17,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
         var sum = Chunk();
 {% for rank in range(chosen) %}
-        sum = add_scaled(sum, load_x(token * CHOSEN + {{ rank }}u, chunk), weight_of(token, {{ rank }}u));
+        sum = added(sum, scaled(load_x(token * CHOSEN + {{ rank }}u, chunk), weight_of(token, {{ rank }}u)));
 {% endfor %}
         store(token, chunk, sum);
     }

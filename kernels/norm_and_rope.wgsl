@@ -32,7 +32,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         if head < {{ heads + kv_heads }}u {
             let elements = elements_of(pair);
             let gain = elements + select(HEAD_DIM, 0u, head < {{ heads }}u);
-            values = vec2(x[start + elements.x], x[start + elements.y]) * scale * vec2(gains[gain.x], gains[gain.y]);
+            values.x = times(times(x[start + elements.x], scale), gains[gain.x]);
+            values.y = times(times(x[start + elements.y], scale), gains[gain.y]);
         }
         epilogue(token, head * HEAD_PAIRS + pair, values);
     }

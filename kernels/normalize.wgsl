@@ -1,10 +1,10 @@
 // RMSNorm or LayerNorm on its own. A workgroup takes one token.
-{% set threads = 128 %}
+{% set threads = 256 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/chunk.wgsl" %}
+{% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
 {% include "fragments/norm.wgsl" %}
-{% include "fragments/workgroup_sum.wgsl" %}
 {% include "fragments/output.wgsl" %}
 
 {{ binding() }} var<storage, read> gain: array<Chunk>;
@@ -12,10 +12,34 @@
 {{ binding() }} var<storage, read> bias: array<Chunk>;
 {% endif %}
 
-const ONES = Chunk(vec4(1.0), vec4(1.0));
+{% with name = "partials", count = arithmetic.lanes(columns), sums = 1 %}
+{% include "fragments/lane_sums.wgsl" %}
+{% endwith %}
+
+fn everywhere(value: f32) -> Chunk {
+    return Chunk(vec4(value), vec4(value));
+}
 
 fn centred(token: u32, chunk: u32, mean: f32) -> Chunk {
-    return {{ "without_padding(add_scaled(load_x(token, chunk), ONES, -mean), chunk)" if is_layer_norm else "load_x(token, chunk)" }};
+    return {{ "without_padding(added(load_x(token, chunk), everywhere(-mean)), chunk)" if is_layer_norm else "load_x(token, chunk)" }};
+}
+
+// The dot product of the centred row with itself, or with ones. Every thread gets it.
+fn row_dot(thread: u32, token: u32, mean: f32, with_itself: bool) -> f32 {
+    workgroupBarrier();
+    if thread < LANES {
+        var sum = zero();
+        let ones = pinned4(vec4(1.0));
+{% for first in range(0, (columns + 7) // 8, arithmetic.lanes(columns)) %}
+        {{ "if %du + thread < CHUNKS " % first if loop.last }}{
+            let values = centred(token, {{ first }}u + thread, mean);
+            sum = add_chunk_dot(sum, values, Chunk(select(ones, values.low, with_itself), select(ones, values.high, with_itself)));
+        }
+{% endfor %}
+        keep_partials(thread, 0u, sum);
+    }
+    workgroupBarrier();
+    return pinned(add_partials(zero(), 0u));
 }
 
 @compute @workgroup_size({{ threads }})
@@ -24,21 +48,10 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if token >= row_count() {
         return;
     }
-    var mean = 0.0;
-{% if is_layer_norm %}
-    for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        mean = add_chunk_dot(mean, load_x(token, chunk), ONES);
-    }
-    mean = workgroup_sum(thread, mean) / f32(COLUMNS);
-{% endif %}
-    var squares = 0.0;
-    for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        let values = centred(token, chunk, mean);
-        squares = add_chunk_dot(squares, values, values);
-    }
-    let scale = inverse_rms(workgroup_sum(thread, squares));
+    let mean = {{ "times(row_dot(thread, token, 0.0, false), f32(%r))" % (1 / columns) if is_layer_norm else "0.0" }};
+    let scale = inverse_rms(row_dot(thread, token, mean, true));
     for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
         let normed = with_gain(scaled(centred(token, chunk, mean), scale), gain[chunk]);
-        store(token, chunk, {{ "add_scaled(bias[chunk], normed, 1.0)" if is_layer_norm else "normed" }});
+        store(token, chunk, {{ "added(normed, bias[chunk])" if is_layer_norm else "normed" }});
     }
 }

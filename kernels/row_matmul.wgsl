@@ -1,123 +1,102 @@
-// Matrix multiplication for decoding, which is bound by reading the weights. A workgroup takes a few rows and
-// a few tokens. Lane i sums chunks i, i + LANES, ..., and the lanes' sums meet in a balanced tree of
-// neighbours. That order is the same for every tile, unrolling, variant and subgroup size.
+// Matrix multiplication for a few tokens, which is bound by reading the weights. A workgroup takes a few tokens, and
+// each of its teams a few rows. A team's threads take a lane each, in as many passes as that needs.
+{% set threads = teams * team_threads %}
 {% include "fragments/matmul.wgsl" %}
 {% if has_norm %}
-{% include "fragments/norm.wgsl" %}
+{% include "fragments/fused_norm.wgsl" %}
 {% endif %}
-{% set token_sums = tile_rows + has_norm %}
-{% set sum_count = tile_tokens * token_sums %}
-{# WebGPU's subgroups have at least four threads. The odd stride avoids bank conflicts. #}
-{% set most_partials = lanes // 4 if variant == "subgroup" else lanes %}
-{% macro tree(first, count) -%}
-{% if count == 1 %}partials[start + {{ first }}u]
-{%- else %}({{ tree(first, count // 2) }} + {{ tree(first + count // 2, count // 2) }}){% endif %}
-{%- endmacro %}
+{% set team_rows = tile_rows // teams %}
+{% set lanes = arithmetic.lanes(columns) %}
+{% set chunks = (columns + 7) // 8 %}
+{% set has_passes = team_threads < lanes %}
 
-const LANES = {{ lanes }}u;
-// A token has a sum for each row and, with a norm, one more of its squares.
-const TOKEN_SUMS = {{ token_sums }}u;
-const STRIDE = {{ most_partials + 1 }}u;
+const TEAM_THREADS = {{ team_threads }}u;
 
-var<workgroup> partials: array<f32, {{ sum_count * (most_partials + 1) }}>;
+{% with name = "partials", count = team_threads, sums = tile_tokens * tile_rows %}
+{% include "fragments/lane_sums.wgsl" %}
+{% endwith %}
 
-fn keep_partial(sum: u32, partial: u32, value: f32) {
-    if sum < {{ sum_count }}u {
-        partials[sum * STRIDE + partial] = value;
-    }
-}
+// As [token][row].
+var<workgroup> totals: array<f32, {{ tile_tokens * tile_rows }}>;
 
-fn total(sum: u32, partial_count: u32) -> f32 {
-    let start = sum * STRIDE;
-    var result = partials[start];
-{% for half in halvings(most_partials) | reverse %}
-    if partial_count > {{ half }}u { result += {{ tree(half, half) }}; }
+{% macro multiply(first_chunk, is_first) %}
+        {
+            // All of these weights are asked for before any is used.
+{% for read in range(unroll) %}
+            let chunk_{{ read }} = {{ first_chunk }} + {{ read }}u * LANES + lane;
+{% for row in range(team_rows) %}
+            let stored_{{ read }}_{{ row }} = load_weights(tile.expert, tile.first_row + own_row + {{ row }}u, chunk_{{ read }});
 {% endfor %}
-    return result;
-}
-
-@compute @workgroup_size({{ lanes }})
-{% if variant == "subgroup" %}
-fn main(
-    workgroup: Workgroup,
-    @builtin(subgroup_size) subgroup_size: u32,
-    @builtin(subgroup_id) subgroup: u32,
-    @builtin(subgroup_invocation_id) place_in_subgroup: u32,
-) {
-    // WGSL does not say which threads of a workgroup form a subgroup, so lanes are numbered by subgroup.
-    let lane = subgroup * subgroup_size + place_in_subgroup;
-{% else %}
-fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
-    let lane = thread;
+{% endfor %}
+{% if has_norm %}
+            if {{ is_first }} {
+                scale = norm_scale(thread, x_row_0);
+            }
 {% endif %}
+{% for read in range(unroll) %}
+            {{ "if chunk_%d < CHUNKS " % read if chunks % (unroll * lanes) }}{
+{% for row in range(team_rows) %}
+                let row_{{ row }} = decode(stored_{{ read }}_{{ row }});
+{% endfor %}
+{% for token in range(tile_tokens) %}
+{% set x = "load_x(x_row_%d, chunk_%d)" % (token, read) %}
+                let x_{{ token }} = {{ "normed(%s, scale, chunk_%d)" % (x, read) if has_norm else x }};
+{% for row in range(team_rows) %}
+                sum_{{ token }}_{{ row }} = add_chunk_dot(sum_{{ token }}_{{ row }}, row_{{ row }}, x_{{ token }});
+{% endfor %}
+{% endfor %}
+            }
+{% endfor %}
+        }
+{% endmacro %}
+@compute @workgroup_size({{ threads }})
+fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let tile = find_tile(group_index(workgroup));
     if tile.first_row >= ROWS {
         return;
     }
+    let own_row = thread / TEAM_THREADS * {{ team_rows }}u;
 {% for token in range(tile_tokens) %}
     let x_row_{{ token }} = x_row(tile, {{ token }}u);
 {% endfor %}
-
-    var sums: array<f32, {{ sum_count }}>;
-    for (var first_chunk = 0u; first_chunk < CHUNKS; first_chunk += {{ unroll }}u * LANES) {
-        // All of a round's weights are asked for before any is used.
-{% for read in range(unroll) %}
-        let chunk_{{ read }} = first_chunk + {{ read }}u * LANES + lane;
-{% for row in range(tile_rows) %}
-        let stored_{{ read }}_{{ row }} = load_weights(tile.expert, tile.first_row + {{ row }}u, chunk_{{ read }});
-{% endfor %}
-{% endfor %}
-{% for read in range(unroll) %}
-        {{ "if chunk_%d < CHUNKS " % read if (columns + 7) // 8 % (unroll * lanes) }}{
-{% for row in range(tile_rows) %}
-            let row_{{ row }} = row_term(stored_{{ read }}_{{ row }});
-{% endfor %}
 {% if has_norm %}
-            let gains = vectors.gain[chunk_{{ read }}];
+    var scale = 0.0;
+{% endif %}
+
+    var first_lane = 0u;
+    {{ "loop " if has_passes }}{
+        let lane = first_lane + thread % TEAM_THREADS;
+{% for token in range(tile_tokens) %}
+{% for row in range(team_rows) %}
+        var sum_{{ token }}_{{ row }} = zero();
+{% endfor %}
+{% endfor %}
+{% if chunks <= unroll * lanes %}
+{{ multiply("0u", "first_lane == 0u") }}
+{% else %}
+        for (var first_chunk = 0u; first_chunk < CHUNKS; first_chunk += {{ unroll }}u * LANES)
+{{ multiply("first_chunk", "first_lane + first_chunk == 0u") }}
 {% endif %}
 {% for token in range(tile_tokens) %}
-            var x_{{ token }} = load_x(x_row_{{ token }}, chunk_{{ read }});
-{% if has_norm %}
-{% set squares = "sums[%d]" % (token * token_sums + tile_rows) %}
-            {{ squares }} = add_chunk_dot({{ squares }}, x_{{ token }}, x_{{ token }});
-            x_{{ token }} = with_gain(x_{{ token }}, gains);
-{% endif %}
-            let term_{{ token }} = token_term(x_{{ token }});
-{% for row in range(tile_rows) %}
-{% set sum = "sums[%d]" % (token * token_sums + row) %}
-            {{ sum }} = add_terms({{ sum }}, row_{{ row }}, term_{{ token }});
+{% for row in range(team_rows) %}
+{% set sum = "sum_%d_%d" % (token, row) %}
+        keep_partials(thread % TEAM_THREADS, {{ token * tile_rows + row }}u + own_row, {{ "select(0.0, %s, lane < LANES)" % sum if lanes % team_threads else sum }});
 {% endfor %}
 {% endfor %}
+        workgroupBarrier();
+        for (var sum = thread; sum < {{ tile_tokens * tile_rows }}u; sum += {{ threads }}u) {
+            totals[sum] = add_partials(select(totals[sum], zero(), first_lane == 0u), sum);
         }
-{% endfor %}
-    }
-
-    let lanes_per_partial = {{ "min(subgroup_size, LANES)" if variant == "subgroup" else "1u" }};
-{% if variant == "subgroup" %}
-    // Two lanes swap one of every two sums, and each finishes the one that it keeps. So every level halves the work.
-{% for distance in halvings([lanes, 128] | min) | reverse %}
-{% set left = (sum_count + distance - 1) // distance %}
-    if lanes_per_partial > {{ distance }}u {
-        let is_upper = (lane & {{ distance }}u) != 0u;
-{% for kept in range((left + 1) // 2) %}
-{% set even, odd = "sums[%d]" % (2 * kept), "sums[%d]" % ([2 * kept + 1, left - 1] | min) %}
-        sums[{{ kept }}] = select({{ even }}, {{ odd }}, is_upper) + subgroupShuffleXor(select({{ odd }}, {{ even }}, is_upper), {{ distance }}u);
-{% endfor %}
-    }
-{% endfor %}
+        workgroupBarrier();
+{% if has_passes %}
+        first_lane += TEAM_THREADS;
+        if first_lane >= LANES {
+            break;
+        }
 {% endif %}
-{% for kept in range((sum_count + 3) // 4 if variant == "subgroup" else sum_count) %}
-    keep_partial({{ kept }}u * lanes_per_partial + lane % lanes_per_partial, lane / lanes_per_partial, sums[{{ kept }}]);
-{% endfor %}
-    workgroupBarrier();
+    }
 
-    let partial_count = LANES / lanes_per_partial;
-    for (var pair = lane; pair < TILE_TOKENS * TILE_ROWS / 2u; pair += LANES) {
-        let token = 2u * pair / TILE_ROWS;
-        let row = 2u * pair % TILE_ROWS;
-        let first_sum = token * TOKEN_SUMS;
-        let totals = vec2(total(first_sum + row, partial_count), total(first_sum + row + 1u, partial_count));
-        let scale = {{ "inverse_rms(total(first_sum + TILE_ROWS, partial_count))" if has_norm else "1.0" }};
-        finish_pair(tile, token, row, totals, scale);
+    for (var even = 2u * thread; even < {{ tile_tokens * tile_rows }}u; even += {{ 2 * threads }}u) {
+        finish_pair(tile, even / TILE_ROWS, even % TILE_ROWS, vec2(totals[even], totals[even + 1u]));
     }
 }

@@ -25,7 +25,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let own_score = score(logit, best, sampling.inverse_temperature);
         if rank_of(logit) >= lowest_rank && own_score >= sampling.score_floor {
             let noise = gumbel(threefry(sampling.key_low, sampling.key_high, source.position + 1u, id));
-            drawn = better(Candidate(own_score + noise, id), drawn);
+            drawn = better(Candidate(plus(own_score, noise), id), drawn);
         }
     }
     drawn = workgroup_best(thread, drawn);

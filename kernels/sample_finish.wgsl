@@ -20,7 +20,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let sequence = source_token(output).sequence;
     let own = own_slice(output, thread);
     let best = workgroup_best(thread, own.raw_best);
-    let sum = workgroup_sum(thread, own.raw_sum * exp(score(own.raw_best.value, best.value, 1.0)));
+    let mass = workgroup_mass(thread, own.raw_mass);
     // Steps are already queued behind this one, so even broken logits must yield a real token.
     let drawn = min(workgroup_best(thread, own.drawn).id, VOCABULARY - 1u);
     if thread == 0u {
@@ -29,8 +29,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         counts[sequence * VOCABULARY + drawn] += 2u;
 {% endif %}
         reports[output].is_finite = u32(best.id < VOCABULARY);
-        reports[output].sum = sum;
-        reports[output].tokens[0] = Candidate(logits[output * STRIDE + drawn] - best.value, drawn);
+        reports[output].mass = array(mass.x, mass.y);
+        reports[output].tokens[0] = Candidate(plus(logits[output * STRIDE + drawn], -best.value), drawn);
     }
 {% if top_logprobs %}
 
@@ -49,7 +49,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         runner_up = workgroup_best(thread, runner_up);
         if thread == slice {
             offer = runner_up;
-            reports[output].tokens[place] = Candidate(winner.value - best.value, winner.id);
+            reports[output].tokens[place] = Candidate(plus(winner.value, -best.value), winner.id);
         }
     }
 {% endif %}

@@ -21,8 +21,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 {% if kind == "top_p" %}
     let own = own_slice(output, thread);
     let best = workgroup_best(thread, own.adjusted_best).value;
-    let own_sum = own.adjusted_sum * exp(score(own.adjusted_best.value, best, sampling.inverse_temperature));
-    let mass_scale = f32({{ mass_units }}.0) / workgroup_sum(thread, own_sum);
+    // A power of two under which the row's probabilities add up to less than 2^31.
+    let mass_scale = power_of_two(f32({{ arithmetic.MASS_BITS - 2 }}u - firstLeadingBit(workgroup_mass(thread, own.adjusted_mass).y)));
     let lowest_rank = threshold(output, thread, sampling, TOP_K);
 {% endif %}
     let prefix = threshold_prefix(output, thread, sampling, KIND, ROUND);
@@ -35,7 +35,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let leading = rank_of(logit) >> (24u - 8u * ROUND);
         if (leading >> 8u) == prefix{{ " && rank_of(logit) >= lowest_rank" if kind == "top_p" }} {
 {% if kind == "top_p" %}
-            let mass = round(exp(score(logit, best, sampling.inverse_temperature)) * mass_scale);
+            let mass = round(exponential(score(logit, best, sampling.inverse_temperature)) * mass_scale);
 {% endif %}
             atomicAdd(&slice_bins[leading & 255u], {{ "u32(mass)" if kind == "top_p" else "1u" }});
         }

@@ -1,4 +1,4 @@
-// Applies the mask, bias and penalties to a slice, and finds its best logits and sums of exponentials.
+// Applies the mask, bias and penalties to a slice, and finds its best logits.
 {% include "fragments/sampling.wgsl" %}
 
 // Where it is on, an output can draw only the tokens whose bits are set.
@@ -27,7 +27,7 @@ fn count_of(output: u32, id: u32, index: u32) -> u32 {
 fn adjust(raw: f32, sampling: Sampler, output: u32, id: u32, index: u32) -> f32 {
     var logit = raw;
     if sampling.is_biased != 0u {
-        logit += biases[index];
+        logit = plus(logit, biases[index]);
     }
     if sampling.is_penalised == 0u {
         return logit;
@@ -35,8 +35,8 @@ fn adjust(raw: f32, sampling: Sampler, output: u32, id: u32, index: u32) -> f32 
     let count = count_of(output, id, index);
     if count != 0u {
         let generated = f32(count / 2u);
-        logit = select(logit * sampling.repetition_penalty, logit / sampling.repetition_penalty, logit > 0.0);
-        logit -= fma(generated, sampling.frequency_penalty, sign(generated) * sampling.presence_penalty);
+        logit = times(logit, select(sampling.repetition_penalty, sampling.inverse_repetition_penalty, logit > 0.0));
+        logit = plus(logit, -plus(times(generated, sampling.frequency_penalty), times(sign(generated), sampling.presence_penalty)));
     }
     return logit;
 }
@@ -64,16 +64,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     }
     raw_best = workgroup_best(thread, raw_best);
     adjusted_best = workgroup_best(thread, adjusted_best);
-
-    var raw_sum = 0.0;
-    var adjusted_sum = 0.0;
-    for (var id = slice * SLICE_LENGTH + thread; id < slice_end(slice); id += THREADS) {
-        raw_sum += exp(logits[output * STRIDE + id] - raw_best.value);
-        adjusted_sum += exp(score(adjusted[output * STRIDE + id], adjusted_best.value, sampling.inverse_temperature));
-    }
-    raw_sum = workgroup_sum(thread, raw_sum);
-    adjusted_sum = workgroup_sum(thread, adjusted_sum);
     if thread == 0u {
-        slices[output * SLICES + slice] = Slice(raw_best, adjusted_best, adjusted_best, raw_sum, adjusted_sum);
+        slices[output * SLICES + slice] = Slice(raw_best, adjusted_best, adjusted_best, Mass(), Mass());
     }
 }

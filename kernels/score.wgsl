@@ -1,6 +1,8 @@
 // The log-probability of a given token, and the most likely tokens. A workgroup takes one output.
-{% include "fragments/softmax.wgsl" %}
+{% include "fragments/logits.wgsl" %}
 {% include "fragments/report.wgsl" %}
+
+{{ binding() }} var<storage, read> logits: array<f32>;
 
 @compute @workgroup_size(256)
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
@@ -9,13 +11,21 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         return;
     }
     let row = batch.outputs[output] * STRIDE;
-    let softmax = softmax_of(thread, row);
-    let best = softmax.best;
+    var best = NOBODY;
+    for (var id = thread; id < VOCABULARY; id += THREADS) {
+        best = better(checked(logits[row + id], id), best);
+    }
+    best = workgroup_best(thread, best);
+    var mass = Mass();
+    for (var id = thread; id < VOCABULARY; id += THREADS) {
+        mass = add_masses(mass, mass_of(plus(logits[row + id], -best.value)));
+    }
+    mass = workgroup_mass(thread, mass);
     if thread == 0u {
         let given = batch.targets[output];
         reports[output].is_finite = u32(best.id < VOCABULARY);
-        reports[output].sum = softmax.sum;
-        reports[output].tokens[0] = Candidate(logits[row + given] - best.value, given);
+        reports[output].mass = array(mass.x, mass.y);
+        reports[output].tokens[0] = Candidate(plus(logits[row + given], -best.value), given);
         reports[output].tokens[1] = Candidate(0.0, best.id);
     }
 {% if top_logprobs > 1 %}
@@ -31,7 +41,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         }
         winner = workgroup_best(thread, runner_up);
         if thread == 0u {
-            reports[output].tokens[place] = Candidate(winner.value - best.value, winner.id);
+            reports[output].tokens[place] = Candidate(plus(winner.value, -best.value), winner.id);
         }
     }
 {% endif %}

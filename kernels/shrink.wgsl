@@ -1,20 +1,19 @@
-// LoRA's down-projection, A x. A workgroup takes one token and four rows of its adapter's A.
-// Where the matmul has a fused norm, only the gains are applied here: the matmul scales the whole sum.
-{% set threads = 256 %}
+// LoRA's down-projection, A x. A workgroup takes one token and four rows of its adapter's A, and a thread one lane.
+{% set threads = arithmetic.lanes(columns) %}
 {% set updates_access = "read_write" %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/chunk.wgsl" %}
+{% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
 {% include "fragments/updates.wgsl" %}
 {% if has_norm %}
 {% include "fragments/vectors.wgsl" %}
+{% include "fragments/fused_norm.wgsl" %}
 {% endif %}
 
-var<workgroup> terms: array<vec4<f32>, {{ threads }}>;
-
-fn sum_of_sixteen(first: u32, stride: u32) -> vec4<f32> {
-    return terms[first]{% for index in range(1, 16) %} + terms[first + {{ index }}u * stride]{% endfor %};
-}
+{% with name = "partials", count = threads, sums = 4 %}
+{% include "fragments/lane_sums.wgsl" %}
+{% endwith %}
 
 @compute @workgroup_size({{ threads }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
@@ -23,28 +22,29 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let entry = entry_of(token);
     // WGSL cannot tell that all threads agree on this, so it must not guard the barriers.
     let has_rows = quad < PROJECTIONS * entry.rank;
-    var sums = vec4(0.0);
+{% if has_norm %}
+    let scale = norm_scale(thread, token);
+{% endif %}
+    var sums = vec4(zero());
     if has_rows {
-        // No branch stands between the rounds, so all their reads can be on their way at once.
-{% for round in range((columns + 8 * threads - 1) // (8 * threads)) %}
+        // No branch stands between the chunks, so all their reads can be on their way at once.
+{% for first in range(0, (columns + 7) // 8, threads) %}
         {
-            let chunk = min({{ round * threads }}u + thread, CHUNKS - 1u);
-            let values = {{ "with_gain(load_x(token, chunk), vectors.gain[chunk])" if has_norm else "load_x(token, chunk)" }};
+            let chunk = {{ first }}u + thread;
+            let values = {{ "normed(load_x_or_zeros(token, chunk), scale, chunk)" if has_norm else "load_x_or_zeros(token, chunk)" }};
 {% for row in range(4) %}
-            let a_{{ row }} = entry.a_start + 2u * ((4u * quad + {{ row }}u) * CHUNKS + chunk);
-            let sum_{{ row }} = add_chunk_dot(sums[{{ row }}], Chunk(update_quad(a_{{ row }}), update_quad(a_{{ row }} + 1u)), values);
+            let a_{{ row }} = entry.a_start + 2u * ((4u * quad + {{ row }}u) * CHUNKS + min(chunk, CHUNKS - 1u));
+            sums[{{ row }}] = add_chunk_dot(sums[{{ row }}], Chunk(update_quad(a_{{ row }}), update_quad(a_{{ row }} + 1u)), values);
 {% endfor %}
-            sums = select(sums, vec4(sum_0, sum_1, sum_2, sum_3), {{ round * threads }}u + thread < CHUNKS);
         }
 {% endfor %}
     }
-    terms[thread] = sums;
-    workgroupBarrier();
-    if thread < 16u {
-        terms[thread] = sum_of_sixteen(thread, 16u);
-    }
+{% for row in range(4) %}
+    keep_partials(thread, {{ row }}u, sums[{{ row }}]);
+{% endfor %}
     workgroupBarrier();
     if has_rows && thread == 0u {
-        updates[entry.low_start + token * entry.low_stride + quad] = bitcast<vec4<u32>>(sum_of_sixteen(0u, 1u));
+        sums = vec4({% for row in range(4) %}add_partials(zero(), {{ row }}u), {% endfor %});
+        updates[entry.low_start + token * entry.low_stride + quad] = bitcast<vec4<u32>>(sums);
     }
 }

@@ -44,10 +44,10 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let peak = logits[row + ranked[0]];
         var total = 0.0;
         for (var other = 0u; other < {{ "CHOSEN" if normalize else "EXPERTS" }}; other++) {
-            total += exp(logits[row + ranked[other]] - peak);
+            total = plus(total, exponential(plus(logits[row + ranked[other]], -peak)));
         }
         out[token * {{ out_stride }}u + rank] = f32(ranked[rank]);
-        out[token * {{ out_stride }}u + CHOSEN + rank] = exp(logits[row + ranked[rank]] - peak) / total;
+        out[token * {{ out_stride }}u + CHOSEN + rank] = times(exponential(plus(logits[row + ranked[rank]], -peak)), reciprocal(total));
         write_readback(token, rank, f32(ranked[rank]));
     }
 }

@@ -1,12 +1,13 @@
 # For any WebGPU device: no optional feature, 256 threads and 16 KiB of workgroup memory at most.
 name: wgsl
 requires: []
+fma: native
 row_lanes:
   - {when: [], lanes: 64}
 row_product:
-  - {when: [tokens == 1], variant: shared, tokens: 1, rows: 4, unroll: 2}
-  - {when: [tokens <= 4], variant: shared, tokens: 4, rows: 4, unroll: 1}
-  - {when: [], variant: shared, tokens: 8, rows: 4, unroll: 1}
+  - {when: [tokens == 1], tokens: 1, rows: 4, unroll: 2}
+  - {when: [tokens <= 4], tokens: 4, rows: 4, unroll: 1}
+  - {when: [], tokens: 8, rows: 4, unroll: 1}
 tiled_product:
   - {when: [tokens <= 128], tokens: 32, rows: 32, depth: 16, thread_tokens: 4, thread_rows: 4}
   - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 4, thread_rows: 4}

@@ -1,27 +1,25 @@
-# For GPUs with subgroup operations and 32 KiB of workgroup memory. Tuned on NVIDIA's Hopper, at the 1B and 8B shapes.
+# For large GPUs, which have subgroups and 32 KiB of workgroup memory. Tuned on NVIDIA's Hopper, at the 1B and 8B shapes.
 name: wgsl
 requires: [subgroup]
+fma: native
 row_lanes:
-  - {when: [bits <= 8, inputs >= 4096, outputs >= 8192], lanes: 128}
-  - {when: [bits <= 8, inputs >= 4096], lanes: 256}
-  - {when: [outputs >= 8192], lanes: 32}
-  - {when: [], lanes: 128}
+  - {when: [tokens == 1, outputs >= 8192], lanes: 256}
+  - {when: [tokens == 1, bits <= 8], lanes: 256}
+  - {when: [tokens == 1], lanes: 128}
+  - {when: [tokens <= 8, outputs < 8192], lanes: 64}
+  - {when: [], lanes: 32}
 row_product:
-  - {when: [tokens == 1, bits <= 8, inputs >= 4096, outputs >= 8192], variant: subgroup, tokens: 1, rows: 8, unroll: 1}
-  - {when: [tokens == 1, outputs >= 8192], variant: subgroup, tokens: 1, rows: 4, unroll: 2}
-  - {when: [tokens == 1, bits <= 8], variant: subgroup, tokens: 1, rows: 4, unroll: 1}
-  - {when: [tokens == 1], variant: subgroup, tokens: 1, rows: 2, unroll: 1}
-  - {when: [tokens <= 8, outputs < 8192], variant: subgroup, tokens: 4, rows: 4, unroll: 1}
-  - {when: [tokens <= 8], variant: subgroup, tokens: 4, rows: 8, unroll: 1}
-  - {when: [outputs >= 8192], variant: subgroup, tokens: 4, rows: 16, unroll: 1}
-  - {when: [], variant: subgroup, tokens: 4, rows: 8, unroll: 1}
+  - {when: [tokens == 1, outputs >= 8192], tokens: 1, rows: 8, unroll: 1}
+  - {when: [tokens == 1, bits <= 8, inputs >= 4096], tokens: 1, rows: 4, unroll: 2}
+  - {when: [tokens == 1], tokens: 1, rows: 2, unroll: 2}
+  - {when: [tokens <= 8, outputs < 8192], tokens: 4, rows: 4, unroll: 1}
+  - {when: [], tokens: 4, rows: 8, unroll: 1}
 tiled_product:
   - {when: [tokens <= 48, outputs < 8192], tokens: 16, rows: 32, depth: 64, thread_tokens: 2, thread_rows: 2}
   - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 32, thread_tokens: 4, thread_rows: 2}
   - {when: [tokens <= 32], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
   - {when: [outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 8}
-  - {when: [outputs < 4096], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 8}
-  - {when: [], tokens: 64, rows: 128, depth: 16, thread_tokens: 8, thread_rows: 8}
+  - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 8}
 decode_attention: {keys: 64, heads: 4}
 prefill_attention: {queries: 16, keys: 32}
 sampling_slice: 2048

@@ -13,7 +13,7 @@ from doppler_engine.backends.sampler import Merge
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
 from doppler_engine.config.rules import MatrixFacts
-from doppler_engine.config.sections import KernelsConfig
+from doppler_engine.config.sections import KernelsConfig, WgslKernelsConfig
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
@@ -163,3 +163,7 @@ class Backend(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def required_features(kernels: WgslKernelsConfig) -> frozenset[str]:
+    return frozenset([*kernels.requires, *("shader-f64", "shader-int64") * (kernels.fma == "software")])

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from doppler_engine.arrays import Floats
+from doppler_engine.backends.arithmetic import ln
 from doppler_engine.config.root import decided
 from doppler_engine.config.sections import SamplingConfig
 
@@ -17,8 +18,6 @@ from doppler_engine.config.sections import SamplingConfig
 MAX_INVERSE_TEMPERATURE = 1e30
 MAX_LOGIT_GAP = 1e6
 NO_FLOOR = -3e38
-# Top-p adds up probabilities as integers, in units of one over this, so that the order of the sum cannot matter.
-MASS_UNITS = 2**31
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,15 @@ class Sampler:
         return top_k if self.is_random and top_k is not None and top_k < vocabulary else None
 
     @property
-    def top_p(self) -> float | None:
-        return self.settings.top_p if self.is_random and self.settings.top_p != 1 else None
+    def top_p(self) -> int | None:
+        """In units of 2^-32."""
+        top_p = self.settings.top_p
+        return max(1, int(top_p * 2**32)) if self.is_random and top_p and top_p != 1 else None
 
     @property
     def score_floor(self) -> float:
         """Min-p, as a bound on a token's score: its log-probability less that of the most likely token."""
-        return math.log(self.settings.min_p) if self.settings.min_p else NO_FLOOR
+        return ln(self.settings.min_p) if self.settings.min_p else NO_FLOOR
 
     @property
     def is_penalised(self) -> bool:
@@ -94,6 +95,6 @@ class Merge(NamedTuple):
 
 def merge_of(strategy: Strategy, temperature: float, terms: Sequence[Term]) -> Merge:
     """The weights then add up to 1. Every strategy leaves one term as it is, but only `weighted` to the last bit."""
-    total = sum(term.weight for term in terms)
+    total = math.fsum(term.weight for term in terms)
     kept = [term._replace(weight=share) for term in terms if (share := term.weight / total) >= _LEAST_WEIGHT]
     return Merge(strategy if len(kept) > 1 else "weighted", 1 / temperature, kept)

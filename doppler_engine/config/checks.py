@@ -78,8 +78,6 @@ def _rules_are_usable(fields: Fields) -> Iterator[Fault]:
             key = f"kernels.{name}.{index}"
             if not rule["when"] and index < len(rules) - 1:
                 yield Fault(f"{key}.when", "matches everything, so the rules after it would never apply")
-            if rule.get("variant") == "subgroup" and "subgroup" not in fields["kernels.requires"]:
-                yield Fault(f"{key}.variant", "needs `subgroup` in kernels.requires")
             for side in ("tokens", "rows") if name == "tiled_product" else ():
                 if rule[side] % rule[f"thread_{side}"]:
                     yield Fault(f"{key}.{side}", f"must be a multiple of thread_{side}={rule[f'thread_{side}']}")

@@ -28,6 +28,7 @@ def migrate(tree: Tree, to: int = VERSION) -> None:
     if (version := _stated_version(tree)) and version < to:
         _fill(tree, lambda prefix, added_in: version < added_in <= to)
         tree["schema_version"] = to
+        drop_retired(tree)
 
 
 def mark_version(tree: Tree) -> None:

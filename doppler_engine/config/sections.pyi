@@ -53,7 +53,6 @@ class RowRuleConfig:
     tokens: int
     rows: int
     unroll: int
-    variant: Literal["subgroup", "shared"]
 
 @dataclass(frozen=True)
 class TiledRuleConfig:
@@ -78,6 +77,7 @@ class PrefillAttentionConfig:
 class WgslKernelsConfig:
     name: Literal["wgsl"]
     requires: tuple[Literal["subgroup"], ...]
+    fma: Literal["native", "software"]
     row_lanes: tuple[RowLanesRuleConfig, ...]
     row_product: tuple[RowRuleConfig, ...]
     tiled_product: tuple[TiledRuleConfig, ...]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import psutil
 
-from doppler_engine.backends.interface import Backend
+from doppler_engine.backends.interface import Backend, required_features
 from doppler_engine.config import sections
 from doppler_engine.config.checks import BACKEND_OF_KERNELS
 from doppler_engine.config.load import bundled_choice
@@ -96,8 +96,11 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
             "kernels", decisions.note("kernels", choice, f"the adapter {reason} subgroups"), sections.KernelsConfig
         )
     assert isinstance(kernels, sections.WgslKernelsConfig)
-    if lacking := sorted(set(kernels.requires) - adapter.features):
-        raise refuse("kernels.requires", f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable")
+    if lacking := sorted(required_features(kernels) - adapter.features):
+        raise refuse(
+            "kernels.requires",
+            f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable, with kernels.fma=native",
+        )
     return replace(config, backend=backend, kernels=kernels)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from doppler_engine.backends.arithmetic import cos_and_sin, ln, power
 from doppler_engine.errors import InputError
 from doppler_engine.graph.parts import RopeTable
 
@@ -15,6 +16,7 @@ _LARGEST = 1e30  # a context times this is still finite
 
 # Far above any real model. The frequencies are found before a tensor could contradict a damaged setting.
 _WIDEST_HEAD = 4096
+_CACHED_POSITIONS = 512  # whose angles stay in the processor's cache through their series
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,10 @@ class RopeSpec:
     is_interleaved: bool
 
     def rotation(self, positions: int) -> RopeTable:
-        angles = np.outer(np.arange(positions), self.frequencies)
-        table = np.empty((*angles.shape, 2), np.float32)
-        table[..., 0] = np.cos(angles) * self.amplitude
-        table[..., 1] = np.sin(angles) * self.amplitude
+        table = np.empty((positions, len(self.frequencies), 2), np.float32)
+        for first in range(0, positions, _CACHED_POSITIONS):
+            angles = np.outer(np.arange(first, min(first + _CACHED_POSITIONS, positions)), self.frequencies)
+            table[first : first + len(angles)] = np.stack(cos_and_sin(angles), axis=-1) * self.amplitude
         return RopeTable(table, self.is_interleaved)
 
 
@@ -82,7 +84,8 @@ def read_rope(
         given.unread.pop(key, None)
     if (theta := given.number("rope_theta", theta)) <= 1:
         raise InputError(f"config.json: rope_theta must be above 1, not {theta}")
-    scaled = _SCALINGS[kind](_Frequencies(theta ** (-np.arange(0, width, 2) / width), 1.0, context), theta, given)
+    plain = np.array([power(theta, -element / width) for element in range(0, width, 2)])
+    scaled = _SCALINGS[kind](_Frequencies(plain, 1.0, context), theta, given)
     if unknown := ", ".join(key for key in given.unread if key not in ignored):
         raise InputError(f"config.json: RoPE of type {kind} does not understand {unknown}; see model.ignore_settings")
     return RopeSpec(tuple(scaled.frequencies.tolist()), scaled.amplitude, scaled.context, is_interleaved)
@@ -115,7 +118,7 @@ def _yarn(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Freque
     pairs = len(plain.frequencies)
 
     def pair_with(rotations: float) -> float:
-        return pairs * math.log(trained / (rotations * math.tau)) / math.log(theta)
+        return pairs * ln(trained / (rotations * math.tau)) / ln(theta)
 
     first = pair_with(parameters.number("beta_fast", 32))
     last = pair_with(parameters.number("beta_slow", 1))
@@ -125,7 +128,7 @@ def _yarn(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Freque
     kept = 1 - np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
 
     def growth(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+        return 1 + 0.1 * weight * ln(max(factor, 1))
 
     numerator, denominator = parameters.number("mscale", 0), parameters.number("mscale_all_dim", 0)
     implied = growth(numerator) / growth(denominator) if numerator and denominator else growth(1)

@@ -1,13 +1,10 @@
 // Reading queries and the paged KV cache. A slot holds all of a token's key heads, then all its value heads.
 {% include "fragments/common.wgsl" %}
-{% include "fragments/math.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/cache/" ~ cache_dtype ~ ".wgsl" %}
 
 const KV_HEADS = {{ kv_heads }}u;
 const PAGE_SIZE = {{ page_size }}u;
-// A score is SCALE times what `capped` gives.
-const SCALE = f32({{ 1 if cap else scale }});
 
 {{ binding() }} var<storage, read> queries: array<vec4<f32>>;
 {{ binding() }} var<storage, read> cache: array<CachedQuad>;
@@ -16,8 +13,13 @@ fn query_start(token: u32, head: u32) -> u32 {
     return token * {{ queries_stride // 4 }}u + head * QUADS;
 }
 
-fn capped(product: f32) -> f32 {
-    return {{ "soft_cap(product * f32(%r), f32(%r))" % (scale, cap) if cap else "product" }};
+// In base 2.
+fn score_of(product: f32) -> f32 {
+{% if cap %}
+    return times(soft_cap(times(product, f32({{ scale }})), f32({{ cap }}), f32({{ 2 / cap }})), LOG2_E);
+{% else %}
+    return times(product, f32({{ scale * arithmetic.LOG2_E }}));
+{% endif %}
 }
 
 fn slot_of(sequence: u32, pool: u32, position: u32) -> u32 {

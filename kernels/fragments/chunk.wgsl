@@ -7,16 +7,16 @@ struct Chunk {
 const COLUMNS = {{ columns }}u;
 const CHUNKS = (COLUMNS + 7u) / 8u;
 
-fn scaled(values: Chunk, factor: f32) -> Chunk {
-    return Chunk(values.low * factor, values.high * factor);
-}
-
 fn with_gain(values: Chunk, gains: Chunk) -> Chunk {
-    return Chunk(values.low * gains.low, values.high * gains.high);
+    return Chunk(times4(values.low, gains.low), times4(values.high, gains.high));
 }
 
-fn add_scaled(sum: Chunk, values: Chunk, factor: f32) -> Chunk {
-    return Chunk(fma(values.low, vec4(factor), sum.low), fma(values.high, vec4(factor), sum.high));
+fn scaled(values: Chunk, factor: f32) -> Chunk {
+    return with_gain(values, Chunk(vec4(factor), vec4(factor)));
+}
+
+fn added(a: Chunk, b: Chunk) -> Chunk {
+    return Chunk(plus4(a.low, b.low), plus4(a.high, b.high));
 }
 
 fn add_chunk_dot(sum: f32, a: Chunk, b: Chunk) -> f32 {

@@ -41,6 +41,8 @@ struct Batch {
 }
 
 {{ binding() }} var<storage, read> batch: Batch;
+
+{% include "fragments/arithmetic.wgsl" %}
 {% if axis is defined %}
 
 // The number of rows along the op's axis.

@@ -1,5 +1,4 @@
-// LoRA's B (A x), after shrink.wgsl. It is added to the sums before the norm's scale, the bias and the epilogue,
-// so the arithmetic of a token without an adapter is that of the plain matmul.
+// LoRA's B (A x), after shrink.wgsl. Each is one chain, to which the padding of the rank adds exact zeros.
 {% set updates_access = "read" %}
 {% include "fragments/updates.wgsl" %}
 
@@ -11,11 +10,11 @@ fn projection_of(row: u32) -> u32 {
 {% endif %}
 }
 
-fn with_update(token: u32, pair: u32, plain: vec2<f32>) -> vec2<f32> {
+fn update_of(token: u32, pair: u32) -> vec2<f32> {
     let entry = entry_of(token);
     let b = entry.a_start + (PROJECTIONS * 8u * CHUNKS + 2u * pair) * entry.rank;
     let low = entry.low_start + token * entry.low_stride + vec2(projection_of(2u * pair), projection_of(2u * pair + 1u)) * entry.rank;
-    var sums = plain;
+    var sums = vec2(zero());
     for (var quad = 0u; quad < entry.rank; quad += 4u) {
 {% for offset in range(4) %}
         sums.x = add_dot(sums.x, update_quad(b + quad + {{ offset }}u), update_quad(low.x + quad + {{ offset }}u));

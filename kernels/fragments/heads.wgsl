@@ -1,3 +1,4 @@
+const BLOCK_KEYS = {{ arithmetic.BLOCK_KEYS }}u;
 // Heads are handled in quads of four elements.
 const HEADS = {{ heads }}u;
 const QUADS = {{ head_dim // 4 }}u;

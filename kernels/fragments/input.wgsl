@@ -16,3 +16,8 @@ fn without_padding(values: Chunk, chunk: u32) -> Chunk {
 fn load_x(row: u32, chunk: u32) -> Chunk {
     return without_padding(x[row * CHUNKS + chunk], chunk);
 }
+
+fn load_x_or_zeros(row: u32, chunk: u32) -> Chunk {
+    let values = load_x(row, min(chunk, CHUNKS - 1u));
+    return Chunk(select(vec4(0.0), values.low, chunk < CHUNKS), select(vec4(0.0), values.high, chunk < CHUNKS));
+}

@@ -1,7 +1,7 @@
 // The argmax of a row of logits, with a workgroup of 256 threads.
 {% set threads = 256 %}
 {% include "fragments/common.wgsl" %}
-{% include "fragments/workgroup_sum.wgsl" %}
+{% include "fragments/masses.wgsl" %}
 
 const THREADS = {{ threads }}u;
 const VOCABULARY = {{ vocabulary }}u;

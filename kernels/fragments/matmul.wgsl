@@ -2,6 +2,7 @@
 // is what an epilogue needs together, such as a gate and its up row, or the two elements that RoPE rotates.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/matrix.wgsl" %}
+{% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
 
 const TILE_TOKENS = {{ tile_tokens }}u;
@@ -32,15 +33,21 @@ fn x_row(tile: Tile, place: u32) -> u32 {
     return out_row(tile, place) / {{ chosen // x_depth }}u;
 }
 
-fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>, scale: f32) {
+fn plus_pairs(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
+    return vec2(plus(a.x, b.x), plus(a.y, b.y));
+}
+
+fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>) {
     if place >= tile.members || tile.first_row + even_row >= ROWS {
         return;
     }
     let pair = (FIRST_ROW + tile.first_row + even_row) / 2u;
-    let sums = {{ "with_update(out_row(tile, place), pair, plain)" if update_parts else "plain" }};
-{% if has_bias %}
-    epilogue(out_row(tile, place), pair, fma(sums, vec2(scale), vectors.bias[tile.expert * {{ all_rows // 2 }}u + pair]));
-{% else %}
-    epilogue(out_row(tile, place), pair, sums * scale);
+    var sums = vec2(pinned(plain.x), pinned(plain.y));
+{% if update_parts %}
+    sums = plus_pairs(sums, update_of(out_row(tile, place), pair));
 {% endif %}
+{% if has_bias %}
+    sums = plus_pairs(sums, vectors.bias[tile.expert * {{ all_rows // 2 }}u + pair]);
+{% endif %}
+    epilogue(out_row(tile, place), pair, sums);
 }

@@ -14,18 +14,3 @@ fn load_weights(expert: u32, row: u32, chunk: u32) -> StoredChunk {
     return weights[(expert * ROWS + min(row, ROWS - 1u)) * CHUNKS + min(chunk, CHUNKS - 1u)];
 }
 {% endif %}
-{% if not planes or format == "mxfp4" %}
-
-// For the row matmul. weights/affine.wgsl has a quicker way.
-fn row_term(stored: StoredChunk) -> Chunk {
-    return decode(stored);
-}
-
-fn token_term(x: Chunk) -> Chunk {
-    return x;
-}
-
-fn add_terms(sum: f32, row: Chunk, token: Chunk) -> f32 {
-    return add_chunk_dot(sum, row, token);
-}
-{% endif %}

@@ -19,11 +19,5 @@ fn threefry(key_0: u32, key_1: u32, first: u32, second: u32) -> u32 {
 fn gumbel(bits: u32) -> f32 {
     // 23 bits and a half are exact in f32 and never reach 0 or 1.
     let uniform = (f32(bits >> 9u) + 0.5) * 0x1p-23f;
-    // A shader's log is poor near 1, which is where the winning draws lie. There its series is used.
-    let gap = (f32(0x7fffffu - (bits >> 9u)) + 0.5) * 0x1p-23f;
-    var series = 0.0;
-{% for power in range(8, 0, -1) %}
-    series = gap * (series + 1.0 / {{ power }}.0);
-{% endfor %}
-    return -log(select(-log(uniform), series, gap < 0.125));
+    return -logarithm(-logarithm(pinned(uniform)));
 }

@@ -1,3 +1,3 @@
 fn inverse_rms(squares: f32) -> f32 {
-    return inverseSqrt(fma(squares, 1.0 / f32(COLUMNS), f32({{ eps }})));
+    return inverse_root(pinned(mad(squares, f32({{ 1 / columns }}), f32({{ eps }}))));
 }

@@ -6,5 +6,5 @@
 
 fn store(row: u32, chunk: u32, values: Chunk) {
     let index = row * CHUNKS + chunk;
-    out[index] = {{ "values" if added_scale is none else "add_scaled(residual[index], values, f32(%r))" % added_scale }};
+    out[index] = {{ "values" if added_scale is none else "added(residual[index], scaled(values, f32(%r)))" % added_scale }};
 }

@@ -1,7 +1,6 @@
 // A thread walks through one sequence's tokens for one of CHANNELS, with its state in registers. So it reads the
 // stored state before it writes it, and the results do not depend on how a prompt is chunked.
 {% include "fragments/common.wgsl" %}
-{% include "fragments/math.wgsl" %}
 
 struct Walk {
     channel: u32,

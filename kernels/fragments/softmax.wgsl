@@ -1,4 +1,6 @@
+{% set threads = 256 %}
 {% include "fragments/logits.wgsl" %}
+{% include "fragments/workgroup_sum.wgsl" %}
 
 {{ binding() }} var<storage, read> logits: array<f32>;
 

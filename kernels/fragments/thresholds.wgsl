@@ -34,7 +34,9 @@ fn threshold_prefix(output: u32, thread: u32, sampling: Sampler, kind: u32, roun
         workgroupBarrier();
         if kind == TOP_P && round == 0u {
             let mass = 0u{% for group in range(16) %} + bin_groups[{{ group }}]{% endfor %};
-            needed = clamp(u32(f32(mass) * sampling.top_p), 1u, mass);
+            let high = vec2(mass, sampling.top_p) >> vec2(16u);
+            let crossed = (high * (vec2(sampling.top_p, mass) & vec2(0xffffu))) >> vec2(16u);
+            needed = max(high.x * high.y + crossed.x + crossed.y, 1u);
         }
         var group = 0u;
         for (; group < 15u && bin_groups[group] < needed; group++) {
@@ -51,6 +53,6 @@ fn threshold_prefix(output: u32, thread: u32, sampling: Sampler, kind: u32, roun
 
 // The lowest rank that a finished filter keeps.
 fn threshold(output: u32, thread: u32, sampling: Sampler, kind: u32) -> u32 {
-    let is_on = select(sampling.top_p != 0.0, sampling.top_k != 0u, kind == TOP_K);
+    let is_on = select(sampling.top_p != 0u, sampling.top_k != 0u, kind == TOP_K);
     return threshold_prefix(output, thread, sampling, kind, select(0u, ROUNDS, is_on));
 }

@@ -10,7 +10,6 @@
 {% set is_gradient = stage in ("queries", "keys") %}
 {% set lane_quads = (head_dim // 4 + 7) // 8 %}
 {% include "fragments/common.wgsl" %}
-{% include "fragments/math.wgsl" %}
 
 const QUADS = {{ head_dim // 4 }}u;
 const HEADS = {{ heads }}u;
@@ -83,7 +82,7 @@ fn scores_of(queries: vec4<u32>, keys: vec4<u32>, head: u32) -> mat4x4<f32> {
     }
     scores *= SCALE;
 {% for key in range(4 if cap else 0) %}
-    scores[{{ key }}] = vec4({% for part in "xyzw" %}soft_cap(scores[{{ key }}].{{ part }}, f32({{ cap }})), {% endfor %});
+    scores[{{ key }}] = vec4({% for part in "xyzw" %}soft_cap(scores[{{ key }}].{{ part }}, f32({{ cap }}), f32({{ 2 / cap }})), {% endfor %});
 {% endfor %}
     return scores;
 }

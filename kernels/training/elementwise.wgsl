@@ -1,7 +1,6 @@
 // The ops of training in which an element depends on one or two others. A workgroup takes one row.
 {% include "fragments/common.wgsl" %}
 {% if function is defined %}
-{% include "fragments/math.wgsl" %}
 {% include "fragments/activations/" ~ function.name ~ ".wgsl" %}
 {% endif %}
 

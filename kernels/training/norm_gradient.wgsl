@@ -30,6 +30,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let scale = inverse_rms(workgroup_sum(thread, squares));
     let pull = workgroup_sum(thread, along) / f32(COLUMNS) * scale * scale;
     for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        out[row * CHUNKS + chunk] = scaled(add_scaled(gained(row, chunk), load_x(row, chunk), -pull), scale);
+        out[row * CHUNKS + chunk] = scaled(added(gained(row, chunk), scaled(load_x(row, chunk), -pull)), scale);
     }
 }

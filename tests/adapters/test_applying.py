@@ -12,6 +12,7 @@ from doppler_engine.backends.gpu.backend import GpuPlan
 from doppler_engine.backends.gpu.wgpu import device as device_module
 from tests.support import gguf_files, tiny
 from tests.support.adapters import matrices, using, write_peft
+from tests.support.marks import thorough
 
 PROMPTS = [tiny.token_prompt(length) for length in (3, 21, 40)]
 SAMPLED = ("sampling.temperature=0.8", "sampling.stop_token_ids=[]", "sampling.max_tokens=6")
@@ -44,7 +45,7 @@ def test_adapters_equal_their_updates_merged_into_the_weights(backend, checkpoin
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=5e-5)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "blas", "wgpu"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "blas", thorough("wgpu")], indirect=True)
 def test_sequences_with_different_adapters_share_a_batch_and_keep_their_bits(backend, configure):
     first, second = write_peft("a", 1), write_peft("b", 2, 20, ("v_proj", "gate_proj"))
     choices = {(): [], ("a",): [first], ("b",): [second], ("a", "b"): [first, second]}
@@ -100,6 +101,7 @@ def test_attaching_and_detaching_leaves_the_base_and_its_memory_as_they_were(bac
         assert live is None or plan._device.live_buffers == live
 
 
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_a_running_sample_keeps_the_adapter_that_it_started_with(backend, configure):
     settings = (backend, "sampling.max_tokens=20", "sampling.logit_bias={}", "sampling.stop_token_ids=[]")
     with de.Engine(configure(*settings, using(write_peft("a", 1)))) as engine:

@@ -52,6 +52,7 @@ def calls(engine):
 @pytest.mark.parametrize(
     "points", [25, pytest.param(150, marks=pytest.mark.thorough), pytest.param(1500, marks=pytest.mark.hardware)]
 )
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("wgpu", marks=pytest.mark.thorough)], indirect=True)
 def test_ctrl_c_at_any_line_ends_only_that_call(backend, points, configure, monkeypatch):
     kept = []  # as a notebook keeps the last traceback, and all of its frames
     with de.Engine(configure(backend, *SAMPLED, "speculative=ngram", using(write_peft("a")))) as engine:

@@ -26,7 +26,7 @@ def propose(drafter, wanted):
 def step_seconds(models, overrides):
     ready = get_ready(models, de.load_config(None, ["task=bench", "scheduler.max_batch=1", *overrides]))
     list(ready.task.run(range(0), None))
-    work = ready.task.work_done()
+    work = ready.task.metrics([])
     assert not work["accepted_tokens"], "a step must yield one token"
     return 1 / work["decode_tokens_per_second"]
 

@@ -250,6 +250,7 @@ def test_no_commands_are_left_behind(device, configure):
     assert command_buffers() == before
 
 
+@pytest.mark.thorough
 def test_an_adapter_is_freed_only_after_the_held_step_is_finished(device, configure, monkeypatch):
     finish, freed_meanwhile = direct_queue._finish, []
 

@@ -38,7 +38,7 @@ def test_some_family_has_each_stage(checkpoints):
     )
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", thorough("qwen3_5")])
+@pytest.mark.parametrize("name", [thorough("gpt_oss"), thorough("qwen3_5")])
 def test_every_stage_agrees_across_backends_and_no_bit_of_the_result_changes(name, adapter, checkpoints):
     folder, caught = checkpoints(name), []
     everything = [

@@ -178,7 +178,7 @@ def test_a_prompts_file_edited_during_the_run_fails_it(configure):
         run_watched(configure(write_records(RECORDS)), Editing())
 
 
-def test_the_receipt_of_a_run_on_the_cpu_names_the_build_of_blas(configure):
-    driver = read_json(de.run(configure()).dir, "receipt.json")["device"]["driver"]
+def test_the_receipt_of_a_run_on_numpys_kernels_names_the_build_of_blas(configure):
+    driver = read_json(de.run(configure("kernels=numpy")).dir, "receipt.json")["device"]["driver"]
     builds = [f"{each['internal_api']} {each['version']}" for each in threadpool_info() if each["user_api"] == "blas"]
     assert driver.startswith(tuple(builds) or "the system's BLAS")

@@ -90,7 +90,7 @@ class ProductCase:
     tolerance = 1e-5
 
     def build(self, token_class):
-        table = matrix(1, self.tokens, self.inputs, "f32" if self.magnitude > 1 else self.format, self.magnitude)
+        table = matrix(1, self.tokens, self.inputs, "f32" if self.magnitude != 1 else self.format, self.magnitude)
         graph, source = embedded(table)
         x = graph.normalize("normed", source, norm(2, self.inputs, self.norm == "layer")) if self.norm else source
         stack = [projection(3, self.outputs, self.inputs, self.format, self.bias)]

@@ -162,7 +162,7 @@ def _entries():
     )
     one_pair_each = only(
         portable,
-        row_product=sections.RowRuleConfig((), 1, 2, 1, "shared"),
+        row_product=sections.RowRuleConfig((), 1, 2, 1),
         row_lanes=sections.RowLanesRuleConfig((), 4),
     )
     for workgroups in (65535, 65536, 65537):

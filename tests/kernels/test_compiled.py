@@ -11,16 +11,14 @@ from doppler_engine.backends.cpu.threads import ThreadPool
 from doppler_engine.config.sections import CompiledKernelsConfig
 from tests.kernels.cases import ProductCase
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, LONG_CONTEXT, PRODUCTS
-from tests.support.plans import STOCK, logits_of
+from tests.support.plans import COMPILED, STOCK, logits_of
 
 jit = pytest.importorskip("doppler_engine.backends.cpu.llvm.jit")
 pytestmark = pytest.mark.usefixtures("compiler")
 
-from doppler_engine.backends.cpu.llvm import math as llvm_math  # noqa: E402
-from doppler_engine.backends.cpu.llvm.code import F32, I64  # noqa: E402
+from doppler_engine.backends.cpu.llvm.code import I64  # noqa: E402
 from doppler_engine.backends.cpu.llvm.spin_pool import SpinPool  # noqa: E402
 
-COMPILED = replace(STOCK, kernels=CompiledKernelsConfig("compiled", row_tile=8, tile_tokens=96))
 CASES = PRODUCTS | ATTENTIONS | BLOCK_CASES
 CASES |= {
     "experts": EXPERTS,
@@ -62,25 +60,6 @@ def test_code_for_narrow_registers_gives_the_same_bits(monkeypatch):
     expected = [logits_of(COMPILED, *work).tobytes() for work in works]
     monkeypatch.setattr(jit, "host", lambda: jit.Processor("haswell", frozenset({"avx2", "fma", "f16c"}), ""))
     assert [logits_of(COMPILED, *work).tobytes() for work in works] == expected
-
-
-def run(emit, items, *arguments):
-    with closing(ThreadPool(4)) as workers:
-        SpinPool(workers).run(jit.compile_kernel(emit), items, 10**9, *arguments)
-
-
-def test_exp_and_tanh_are_within_three_units_of_the_last_place():
-    def both(code):
-        x, powers, capped = code.takes_arrays(F32, F32, F32)
-        powers[code.item], capped[code.item] = (
-            llvm_math.exp(x[code.item]),
-            llvm_math.soft_cap(x[code.item], code.floats(1, 1)),
-        )
-
-    x = np.concatenate([np.linspace(-87, 88, 99_999), np.geomspace(1e-30, 1, 999), [-np.inf, np.nan]]).astype("f4")
-    run(both, len(x), x, powers := np.empty_like(x), capped := np.empty_like(x))
-    for found, exact in ((powers, np.exp(x.astype(float))), (capped, np.tanh(x.astype(float)))):
-        np.testing.assert_allclose(found, exact, rtol=3 * 2.0**-23, atol=0)
 
 
 def test_each_item_of_each_job_is_done_once_before_the_job_returns():

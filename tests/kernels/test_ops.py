@@ -9,9 +9,8 @@ import pytest
 from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.backends.gpu.programs import fold_grid
 from doppler_engine.bundled import KERNELS
-from doppler_engine.config import sections
 from tests.kernels.cases import ProductCase, embedded, matrix
-from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms, only
+from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms
 from tests.support.marks import hardware, thorough
 from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, dispatches_of, logits_of, on_gpu, step
 
@@ -58,14 +57,12 @@ def test_a_plan_prints_its_kernels(adapter):
 @pytest.mark.parametrize(
     "case", [PRODUCTS["store"], hardware(replace(EXPERTS, format="q4_k"))], ids=["dense", "quantised_experts"]
 )
-@pytest.mark.parametrize(("token_class", "rules_name"), [("generated", "row_product"), ("prompt", "tiled_product")])
-def test_all_forms_of_a_product_give_the_same_bits(token_class, rules_name, case, require_kernels):
+def test_all_forms_of_a_product_give_the_same_bits(case, require_kernels):
     require_kernels("subgroup")
-    work, lanes = case.build(token_class), sections.RowLanesRuleConfig((), 64)
-    outputs = {
-        logits_of(on_gpu(only(kernels, row_lanes=lanes)), *work).tobytes() for _, kernels in distinct_forms(rules_name)
-    }
-    assert len(distinct_forms(rules_name)) > 2
+    forms = [("generated", kernels) for _, kernels in distinct_forms("row_product")]
+    forms += [("prompt", kernels) for _, kernels in distinct_forms("tiled_product")]
+    outputs = {logits_of(on_gpu(kernels), *case.build(token_class)).tobytes() for token_class, kernels in forms}
+    assert len(forms) > 5
     assert len(outputs) == 1
 
 

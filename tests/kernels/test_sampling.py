@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from doppler_engine.arrays import round_up
+from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.cpu.sampling import gumbel, threefry
 from doppler_engine.backends.sampler import Sampler, noise_key
 from tests.kernels.cases import embedded
+from tests.support.marks import thorough
 from tests.support.plans import KERNEL_SETS, STOCK, capacity, compiled, on_gpu, step, tensor
 from tests.support.tiny import uniform
 
@@ -91,7 +93,9 @@ def test_threefry_gives_the_known_answers_of_random123(key, counter, expected):
 def test_the_noise_of_a_seed_never_changes():
     key = noise_key(0, [1, 2, 3], 0, 0)
     assert key == (675743734, 212483341)
-    np.testing.assert_allclose(gumbel(key, 3, np.arange(3, dtype=np.uint32)), [3.579735, 0.862838, 0.607028], atol=1e-5)
+    np.testing.assert_allclose(
+        gumbel(key, 3, np.arange(3, dtype=np.uint32), Math()), [3.579735, 0.862838, 0.607028], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,6 +109,7 @@ def test_the_noise_of_a_seed_never_changes():
     ],
     ids=str,
 )
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_frequencies_over_many_seeds_match_the_filtered_distribution(device, settings):
     logits, count = uniform(4, 40) * 2, 2048
     expected = filtered_distribution(logits, **settings) * count

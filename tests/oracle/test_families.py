@@ -27,7 +27,7 @@ def test_every_family_has_a_tiny_checkpoint():
 @pytest.mark.parametrize(
     ("name", "kernel_set"),
     [
-        thorough(name, kernels, when=kernels == "subgroup" and name not in ("gemma2", "gpt2", "gpt_oss", "qwen3_5"))
+        thorough(name, kernels, when=kernels == "subgroup" and name != "gpt_oss")
         for name in DISTINCT
         for kernels in ("compiled", "numpy", "subgroup")
     ],

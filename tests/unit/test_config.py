@@ -94,10 +94,9 @@ def test_one_refusal_lists_every_fault(from_text):
     ("overrides", "key", "words"),
     [
         (["backend=numpy", "kernels=portable"], "kernels.name", "do not run on backend=numpy"),
-        (["kernels=subgroup", "kernels.requires=[]"], "kernels.row_product.0.variant", "needs `subgroup`"),
         (["kernels=portable", "kernels.requires=[subgroups]"], "kernels.requires.0", "did you mean subgroup?"),
         (
-            ["kernels=portable", "kernels.row_lanes.0.when=['tokens > 1']"],
+            ["kernels=portable", "kernels.row_lanes.0.when=['heads > 1']"],
             "kernels.row_lanes.0.when.0",
             "inputs or outputs",
         ),

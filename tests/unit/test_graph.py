@@ -6,6 +6,7 @@ import pytest
 from doppler_engine import load_config
 from doppler_engine.backends.capacity import Tier
 from doppler_engine.backends.cpu.cache import Store
+from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.gpu.dispatch import StepShape
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import KvCache
@@ -63,10 +64,9 @@ def test_bundled_kernels_fit_their_stated_limits_at_real_shapes(shape, per_token
         assert max(shader.threads for shader in shaders) <= threads
         assert max(shader.workgroup_bytes for shader in shaders) <= shared_bytes
         assert max(len(shader.bindings) for shader in shaders) <= 8
-        assert any("subgroupShuffle" in shader.source for shader in shaders) == (name == "subgroup")
         assert len(shaders) < 60, "layers should share their shaders"
     greedy_token = StepShape(1, 1, 0, 1, 1, False, False, False)
-    assert sum(dispatch.workgroups(greedy_token) > 0 for dispatch in dispatches) == per_token + 5
+    assert sum(dispatch.workgroups(greedy_token) > 0 for dispatch in dispatches) == per_token + 6
 
 
 @pytest.mark.parametrize("position", [5, 2049, 16000, 131071])
@@ -81,7 +81,7 @@ def test_the_cpu_cache_reads_back_every_finite_f16_exactly():
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     values = halves[np.isfinite(halves)].astype(np.float32)
     sizes, slots, out = capacity(cache_dtype="f16"), np.array([0]), np.empty((1, 1, len(values)), np.float32)
-    keys = Store(KvCache("cache", 1, len(values), None), *sizes.tiers(None), sizes).halves[0]
+    keys = Store(KvCache("cache", 1, len(values), None), *sizes.tiers(None), sizes, Math()).halves[0]
     keys.write(slots, values[None, None])
     keys.read(slots, out)
     assert out.tobytes() == values.tobytes()
@@ -91,7 +91,7 @@ def test_the_cpu_cache_reads_back_every_finite_f16_exactly():
 def test_a_cold_value_is_the_nearest_multiple_of_its_heads_scale(format, largest):
     values, slots, out = uniform(0, 3, 2, 12), np.arange(3), np.empty((3, 2, 12), np.float32)
     values[1] = 0
-    keys = Store(KvCache("cache", 2, 12, None), Tier(1, None, format, format), capacity()).halves[0]
+    keys = Store(KvCache("cache", 2, 12, None), Tier(1, None, format, format), capacity(), Math()).halves[0]
     with np.errstate(all="raise"):
         keys.write(slots, values)
     keys.read(slots, out)

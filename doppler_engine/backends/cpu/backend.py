@@ -57,7 +57,7 @@ class CpuBackend(Backend):
             return CpuPlan(self, graph, capacity)
 
     def merger(self, seating: Seating, capacity: Capacity) -> CpuMerger:
-        return CpuMerger(seating, capacity, self.workers)
+        return CpuMerger(seating, capacity, self.kernels)
 
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
         assert isinstance(self.kernels, NumpyKernelSet)
@@ -81,7 +81,7 @@ class CpuPlan(Plan):
         self._capacity = capacity
         self._program = Program(graph, capacity, backend.kernels)
         self._buffers = {scoring: assign_buffers(own.ops, own.logits) for scoring, own in self._program.graphs.items()}
-        self._readout = CpuReadout(capacity, backend.workers)
+        self._readout = CpuReadout(capacity, backend.kernels)
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
         self.device, self.kernel_digests = backend.device, source_digests(backend.kernels.folder)
@@ -97,8 +97,8 @@ class CpuPlan(Plan):
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._readout.last_drawn[step.sequences], step.token_ids)
         frame = Frame(step, token_ids, self._capacity, self._buffers[step.scoring], self._graph.readback_width)
         timings = []
-        workers = self._backend.workers
-        with workers.blas_lock, workers.single_threaded_blas(), np.errstate(all="ignore"):
+        workers, math = self._backend.workers, self._backend.kernels.math
+        with workers.blas_lock, workers.single_threaded_blas(), np.errstate(all="ignore"), math.flushing():
             for op, compute in self._program.steps[step.scoring]:
                 if op.out.axis == "outputs" and not len(step.outputs):
                     frame[op.out] = np.empty((0, op.out.width), np.float32)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import CACHE_BITS, CacheFormat, Capacity, Tier
+from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.host_memory import untouched_zeros
 from doppler_engine.graph.parts import KvCache
 
@@ -41,15 +42,15 @@ class _FloatCache:
 class _IntegerCache:
     """Keys or values quantised to int8 or int4, with an absmax scale for each token and head."""
 
-    def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
-        self._bits = CACHE_BITS[format]
+    def __init__(self, format: CacheFormat, shape: tuple[int, int, int], math: Math) -> None:
+        self._bits, self._math = CACHE_BITS[format], math
         self._codes = untouched_zeros((*shape[:2], shape[2] * self._bits // 8), np.int8)
         self._scales = untouched_zeros((*shape[:2], 1), np.float32)
         self.arrays: list[NDArray[Any]] = [self._codes, self._scales]
 
     def write(self, slots: Ints, values: Floats) -> None:
-        scales = np.abs(values).max(axis=-1, keepdims=True) / (2 ** (self._bits - 1) - 1)
-        codes = np.rint(values / np.where(scales > 0, scales, 1)).astype(np.int8)
+        scales = np.abs(values).max(axis=-1, keepdims=True) * (1 / (2 ** (self._bits - 1) - 1))
+        codes = np.rint(values * self._math.reciprocal(np.where(scales > 0, scales, 1))).astype(np.int8)
         self._codes[slots] = codes if self._bits == 8 else (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
         self._scales[slots] = scales
 
@@ -66,14 +67,14 @@ Half = _FloatCache | _IntegerCache
 
 
 class Store:
-    def __init__(self, cache: KvCache, tier: Tier, capacity: Capacity) -> None:
+    def __init__(self, cache: KvCache, tier: Tier, capacity: Capacity, math: Math) -> None:
         self.tier = tier
         self.pool = capacity.pools.index(tier.window)
         self._page_size = capacity.page_size
         self.head_shape = cache.heads, cache.head_dim
         shape = capacity.cache_slots(tier.window), *self.head_shape
         self.halves: list[Half] = [
-            (_IntegerCache if format.startswith("int") else _FloatCache)(format, shape)
+            _IntegerCache(format, shape, math) if format.startswith("int") else _FloatCache(format, shape)
             for format in (tier.keys, tier.values)
         ]
         self.arrays = [array for half in self.halves for array in half.arrays]
@@ -87,5 +88,5 @@ class Store:
 def copy_to_cold(cold: Store, hot: Store, slots: Ints) -> None:
     """Compresses tokens into the cold tier, from their rounded copies in the hot one. `slots` is [token, pool]."""
     for source, target in zip(hot.halves, cold.halves, strict=True):
-        source.read(slots[:, hot.pool], rounded := np.empty((len(slots), *hot.head_shape), np.float32))
-        target.write(slots[:, cold.pool], rounded)
+        # Not by `read`, which needs subnormals.
+        target.write(slots[:, cold.pool], source.arrays[0][slots[:, hot.pool]].astype(np.float32))

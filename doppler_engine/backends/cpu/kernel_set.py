@@ -11,6 +11,7 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.cpu.cache import Store
+from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.cpu.threads import ThreadPool
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
@@ -68,6 +69,7 @@ class HeldMatrix(Protocol):
 
 class KernelSet(ABC, Generic[M]):
     folder: str  # of its source files
+    math: Math
     libraries: str  # the libraries that do its arithmetic
 
     def __init__(self, workers: ThreadPool) -> None:
@@ -117,8 +119,11 @@ class KernelSet(ABC, Generic[M]):
     def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute: ...
 
     @abstractmethod
-    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
-        """Attention over the KV cache. The caller applies the op's gate."""
+    def attend(self, op: ops.Attention, stores: list[Store], order: Ints) -> Compute:
+        """A score adds up a head's elements in that `order`. The caller applies the op's gate."""
+
+    @abstractmethod
+    def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats: ...
 
 
 def weight_stacks(program: Iterable[ops.Op]) -> list[Tensors]:

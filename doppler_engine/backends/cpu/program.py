@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends import arithmetic
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.cache import Store, copy_to_cold
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_stacks
-from doppler_engine.backends.cpu.recurrent import convolve, delta_scan
+from doppler_engine.backends.cpu.recurrent import convolve
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
@@ -57,11 +58,13 @@ def adapted_tokens(step: Step, held: dict[bytes, HeldAdaptation]) -> list[Adapte
 class Program:
     def __init__(self, graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
         self._kernels = kernels
-        self._workers = kernels.workers
+        self._workers, self._math = kernels.workers, kernels.math
+        self._rotations = {op.out: op.rotation for op in graph.each(ops.RopeAndCache)}
         self.graphs = {scoring: for_scoring(graph) if scoring else graph for scoring in capacity.parts()}
         self._readback = {value: place for each in self.graphs.values() for value, place in each.readback.items()}
         self._stores = {
-            each: [Store(each, tier, capacity) for tier in capacity.tiers(each.window)] for each in graph.caches
+            each: [Store(each, tier, capacity, self._math) for tier in capacity.tiers(each.window)]
+            for each in graph.caches
         }
         self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self._share_read: dict[Tensors, float] = {}
@@ -105,7 +108,7 @@ class Program:
                     return partial(self._experts, op, op.choices, matrices, bias)
                 return partial(self._product, op, kernels.product(matrices[0], op.x.axis), bias)
             case ops.Activate():
-                return lambda frame: rowwise.activate(frame[op.x], op.function)
+                return lambda frame: self._math.activate(frame[op.x], op.function)
             case ops.Gate():
                 return kernels.gate(op)
             case ops.Add():
@@ -115,19 +118,21 @@ class Program:
             case ops.RopeAndCache():
                 return partial(self._rope_and_cache, op, kernels.rope_and_cache(op, self._stores[op.cache][-1]))
             case ops.Attention():
-                return partial(self._attend, op, kernels.attend(op, self._stores[op.cache]))
+                rotation, width = self._rotations[op.rotated], op.cache.head_dim
+                order = rotation.pair_order(width) if rotation else np.arange(width)
+                return partial(self._attend, op, kernels.attend(op, self._stores[op.cache], order))
             case ops.TopKRouter():
                 return lambda frame: self._note(
-                    op, frame, rowwise.route(frame[op.logits], op.out.width // 2, op.normalize)
+                    op, frame, rowwise.route(frame[op.logits], op.out.width // 2, op.normalize, self._math)
                 )
             case ops.MixExperts():
                 return lambda frame: rowwise.mix_experts(frame[op.x], frame[op.choices])
             case ops.Convolve():
                 return partial(self._convolve, op, op.taps.whole()[:, 0].T.copy(), op.bias.whole() if op.bias else None)
             case ops.DeltaScan():
-                return partial(self._delta_scan, op, np.exp(op.log_rates.whole()), op.step_bias.whole())
+                return partial(self._delta_scan, op, arithmetic.exp(op.log_rates.whole()), op.step_bias.whole())
             case ops.GatedHeadNorm():
-                return partial(self._gated_head_norm, op, rowwise.normalizer(op.norm))
+                return partial(self._gated_head_norm, op, self._math.normalizer(op.norm))
             case ops.Record():
                 elements = np.array(op.elements)
                 return lambda frame: self._note(
@@ -168,7 +173,7 @@ class Program:
         return out
 
     def _attend(self, op: ops.Attention, attend: Compute, frame: Frame) -> Floats:
-        return rowwise.times_sigmoid(attend(frame), frame[op.gate]) if op.gate else attend(frame)
+        return self._math.times_sigmoid(attend(frame), frame[op.gate]) if op.gate else attend(frame)
 
     def _convolve(self, op: ops.Convolve, taps: Floats, bias: Floats | None, frame: Frame) -> Floats:
         y = convolve(
@@ -176,15 +181,15 @@ class Program:
         )
         if bias is not None:
             y += bias
-        return y * frame[op.after] if op.after else rowwise.times_sigmoid(y, y)
+        return y * frame[op.after] if op.after else self._math.times_sigmoid(y, y)
 
     def _delta_scan(self, op: ops.DeltaScan, rates: Floats, step_bias: Floats, frame: Frame) -> Floats:
-        decays = np.exp(-rates * np.logaddexp(0, frame[op.steps] + step_bias))
-        strengths = rowwise.times_sigmoid(1, frame[op.strengths])
-        return delta_scan(frame[op.x], decays, strengths, self._states[op.state], frame.step, self._workers)
+        decays = self._math.exp(-rates * self._math.softplus(frame[op.steps] + step_bias))
+        strengths = self._math.times_sigmoid(np.ones_like(decays), frame[op.strengths])
+        return self._kernels.delta_scan(frame[op.x], decays, strengths, self._states[op.state], frame.step)
 
     def _gated_head_norm(self, op: ops.GatedHeadNorm, normalize: Callable[[Floats], Floats], frame: Frame) -> Floats:
         x, gate = frame[op.x], frame[op.gate]
-        return normalize(x.reshape(len(x), -1, op.norm.gain.shape[0])).reshape(x.shape) * rowwise.times_sigmoid(
+        return normalize(x.reshape(len(x), -1, op.norm.gain.shape[0])).reshape(x.shape) * self._math.times_sigmoid(
             gate, gate
         )

@@ -17,7 +17,7 @@ class _Run(NamedTuple):
     copies: dict[int, Floats]  # by token
 
 
-def _runs(step: Step, states: Floats) -> Iterator[_Run]:
+def runs(step: Step, states: Floats) -> Iterator[_Run]:
     assert step.states
     for (start, stop), source, final in zip(step.spans(), step.states.sources, step.states.finals, strict=True):
         if step.positions[start] == 0:
@@ -31,7 +31,7 @@ def _runs(step: Step, states: Floats) -> Iterator[_Run]:
 def convolve(x: Floats, taps: Floats, states: Floats, step: Step) -> Floats:
     """A causal depthwise convolution. `taps` is [age, channel], oldest first."""
     out = np.zeros(x.shape, np.float32)
-    for tokens, history, copies in _runs(step, states):
+    for tokens, history, copies in runs(step, states):
         inputs = np.concatenate([history, x[tokens.start : tokens.stop]])
         for age, tap in enumerate(taps):
             out[tokens.start : tokens.stop] += inputs[age : age + len(tokens)] * tap
@@ -64,5 +64,5 @@ def delta_scan(x: Floats, decays: Floats, strengths: Floats, states: Floats, ste
 
     # A quarter of the heads at a time stays in cache through a prompt.
     shares = [slice(heads * part // 4, heads * (part + 1) // 4) for part in range(4)]
-    workers.each([(run, share) for run in _runs(step, states) for share in shares], scan)
+    workers.each([(run, share) for run in runs(step, states) for share in shares], scan)
     return out.reshape(len(x), -1)

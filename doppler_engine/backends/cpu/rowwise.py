@@ -1,18 +1,15 @@
 """Row-wise ops in NumPy: norms, activations, expert routing and RoPE. The batch cannot change the order of a sum."""
 
-import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.arithmetic import GELU_CUBIC, GELU_LINEAR, total_mass
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm, RopeTable, SoftCap
-
-# GELU's tanh approximation is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
-GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 def normalizer(norm: Norm) -> Callable[[Floats], Floats]:
@@ -59,12 +56,45 @@ def not_finite(x: Floats) -> Floats:
     return np.asarray(~np.isfinite(x).all(axis=1, keepdims=True), np.float32)
 
 
-def route(logits: Floats, chosen: int, normalize: bool) -> Floats:
-    ids = np.argsort(-logits, axis=1, kind="stable")[:, :chosen]
-    weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    shares = np.take_along_axis(weights, ids, axis=1)
-    total = (shares if normalize else weights).sum(axis=1, keepdims=True)
-    return np.concatenate([ids.astype(np.float32), shares / total], axis=1)
+class Math:
+    """NumPy's own functions, whose last bits depend on the machine. The compiled kernels have exact ones."""
+
+    def flushing(self) -> AbstractContextManager[object]:
+        """Within it, subnormal results on this thread are zero, if these functions make them so."""
+        return nullcontext()
+
+    def exp(self, x: Floats) -> Floats:
+        return np.exp(x)
+
+    def log(self, x: Floats) -> Floats:
+        return np.log(x)
+
+    def reciprocal(self, x: Floats) -> Floats:
+        return np.reciprocal(x)
+
+    def softplus(self, x: Floats) -> Floats:
+        return np.logaddexp(0, x)
+
+    def times_sigmoid(self, x: Floats, z: Floats) -> Floats:
+        return times_sigmoid(x, z)
+
+    def activate(self, x: Floats, function: Activation | SoftCap) -> Floats:
+        return activate(x, function)
+
+    def normalizer(self, norm: Norm) -> Callable[[Floats], Floats]:
+        return normalizer(norm)
+
+    def total_mass(self, gaps: Floats) -> int:
+        """Of their exponentials."""
+        return total_mass(np.exp(gaps))
+
+
+def route(logits: Floats, chosen: int, normalize: bool, math: Math) -> Floats:
+    ids = np.argsort(-logits, axis=1, kind="stable")
+    weights = math.exp(np.take_along_axis(logits, ids, axis=1) - logits.max(axis=1, keepdims=True))
+    # Unlike `sum`, this adds from left to right.
+    totals = np.cumsum(weights[:, :chosen] if normalize else weights, axis=1)[:, -1:]
+    return np.concatenate([ids[:, :chosen].astype(np.float32), weights[:, :chosen] * math.reciprocal(totals)], axis=1)
 
 
 def mix_experts(x: Floats, choices: Floats) -> Floats:

@@ -1,14 +1,17 @@
 """The end of a step: from rows of logits to the tokens that are sampled or scored."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints, Words
+from doppler_engine.backends.arithmetic import MASS_BITS, logprobs
 from doppler_engine.backends.capacity import Capacity, Seating
-from doppler_engine.backends.cpu.threads import ThreadPool
+from doppler_engine.backends.cpu.kernel_set import KernelSet
+from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.interface import Merger
-from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Merge, Sampler
+from doppler_engine.backends.sampler import MAX_LOGIT_GAP, Merge, Sampler
 from doppler_engine.backends.step import Draws, Step
 
 MAX_NOISE = 16.7  # above -log(-log(1 - 2**-24)), with room for rounding
@@ -33,16 +36,16 @@ def threefry(key: tuple[int, int], first: Words, second: Words) -> Words:
     return x
 
 
-def gumbel(key: tuple[int, int], position: int, token_ids: Words) -> Floats:
+def gumbel(key: tuple[int, int], position: int, token_ids: Words, math: Math) -> Floats:
     bits = threefry(key, np.full_like(token_ids, position), token_ids)
     # 23 bits and a half are exact in float32 and never reach 0 or 1.
     uniform = ((bits >> np.uint32(9)).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
-    return np.asarray(-np.log(-np.log(uniform)), np.float32)
+    return -math.log(-math.log(uniform))
 
 
 class SequenceSampler:
-    def __init__(self, sampler: Sampler, vocabulary: int) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Sampler, vocabulary: int, math: Math) -> None:
+        self._sampler, self._math = sampler, math
         self._bias = sampler.bias(vocabulary)
         self._counts = np.zeros(vocabulary, np.float32)
         self._seen = np.zeros(vocabulary, bool)
@@ -70,37 +73,39 @@ class SequenceSampler:
             values, counts = logits[seen], self._counts[seen]
             for token in drafted:
                 counts += seen == token
-            values = np.where(values > 0, values / settings.repetition_penalty, values * settings.repetition_penalty)
+            values = np.where(
+                values > 0, values * (1 / settings.repetition_penalty), values * settings.repetition_penalty
+            )
             logits[seen] = values - (counts * settings.frequency_penalty + np.sign(counts) * settings.presence_penalty)
         return logits
 
     def _gumbel_max(self, logits: Floats, position: int) -> int:
-        sampler = self._sampler
+        sampler, math = self._sampler, self._math
         scores = np.maximum(logits - logits.max(), -MAX_LOGIT_GAP) * np.float32(sampler.inverse_temperature)
         # Noise is the costly part, and cannot lift a token that lies too far behind the best.
-        hopeless = gumbel(sampler.key, position, np.array([logits.argmax()], np.uint32))[0] - MAX_NOISE
+        hopeless = gumbel(sampler.key, position, np.array([logits.argmax()], np.uint32), math)[0] - MAX_NOISE
         lowest = np.float32(-np.inf)
         if top_k := sampler.top_k(len(logits)):
             lowest = np.partition(logits, -top_k)[-top_k]
         if top_p := sampler.top_p:
-            weights, within = np.exp(scores), np.flatnonzero(logits >= lowest) if top_k else slice(None)
-            masses = np.rint(weights[within] * (MASS_UNITS / weights.sum())).astype(np.int64)
+            within = np.flatnonzero(logits >= lowest) if top_k else slice(None)
+            # A power of two under which the probabilities add up to less than 2^31.
+            scale = 2.0 ** (31 + MASS_BITS - math.total_mass(scores).bit_length())
+            masses = np.rint(math.exp(scores[within]) * scale).astype(np.int64)
             lowest = _threshold(logits[within], masses, top_p)
         kept = np.flatnonzero((logits >= lowest) & (scores >= max(sampler.score_floor, float(hopeless))))
-        return int(kept[(scores[kept] + gumbel(sampler.key, position, kept.astype(np.uint32))).argmax()])
+        return int(kept[(scores[kept] + gumbel(sampler.key, position, kept.astype(np.uint32), math)).argmax()])
 
 
-def _threshold(logits: Floats, masses: Ints, top_p: float) -> np.float32:
+def _threshold(logits: Floats, masses: Ints, top_p: int) -> np.float32:
     """The lowest logit among the fewest best tokens whose mass reaches `top_p` of the whole."""
     # Mass rises with the logit, so the two can be sorted apart.
     running = np.cumsum(np.sort(masses)[::-1])
-    needed = int(np.searchsorted(running, max(1, int(running[-1] * top_p)))) + 1
+    # By halves of 16 bits, as a GPU must multiply them.
+    (mass, mass_rest), (share, share_rest) = divmod(int(running[-1]), 2**16), divmod(top_p, 2**16)
+    wanted = mass * share + (mass * share_rest >> 16) + (mass_rest * share >> 16)
+    needed = int(np.searchsorted(running, max(1, wanted))) + 1
     return np.float32(np.partition(logits, -needed)[-needed])
-
-
-def log_softmax(logits: Floats) -> Floats:
-    gaps = logits - logits.max()
-    return np.asarray(gaps - np.log(np.exp(gaps).sum()), np.float32)
 
 
 def most_likely(logits: Floats, count: int) -> Ints:
@@ -112,9 +117,9 @@ def most_likely(logits: Floats, count: int) -> Ints:
 
 
 class CpuReadout:
-    def __init__(self, capacity: Capacity, workers: ThreadPool) -> None:
+    def __init__(self, capacity: Capacity, kernels: KernelSet[Any]) -> None:
         self._capacity = capacity
-        self._workers = workers
+        self._workers, self._math = kernels.workers, kernels.math
         self._samplers: dict[int, SequenceSampler] = {}
         self.last_drawn = np.zeros(capacity.sequences, np.int64)
 
@@ -124,18 +129,15 @@ class CpuReadout:
     def draw(self, step: Step, rows: Floats) -> Draws:
         count, vocabulary = rows.shape
         self._samplers |= {
-            sequence: SequenceSampler(sampler, vocabulary) for sequence, sampler in step.new_samplers.items()
+            sequence: SequenceSampler(sampler, vocabulary, self._math)
+            for sequence, sampler in step.new_samplers.items()
         }
         for sequence, tokens in step.drafting.settled.items() if step.drafting else ():
             self._samplers[sequence].count(tokens)
         top = self._capacity.top_logprobs
-        draws = Draws(
-            token_ids=np.zeros(count, np.int64),
-            logprobs=np.zeros(count, np.float32),
-            top_token_ids=np.zeros((count, top), np.int64),
-            top_logprobs=np.zeros((count, top), np.float32),
-            finite=np.asarray(np.isfinite(rows).all(axis=1)),
-        )
+        # Each row's drawn token, and then its likeliest ones.
+        ids, gaps = np.zeros((count, 1 + top), np.int64), np.zeros((count, 1 + top), np.float32)
+        masses, finite = np.ones(count, np.int64), np.asarray(np.isfinite(rows).all(axis=1))
 
         def draw_row(row: int) -> None:
             logits, source = rows[row], step.outputs[row]
@@ -148,20 +150,22 @@ class CpuReadout:
                 if not self._capacity.draft_tokens:
                     sampler.count([token])
                 self.last_drawn[sequence] = token
-            logprobs = log_softmax(logits)
-            draws.token_ids[row] = token
-            draws.logprobs[row] = logprobs[token]
-            draws.top_token_ids[row] = most_likely(logits, top)
-            draws.top_logprobs[row] = logprobs[draws.top_token_ids[row]]
+            ids[row], all_gaps = [token, *most_likely(logits, top)], logits - logits.max()
+            gaps[row], masses[row] = all_gaps[ids[row]], self._math.total_mass(all_gaps)
 
-        self._workers.each(np.flatnonzero(draws.finite).tolist(), draw_row)
-        return draws
+        def draw_flushing(row: int) -> None:
+            with self._math.flushing():
+                draw_row(row)
+
+        self._workers.each(np.flatnonzero(finite).tolist(), draw_flushing)
+        found = logprobs(gaps, masses)
+        return Draws(ids[:, 0], found[:, 0], ids[:, 1:], found[:, 1:], finite)
 
 
 class CpuMerger(Merger):
-    def __init__(self, seating: Seating, capacity: Capacity, workers: ThreadPool) -> None:
+    def __init__(self, seating: Seating, capacity: Capacity, kernels: KernelSet[Any]) -> None:
         self._vocabulary = seating.vocabulary
-        self._readout = CpuReadout(capacity, workers)
+        self._readout, self._math = CpuReadout(capacity, kernels), kernels.math
         self._rows: dict[int, Floats] = {}
         self.kernel_digests, self.device_bytes = {}, 0
 
@@ -169,7 +173,7 @@ class CpuMerger(Merger):
         self._rows |= {seat: logits[row].copy() for row, seat in seats.items()}
 
     def draw(self, step: Step, merges: Sequence[Merge]) -> Draws:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), self._math.flushing():
             rows = [self._merged(merge) * np.float32(merge.inverse_temperature) for merge in merges]
             return self._readout.draw(step, np.stack(rows))
 
@@ -184,7 +188,7 @@ class CpuMerger(Merger):
         logprobs = logits - normalisers
         merged = logprobs.max(axis=0)
         if merge.strategy == "mixture":
-            merged += np.log((weights * np.exp(logprobs - merged)).sum(axis=0))
+            merged += self._math.log((weights * self._math.exp(logprobs - merged)).sum(axis=0))
         return np.asarray(merged + normalisers[0])
 
     def close(self) -> None:

@@ -7,15 +7,14 @@ from typing import Any, Literal, NamedTuple
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import round_up
+from doppler_engine.backends.arithmetic import CHUNK
 from doppler_engine.backends.gpu.shaders import Shader
 from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.graph.parts import Axis
 
-# Kernels read eight columns at a time, so every row is padded to a multiple of that.
-CHUNK = 8
-
 
 def padded(width: int) -> int:
+    """Kernels read a chunk of columns at a time, so every row is padded to whole ones."""
     return round_up(width, CHUNK)
 
 

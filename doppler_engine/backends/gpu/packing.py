@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import BLOCKS, STORAGE, Format, Tensor, bits_per_value, row_ranges, stored_shape
-from doppler_engine.backends.gpu.dispatch import CHUNK, BufferSpec, padded
+from doppler_engine.backends.arithmetic import CHUNK
+from doppler_engine.backends.gpu.dispatch import BufferSpec, padded
 from doppler_engine.config.rules import MatrixFacts
 
 _ADVICE = "raise backend.max_binding_bytes"

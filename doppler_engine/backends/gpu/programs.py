@@ -13,7 +13,7 @@ from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.gpu.wgpu.device import gpu_errors, open_device
 from doppler_engine.backends.gpu.wgpu.step_queue import Command, StepQueue
 from doppler_engine.backends.host_memory import refuse_excess
-from doppler_engine.backends.interface import DeviceInfo, Memory
+from doppler_engine.backends.interface import DeviceInfo, Memory, required_features
 from doppler_engine.config.sections import WgpuBackendConfig, WgslKernelsConfig
 from doppler_engine.errors import ConfigError, Fault, refuse
 
@@ -29,7 +29,7 @@ class Gpu:
     def __init__(self, adapter: GpuAdapter, settings: WgpuBackendConfig, kernels: WgslKernelsConfig) -> None:
         self.settings = settings
         self.kernels = kernels
-        self.device = open_device(adapter, frozenset(kernels.requires))
+        self.device = open_device(adapter, required_features(kernels))
         self.info = DeviceInfo(adapter.model, adapter.driver)
         self.max_binding_bytes = _capped(adapter.max_binding_bytes, settings.max_binding_bytes)
         self.max_workgroups = _capped(

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.backends import arithmetic
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.programs import Gpu, Programs
@@ -17,7 +18,7 @@ from doppler_engine.backends.gpu.shaders import specialise
 from doppler_engine.backends.gpu.step_layout import StepLayout
 from doppler_engine.backends.gpu.wgpu.device import gpu_errors
 from doppler_engine.backends.interface import Merger
-from doppler_engine.backends.sampler import MASS_UNITS, MAX_LOGIT_GAP, Merge, Sampler, Strategy
+from doppler_engine.backends.sampler import MAX_LOGIT_GAP, Merge, Sampler, Strategy
 from doppler_engine.backends.step import Draws, Step
 
 Upload = tuple[BufferSpec, int, NDArray[Any]]
@@ -30,7 +31,9 @@ class GpuReadout(ABC):
         self._top_logprobs = capacity.top_logprobs
         # This follows kernels/fragments/report.wgsl.
         token = [("gap", "<f4"), ("id", "<u4")]
-        self._report = np.dtype([("is_finite", "<u4"), ("sum", "<f4"), ("tokens", token, (1 + capacity.top_logprobs,))])
+        self._report = np.dtype(
+            [("is_finite", "<u4"), ("mass", "<u8"), ("tokens", token, (1 + capacity.top_logprobs,))]
+        )
         self.reports = working_buffer("reports", self._outputs * self._report.itemsize, "lower scheduler.max_batch")
         self.last_drawn = working_buffer("last drawn tokens", 4 * capacity.sequences, "lower scheduler.max_batch")
 
@@ -49,7 +52,7 @@ class GpuReadout(ABC):
         reports = np.frombuffer(data, self._report, outputs)
         ids = reports["tokens"]["id"].astype(np.int64)
         with np.errstate(all="ignore"):
-            logprobs = reports["tokens"]["gap"] - np.log(reports["sum"].copy())[:, None]
+            logprobs = arithmetic.logprobs(reports["tokens"]["gap"], reports["mass"])
         return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)
 
 
@@ -65,9 +68,8 @@ class ScoringReadout(GpuReadout):
 # These follow kernels/fragments/sampling.wgsl.
 _THREADS = 256
 _ROUNDS = 4
-_SLICE_BYTES = 32
-_SAMPLER = struct.Struct("<2I2fIf2I3f")
-_SMALLEST_TOP_P = 1e-30  # a smaller one would reach the device as 0, which means off
+_SLICE_BYTES = 40
+_SAMPLER = struct.Struct("<2I2f4I4f")
 
 
 class SamplingReadout(GpuReadout):
@@ -115,8 +117,9 @@ class SamplingReadout(GpuReadout):
         }
         return [
             stage("sample_scan", self._slices, lambda shape: True),
+            stage("sample_sum", self._slices, lambda shape: True),
             *(
-                stage("sample_histogram", self._slices, runs, kind=kind, round=number, mass_units=MASS_UNITS)
+                stage("sample_histogram", self._slices, runs, kind=kind, round=number)
                 for kind, runs in filters.items()
                 for number in range(_ROUNDS)
             ),
@@ -145,7 +148,7 @@ class SamplingReadout(GpuReadout):
     def _begin(self, sequence: int, sampler: Sampler) -> Iterator[Upload]:
         settings, bias = sampler.settings, sampler.bias(self._vocabulary)
         top_k = sampler.top_k(self._vocabulary) or 0
-        top_p = max(sampler.top_p, _SMALLEST_TOP_P) if sampler.top_p else 0.0
+        top_p = sampler.top_p or 0
         self._needs[sequence] = sampler.is_random, top_k, top_p
         packed = _SAMPLER.pack(
             *sampler.key,
@@ -156,6 +159,7 @@ class SamplingReadout(GpuReadout):
             bias is not None,
             sampler.is_penalised,
             settings.repetition_penalty,
+            1 / settings.repetition_penalty,
             settings.presence_penalty,
             settings.frequency_penalty,
         )

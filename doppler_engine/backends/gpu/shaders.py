@@ -1,6 +1,7 @@
 """The templates in `kernels/`, specialised into WGSL."""
 
 import hashlib
+import math
 import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -10,10 +11,11 @@ from typing import Any
 import jinja2
 
 from doppler_engine.arrays import round_up
+from doppler_engine.backends import arithmetic
 from doppler_engine.bundled import KERNELS
 
 _BINDING = re.compile(r"var<storage, (read|read_write)> (\w+):")
-_SHARED_ARRAY = re.compile(r"var<workgroup> \w+: array<(.+), (\d+)>;")
+_SHARED_ARRAY = re.compile(r"var<workgroup> \w+: array<(.+)>;")
 _WORKGROUP_SIZE = re.compile(r"@workgroup_size\((\d+)\)")
 
 
@@ -44,6 +46,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.globals["halvings"] = lambda size: [size >> shift for shift in range(1, size.bit_length())]
+    environment.globals |= {"arithmetic": arithmetic, "gcd": math.gcd}
     return environment
 
 
@@ -61,7 +64,8 @@ def specialise(kernel: str, **parameters: Any) -> Shader:
         threads=int(_WORKGROUP_SIZE.findall(source)[0]),
         # WebGPU counts each variable in whole units of 16 bytes.
         workgroup_bytes=sum(
-            round_up((16 if "vec4" in kind else 4) * int(length), 16) for kind, length in _SHARED_ARRAY.findall(source)
+            round_up(math.prod([16 if "vec4" in kind else 4, *map(int, re.findall(r", (\d+)", kind))]), 16)
+            for kind in _SHARED_ARRAY.findall(source)
         ),
         sha256=hashlib.sha256(source.encode()).hexdigest(),
     )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.backends.arithmetic import BLOCK_KEYS
 from doppler_engine.backends.capacity import Capacity, TokenClass
 from doppler_engine.backends.gpu.dispatch import working_buffer
 from doppler_engine.backends.step import NOWHERE, Step
@@ -12,6 +13,11 @@ from doppler_engine.backends.training import Batch
 from doppler_engine.config.sections import WgslKernelsConfig
 
 _LEAST_ROWS = 128
+_MOST_QUERIES = 48  # their weights for a block then fit any device's workgroup memory
+
+
+def query_tile(kernels: WgslKernelsConfig) -> int:
+    return min(kernels.prefill_attention.queries, _MOST_QUERIES)
 
 
 class BatchBounds(NamedTuple):
@@ -21,14 +27,17 @@ class BatchBounds(NamedTuple):
     pools: int
     has_drafts: bool
     has_siblings: bool
+    fma: str  # kernels.fma
 
 
 class BatchStruct:
     """The struct's words, and a view of each of its fields."""
 
-    def __init__(self, label: str, most_tokens: int, pools: int, table_words: int, drafts: tuple[bool, bool]) -> None:
+    def __init__(
+        self, label: str, most_tokens: int, pools: int, table_words: int, drafts: tuple[bool, bool], fma: str
+    ) -> None:
         rows = 1 << (max(_LEAST_ROWS, most_tokens) - 1).bit_length()
-        self.bounds = BatchBounds(rows, pools, *drafts)
+        self.bounds = BatchBounds(rows, pools, *drafts, fma)
         sizes = [5, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
         self._words = np.zeros(sum(sizes) + table_words, np.uint32)
         self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
@@ -39,8 +48,8 @@ class BatchStruct:
 
 
 class TrainingLayout(BatchStruct):
-    def __init__(self, most_tokens: int) -> None:
-        super().__init__("training batch", most_tokens, 1, 1, (False, False))
+    def __init__(self, most_tokens: int, kernels: WgslKernelsConfig) -> None:
+        super().__init__("training batch", most_tokens, 1, 1, (False, False), kernels.fma)
 
     def encode(self, batch: Batch, chunk: slice) -> Words:
         starts, stops = np.transpose(batch.spans)
@@ -56,12 +65,11 @@ class TrainingLayout(BatchStruct):
 class StepLayout(BatchStruct):
     def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
         self._capacity = capacity
-        self._split_keys = kernels.decode_attention.keys
-        self._tile = kernels.prefill_attention.queries if token_class == "prompt" else None
+        self._tile = query_tile(kernels) if token_class == "prompt" else None
         most_tokens, pools = max(map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
         table_words = capacity.sequences * pools * capacity.pages_per_sequence
         drafts = capacity.draft_tokens > 0, capacity.draft_siblings > 0
-        super().__init__(f"{token_class} step", most_tokens, pools, table_words, drafts)
+        super().__init__(f"{token_class} step", most_tokens, pools, table_words, drafts, kernels.fma)
 
     def encode(self, step: Step, adaptation_numbers: dict[bytes, int]) -> tuple[Words, tuple[int, ...]]:
         """The words to upload, and the counts of tokens, outputs, query tiles, key splits and spans."""
@@ -87,6 +95,6 @@ class StepLayout(BatchStruct):
             spans = [(start, stop - start) for start, stop in step.spans()]
             self._spans[: len(spans)] = np.column_stack([spans, step.states.sources, step.states.finals])
             tokens[:, 3] = step.states.copies
-        key_splits = ceil_div(int(step.positions.max()) + 1, self._split_keys)
+        key_splits = ceil_div(int(step.positions.max()) + 1, BLOCK_KEYS)
         self._counts[:] = counts = len(tokens), len(step.outputs), len(tiles), key_splits, len(spans)
         return self._words[: len(self._words) - len(self._tables) + step.page_tables.size], counts

@@ -94,9 +94,8 @@ def candidates(task: TuneConfig, kernels: Tree) -> list[Tree]:
     """Each is the fields that it replaces. A form of product is a rule for every matrix."""
     offered = to_tree(task.wgsl if kernels["name"] == "wgsl" else task.numpy)
     lists = {field: values for field, values in offered.items() if field in kernels}
-    variant = "subgroup" if "subgroup" in kernels.get("requires", ()) else "shared"
     found = [
-        {"row_lanes": [{"when": [], "lanes": lanes}], "row_product": [{"when": [], "variant": variant, **form}]}
+        {"row_lanes": [{"when": [], "lanes": lanes}], "row_product": [{"when": [], **form}]}
         for lanes in lists.pop("row_lanes", ())
         for form in lists["row_product"]
     ]
@@ -127,7 +126,7 @@ def best_kernels(kernels: Tree, own: Times, trials: Sequence[Timed], min_gain: f
 
 
 def _by_lanes(rivals: Sequence[Timed]) -> Iterable[list[Timed]]:
-    """A matrix has the same lanes in any batch, or its bits would depend on the batch."""
+    """A matrix gets one rule for its lanes, so its forms must have been timed with the same."""
     groups: dict[str, list[Timed]] = {}
     for rival in rivals:
         groups.setdefault(str(rival.changes.get("row_lanes")), []).append(rival)

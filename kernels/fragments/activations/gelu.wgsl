@@ -1,10 +1,10 @@
 // The tanh approximation, since (1 + tanh(z)) / 2 is sigmoid(2 z).
-const GELU_LINEAR = 1.5957691216;
-const GELU_CUBIC = 0.0713548163;
+const GELU_LINEAR = f32({{ arithmetic.GELU_LINEAR }});
+const GELU_CUBIC = f32({{ arithmetic.GELU_CUBIC }});
 
 fn activate(x: f32) -> f32 {
     let held = clamp(x, -15.0, 15.0);
-    return times_sigmoid(x, held * fma(held * held, GELU_CUBIC, GELU_LINEAR));
+    return times_sigmoid(x, times(held, pinned(mad(times(held, held), GELU_CUBIC, GELU_LINEAR))));
 }
 
 fn activation_slope(x: f32) -> f32 {

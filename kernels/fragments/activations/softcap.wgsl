@@ -1,4 +1,4 @@
 fn activate(x: f32) -> f32 {
-    let scaled = x * f32({{ function.scale }});
-    return {{ "soft_cap(scaled, f32(%r))" % function.cap if function.cap else "scaled" }};
+    let scaled = times(x, f32({{ function.scale }}));
+    return {{ "soft_cap(scaled, f32(%r), f32(%r))" % (function.cap, 2 / function.cap) if function.cap else "scaled" }};
 }

@@ -12,7 +12,7 @@ fn load_cold_{{ loop.cycle("key", "value") }}(head_start: u32, quad: u32) -> vec
 {% else %}
     let word = cold[start + quad / {{ 8 // bits }}u] >> (quad % {{ 8 // bits }}u * 16u);
     let codes = bitcast<vec4<i32>>(vec4(word) << (32u - vec4(1u, 2u, 3u, 4u) * {{ bits }}u)) >> vec4({{ 32 - bits }}u);
-    return vec4<f32>(codes) * bitcast<f32>(cold[start + {{ words - 1 }}u]);
+    return times4(vec4<f32>(codes), vec4(bitcast<f32>(cold[start + {{ words - 1 }}u])));
 {% endif %}
 }
 {% endfor %}

@@ -1,4 +1,3 @@
-{% include "fragments/math.wgsl" %}
 {% include "fragments/activations/" ~ function.name ~ ".wgsl" %}
 
 {{ binding() }} var<storage, read_write> out: array<vec2<f32>>;

@@ -18,7 +18,8 @@ fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
 {% if rope_pairs %}
         if pair % HEAD_PAIRS < {{ rope_pairs }}u {
             let cos_sin = rope_table[batch.tokens[token].position * {{ rope_pairs }}u + pair % HEAD_PAIRS];
-            result = fma(values, cos_sin.xx, vec2(-values.y, values.x) * cos_sin.y);
+            let terms = times4(values.xyyx, cos_sin.xyxy);
+            result = vec2(plus(terms.x, -terms.y), plus(terms.z, terms.w));
         }
 {% endif %}
         out[token * {{ out_stride // 2 }}u + pair] = result;

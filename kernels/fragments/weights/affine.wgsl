@@ -17,35 +17,10 @@ fn codes_in_place(stored: StoredChunk) -> Chunk {
 {% endif %}
 }
 
-// Dequantises with a single rounding, as GGML does.
+// Dequantises with a single rounding, as GGML does. The products are exact, so no compiler can change a bit.
 fn decode(stored: StoredChunk) -> Chunk {
     let both = factors(stored);
     let codes = codes_in_place(stored);
-    let scales = scaled(INVERSE_PLACE_VALUES, both.x);
+    let scales = Chunk(INVERSE_PLACE_VALUES.low * both.x, INVERSE_PLACE_VALUES.high * both.x);
     return Chunk(fma(codes.low, scales.low, vec4(-both.y)), fma(codes.high, scales.high, vec4(-both.y)));
-}
-
-// The row matmul applies the two factors once to a chunk's sums, not to each weight.
-struct RowTerm {
-    codes: Chunk,
-    factors: vec2<f32>,
-}
-
-struct TokenTerm {
-    values: Chunk,
-    sum: f32,
-}
-
-fn row_term(stored: StoredChunk) -> RowTerm {
-    return RowTerm(codes_in_place(stored), factors(stored));
-}
-
-fn token_term(x: Chunk) -> TokenTerm {
-    let values = with_gain(x, INVERSE_PLACE_VALUES);
-    // With a factor of 1, a compiler would make plain additions of these, which it may then reorder.
-    return TokenTerm(values, 0.5 * add_chunk_dot(0.0, values, scaled(PLACE_VALUES, 2.0)));
-}
-
-fn add_terms(sum: f32, row: RowTerm, token: TokenTerm) -> f32 {
-    return fma(row.factors.x, add_chunk_dot(0.0, row.codes, token.values), fma(-row.factors.y, token.sum, sum));
 }

@@ -1,28 +1,31 @@
-"""The decode and prefill attention kernels, each an online softmax over blocks of the paged KV cache."""
+"""The decode and prefill attention kernels, which merge the blocks of the paged KV cache from left to right."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from doppler_engine.arrays import round_up
+from doppler_engine.backends.arithmetic import BLOCK_KEYS, LOG2_E, LOWEST
 from doppler_engine.backends.capacity import CacheFormat
 from doppler_engine.backends.cpu.llvm.code import F32, I8, I32, I64, LANES, Array, Code, Number, Variable, fma
-from doppler_engine.backends.cpu.llvm.math import exp, soft_cap
+from doppler_engine.backends.cpu.llvm.math import exp2, power_of_two, reciprocal, soft_cap
 from doppler_engine.backends.cpu.llvm.rowwise import FLOAT_ELEMENTS
 
-BLOCK = 4 * LANES  # keys. The softmax so far is scaled down whenever a block has a higher score than any before.
-LOWEST = -3e38  # not minus infinity, whose difference from itself is NaN
 # A head as vectors of LANES, the last padded with zeros.
 Head = list[Number]
 
 
 @dataclass(frozen=True)
 class AttentionShape:
-    head_dim: int
+    order: tuple[int, ...]  # of a head's elements in a score
     group: int  # the query heads that share a key head
     tiers: tuple[tuple[CacheFormat, CacheFormat], ...]  # of keys and values, the oldest first
-    is_capped: bool
+    scale: float
+    cap: float | None
     has_sinks: bool
+
+    @property
+    def head_dim(self) -> int:
+        return len(self.order)
 
 
 class CachedTier:
@@ -45,7 +48,6 @@ class AttentionArguments:
         self._shape = shape
         self._rotated, self._out, self.positions, self.owners = code.takes_arrays(F32, F32, I64, I64)
         [self.key_heads] = code.takes_integers(1)
-        self.scale, self._cap = code.takes_float(), code.takes_float() if shape.is_capped else None
         self._sinks = code.takes_arrays(F32)[0] if shape.has_sinks else None
         self.tiers = [CachedTier(code, formats, shape.head_dim) for formats in shape.tiers]
 
@@ -55,13 +57,36 @@ class AttentionArguments:
     def result(self, token: Number, head: Number) -> Array:
         return self._out.after((token * self.key_heads * self._shape.group + head) * self._shape.head_dim)
 
-    def capped(self, scores: Number) -> Number:
-        return soft_cap(scores, self._cap) if self._cap else scores
+    def scores(self, products: Number) -> Number:
+        """In base 2."""
+        scale, cap = self._shape.scale, self._shape.cap
+        return soft_cap(products * scale, cap) * LOG2_E if cap else products * (scale * LOG2_E)
 
-    def before_any_key(self, head: Number, lanes: int) -> tuple[Number, Number]:
-        """The initial state of the online softmax: the highest score, and the sum of the weights."""
+    def softmax(self, head: Number, lanes: int) -> "_Softmax":
+        """Before any key."""
         zeros = head.code.floats(0, lanes)
-        return (zeros + self._sinks[head], zeros + 1) if self._sinks else (zeros + LOWEST, zeros)
+        if not self._sinks:
+            return _Softmax(zeros + LOWEST, zeros)
+        score = (zeros + self._sinks[head]) * LOG2_E
+        return _Softmax(score.ceil(), exp2(score - score.ceil()))
+
+
+class _Softmax:
+    """Its peak is a whole number, and all sums are relative to 2^peak."""
+
+    def __init__(self, peak: Number, total: Number) -> None:
+        self._peak, self.total = Variable(peak), Variable(total)
+
+    def merge(self, peak: Number, total: Number) -> Callable[[Number, Number], Number]:
+        """Takes in a block. Returns what merges the block's sum of some values into the sum so far."""
+        joint = self._peak.now.at_least(peak)
+        kept, added = power_of_two(self._peak.now - joint), power_of_two(peak - joint)
+
+        def merged(so_far: Number, own: Number) -> Number:
+            return fma(so_far, kept, own * added)
+
+        self._peak.now, self.total.now = joint, merged(self.total.now, total)
+        return merged
 
 
 def _takes_half(code: Code, format: CacheFormat, width: int) -> Callable[[Number], Head]:
@@ -95,73 +120,84 @@ def filled(part: Number) -> Number:
 class _DecodeQuery:
     def __init__(self, code: Code, operands: AttentionArguments, token: Number, head: Number, width: int) -> None:
         self._code, self._operands, self._parts = code, operands, list(head_parts(width))
-        query, self._out = operands.query(token, head), operands.result(token, head)
-        self._head = [filled(query.vector(start, lanes)) * operands.scale for start, lanes in self._parts]
-        self._products, self._weights = code.scratch(F32, BLOCK * LANES), code.scratch(F32, BLOCK)
-        self._peak, self._total = map(Variable, operands.before_any_key(head, 1))
+        self.query, self._out = operands.query(token, head), operands.result(token, head)
+        self.weights, self._softmax = code.scratch(F32, BLOCK_KEYS), operands.softmax(head, 1)
         self._sums = [Variable(code.floats(0, LANES)) for _ in self._parts]
 
-    def meet_key(self, place: Number, key: Head) -> None:
-        products = self._head[0] * key[0]
-        for own, other in zip(self._head[1:], key[1:], strict=True):
-            products = fma(own, other, products)
-        self._products[place * LANES] = products
-
     def weigh(self, count: Number) -> None:
-        for first in self._code.range(0, count, LANES):
-            self._weights[first] = _sums([self._products.vector((first + key) * LANES, LANES) for key in range(LANES)])
-        is_key = self._code.counting(BLOCK).compare("<", count.cast("trunc", I32))
-        scores = is_key.choose(self._operands.capped(self._weights.vector(0, BLOCK)), -math.inf)
-        peak = self._peak.now.at_least(scores.fold(Number.at_least))
-        weights, kept = exp(scores - peak), exp(self._peak.now - peak)
-        self._weights[0], self._peak.now, self._total.now = weights, peak, fma(self._total.now, kept, weights.sum())
-        for total in self._sums:
-            total.now *= kept
+        """Turns the block's products with its keys into weights."""
+        is_key = self._code.counting(BLOCK_KEYS).compare("<", count.cast("trunc", I32))
+        scores = is_key.choose(self._operands.scores(self.weights.vector(0, BLOCK_KEYS)), LOWEST)
+        self._block_peak = scores.fold(Number.at_least).ceil()
+        self.weights[0] = exp2(scores - self._block_peak)
+        self._block_total = Variable(self._code.floats(0, 1))
+        self._block_sums = [Variable(self._code.floats(0, LANES)) for _ in self._parts]
 
     def meet_value(self, place: Number, value: Head) -> None:
-        for total, part in zip(self._sums, value, strict=True):
-            total.now = fma(part, self._weights[place], total.now)
+        self._block_total.now += self.weights[place]
+        for total, part in zip(self._block_sums, value, strict=True):
+            total.now = fma(part, self.weights[place], total.now)
+
+    def end_block(self) -> None:
+        merged = self._softmax.merge(self._block_peak, self._block_total.now)
+        for total, own in zip(self._sums, self._block_sums, strict=True):
+            total.now = merged(total.now, own.now)
 
     def finish(self) -> None:
         for (start, lanes), total in zip(self._parts, self._sums, strict=True):
-            self._out[start] = (total.now / self._total.now).pick(range(lanes), 0)
+            self._out[start] = (total.now * reciprocal(self._softmax.total.now)).pick(range(lanes), 0)
 
 
 def decode_attention(code: Code, shape: AttentionShape) -> None:
-    """A work item is one KV head of one token. A vector holds part of a head. Blocks start at a query's first key."""
-    operands, rows = AttentionArguments(code, shape), code.scratch(I64, BLOCK)
+    """A work item is one KV head of one token. A vector holds several keys' scores, or part of a head's values."""
+    operands, stride = AttentionArguments(code, shape), round_up(shape.head_dim, LANES)
     token, head = code.item // operands.key_heads, code.item % operands.key_heads
     own, owner = operands.positions[token], operands.owners[token]
+    rows, keys, across = code.scratch(I64, BLOCK_KEYS), *(code.scratch(F32, n * stride) for n in (BLOCK_KEYS, LANES))
     queries = [
         _DecodeQuery(code, operands, token, head * shape.group + each, shape.head_dim) for each in range(shape.group)
     ]
-    for tier in operands.tiers:
-        first, stop = tier.visible(own, own)
-        for start in code.range(first, stop, BLOCK):
-            count = (stop - start).at_most(BLOCK)
-            for place in code.range(0, count, 1):
+    oldest = operands.tiers[0].visible(own, own)[0]
+    for block in code.range(oldest - oldest % BLOCK_KEYS, own + 1, BLOCK_KEYS):
+        # Places count the block's visible keys.
+        start, stop = block.at_least(oldest), (block + BLOCK_KEYS).at_most(own + 1)
+        spans = [(tier, *tier.visible(own, own)) for tier in operands.tiers]
+        for tier, first, end in spans:
+            for position in code.range(first.at_least(start), end.at_most(stop), 1):
                 # A drafted sibling's own slot is not in the page table.
-                slot = (start + place).compare("==", own).choose(tier.own_slots[token], tier.slot(owner, start + place))
-                rows[place] = slot * operands.key_heads + head
-                key = tier.key(rows[place])
-                for query in queries:
-                    query.meet_key(place, key)
-            for query in queries:
-                query.weigh(count)
-            for place in code.range(0, count, 1):
+                slot = position.compare("==", own).choose(tier.own_slots[token], tier.slot(owner, position))
+                rows[position - start] = row = slot * operands.key_heads + head
+                for index, part in enumerate(tier.key(row)):
+                    keys[(position - start) * stride + index * LANES] = part
+        for place in code.range(0, stop - start, LANES):
+            for element in code.range(0, stride, LANES):
+                square = [keys.vector((place + key) * stride + element, LANES) for key in range(LANES)]
+                for index, column in enumerate(_transposed(square)):
+                    across[(element + index) * LANES] = column
+            products = [code.floats(0, LANES)] * shape.group
+            for each in shape.order:
+                column = across.vector(each * LANES, LANES)
+                products = [fma(column, one.query[each], total) for one, total in zip(queries, products, strict=True)]
+            for query, total in zip(queries, products, strict=True):
+                query.weights[place] = total
+        for query in queries:
+            query.weigh(stop - start)
+        for tier, first, end in spans:
+            for place in code.range(first.at_least(start) - start, end.at_most(stop) - start, 1):
                 value = tier.value(rows[place])
                 for query in queries:
                     query.meet_value(place, value)
+        for query in queries:
+            query.end_block()
     for query in queries:
         query.finish()
 
 
-def _sums(vectors: list[Number]) -> Number:
-    """A lane for each vector's sum. Adding up LANES of them together takes a third of the work."""
-    if len(vectors) == 1:
-        return vectors[0]
-    left, right = _sums(vectors[: len(vectors) // 2]), _sums(vectors[len(vectors) // 2 :])
-    return left.pick(range(0, 2 * LANES, 2), right) + left.pick(range(1, 2 * LANES, 2), right)
+def _transposed(rows: list[Number]) -> list[Number]:
+    for _ in range(LANES.bit_length() - 1):
+        pairs = list(zip(rows[::2], rows[1::2], strict=True))
+        rows = [left.pick(range(odd, 2 * LANES, 2), right) for odd in (0, 1) for left, right in pairs]
+    return rows
 
 
 class _PrefillTile:
@@ -170,15 +206,16 @@ class _PrefillTile:
     def __init__(self, code: Code, shape: AttentionShape, lanes: int) -> None:
         self._code, self._width, self._lanes = code, shape.head_dim, lanes
         self.operands = operands = AttentionArguments(code, shape)
-        [starts], heads = code.takes_arrays(I64), operands.key_heads * shape.group
+        (starts, self._order), heads = code.takes_arrays(I64, I64), operands.key_heads * shape.group
         number, self._head = code.item // heads, code.item % heads
         self._key_head, self._first_token = self._head // shape.group, starts[number]
         self._tokens = starts[number + 1] - self._first_token
         self._stride, self._together = round_up(self._width, LANES), lanes // 4
         # As [element, query], but the weights as [key, query] and the block of keys or values as [key, element].
-        self._queries, self._sums = (code.scratch(F32, self._stride * lanes) for _ in range(2))
-        self._weights, self._block = code.scratch(F32, BLOCK * lanes), code.scratch(F32, BLOCK * self._stride)
-        self._peak, self._total = map(Variable, operands.before_any_key(self._head, lanes))
+        self._queries, self._sums, self._block_sums = (code.scratch(F32, self._stride * lanes) for _ in range(3))
+        self._weights, self._block = code.scratch(F32, BLOCK_KEYS * lanes), code.scratch(F32, BLOCK_KEYS * self._stride)
+        self._softmax = operands.softmax(self._head, lanes)
+        self._position, self._owner = operands.positions[self._first_token], operands.owners[self._first_token]
 
     def begin(self) -> None:
         code, operands = self._code, self.operands
@@ -187,84 +224,97 @@ class _PrefillTile:
         for lane in code.range(0, self._tokens, 1):
             query = operands.query(self._first_token + lane, self._head)
             for element in code.range(0, self._width, 1):
-                self._queries[element * self._lanes + lane] = query[element] * operands.scale
+                self._queries[element * self._lanes + lane] = query[self._order[element]]
 
-    def attend(self, tier: CachedTier) -> None:
-        code, operands = self._code, self.operands
-        position, owner = operands.positions[self._first_token], operands.owners[self._first_token]
-        first, stop = tier.visible(position, position + self._tokens - 1)
+    def attend(self) -> None:
+        oldest = self.operands.tiers[0].visible(self._position, self._position)[0]
+        for start in self._code.range(oldest - oldest % BLOCK_KEYS, self._position + self._tokens, BLOCK_KEYS):
+            self._take_block(start, (self._position + self._tokens - start).at_most(BLOCK_KEYS))
 
-        def load(start: Number, read: Callable[[Number], Head]) -> None:
-            """Other slots may hold anything, so the nearest visible one stands in for them."""
-            for place in code.range(0, BLOCK, 1):
-                slot = tier.slot(owner, (start + place).at_least(first).at_most(stop - 1))
-                for index, part in enumerate(read(slot * operands.key_heads + self._key_head)):
-                    self._block[place * self._stride + index * LANES] = part
-
-        for start in code.range(first - first % BLOCK, stop, BLOCK):
-            count = (stop - start).at_most(BLOCK)
-            load(start, tier.key)
-            kept = self._weigh(tier, position - start, count)
-            load(start, tier.value)
-            self._add_values(kept, count)
-
-    def _weigh(self, tier: CachedTier, first_age: Number, count: Number) -> Number:
-        """Updates the online softmax with a block of keys. Returns the factor that rescales the earlier sums."""
-        code, lanes, peak = self._code, self._lanes, Variable(self._peak.now)
-        for key in code.range(0, count, self._together):
-            zeros = [code.floats(0, lanes)] * self._together
-            scores = self._chains(zeros, self._queries, self._width, self._block.after(key * self._stride), across=True)
-            for index, score in enumerate(scores):
-                ages = code.counting(lanes) + (first_age - key - index).cast("trunc", I32)
-                youngest, window = (bound.cast("trunc", I32) for bound in (tier.youngest, tier.window))
-                is_seen = ages.compare(">=", youngest) & ages.compare("<", window)
-                self._weights[(key + index) * lanes] = score = is_seen.choose(self.operands.capped(score), -math.inf)
-                peak.now = peak.now.at_least(score)
-        kept, added = exp(self._peak.now - peak.now), Variable(code.floats(0, lanes))
+    def _take_block(self, start: Number, count: Number) -> None:
+        code, lanes = self._code, self._lanes
+        peak, total = Variable(code.floats(LOWEST, lanes)), Variable(code.floats(0, lanes))
+        for key in code.range(0, BLOCK_KEYS, 1):
+            self._weights[key * lanes] = peak.now
+        for tier in self._tiers_in(start, lambda tier: tier.key):
+            for key in code.range(0, count, self._together):
+                sums = [Variable(code.floats(0, lanes)) for _ in range(self._together)]
+                for step in code.range(0, self._width, 1):
+                    own = self._block.after(key * self._stride + self._order[step])
+                    _add_products(sums, self._queries.vector(step * lanes, lanes), own, self._stride)
+                for index, products in enumerate(sums):
+                    earlier, found = self._weights.vector((key + index) * lanes, lanes), products.now
+                    scores = self._sees(tier, start + key + index).choose(self.operands.scores(found), earlier)
+                    self._weights[(key + index) * lanes], peak.now = scores, peak.now.at_least(scores)
+        # A query that sees none of the block must give its keys no weight.
+        offset = peak.now.compare("==", LOWEST).choose(0, peak.now.ceil())
         for key in code.range(0, count, 1):
-            self._weights[key * lanes] = weight = exp(self._weights.vector(key * lanes, lanes) - peak.now)
-            added.now += weight
-        self._peak.now, self._total.now = peak.now, fma(self._total.now, kept, added.now)
-        return kept
+            self._weights[key * lanes] = weights = exp2(self._weights.vector(key * lanes, lanes) - offset)
+            total.now += weights
+        self._sum_values(start, count)
+        merged = self._softmax.merge(peak.now.ceil(), total.now)
+        for place in code.range(0, self._width * lanes, lanes):
+            self._sums[place] = merged(self._sums.vector(place, lanes), self._block_sums.vector(place, lanes))
 
-    def _add_values(self, kept: Number, count: Number) -> None:
-        for element in self._code.range(0, self._width, self._together):
-            places = [(element + index) * self._lanes for index in range(self._together)]
-            earlier = [self._sums.vector(place, self._lanes) * kept for place in places]
-            sums = self._chains(earlier, self._weights, count, self._block.after(element), across=False)
-            for place, total in zip(places, sums, strict=True):
-                self._sums[place] = total
+    def _sum_values(self, start: Number, count: Number) -> None:
+        """Tiers come oldest first, so each query meets its keys in the order of their positions."""
+        code, lanes = self._code, self._lanes
+        for place in code.range(0, self._stride * lanes, lanes):
+            self._block_sums[place] = code.floats(0, lanes)
+        for tier in self._tiers_in(start, lambda tier: tier.value):
+            for element in code.range(0, self._width, self._together):
+                places = [(element + index) * lanes for index in range(self._together)]
+                sums = [Variable(self._block_sums.vector(place, lanes)) for place in places]
+                for key in code.range(0, count, 1):
+                    weights = self._weights.vector(key * lanes, lanes)
+                    if len(self.operands.tiers) > 1:
+                        weights = self._sees(tier, start + key).choose(weights, 0)
+                    _add_products(sums, weights, self._block.after(key * self._stride + element), 1)
+                for place, total in zip(places, sums, strict=True):
+                    self._block_sums[place] = total.now
 
-    def _chains(
-        self, firsts: list[Number], vectors: Array, length: Number | int, scalars: Array, *, across: bool
-    ) -> list[Number]:
-        """A small matmul: several weighted sums of `vectors`, each with another row or column of the block."""
-        sums = [Variable(first) for first in firsts]
-        for step in self._code.range(0, length, 1):
-            vector = vectors.vector(step * self._lanes, self._lanes)
-            for index, total in enumerate(sums):
-                scalar = scalars[step + index * self._stride if across else step * self._stride + index]
-                total.now = fma(vector, scalar, total.now)
-        return [total.now for total in sums]
+    def _tiers_in(
+        self, start: Number, reader: Callable[[CachedTier], Callable[[Number], Head]]
+    ) -> Iterator[CachedTier]:
+        """Each tier of which a query reads some of this block, once the block is loaded from it."""
+        for tier in self.operands.tiers:
+            first, stop = tier.visible(self._position, self._position + self._tokens - 1)
+            with self._code.when(first.at_least(start).compare("<", stop.at_most(start + BLOCK_KEYS))):
+                for place in self._code.range(0, BLOCK_KEYS, 1):
+                    # Other slots may hold anything, so the nearest visible one stands in for them.
+                    slot = tier.slot(self._owner, (start + place).at_least(first).at_most(stop - 1))
+                    for index, part in enumerate(reader(tier)(slot * self.operands.key_heads + self._key_head)):
+                        self._block[place * self._stride + index * LANES] = part
+                yield tier
+
+    def _sees(self, tier: CachedTier, key: Number) -> Number:
+        ages = self._code.counting(self._lanes) + (self._position - key).cast("trunc", I32)
+        youngest, window = (bound.cast("trunc", I32) for bound in (tier.youngest, tier.window))
+        return ages.compare(">=", youngest) & ages.compare("<", window)
 
     def finish(self) -> None:
         code, lanes = self._code, self._lanes
+        inverse = reciprocal(self._softmax.total.now)
         for element in code.range(0, self._width, 1):
-            self._sums[element * lanes] = self._sums.vector(element * lanes, lanes) / self._total.now
+            self._sums[element * lanes] = self._sums.vector(element * lanes, lanes) * inverse
         for lane in code.range(0, self._tokens, 1):
             out = self.operands.result(self._first_token + lane, self._head)
             for element in code.range(0, self._width, 1):
                 out[element] = self._sums[element * lanes + lane]
 
 
+def _add_products(sums: list[Variable], vector: Number, scalars: Array, stride: int) -> None:
+    for index, total in enumerate(sums):
+        total.now = fma(vector, scalars[index * stride], total.now)
+
+
 def prefill_attention(code: Code, shape: AttentionShape, lanes: int) -> None:
-    """A work item is a tile. The last argument lists each tile's first token, and then the number of tokens.
+    """A work item is a tile. The last arguments are each tile's first token and then the end, and the `order`.
 
     Each lane of a vector is a query, and blocks start at multiples of their size. A masked key adds an exact zero,
     so a query's bits do not depend on the others in its tile.
     """
     tile = _PrefillTile(code, shape, lanes)
     tile.begin()
-    for tier in tile.operands.tiers:
-        tile.attend(tier)
+    tile.attend()
     tile.finish()

@@ -13,8 +13,7 @@ from llvmlite import ir
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
-# Sums across lanes are grouped by this many, whatever a register holds, so that they agree on every CPU.
-LANES = 16
+LANES = 16  # of a vector, whatever a register holds
 
 
 def _type(element: Any, lanes: int) -> Any:
@@ -47,6 +46,14 @@ class Number:
     __lshift__ = _operator(None, "shl")
     __rshift__ = _operator(None, "ashr")
     __and__ = _operator(None, "and_")
+
+    def __neg__(self) -> "Number":
+        builder = self.code.builder
+        return Number(self.code, (builder.neg if isinstance(self.element, ir.IntType) else builder.fneg)(self.value))
+
+    def ceil(self) -> "Number":
+        name = f"llvm.ceil.v{self.lanes}f32" if self.lanes > 1 else "llvm.ceil.f32"
+        return Number(self.code, self.code.call(name, self.value.type, self.value))
 
     def compare(self, relation: str, other: "Operand") -> "Number":
         """A lane-wise comparison, false where either side is NaN."""

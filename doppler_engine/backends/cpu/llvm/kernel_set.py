@@ -2,22 +2,28 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.tensor import STORAGE
+from doppler_engine.backends.arithmetic import lanes
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.llvm import rowwise
 from doppler_engine.backends.cpu.llvm.attention import AttentionShape, decode_attention, prefill_attention
-from doppler_engine.backends.cpu.llvm.jit import compile_kernel, compiler, tile_lanes
+from doppler_engine.backends.cpu.llvm.elementwise import CompiledMath
+from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, compiler, tile_lanes
 from doppler_engine.backends.cpu.llvm.matmul import Panels, held_format
+from doppler_engine.backends.cpu.llvm.recurrent import delta_scan
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
-from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
+from doppler_engine.backends.cpu.recurrent import runs
+from doppler_engine.backends.cpu.threads import ThreadPool
+from doppler_engine.backends.step import Step
 from doppler_engine.config.sections import CompiledKernelsConfig
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis, Norm
+from doppler_engine.graph.parts import Axis
 
 _ROWWISE_WORK = 16  # about how many multiplications of a matmul take as long as one element of these
 
@@ -47,19 +53,19 @@ class _CacheSlots:
 
 
 class LlvmKernelSet(KernelSet[Panels]):
-    folder = "llvm"
+    folder, math = "llvm", CompiledMath()
 
     def __init__(self, workers: ThreadPool, settings: CompiledKernelsConfig) -> None:
         super().__init__(workers)
-        self.settings, self.libraries = settings, f"{blas_build()}, {compiler()}"
+        self.settings, self.libraries = settings, compiler()
         self._pool = SpinPool(workers)
 
     def held_bytes(self, stack: Tensors) -> int:
         return weight_count(stack) * STORAGE[held_format(stack)].itemsize
 
     def _load(self, stack: Tensors) -> Panels:
-        format, first = held_format(stack), 0
-        panels = Panels(sum(tensor.shape[0] for tensor in stack), stack[0].shape[1], format, self.settings)
+        format, width, first = held_format(stack), stack[0].shape[1], 0
+        panels = Panels(sum(tensor.shape[0] for tensor in stack), width, format, self.settings, lanes(width))
         for tensor in stack:
             for start, stop in tensor.pieces():
                 panels.fill(first + start, tensor.read_as(format, start, stop))
@@ -73,27 +79,23 @@ class LlvmKernelSet(KernelSet[Panels]):
         return lambda x, frame: matrix.times(x, self._pool)
 
     def update(self, a: Floats, b: Floats) -> Update:
-        shrink, expand = (Panels(len(matrix), matrix.shape[1], "f32", self.settings) for matrix in (a, b))
+        shrink = Panels(len(a), a.shape[1], "f32", self.settings, lanes(a.shape[1]))
+        expand = Panels(len(b), b.shape[1], "f32", self.settings, 1)
         shrink.fill(0, a)
         expand.fill(0, b)
         return lambda x, positions, token_class: expand.times(shrink.times(x, self._pool), self._pool)
 
     def normalize(self, op: ops.Normalize) -> Compute:
-        return self._of_rows(op, rowwise.normalize, _kind(op.norm), *_norm_arguments(op.norm))
+        kernel = compile_kernel(rowwise.normalize, rowwise.norm_shape(op.norm))
+        return self._of_rows(op, kernel, *rowwise.norm_arguments(op.norm))
 
     def gate(self, op: ops.Gate) -> Compute:
-        function = op.function
-        settings = (function.alpha, function.limit) if function.name == "clamped_swiglu" else ()
-        return self._of_rows(op, rowwise.gate, function.name, *settings)
+        return self._of_rows(op, compile_kernel(rowwise.gate, op.function), op.out.width)
 
-    def _of_rows(
-        self, op: ops.Normalize | ops.Gate, emit: Callable[..., None], kind: str, *settings: Floats | float
-    ) -> Compute:
-        kernel = compile_kernel(emit, kind)
-
+    def _of_rows(self, op: ops.Normalize | ops.Gate, kernel: Kernel, *settings: Argument) -> Compute:
         def compute(frame: Frame) -> Floats:
             out = np.empty((len(x := frame[op.x]), op.out.width), np.float32)
-            self._pool.run(kernel, len(x), _ROWWISE_WORK * x.size, x, out, op.out.width, *settings)
+            self._pool.run(kernel, len(x), _ROWWISE_WORK * x.size, x, out, *settings)
             return out
 
         return compute
@@ -101,11 +103,13 @@ class LlvmKernelSet(KernelSet[Panels]):
     def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute:
         key_width, pairing = op.cache.heads * op.cache.head_dim, None
         fixed: list[Argument] = [*hot.arrays, op.x.width, op.out.width - key_width, key_width, op.cache.head_dim]
-        fixed += [argument for norm in op.norms or () for argument in _norm_arguments(norm)]
+        fixed += [argument for norm in op.norms or () for argument in rowwise.norm_arguments(norm)]
         if op.rotation:
             pairing = "neighbours" if op.rotation.is_interleaved else "halves"
             fixed += [np.ascontiguousarray(op.rotation.table, np.float32), op.rotation.pairs]
-        kernel = compile_kernel(rowwise.rope_and_cache, op.norms and _kind(op.norms[0]), pairing, hot.tier.keys)
+        kernel = compile_kernel(
+            rowwise.rope_and_cache, op.norms and rowwise.norm_shape(op.norms[0]), pairing, hot.tier.keys
+        )
 
         def compute(frame: Frame) -> Floats:
             out = np.empty((len(x := frame[op.x]), op.out.width), np.float32)
@@ -116,13 +120,14 @@ class LlvmKernelSet(KernelSet[Panels]):
 
         return compute
 
-    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
+    def attend(self, op: ops.Attention, stores: list[Store], order: Ints) -> Compute:
         heads, head_dim = op.cache.heads, op.cache.head_dim
         formats = tuple((store.tier.keys, store.tier.values) for store in stores)
-        shape = AttentionShape(head_dim, op.out.width // (heads * head_dim), formats, bool(op.cap), bool(op.sinks))
+        group = op.out.width // (heads * head_dim)
+        shape = AttentionShape(tuple(order.tolist()), group, formats, op.scale, op.cap, bool(op.sinks))
         decode = compile_kernel(decode_attention, shape)
         prefill = compile_kernel(prefill_attention, shape, tile_lanes())
-        settings: list[Argument] = [op.scale, *([op.cap] if op.cap else []), *([op.sinks.whole()] if op.sinks else [])]
+        settings: list[Argument] = [op.sinks.whole()] if op.sinks else []
 
         def compute(frame: Frame) -> Floats:
             places = frame.once(_CacheSlots, lambda: _CacheSlots(frame))
@@ -134,17 +139,21 @@ class LlvmKernelSet(KernelSet[Panels]):
             work = 2 * out.size * places.reach
             if frame.step.token_class == "prompt":
                 starts = places.tile_starts
-                self._pool.run(prefill, (len(starts) - 1) * heads * shape.group, work, *operands, starts)
+                self._pool.run(prefill, (len(starts) - 1) * heads * shape.group, work, *operands, starts, order)
             else:
                 self._pool.run(decode, len(out) * heads, work, *operands)
             return out
 
         return compute
 
-
-def _kind(norm: Norm) -> rowwise.NormKind:
-    return "layer" if norm.bias else "rms"
-
-
-def _norm_arguments(norm: Norm) -> tuple[Floats, float]:
-    return np.concatenate([norm.gains(), norm.bias.whole()]) if norm.bias else norm.gains(), norm.eps
+    def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats:
+        _, heads, key_dim, value_dim = states.shape
+        out, kernel = np.empty((len(x), heads * value_dim), np.float32), compile_kernel(delta_scan, key_dim)
+        sizes = heads, (x.shape[1] - out.shape[1]) // (2 * key_dim), value_dim
+        for tokens, state, copies in runs(step, states):
+            for first, stop in pairwise(sorted({tokens.start, *(token + 1 for token in copies), tokens.stop})):
+                work = 4 * (stop - first) * state.size
+                self._pool.run(kernel, heads, work, x, decays, strengths, state, out, first, stop, *sizes)
+                if stop - 1 in copies:
+                    copies[stop - 1][...] = state
+        return out

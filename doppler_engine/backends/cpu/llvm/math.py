@@ -1,37 +1,102 @@
-"""exp, sigmoid and softcap from plain arithmetic. They are accurate to a few ulp, and propagate NaN."""
+"""The functions of backends/arithmetic.py, and its order of a dot product. All let a NaN through."""
 
-import math
+from collections.abc import Callable
 
-from doppler_engine.backends.cpu.llvm.code import F32, I32, Number, fma
+from doppler_engine.backends import arithmetic
+from doppler_engine.backends.arithmetic import CHUNK, LN_2, LN_2_HIGH, LOG2_E, ROUNDER
+from doppler_engine.backends.cpu.llvm.code import F32, I32, Code, Number, Operand, Variable, fma
 
-_LIMIT = 88  # exp(-88) comes out as exactly 0
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
-_LN_2_HIGH = 0.693359375  # so short that its multiples are exact
-_TERMS = 7
+
+def _bits(x: Number) -> Number:
+    return x.cast("bitcast", I32)
+
+
+def _from_bits(bits: Number) -> Number:
+    return bits.cast("bitcast", F32)
+
+
+def _series(terms: tuple[float, ...], x: Number) -> Number:
+    total = fma(x, terms[0], terms[1])
+    for term in terms[2:]:
+        total = fma(total, x, term)
+    return total
+
+
+def reciprocal(x: Number) -> Number:
+    y = _from_bits(-_bits(x) + arithmetic.RECIPROCAL_SEED)
+    for _ in range(3):
+        y = fma(y, fma(-x, y, 1), y)
+    return y
+
+
+def inverse_root(x: Number) -> Number:
+    y, half = _from_bits(-(_bits(x) >> 1) + arithmetic.INVERSE_ROOT_SEED), x * 0.5
+    for _ in range(3):
+        y = fma(y, fma(-(half * y), y, 0.5), y)
+    return y
+
+
+def power_of_two(whole: Number) -> Number:
+    return _from_bits((_bits(whole.at_least(-127) + ROUNDER) + 127) << 23)
 
 
 def _exp_parts(x: Number) -> tuple[Number, Number]:
-    """exp(x) is power * (1 + rest)."""
-    x = x.at_least(-_LIMIT).at_most(_LIMIT)
-    rounded = fma(x, math.log2(math.e), _ROUNDER)
-    doublings = rounded - _ROUNDER
-    small = fma(doublings, _LN_2_HIGH - math.log(2), fma(doublings, -_LN_2_HIGH, x))
-    series = fma(small, 1 / math.factorial(_TERMS), 1 / math.factorial(_TERMS - 1))
-    for term in range(_TERMS - 2, 0, -1):
-        series = fma(series, small, 1 / math.factorial(term))
-    return ((rounded.cast("bitcast", I32) + 127) << 23).cast("bitcast", F32), series * small
+    whole = fma(x, LOG2_E, ROUNDER) - ROUNDER
+    small = fma(whole, LN_2_HIGH - LN_2, fma(whole, -LN_2_HIGH, x))
+    return power_of_two(whole), _series(arithmetic.EXP_TERMS, small) * small
 
 
 def exp(x: Number) -> Number:
-    power, rest = _exp_parts(x)
+    power, rest = _exp_parts(x.at_least(-88).at_most(80))
     return fma(power, rest, power)
 
 
+def exp2(x: Number) -> Number:
+    whole = (held := x.at_least(-127)) + ROUNDER - ROUNDER
+    power, small = power_of_two(whole), (held - whole) * LN_2
+    return fma(power, _series(arithmetic.EXP_TERMS, small) * small, power)
+
+
+def _log_of_one_plus(x: Number) -> Number:
+    z = x * reciprocal(x + 2)
+    return (z + z) * _series(arithmetic.ATANH_TERMS, z * z)
+
+
+def log(x: Number) -> Number:
+    exponent = (_bits(x) - arithmetic.HALF_ROOT_2_BITS) >> 23
+    near_one, whole = _log_of_one_plus(_from_bits(_bits(x) - (exponent << 23)) - 1), exponent.cast("sitofp", F32)
+    return fma(whole, LN_2_HIGH, fma(whole, LN_2 - LN_2_HIGH, near_one))
+
+
+def softplus(x: Number) -> Number:
+    return x.at_least(0) + _log_of_one_plus(exp(x.at_most(-x)))
+
+
 def times_sigmoid(x: Number, z: Number) -> Number:
-    return x / (exp(z * -1) + 1)
+    return x * reciprocal(exp(-z) + 1)
 
 
-def soft_cap(x: Number, cap: Number) -> Number:
-    power, rest = _exp_parts((x + x) / cap)
+def soft_cap(x: Number, cap: float) -> Number:
+    power, rest = _exp_parts((x * (2 / cap)).at_least(-40).at_most(40))
     less_one = fma(power, rest, power - 1)
-    return less_one / (less_one + 2) * cap
+    return less_one * reciprocal(less_one + 2) * cap
+
+
+def silu(x: Number) -> Number:
+    return times_sigmoid(x, x)
+
+
+def gelu(x: Number) -> Number:
+    held = x.at_least(-15).at_most(15)
+    return times_sigmoid(x, held * fma(held * held, arithmetic.GELU_CUBIC, arithmetic.GELU_LINEAR))
+
+
+def dot(code: Code, width: int, factors: Callable[[Number], tuple[Number, Operand]]) -> Number:
+    total, lanes = Variable(code.floats(0, 1)), arithmetic.lanes(width)
+    for lane in code.range(0, lanes, 1):
+        chain = Variable(code.floats(0, 1))
+        for first in code.range(lane * CHUNK, width, lanes * CHUNK):
+            for column in code.range(first, (first + CHUNK).at_most(width), 1):
+                chain.now = fma(*factors(column), chain.now)
+        total.now += chain.now
+    return total.now

@@ -1,4 +1,4 @@
-"""Matrix multiplication. Each output is one `fma` chain over the inputs, so no tile, batch or thread changes a bit."""
+"""Matrix multiplication. One thread adds all of an output's terms, so no tile, batch or thread changes a bit."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import STORAGE, Format, Tensor, widen
+from doppler_engine.backends.arithmetic import CHUNK
 from doppler_engine.backends.cpu.llvm.code import F16, F32, I32, Code, Number, Variable, fma
 from doppler_engine.backends.cpu.llvm.jit import compile_kernel, tile_lanes
 from doppler_engine.backends.cpu.llvm.spin_pool import SpinPool, address
@@ -16,6 +17,7 @@ from doppler_engine.config.root import decided
 from doppler_engine.config.sections import CompiledKernelsConfig
 
 _CACHE_LINE = 64
+_CHUNK = np.dtype((np.void, 4 * CHUNK))
 _PREFETCH_BYTES = 4096
 # What a panel holds for each row at a time. Two bf16 share a word, from which a shift and a mask widen them.
 _UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
@@ -38,56 +40,70 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]
 
 
 class Panels:
-    """A matrix as [panel, input, row], so that a vector holds one input's weights for a panel's rows."""
+    """A matrix as [panel, lane, chunk of the lane, input, row]: a vector holds one input's weights for a panel's rows,
+    and memory is read in the order of the sum. Inputs are padded with zeros, so that all lanes are full.
+    """
 
-    def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig) -> None:
+    def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig, lanes: int) -> None:
         self.height, self._width, self._format, self._block = height, width, format, settings.tile_tokens
-        rows, unit = tile_lanes(), _UNITS[format][0]
-        self._panels = _aligned_zeros((ceil_div(height, rows), width // _per_unit(format), rows), unit)
+        rows, self._lanes, self._rounds = tile_lanes(), lanes, ceil_div(width, lanes * CHUNK)
+        shape = ceil_div(height, rows), lanes, self._rounds, CHUNK // _per_unit(format), rows
+        self._panels = _aligned_zeros(shape, _UNITS[format][0])
         self._kernel = compile_kernel(matmul, format, rows, decided(settings.row_tile))
 
+    def _padded(self, matrix: NDArray[Any]) -> NDArray[Any]:
+        lacking = self._lanes * self._rounds * CHUNK - self._width
+        return np.ascontiguousarray(np.pad(matrix, ((0, 0), (0, lacking))) if lacking else matrix)
+
     def fill(self, first: int, stored: NDArray[Any]) -> None:
-        rows = self._panels.shape[2]
-        units = np.ascontiguousarray(stored).view(self._panels.dtype)
+        rows = self._panels.shape[-1]
+        units = self._padded(stored).view(self._panels.dtype).reshape(len(stored), self._rounds, self._lanes, -1)
         edges = [first, *range(round_up(first + 1, rows), first + len(units), rows), first + len(units)]
         for start, stop in pairwise(edges):
             panel, row = divmod(start, rows)
-            self._panels[panel, :, row : row + stop - start] = units[start - first : stop - first].T
+            own = units[start - first : stop - first]
+            self._panels[panel, ..., row : row + len(own)] = own.transpose(2, 1, 3, 0)
 
     def rows_at(self, ids: Ints) -> Floats:
-        panel, row = np.divmod(ids, self._panels.shape[2])
-        return widen(np.ascontiguousarray(self._panels[panel, :, row]).view(STORAGE[self._format]), self._format)
+        panel, row = np.divmod(ids, self._panels.shape[-1])
+        units = np.ascontiguousarray(self._panels[panel, ..., row].transpose(0, 2, 1, 3)).reshape(len(ids), -1)
+        return widen(units.view(STORAGE[self._format]), self._format)[:, : self._width]
 
     def times(self, x: Floats, pool: SpinPool) -> Floats:
-        panels, _, rows = self._panels.shape
+        panels, *_, rows = self._panels.shape
         out = np.empty((len(x), panels * rows), np.float32)
-        arrays = self._panels, np.ascontiguousarray(x), out
-        items, work = panels * ceil_div(len(x), self._block), out.size * self._width
-        pool.run(self._kernel, items, work, *arrays, panels, self._width, len(x), self._block)
+        items, sizes = panels * ceil_div(len(x), self._block), (panels, self._lanes, self._rounds, len(x), self._block)
+        chunks = self._padded(x).view(_CHUNK).reshape(len(x), self._rounds, self._lanes).swapaxes(1, 2).copy()
+        pool.run(self._kernel, items, out.size * self._width, self._panels, chunks, out, *sizes)
         return out[:, : self.height]
 
 
 def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
-    """A work item multiplies one panel by one block of tokens."""
+    """A work item multiplies one panel by one block of tokens, whose inputs are in the panels' order."""
     dtype, unit = _UNITS[format]
     weights, x, out = code.takes_arrays(unit, F32, F32)
-    panels, width, tokens, block = code.takes_integers(4)
-    per_unit = _per_unit(format)
-    units = width // per_unit
+    panels, lanes, rounds, tokens, block = code.takes_integers(5)
+    per_unit, width = _per_unit(format), lanes * rounds * CHUNK
     # Items are taken from the last to the first, and memory is read quickest forwards.
     panel, token = panels - 1 - code.item % panels, Variable(code.item // panels * block)
-    weights, stop = weights.after(panel * units * rows), (token.now + block).at_most(tokens)
+    weights, stop = weights.after(panel * width // per_unit * rows), (token.now + block).at_most(tokens)
     for count in _tile_sizes(tile_tokens):
         for first in code.range(token.now, stop - (count - 1), count):
             inputs = [x.after((first + index) * width) for index in range(count)]
-            sums = [Variable(code.floats(0, rows)) for _ in inputs]
-            for place in code.range(0, units, 1):
-                for ahead in range(0, rows * dtype.itemsize, _CACHE_LINE):
-                    weights.prefetch(place * rows + (_PREFETCH_BYTES + ahead) // dtype.itemsize)
-                for half, column in enumerate(_widened(weights.vector(place * rows, rows), format)):
-                    for own, total in zip(inputs, sums, strict=True):
-                        total.now = fma(column, own[place * per_unit + half], total.now)
-            for index, total in enumerate(sums):
+            totals = [Variable(code.floats(0, rows)) for _ in inputs]
+            for lane in code.range(0, width, rounds * CHUNK):
+                sums = [Variable(code.floats(0, rows)) for _ in inputs]
+                for start in code.range(lane, lane + rounds * CHUNK, CHUNK):
+                    chunk, own_inputs = weights.after(start * (rows // per_unit)), [own.after(start) for own in inputs]
+                    for ahead in range(0, CHUNK // per_unit * rows * dtype.itemsize, _CACHE_LINE):
+                        chunk.prefetch((_PREFETCH_BYTES + ahead) // dtype.itemsize)
+                    vectors = (chunk.vector(index * rows, rows) for index in range(CHUNK // per_unit))
+                    for column, widened in enumerate(half for units in vectors for half in _widened(units, format)):
+                        for own, total in zip(own_inputs, sums, strict=True):
+                            total.now = fma(widened, own[column], total.now)
+                for total, own_sum in zip(totals, sums, strict=True):
+                    total.now += own_sum.now
+            for index, total in enumerate(totals):
                 out[((first + index) * panels + panel) * rows] = total.now
             token.now = first + count
 

@@ -1,61 +1,67 @@
 """The norm, gate and RoPE kernels. A work item is one token."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from doppler_engine.arrays import Floats
 from doppler_engine.backends.cpu.cache import F16_OVERFLOW
-from doppler_engine.backends.cpu.llvm.code import F16, F32, I64, LANES, Array, Code, Number, Variable, fma
-from doppler_engine.backends.cpu.llvm.math import times_sigmoid
-from doppler_engine.backends.cpu.rowwise import GELU_CUBIC, GELU_LINEAR
+from doppler_engine.backends.cpu.llvm import math
+from doppler_engine.backends.cpu.llvm.code import F16, F32, I64, Array, Code, Number, fma
+from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm
 
-NormKind = Literal["rms", "layer"]
 Pairing = Literal["halves", "neighbours"]
 FLOAT_ELEMENTS: dict[str, Any] = {"f16": F16, "f32": F32}
 
 
-def normalize(code: Code, kind: NormKind) -> None:
+class NormShape(NamedTuple):
+    width: int
+    is_layer_norm: bool
+
+
+def norm_shape(norm: Norm) -> NormShape:
+    return NormShape(norm.gain.shape[0], norm.bias is not None)
+
+
+def norm_arguments(norm: Norm) -> tuple[Floats, float]:
+    return np.concatenate([norm.gains(), norm.bias.whole()]) if norm.bias else norm.gains(), norm.eps
+
+
+def normalize(code: Code, shape: NormShape) -> None:
     x, out = code.takes_arrays(F32, F32)
-    [width] = code.takes_integers(1)
-    _takes_norm(code, kind)(x.after(code.item * width), out.after(code.item * width), width)
+    _takes_norm(code, shape)(x.after(code.item * shape.width), out.after(code.item * shape.width))
 
 
-def _takes_norm(code: Code, kind: NormKind) -> Callable[[Array, Array, Number], None]:
-    """Declares a norm's arguments (the gains followed by any bias, then eps), and returns its emitter."""
-    [gains], eps = code.takes_arrays(F32), code.takes_float()
+def _takes_norm(code: Code, shape: NormShape) -> Callable[[Array, Array], None]:
+    """Declares the `norm_arguments`, and returns the norm's emitter."""
+    [gains], eps, width = code.takes_arrays(F32), code.takes_float(), shape.width
 
-    def normalize_row(x: Array, out: Array, width: Number) -> None:
-        def mean(term: Callable[[Number], Number]) -> Number:
-            sums = {lanes: Variable(code.floats(0, lanes)) for lanes in (LANES, 1)}
-            for index, lanes in code.across(width):
-                sums[lanes].now += term(x.vector(index, lanes))
-            return (sums[LANES].now.sum() + sums[1].now) / width.cast("sitofp", F32)
-
-        centre = mean(lambda value: value) if kind == "layer" else 0
-        variance = mean(lambda value: (value - centre) * (value - centre))
-        spread = Number(code, code.call("llvm.sqrt.f32", F32, (variance + eps).value))
-        for index, lanes in code.across(width):
-            y = (x.vector(index, lanes) - centre) / spread * gains.vector(index, lanes)
-            out[index] = y + gains.vector(width + index, lanes) if kind == "layer" else y
+    def normalize_row(x: Array, out: Array) -> None:
+        centre = math.dot(code, width, lambda column: (x[column], 1)) * (1 / width) if shape.is_layer_norm else 0
+        squares = math.dot(code, width, lambda column: (x[column] - centre, x[column] - centre))
+        scale = math.inverse_root(fma(squares, 1 / width, eps))
+        for index, lanes in code.across(code.integer(width)):
+            y = (x.vector(index, lanes) - centre) * scale * gains.vector(index, lanes)
+            out[index] = y + gains.vector(index + width, lanes) if shape.is_layer_norm else y
 
     return normalize_row
 
 
-def gate(code: Code, function: str) -> None:
+def gate(code: Code, function: Activation | ClampedSwiGlu) -> None:
     x, out = code.takes_arrays(F32, F32)
     [width] = code.takes_integers(1)
-    settings = [code.takes_float(), code.takes_float()] if function == "clamped_swiglu" else []
     for index, lanes in code.across(width):
         opening, up = (x.vector((code.item * 2 + half) * width + index, lanes) for half in (0, 1))
-        if settings:
-            alpha, limit = settings
-            opening, up = opening.at_most(limit), up.at_least(limit * -1).at_most(limit) + 1
-            slope = opening * alpha
+        if function.name == "clamped_swiglu":
+            held, up = opening.at_most(function.limit), up.at_least(-function.limit).at_most(function.limit) + 1
+            active = math.times_sigmoid(held, held * function.alpha)
         else:
-            slope = opening if function == "silu" else opening * fma(opening * opening, GELU_CUBIC, GELU_LINEAR)
-        out[code.item * width + index] = times_sigmoid(opening, slope) * up
+            active = (math.silu if function.name == "silu" else math.gelu)(opening)
+        out[code.item * width + index] = active * up
 
 
-def rope_and_cache(code: Code, norm: NormKind | None, pairing: Pairing | None, cache_format: str) -> None:
+def rope_and_cache(code: Code, norm: NormShape | None, pairing: Pairing | None, cache_format: str) -> None:
     x, out, slots, positions = code.takes_arrays(F32, F32, I64, I64)
     keys, values = code.takes_arrays(*[FLOAT_ELEMENTS[cache_format]] * 2)
     x_width, query_width, key_width, head_dim = code.takes_integers(4)
@@ -65,7 +71,7 @@ def rope_and_cache(code: Code, norm: NormKind | None, pairing: Pairing | None, c
         for first, stop in ((code.integer(0), query_width), (query_width, both)):
             normalize_head = _takes_norm(code, norm)
             for head in code.range(first, stop, head_dim):
-                normalize_head(x.after(head), out.after(head), head_dim)
+                normalize_head(x.after(head), out.after(head))
     else:
         for index, lanes in code.across(both):
             out[index] = x.vector(index, lanes)

@@ -3,6 +3,9 @@
 import ctypes
 import sys
 from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ _UNTAKEN, _UNFINISHED, _HANDFUL, _KERNEL, _ARGUMENTS, _WORDS = 0, 8, 16, 17, 18,
 _IDLE_TURNS = 20_000  # a few tenths of a millisecond
 # In multiplications. Less wakes no thread, and small items are taken by the handful.
 _WORTH_SHARING = 100_000
+_X86_FLUSHING, _ARM_FLUSHING = 0x9FC0, 1 << 24  # as MXCSR and FPCR
 Argument = NDArray[Any] | float
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
@@ -29,14 +33,12 @@ class SpinPool:
         self._workers = workers
         self._board = np.zeros(_WORDS, np.int64)
         self._address = address(self._board)
-        self._lead, self._help = (_ENTRY(compile_kernel(role).address) for role in (_lead, _help))
+        self._lead, self._help = _entry(_lead), _entry(_help)
         self._asleep = deque(range(workers.threads - 1))
 
     def run(self, kernel: Kernel, items: int, work: int, *arguments: Argument) -> None:
         """`work` is roughly the multiplications in all."""
-        words = [address(each) if isinstance(each, np.ndarray) else each for each in arguments]
-        self._board[_HANDFUL], self._board[_KERNEL] = max(1, _WORTH_SHARING * items // max(work, 1)), kernel.address
-        kernel.arguments.pack_into(self._board.data, 8 * _ARGUMENTS, *words)
+        _post(self._board, kernel, max(1, _WORTH_SHARING * items // max(work, 1)), arguments)
         if self._asleep and work >= _WORTH_SHARING:
             for _ in range(min(len(self._asleep), items - 1)):
                 self._asleep.pop()
@@ -48,27 +50,88 @@ class SpinPool:
         self._asleep.append(0)
 
 
+def run_alone(kernel: Kernel, items: int, *arguments: Argument) -> None:
+    """On the caller's thread, which may be any."""
+    _post(board := np.zeros(_WORDS, np.int64), kernel, max(1, items), arguments)
+    _entry(_lead)(address(board), items)
+
+
+@contextmanager
+def flushing_subnormals() -> Iterator[None]:
+    """For NumPy's arithmetic on this thread. Kernels see to it themselves."""
+    mode = (ctypes.c_int64 * 1)(-1)
+    try:
+        _entry(_flush)(mode, 0)
+        yield
+    finally:
+        if mode[0] >= 0:
+            _entry(_restore)(mode, 0)
+
+
+@cache
+def _entry(role: Callable[[Code], None]) -> Any:
+    return _ENTRY(compile_kernel(role).address)
+
+
+def _post(board: NDArray[np.int64], kernel: Kernel, handful: int, arguments: Iterable[Argument]) -> None:
+    words = [address(each) if isinstance(each, np.ndarray) else each for each in arguments]
+    board[_HANDFUL], board[_KERNEL] = handful, kernel.address
+    kernel.arguments.pack_into(board.data, 8 * _ARGUMENTS, *words)
+
+
 def address(array: NDArray[Any]) -> int:
     assert array.flags.c_contiguous
     return array.ctypes.data
 
 
+def _float_mode(code: Code) -> Number:
+    if not is_x86():
+        return Number(code, code.call("llvm.aarch64.get.fpcr", I64))
+    code.call("llvm.x86.sse.stmxcsr", VOID, (word := code.scratch(I32, 1)).address)
+    return word[0].cast("zext", I64)
+
+
+def _set_float_mode(mode: Number) -> None:
+    if is_x86():
+        (word := mode.code.scratch(I32, 1))[0] = mode.cast("trunc", I32)
+        mode.code.call("llvm.x86.sse.ldmxcsr", VOID, word.address)
+    else:
+        mode.code.call("llvm.aarch64.set.fpcr", VOID, mode.value)
+
+
+def _start_flushing(code: Code) -> Number:
+    """Rounds to nearest, flushes subnormals and traps nothing. Returns the caller's mode."""
+    earlier = _float_mode(code)
+    _set_float_mode(code.integer(_X86_FLUSHING if is_x86() else _ARM_FLUSHING))
+    return earlier
+
+
+def _flush(code: Code) -> None:
+    code.arguments[0] = _start_flushing(code)
+
+
+def _restore(code: Code) -> None:
+    _set_float_mode(code.arguments[0])
+
+
 def _lead(code: Code) -> None:
     """Posts `item` items, and returns once all are done. A helper that has taken none is not waited for."""
-    board, idle = code.arguments, Variable(code.integer(0))
+    board, idle, mode = code.arguments, Variable(code.integer(0)), _start_flushing(code)
     for counter in (_UNFINISHED, _UNTAKEN):
         _change(board, counter, "xchg", code.item)
     for _ in code.as_long_as(lambda: _read(board, _UNFINISHED).compare(">", 0)):
         _take_a_turn(code, idle)
         with code.when(idle.now.compare(">", _IDLE_TURNS)):  # a helper may be waiting for this very core
             code.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+    _set_float_mode(mode)
 
 
 def _help(code: Code) -> None:
     """Returns after `item` turns without work."""
-    idle = Variable(code.integer(0))
+    idle, mode = Variable(code.integer(0)), _start_flushing(code)
     for _ in code.as_long_as(lambda: idle.now.compare("<", code.item)):
         _take_a_turn(code, idle)
+    _set_float_mode(mode)
 
 
 def _take_a_turn(code: Code, idle: Variable) -> None:

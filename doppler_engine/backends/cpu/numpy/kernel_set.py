@@ -12,8 +12,10 @@ from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.numpy.attention import PagedAttention, TokenSlots
 from doppler_engine.backends.cpu.numpy.matmul import BLOCK_ROWS, Matrix, Tiling, alike_rows, by_blocks, by_tiles
+from doppler_engine.backends.cpu.recurrent import delta_scan
 from doppler_engine.backends.cpu.rowwise import RopeAngles
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
+from doppler_engine.backends.step import Step
 from doppler_engine.config.root import decided
 from doppler_engine.config.sections import NumpyKernelsConfig
 from doppler_engine.graph import ops
@@ -21,7 +23,7 @@ from doppler_engine.graph.parts import Axis
 
 
 class NumpyKernelSet(KernelSet[Matrix]):
-    folder = "numpy"
+    folder, math = "numpy", rowwise.Math()
 
     def __init__(self, workers: ThreadPool, settings: NumpyKernelsConfig) -> None:
         super().__init__(workers)
@@ -106,7 +108,7 @@ class NumpyKernelSet(KernelSet[Matrix]):
         self.workers.each(range(0, len(x), size), work)
         return out
 
-    def attend(self, op: ops.Attention, stores: list[Store]) -> Compute:
+    def attend(self, op: ops.Attention, stores: list[Store], order: Ints) -> Compute:
         attention = PagedAttention(op, stores, self.workers)
 
         def attend(frame: Frame) -> Floats:
@@ -116,3 +118,6 @@ class NumpyKernelSet(KernelSet[Matrix]):
             return attention.of_generated(queries, frame.once(TokenSlots, lambda: TokenSlots(step, frame.cache_slots)))
 
         return attend
+
+    def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats:
+        return delta_scan(x, decays, strengths, states, step, self.workers)

@@ -3,9 +3,11 @@
 import numpy as np
 
 from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.arithmetic import BLOCK_KEYS
 from doppler_engine.backends.gpu.dispatch import StepShape, working_buffer
 from doppler_engine.backends.gpu.lowering.context import Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.gpu.packing import vector_buffer
+from doppler_engine.backends.gpu.step_layout import query_tile
 from doppler_engine.graph import ops
 
 _COMPRESS_THREADS = 32
@@ -34,7 +36,7 @@ def rope_and_cache(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
 
 def attend(context: StepContext, op: ops.Attention) -> Dispatches:
     capacity, kernels, window = context.capacity, context.kernels, op.cache.window
-    heads, split_keys = op.out.width // op.cache.head_dim, kernels.decode_attention.keys
+    heads = op.out.width // op.cache.head_dim
     operands = context.values(queries=op.rotated, out=op.out) | context.cache(op.cache, heads)
     operands |= given(page_size=capacity.page_size, pages_per_sequence=capacity.pages_per_sequence)
     operands |= given(scale=op.scale, cap=op.cap, window=window, has_sinks=bool(op.sinks), has_gate=bool(op.gate))
@@ -50,18 +52,19 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
             operands,
             lambda shape: ceil_div(shape.tokens * op.cache.heads, _COMPRESS_THREADS),
         )
-    most_splits = ceil_div(capacity.positions, split_keys)
+    most_splits = ceil_div(capacity.positions, BLOCK_KEYS)
     if window:
-        most_splits = min(most_splits, ceil_div(window, split_keys) + 1)
+        most_splits = min(most_splits, ceil_div(window, BLOCK_KEYS) + 1)
 
     def splits(shape: StepShape) -> int:
         return min(shape.key_splits, most_splits)
 
     def flops(shape: StepShape) -> float:
-        return 4.0 * shape.tokens * splits(shape) * split_keys * op.out.width
+        return 4.0 * shape.tokens * splits(shape) * BLOCK_KEYS * op.out.width
 
     if context.token_class == "prompt":
-        operands |= given(tile_tokens=kernels.prefill_attention.queries, block_keys=kernels.prefill_attention.keys)
+        keys = 1 << min(kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
+        operands |= given(tile_tokens=query_tile(kernels), lanes=keys // 4)
         yield context.dispatch(
             op.out.name, "prefill_attention", operands, lambda shape: shape.query_tiles * heads, flops
         )
@@ -70,7 +73,8 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
     group = max(count for count in range(1, kernels.decode_attention.heads + 1) if heads // op.cache.heads % count == 0)
     size = capacity.tokens("generated") * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
-    operands |= given(splits=partial_sums, split_keys=split_keys, max_splits=most_splits, group_heads=group)
+    operands |= given(splits=partial_sums, max_splits=most_splits, group_heads=group)
+    operands |= given(threads=min(kernels.decode_attention.keys, BLOCK_KEYS))
     yield context.dispatch(
         f"{op.out.name} splits",
         "decode_attention",

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from doppler_engine.arrays import ceil_div
+from doppler_engine.backends import arithmetic
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, padded
 from doppler_engine.backends.gpu.lowering import attention
 from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, StepContext, constants, given, need_quads
-from doppler_engine.backends.gpu.lowering.matmul import matmul
+from doppler_engine.backends.gpu.lowering.matmul import matmul, norm_operands
 from doppler_engine.backends.gpu.packing import PackedMatrix
 from doppler_engine.backends.gpu.readout import GpuReadout
 from doppler_engine.backends.step import LAST_DRAWN
@@ -69,7 +70,7 @@ def delta_scan(context: StepContext, op: ops.DeltaScan) -> Dispatches:
     heads, key_dim, value_dim = op.state.shape
     need_quads(key_dim)
     operands = context.values(x=op.x, controls=op.strengths, out=op.out) | given(steps_start=op.steps.start)
-    operands |= constants(op, "rates", np.stack([np.exp(op.log_rates.whole()), op.step_bias.whole()], axis=1))
+    operands |= constants(op, "rates", np.stack([arithmetic.exp(op.log_rates.whole()), op.step_bias.whole()], axis=1))
     operands |= given(memory=context.state(op.state), threads=_SCAN_THREADS, eps=ops.UNIT_LENGTH_EPS)
     operands |= given(heads=heads, key_heads=op.key_heads, key_dim=key_dim, value_dim=value_dim)
     groups, size = ceil_div(heads * value_dim, _SCAN_THREADS), math.prod(op.state.shape)
@@ -100,11 +101,7 @@ def embed(context: Context, op: ops.Embed, fused: Fused, last_drawn: BufferSpec 
 
 
 def normalize(context: Context, op: ops.Normalize, fused: Fused) -> Dispatches:
-    operands = context.values(x=op.x, out=fused.out) | context.addition(fused.after)
-    operands |= constants(op, "gain", op.norm.gains())
-    operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
-    if op.norm.bias:
-        operands |= constants(op, "bias", op.norm.bias.whole())
+    operands = norm_operands(context, op) | context.values(out=fused.out) | context.addition(fused.after)
     yield context.dispatch(fused.out.name, "normalize", operands, lambda shape: shape.rows(op.x.axis))
 
 

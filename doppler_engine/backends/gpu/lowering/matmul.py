@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div, round_up
-from doppler_engine.backends.gpu.dispatch import CHUNK, BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends import arithmetic
+from doppler_engine.backends.arithmetic import CHUNK
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.lowering.attention import rope_operands
 from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
-from doppler_engine.config.rules import MatrixFacts, counts_by_rule, first_match
+from doppler_engine.config.rules import MatrixFacts, counts_by_rule
 from doppler_engine.config.sections import RowRuleConfig, TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
@@ -22,6 +24,9 @@ from doppler_engine.graph.passes import Fused
 
 Rule = RowRuleConfig | TiledRuleConfig
 _RANK_BLOCK = 16
+_MOST_TEAMS = 8
+_LARGE_MATRIX = 2**26  # weights
+_PARTIAL_SUMS = 4096  # the most that a row matmul holds in workgroup memory
 
 
 def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequence[Adaptation]) -> Dispatches:
@@ -31,26 +36,22 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
     if matrix.pairing:
         context.column_orders[op.out] = matrix.order()
 
-    x = fused.before.x if fused.before else op.x
-    operands = context.values(x=x, out=fused.out) | _epilogue(context, fused.after)
-    bias = stacked_bias(op.stacks)
-    operands |= given(axis=x.axis, has_bias=bias is not None, all_rows=matrix.rows, experts=len(op.stacks))
-    operands |= given(chosen=op.out.depth, x_depth=x.depth, has_norm=fused.before is not None)
-    vectors = [np.pad(fused.before.norm.gains(), (0, -x.width % CHUNK))] if fused.before else []
-    if bias is not None:
-        vectors.append(bias.take(matrix.order(), axis=1, mode="clip").ravel())
-    if vectors:
-        operands |= constants(op, "vectors", np.concatenate(vectors), fused.before)
-    if fused.before:
-        operands |= given(eps=fused.before.norm.eps)
+    operands = context.values(out=fused.out) | _epilogue(context, fused.after)
+    operands |= given(axis=op.x.axis, all_rows=matrix.rows, experts=len(op.stacks), chosen=op.out.depth)
     if update := _LoraUpdate.of(context, op, matrix, adaptations):
-        yield update.shrink(operands)
+        yield update.shrink(_input(context, op, matrix, fused.before))
     operands |= update.operands if update else given(update_parts=None)
 
-    rules = context.kernels.row_product if x.axis in context.row_axes else context.kernels.tiled_product
+    rules = context.kernels.row_product if op.x.axis in context.row_axes else context.kernels.tiled_product
     facts = matrix.facts(op.out.depth)
-    for rule, counts in counts_by_rule(rules, facts, context.most_tokens(x.axis)).items():
-        form = operands | _form(context, facts, rule) | given(is_one_tile=max(counts) <= rule.tokens)
+    for rule, counts in counts_by_rule(rules, facts, context.most_tokens(op.x.axis)).items():
+        form = operands | _form(context, facts, rule, max(counts)) | given(is_one_tile=max(counts) <= rule.tokens)
+        if fused.before and not _repeats_norm(facts, rule):
+            norming, normed = _norm_apart(context, fused.before, counts)
+            yield norming
+            form |= _input(context, op, matrix, None, normed)
+        else:
+            form |= _input(context, op, matrix, fused.before)
         if not op.choices:
             form |= given(tiling="dense")
         elif rule.tokens == 1:
@@ -63,11 +64,48 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
             yield replace(_dispatch(context, op, fused.out.name, form, rule, counts, segment), matrix=facts)
 
 
+def _input(
+    context: StepContext,
+    op: ops.MatMul,
+    matrix: PackedMatrix,
+    norm: ops.Normalize | None,
+    normed: BufferSpec | None = None,
+) -> Operands:
+    """What a matmul reads besides its weights: x or a buffer in its place, and the gains and biases."""
+    bias = stacked_bias(op.stacks)
+    operands = given(x=normed or context.buffer(norm.x if norm else op.x), x_depth=op.x.depth)
+    operands |= given(has_bias=bias is not None, has_norm=norm is not None, eps=norm and norm.norm.eps)
+    vectors = [np.pad(norm.norm.gains(), (0, -op.x.width % CHUNK))] if norm else []
+    if bias is not None:
+        vectors.append(bias.take(matrix.order(), axis=1, mode="clip").ravel())
+    return operands | constants(op, "vectors", np.concatenate(vectors), norm) if vectors else operands
+
+
+def _repeats_norm(matrix: MatrixFacts, rule: Rule) -> bool:
+    """Whether a norm in every workgroup costs less than a dispatch of its own. Both give the same bits."""
+    return rule.tokens == 1 and (matrix.bits > 8 or matrix.inputs * matrix.outputs < _LARGE_MATRIX)
+
+
+def _norm_apart(context: StepContext, op: ops.Normalize, counts: Collection[int]) -> tuple[Dispatch, BufferSpec]:
+    axis = op.x.axis
+    size = context.most_tokens(axis) * padded(op.x.width) * 4
+    out = working_buffer(f"{context.token_class} normed {axis}", size, "lower scheduler.max_batch")
+    operands = norm_operands(context, op) | given(out=out, added_scale=None)
+    label = f"{op.out.name} at {min(counts)} to {max(counts)} {axis}"
+    return context.dispatch(label, "normalize", operands, lambda shape: (n := shape.rows(axis)) * (n in counts)), out
+
+
+def norm_operands(context: Context, op: ops.Normalize) -> Operands:
+    operands = context.values(x=op.x) | constants(op, "gain", op.norm.gains())
+    operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
+    return operands | constants(op, "bias", op.norm.bias.whole()) if op.norm.bias else operands
+
+
 def plain_matmul(context: Context, op: ops.MatMul, most_tokens: int) -> Dispatches:
     """A tiled matmul with nothing fused in, using the one rule that suits `most_tokens`."""
     matrix, bias = PackedMatrix((tuple(part.weight for part in op.stacks[0]),), None), stacked_bias(op.stacks)
     rule = matrix.facts(1).match(context.kernels.tiled_product, most_tokens)
-    operands = context.values(x=op.x, out=op.out) | _form(context, matrix.facts(1), rule)
+    operands = context.values(x=op.x, out=op.out) | _form(context, matrix.facts(1), rule, most_tokens)
     operands |= given(axis=op.x.axis, all_rows=matrix.rows, chosen=1, x_depth=1, has_norm=False, update_parts=None)
     operands |= given(epilogue="store", tiling="dense", is_one_tile=False, has_bias=bias is not None)
     if bias is not None:
@@ -98,24 +136,27 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
     return given(epilogue="store")
 
 
-def _form(context: Context, matrix: MatrixFacts, rule: Rule) -> Operands:
+def _form(context: Context, matrix: MatrixFacts, rule: Rule, tokens: int) -> Operands:
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
     if isinstance(rule, TiledRuleConfig):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
-    lanes = first_match(context.kernels.row_lanes, **matrix._asdict()).lanes
-    return tile | given(variant=rule.variant, lanes=lanes, unroll=min(rule.unroll, ceil_div(matrix.inputs, 8 * lanes)))
+    lanes, wanted = arithmetic.lanes(matrix.inputs), matrix.match(context.kernels.row_lanes, tokens).lanes
+    threads = min(wanted, max(1, _PARTIAL_SUMS // (rule.tokens * rule.rows)))
+    teams, team_threads = min(max(1, threads // lanes), _MOST_TEAMS), ceil_div(lanes, ceil_div(lanes, threads))
+    unroll = min(rule.unroll, ceil_div(matrix.inputs, lanes * CHUNK))
+    return tile | given(tile_rows=teams * rule.rows, teams=teams, team_threads=team_threads, unroll=unroll)
 
 
 def _dispatch(
     context: Context, op: ops.MatMul, name: str, form: Operands, rule: Rule, counts: Collection[int], segment: Segment
 ) -> Dispatch:
-    axis, depth = op.out.axis, op.out.depth
+    axis, depth, tile_rows = op.out.axis, op.out.depth, int(form.parameters["tile_rows"])
 
     def workgroups(shape: StepShape) -> int:
         if (tokens := shape.rows(axis)) not in counts:
             return 0
         tiles = _most_tiles(op, tokens, rule.tokens) if op.choices else ceil_div(tokens, rule.tokens)
-        return tiles * ceil_div(segment.rows, rule.rows)
+        return tiles * ceil_div(segment.rows, tile_rows)
 
     dispatch = context.dispatch(
         f"{name} at {min(counts)} to {max(counts)} {axis}",
@@ -182,10 +223,9 @@ class _LoraUpdate:
         places = zip(self._ranks.values(), self._starts, strict=True)
         return np.array([(rank, start, 4 * len(self._ranks), self._lows) for rank, start in places], np.uint32) // 4
 
-    def shrink(self, main: Operands) -> Dispatch:
-        """The dispatch that computes A x. It takes its input from the `main` matmul's operands."""
-        names = ("has_norm", "has_bias")
-        operands = Operands({name: main.parameters[name] for name in names}, main.buffers) | self.operands
+    def shrink(self, inputs: Operands) -> Dispatch:
+        """The dispatch that computes A x."""
+        operands = inputs | self.operands
         return self._context.dispatch(
             f"{self._op.out.name} adapters",
             "shrink",

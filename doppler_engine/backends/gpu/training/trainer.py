@@ -35,7 +35,7 @@ class TrainingContext(Context):
 
     def __init__(self, gpu: Gpu, graph: TrainingGraph, capacity: TrainingCapacity) -> None:
         self.kernels, self.max_binding_bytes = gpu.kernels, gpu.max_binding_bytes
-        self.layout = TrainingLayout(capacity.tokens)
+        self.layout = TrainingLayout(capacity.tokens, self.kernels)
         self.most_rows: dict[Axis, int] = {"tokens": capacity.tokens, "outputs": capacity.outputs}
         self.slots = {
             slot: working_buffer(f"the adapter's {slot}", 4 * graph.parameters.count, "lower task.lora.rank")

@@ -1,0 +1,72 @@
+"""Whole samples have the same bytes on the CPU and on a GPU, and as prompt tokens and generated ones."""
+
+import pytest
+
+import doppler_engine as de
+from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
+from tests.support import tiny
+from tests.support.adapters import using, write_peft
+from tests.support.families import FAMILIES
+from tests.support.marks import hardware, thorough
+
+pytestmark = pytest.mark.usefixtures("compiler")
+
+FEATURES = {
+    "greedy": ["sampling.temperature=0"],
+    "filtered": [
+        "sampling.min_p=0.01",
+        "sampling.top_k=null",
+        "sampling.logit_bias={7:1.5}",
+        "sampling.presence_penalty=0.3",
+    ],
+    "f32_cache": ["kv_cache.dtype=f32"],
+    "q8_0": ["model.quantize=q8_0"],
+    "q4_k": ["model.quantize=q4_k"],
+    "compressed": ["kv_cache=tiered", "kv_cache.max_seq_len=256", "kv_cache.tiering.hot_window=16"],
+    "speculation": ["speculative=ngram"],
+}
+
+
+def assert_same_bytes(adapter, folder, *changes):
+    on_gpu = ["backend=wgpu", "kernels=portable", "kernels.fma=software"] if adapter.is_software else ["backend=wgpu"]
+    found, expected = (
+        as_bytes(tiny.generate(tiny.config(folder, *device, *SAMPLED, *changes), PROMPTS))
+        for device in (on_gpu, ["kernels=compiled"])
+    )
+    assert found == expected
+
+
+@pytest.mark.parametrize("name", [thorough("plain"), *map(hardware, [*tiny.VARIANTS, *FAMILIES][1:])])
+def test_a_gpu_gives_the_cpus_bytes_for_each_family(name, checkpoints, adapter):
+    assert_same_bytes(adapter, checkpoints(name))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("changes", FEATURES.values(), ids=FEATURES)
+def test_a_gpu_gives_the_cpus_bytes_with_each_feature(changes, checkpoints, adapter):
+    assert_same_bytes(adapter, checkpoints("plain"), *changes)
+
+
+@pytest.mark.hardware
+def test_a_gpu_gives_the_cpus_bytes_with_adapters(checkpoints, adapter, tmp_path):
+    adapters = write_peft(tmp_path / "a"), write_peft(tmp_path / "b", seed=1, rank=40)
+    assert_same_bytes(adapter, checkpoints("plain"), using(*adapters))
+
+
+@pytest.mark.parametrize("kernel_set", ["compiled", thorough("subgroup")], indirect=True)
+def test_scoring_a_sample_gives_its_logprobs_exactly(kernel_set, configure):
+    with de.Engine(configure(*kernel_set, *SAMPLED)) as engine:
+        samples = engine.generate(PROMPTS, stop_token_ids=[])
+        scores = engine.score([each.prompt_token_ids + each.token_ids for each in samples])
+    assert [each.logprobs[-12:] for each in scores] == [each.logprobs for each in samples]
+
+
+@pytest.mark.hardware
+def test_a_gpu_gives_the_cpus_bytes_with_outliers_and_values_that_underflow(adapter, tmp_path):
+    def edit(tensors):
+        tensors["model.embed_tokens.weight"][:, :2] *= 1e4
+        tensors["model.embed_tokens.weight"][:, 2:30] *= 1e-37
+        tensors["model.layers.0.self_attn.v_proj.weight"] *= 1e-36
+        tensors["model.layers.1.mlp.up_proj.weight"][::2] *= 1e-36
+
+    assert_same_bytes(adapter, tiny.write_checkpoint(tmp_path / "model", edit=edit), "kv_cache.dtype=f32")
