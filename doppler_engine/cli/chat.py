@@ -24,7 +24,7 @@ from doppler_engine.errors import InputError, RunError, did_you_mean, refuse
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text
-from doppler_engine.text.reasoning import Piece, joined
+from doppler_engine.text.reasoning import MessagePiece, joined
 
 _COMMANDS = {
     "/system": "TEXT   set the system message; without a text, remove it",
@@ -66,7 +66,7 @@ class Conversation(Engine):
         model.template("choose a chat model")
         return super()._prepare(model, decisions)
 
-    def ask(self, question: str, show: Callable[[Piece], None], is_interrupted: Callable[[], bool]) -> ChatTurn:
+    def ask(self, question: str, show: Callable[[MessagePiece], None], is_interrupted: Callable[[], bool]) -> ChatTurn:
         """An answer stays as far as it got. A turn that was interrupted before any answer is forgotten."""
         messages = [{"role": "system", "content": self.system}] if self.system else []
         for turn in self.turns:
@@ -179,7 +179,7 @@ class _Printer:
     def __init__(self) -> None:
         self._was_reasoning = False
 
-    def __call__(self, piece: Piece) -> None:
+    def __call__(self, piece: MessagePiece) -> None:
         if piece.is_reasoning:
             text = f"\x1b[2m{piece.text}\x1b[22m" if sys.stderr.isatty() else piece.text
             print(text, end="", file=sys.stderr, flush=True)

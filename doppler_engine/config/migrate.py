@@ -55,10 +55,11 @@ def migrate_override(tree: Tree, key: str) -> None:
 
 def drop_retired(tree: Tree) -> None:
     for change in changes()["retired"]:
-        for prefix, node, name in holders(tree, change["key"]):
-            if name in node:
-                del node[name]
-                log.warning("%s%s no longer has an effect: %s", prefix, name, change["reason"])
+        stated = [(node, name) for _, node, name in holders(tree, change["key"]) if name in node]
+        for node, name in stated:
+            del node[name]
+        if stated:
+            log.warning("%s no longer has an effect: %s", change["key"], change["reason"])
 
 
 def _stated_version(tree: Tree) -> int | None:

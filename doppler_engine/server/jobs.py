@@ -9,7 +9,7 @@ from doppler_engine.engine.records import Record
 from doppler_engine.engine.request import Prompt
 from doppler_engine.engine.results import Result
 from doppler_engine.errors import InputError, RunError
-from doppler_engine.text.reasoning import Piece
+from doppler_engine.text.reasoning import MessagePiece
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Update(NamedTuple):
     prompt: Prompt | None  # in the first
     prompt_scores: list[Token]  # in the first, if asked for: of all tokens but the prompt's first
     text: str
-    message: list[Piece]  # the text again, as reasoning and answer; it may lag behind
+    message: list[MessagePiece]  # the text again, as reasoning and answer; it may lag behind
     tokens: list[Token]
     is_last: bool
     result: Result | None  # in the last, if any token was asked for

@@ -42,12 +42,12 @@ def format_in(template: str) -> str | None:
     return next((name for name, each in formats().items() if any(sign in template for sign in each.signs)), None)
 
 
-class Piece(NamedTuple):
+class MessagePiece(NamedTuple):
     is_reasoning: bool
     text: str
 
 
-def joined(pieces: Iterable[Piece], *, reasoning: bool) -> str:
+def joined(pieces: Iterable[MessagePiece], *, reasoning: bool) -> str:
     return "".join(piece.text for piece in pieces if piece.is_reasoning == reasoning)
 
 
@@ -76,7 +76,7 @@ class ReasoningParser:
         self._follows_marker = open_thought is not None and not open_thought.strip()
         self._written: set[str] = set()
         self.has_reasoned = self.is_reasoning
-        self.pieces: list[Piece] = []
+        self.pieces: list[MessagePiece] = []
 
     @property
     def is_reasoning(self) -> bool:
@@ -125,6 +125,6 @@ class ReasoningParser:
         if self._follows_marker and (text := text.lstrip()):
             text = _BETWEEN_PARTS * (self._state in self._written) + text
         if text and self._state in (_REASONING, _ANSWER):
-            self.pieces.append(Piece(self.is_reasoning, text))
+            self.pieces.append(MessagePiece(self.is_reasoning, text))
             self._written.add(self._state)
             self._follows_marker = False

@@ -1,5 +1,8 @@
 """Whole samples have the same bytes on the CPU and on a GPU, and as prompt tokens and generated ones."""
 
+import hashlib
+import json
+
 import pytest
 
 import doppler_engine as de
@@ -70,3 +73,13 @@ def test_a_gpu_gives_the_cpus_bytes_with_outliers_and_values_that_underflow(adap
         tensors["model.layers.1.mlp.up_proj.weight"][::2] *= 1e-36
 
     assert_same_bytes(adapter, tiny.write_checkpoint(tmp_path / "model", edit=edit), "kv_cache.dtype=f32")
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), [("yarn", "6e3e7ee14d5f9fb8"), ("gpt_oss", "3a0f971dc674561d"), ("qwen3_5", "e666ffc2ea062144")]
+)
+def test_the_arithmetic_gives_its_recorded_digests(name, digest, checkpoints):
+    """A change here changes every user's results. After a release, it needs a new version of the arithmetic."""
+    results = tiny.generate(tiny.config(checkpoints(name), "kernels=compiled", *SAMPLED), PROMPTS)
+    drawn = json.dumps([[each.token_ids, each.logprobs] for each in results])
+    assert hashlib.sha256(drawn.encode()).hexdigest()[:16] == digest

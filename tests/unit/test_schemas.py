@@ -1,6 +1,9 @@
 """The schemas are the contract. The config classes and the reference page follow from them."""
 
 import dataclasses
+import re
+from collections import Counter
+from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -54,3 +57,12 @@ def test_a_structured_result_has_the_optional_fields_too():
 def test_the_stubs_and_the_reference_page_are_current():
     for path, text in generate.generated().items():
         assert path.read_text(encoding="utf-8") == text, "run python -m tests.support.generate"
+
+
+def test_no_class_name_is_defined_twice():
+    sources = (
+        path.read_text(encoding="utf-8") for path in Path(de.__file__).parent.rglob("*.py*") if path.suffix != ".pyc"
+    )
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert len(names) > 300
+    assert [name for name, count in names.items() if count > 1] == []

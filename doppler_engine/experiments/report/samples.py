@@ -68,7 +68,7 @@ Text = Result | Score
 
 
 @dataclass(frozen=True)
-class Card:
+class SampleCard:
     """One sample. Each badge is a text and its tone."""
 
     title: str
@@ -83,7 +83,7 @@ class Card:
 @dataclass(frozen=True)
 class Comparison:
     title: str
-    cards: list[Card]
+    cards: list[SampleCard]
 
     @property
     def shares_prompt(self) -> bool:
@@ -133,7 +133,7 @@ def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[TableRow])
             jobs.append((row, run))
         except InputError as error:
             notes.append(f"Job {row['job']} is left out: {error}")
-    cards: dict[_Identity, list[Card]] = {identity: [] for identity, _ in counts.most_common(MOST_COMPARISONS)}
+    cards: dict[_Identity, list[SampleCard]] = {identity: [] for identity, _ in counts.most_common(MOST_COMPARISONS)}
     for row, run in jobs:
         for outcome, chosen in _with_choice(islice(_texts(run), SEARCHED_SAMPLES)):
             if (identity := _identity(outcome)) in cards:
@@ -177,17 +177,17 @@ def _with_choice(outcomes: Iterable[Text]) -> Iterator[tuple[Text, bool]]:
             yield from ((outcome, False) for outcome in group)
 
 
-def _card(outcome: Text, is_chosen: bool, title: str, settings: str = "") -> Card:
+def _card(outcome: Text, is_chosen: bool, title: str, settings: str = "") -> SampleCard:
     tokens = shaded(outcome)
     logprobs = [logprob for logprob in outcome.logprobs if logprob is not None]
     summary = f"{len(logprobs):,} {'token' if len(logprobs) == 1 else 'tokens'} · log p {number_text(sum(logprobs))}"
     if isinstance(outcome, Score):
         badges = [("right answer", "good")] if outcome.is_answer else []
         badges += [("model's choice", "good" if outcome.is_answer else "bad")] if is_chosen else []
-        return Card(title, settings, tokens.context, None, tokens, badges, summary)
+        return SampleCard(title, settings, tokens.context, None, tokens, badges, summary)
     badges = [] if outcome.correct is None else [("correct", "good") if outcome.correct else ("wrong", "bad")]
     ending = "stopped" if outcome.finish_reason == "stop" else "hit the length limit"
     if isinstance(outcome, StructuredResult):
         badges.append(("valid", "good") if outcome.valid else ("not valid", "bad"))
         ending = outcome.error or ending
-    return Card(title, settings, outcome.prompt, outcome.expected, tokens, badges, f"{summary} · {ending}")
+    return SampleCard(title, settings, outcome.prompt, outcome.expected, tokens, badges, f"{summary} · {ending}")
