@@ -108,7 +108,7 @@ def test_the_cpus_attention_is_the_definitions(window, cap, sink):
 
 CASES = PRODUCTS | ATTENTIONS | BLOCK_CASES | {"experts": EXPERTS}
 CASES["underflow"] = ProductCase(inputs=40, outputs=40, tokens=9, format="f32", epilogue="add", magnitude=3e-38)
-IN_CI = ("add", "layer_norm", "short_window", "delta_net", "gelu", "convolution", "underflow")
+IN_CI = ("swiglu", "layer_norm", "short_window", "delta_net", "gelu", "convolution", "underflow")
 
 
 def assert_the_cpus_bits(case, token_class, kernels, adapter, **limits):
@@ -134,6 +134,6 @@ def test_every_form_of_a_kernel_gives_the_cpus_bits(entry, adapter, require_kern
 
 @pytest.mark.thorough
 def test_a_software_adapter_needs_the_software_fma(adapter):
-    work = PRODUCTS["add"].build("generated")
+    work = PRODUCTS["swiglu"].build("generated")
     is_same = np.array_equal(logits_of(on_gpu(KERNEL_SETS["portable"]), *work), logits_of(COMPILED, *work))
     assert is_same != adapter.is_software
