@@ -1,5 +1,6 @@
 // The norms of query and key heads and RoPE, or their gradient. Value heads pass through. A thread takes one head.
 {% set source = "dy" if is_gradient else "x" %}
+{% set columns = head_dim %}
 {% include "fragments/common.wgsl" %}
 
 const COLUMNS = {{ head_dim }}u;
