@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 from doppler_engine.limits import MAX_FILE_BYTES, MAX_LINE_CHARACTERS
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -26,19 +26,20 @@ _PIECE_CHARACTERS = 1 << 20
 @contextmanager
 def _opened(path: Path) -> Iterator[TextIO]:
     """A UTF-8 file, or any Unicode file with a byte-order mark. Line ends become LF."""
-    try:
-        # A file is read more than once, and a pipe would be empty the second time.
-        if path.exists() and not path.is_file() and not path.is_dir():
-            raise InputError(f"cannot read {path}: it is a pipe or a device; save the text as a file")
-        with path.open("rb") as raw:
-            head = raw.peek(4)
-            encoding = next((name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig")
-            with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
-                yield file
-    except UnicodeError as error:
-        raise InputError(f"{path}: damaged text ({error}); save the file as UTF-8") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path):
+        try:
+            # A file is read more than once, and a pipe would be empty the second time.
+            if path.exists() and not path.is_file() and not path.is_dir():
+                raise InputError(f"cannot read {path}: it is a pipe or a device; save the text as a file")
+            with path.open("rb") as raw:
+                head = raw.peek(4)
+                encoding = next(
+                    (name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig"
+                )
+                with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
+                    yield file
+        except UnicodeError as error:
+            raise InputError(f"{path}: damaged text ({error}); save the file as UTF-8") from error
 
 
 def _is_text(text: str) -> bool:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.manifest import FileSpan, Manifest, TensorEntry, add_tensors, inside_name
 from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint, open_tensor
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 
 _SINGLE = "model.safetensors"
 _DTYPES = {"F32": "F32", "F16": "F16", "BF16": "BF16", "U8": "U8", "BOOL": "U8"}
@@ -47,14 +47,13 @@ def read_arrays(path: Path) -> dict[str, Floats]:
 
 
 def _read_header(path: Path, file_name: str) -> dict[str, TensorEntry]:
-    try:
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_bytes))
-    except SafetensorError as error:
-        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    with reading(path):
+        try:
+            with safe_open(path, framework="numpy"), path.open("rb") as file:
+                header_bytes = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(header_bytes))
+        except SafetensorError as error:
+            raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 from doppler_engine.text import definitions
 from doppler_engine.text.definitions import SPACE, Piece, PieceKind
 from doppler_engine.text.tokenizer import Tokenizer
@@ -24,16 +24,15 @@ class SentencePieceTokenizer(Tokenizer):
     def __init__(self, path: Path, settings: Settings) -> None:
         import sentencepiece  # most checkpoints do not need it
 
-        try:
-            if not (model := path.read_bytes()):
-                raise InputError(f"{path} is empty")
-            first = sentencepiece.SentencePieceProcessor(model_proto=model)
-            bare = sentencepiece.SentencePieceProcessor(model_proto=model + _WITHOUT_PREFIX)
-            pieces = [_piece(first, token) for token in range(first.get_piece_size())]
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from error
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"{path} is not a usable SentencePiece model: it is truncated or damaged") from error
+        with reading(path):
+            try:
+                if not (model := path.read_bytes()):
+                    raise InputError(f"{path} is empty")
+                first = sentencepiece.SentencePieceProcessor(model_proto=model)
+                bare = sentencepiece.SentencePieceProcessor(model_proto=model + _WITHOUT_PREFIX)
+                pieces = [_piece(first, token) for token in range(first.get_piece_size())]
+            except (RuntimeError, ValueError) as error:
+                raise InputError(f"{path} is not a usable SentencePiece model: it is truncated or damaged") from error
         self._first = bare if settings.get("add_prefix_space") is False else first
         self._later = bare if settings.get("legacy") is False else self._first
         pieces = _with_added(pieces, settings, path)

@@ -12,7 +12,7 @@ import numpy as np
 
 from doppler_engine.arrays import round_up
 from doppler_engine.artifacts.manifest import FileSpan, TensorEntry
-from doppler_engine.errors import InputError
+from doppler_engine.errors import InputError, reading
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
@@ -38,16 +38,15 @@ class _DamageError(Exception):
 
 
 def read_header(path: Path, file_name: str) -> Header:
-    try:
-        with path.open("rb") as file:
-            if file.read(len(_MAGIC)) != _MAGIC:
-                raise InputError(f"{path} is not a GGUF file: it does not begin with {_MAGIC.decode()}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(_Reader(data), path, file_name)
-    except _DamageError as error:
-        raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    with reading(path):
+        try:
+            with path.open("rb") as file:
+                if file.read(len(_MAGIC)) != _MAGIC:
+                    raise InputError(f"{path} is not a GGUF file: it does not begin with {_MAGIC.decode()}")
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    return _parse(_Reader(data), path, file_name)
+        except _DamageError as error:
+            raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
 
 
 class _Reader:

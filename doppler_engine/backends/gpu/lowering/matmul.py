@@ -46,7 +46,7 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
     facts = matrix.facts(op.out.depth)
     for rule, counts in counts_by_rule(rules, facts, context.most_tokens(op.x.axis)).items():
         form = operands | _form(context, facts, rule, max(counts)) | given(is_one_tile=max(counts) <= rule.tokens)
-        if fused.before and not _repeats_norm(facts, rule):
+        if fused.before and not _fuses_norm(facts, rule):
             norming, normed = _norm_apart(context, fused.before, counts)
             yield norming
             form |= _input(context, op, matrix, None, normed)
@@ -81,7 +81,7 @@ def _input(
     return operands | constants(op, "vectors", np.concatenate(vectors), norm) if vectors else operands
 
 
-def _repeats_norm(matrix: MatrixFacts, rule: Rule) -> bool:
+def _fuses_norm(matrix: MatrixFacts, rule: Rule) -> bool:
     """Whether a norm in every workgroup costs less than a dispatch of its own. Both give the same bits."""
     return rule.tokens == 1 and (matrix.bits > 8 or matrix.inputs * matrix.outputs < _LARGE_MATRIX)
 
