@@ -1,4 +1,4 @@
-"""The commands, a function `run_NAME` for each. It returns whether it succeeded.
+"""The commands. Each is a function that takes the parsed options and returns whether it succeeded.
 
 Results go to stdout, and notices to stderr. Each imports what it needs, so that none waits for the others' libraries.
 """
@@ -18,7 +18,23 @@ from doppler_engine.errors import ConfigError, InputError
 if TYPE_CHECKING:
     from doppler_engine.config.root import Config
 
-_ARTIFACT_COMMANDS = ("convert", "manifest", "verify", "keygen", "sign")
+# As `module:function`, so that a module is imported only for its own commands.
+COMMANDS = {
+    "run": "doppler_engine.cli.commands:run_run",
+    "sweep": "doppler_engine.cli.commands:run_sweep",
+    "check": "doppler_engine.cli.commands:run_check",
+    "serve": "doppler_engine.cli.commands:run_serve",
+    "chat": "doppler_engine.cli.commands:run_chat",
+    "replay": "doppler_engine.cli.commands:run_replay",
+    "diff": "doppler_engine.cli.commands:run_diff",
+    "report": "doppler_engine.cli.commands:run_report",
+    "devices": "doppler_engine.cli.commands:run_devices",
+    "convert": "doppler_engine.cli.artifacts:run_convert",
+    "manifest": "doppler_engine.cli.artifacts:run_manifest",
+    "verify": "doppler_engine.cli.artifacts:run_verify",
+    "keygen": "doppler_engine.cli.artifacts:run_keygen",
+    "sign": "doppler_engine.cli.artifacts:run_sign",
+}
 
 
 class _Notices(logging.Handler):
@@ -46,8 +62,7 @@ def execute(name: str, options: argparse.Namespace) -> bool:
     logger.setLevel(logging.INFO)
     logger.addHandler(notices)
     try:
-        module = "doppler_engine.cli.artifacts" if name in _ARTIFACT_COMMANDS else __name__
-        return bool(resolve_name(f"{module}:run_{name}")(options))
+        return bool(resolve_name(COMMANDS[name])(options))
     finally:
         logger.removeHandler(notices)
         logger.setLevel(earlier_level)

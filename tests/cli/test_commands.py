@@ -1,11 +1,13 @@
 import logging
 import sys
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
 import doppler_engine as de
 from doppler_engine.cli import commands
+from doppler_engine.cli.main import _parsers
 from tests.support import tiny
 from tests.support.processes import in_new_process
 
@@ -134,3 +136,8 @@ def test_sigterm_leaves_a_receipt(experiment):
     process = in_new_process(f"{kill}; sys.exit(main())", "run", experiment, "output.dir=out")
     assert process.returncode == 130
     assert '"status": "interrupted"' in Path("out/receipt.json").read_text()
+
+
+def test_each_command_that_is_parsed_has_a_function():
+    assert commands.COMMANDS.keys() == _parsers()[1].keys()
+    assert all(callable(resolve_name(place)) for place in commands.COMMANDS.values())
