@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from doppler_engine.engine.api import Engine
     from doppler_engine.engine.results import Result, Row, Score, StructuredResult
     from doppler_engine.experiments.api import Replay, Run, Sweep, load, replay, report, resume, run, sweep
+    from doppler_engine.tasks.intervals import Mean
+    from doppler_engine.tasks.outcomes import Outcome
     from doppler_engine.tasks.registry import load_config
     from doppler_engine.tasks.task import InferenceTask, Section, Task
 
@@ -20,14 +22,16 @@ _HOMES = {
     "engine.api": ("Engine",),
     "engine.results": ("Result", "Row", "Score", "StructuredResult"),
     "experiments.api": ("Replay", "Run", "Sweep", "load", "replay", "report", "resume", "run", "sweep"),
+    "tasks.intervals": ("Mean",),
+    "tasks.outcomes": ("Outcome",),
     "tasks.registry": ("load_config",),
     "tasks.task": ("InferenceTask", "Section", "Task"),
 }
 __all__ = [
     "GENERATING_SECTIONS", "SCORING_SECTIONS", "Config", "ConfigError", "DopplerError", "Engine", "Fault",
-    "InferenceTask", "InputError", "Replay", "Result", "Row", "Run", "RunError", "Score", "Section", "StructuredResult",
-    "Sweep", "Task", "TaskSpec", "__version__", "config_class", "load", "load_config", "replay", "report", "resume",
-    "run", "sweep",
+    "InferenceTask", "InputError", "Mean", "Outcome", "Replay", "Result", "Row", "Run", "RunError", "Score", "Section",
+    "StructuredResult", "Sweep", "Task", "TaskSpec", "__version__", "config_class", "load", "load_config", "replay",
+    "report", "resume", "run", "sweep",
 ]  # fmt: skip
 
 

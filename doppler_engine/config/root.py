@@ -44,6 +44,9 @@ class TaskSpec:
     checks: tuple[Callable[["Fields"], Iterable[Fault]], ...] = ()  # of what the schema cannot see
     # Checks its files without a model. It is given its section, and a function that opens a run folder.
     check_input: Callable[[Any, Any], object] | None = None
+    # Makes its runs comparable. It is given its section and a run's rows, and gives an `Outcome` for each attempt.
+    outcomes: Callable[[Any, Iterable[Any]], Iterable[Any]] | None = None
+    lower_is_better: tuple[str, ...] = ()  # those of its outcomes' metrics of which that is true
     serves: bool = False  # an Engine or a server takes `chat`, `samples` and `match` from its section
     constrains: bool = False  # its section has an output format: `schema`, `regex` or `choices`
     trains: bool = False  # it needs kernels for gradients

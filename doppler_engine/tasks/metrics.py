@@ -12,6 +12,8 @@ from doppler_engine.backends.interface import Memory
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.results import Result, Row, Score, StructuredResult
 from doppler_engine.engine.stats import acceptance
+from doppler_engine.tasks.intervals import Estimate, Mean
+from doppler_engine.tasks.outcomes import outcome_of_scores, token_values
 
 HEADLINES = (
     "accuracy",
@@ -30,6 +32,7 @@ SPEEDS = (
     ("time_to_first_token_seconds", "first token {:,.1f} ms", 1e3),
 )
 _PRINTED = ("perplexity", "accuracy", "accuracy_per_byte", "kl_divergence", "top1_agreement")
+_SHARES = ("accuracy", "accuracy_per_byte", "stop_rate", "valid_rate")
 _RATES: dict[str, TokenClass] = {
     "prefill_tokens_per_second": "prompt",
     "decode_tokens_per_second": "generated",
@@ -37,39 +40,37 @@ _RATES: dict[str, TokenClass] = {
 }
 
 
-class _Mean:
-    """Welford's running mean and variance."""
-
-    def __init__(self) -> None:
-        self._count, self.value, self._squares = 0, 0.0, 0.0
-
-    def add(self, observation: float) -> None:
-        self._count += 1
-        gap = observation - self.value
-        self.value += gap / self._count
-        self._squares += gap * (observation - self.value)
-
-    @property
-    def stderr(self) -> float | None:
-        return math.sqrt(self._squares / (self._count - 1) / self._count) if self._count > 1 else None
-
-
 def quality_metrics(rows: Iterable[Row]) -> dict[str, Any]:
-    means: defaultdict[str, _Mean] = defaultdict(_Mean)
-    is_scored = False
+    """A record is one observation, since its samples are alike, and so are its tokens."""
+    means: dict[str, Mean] = {}
+    over_tokens: defaultdict[str, Mean] = defaultdict(lambda: Mean(is_share=False))
     for _, group in groupby(rows, key=lambda row: row.id):
         lines: list[Any] = list(group)
-        is_scored = isinstance(lines[0], Score)
-        for name, observation in _of_scores(lines) if is_scored else _of_samples(lines):
-            means[name].add(observation)
-    found: dict[str, Any] = {}
-    for name, mean in sorted(means.items()):
-        found |= {name: mean.value, f"{name}_stderr": mean.stderr}
-    if is_scored:
-        # Past 700 a float cannot hold the answer, and JSON has no infinity.
-        mean, perplexity = means["mean_logprob"], math.exp(min(-means["mean_logprob"].value, 700))
-        found |= {"perplexity": perplexity, "perplexity_stderr": mean.stderr and perplexity * mean.stderr}
-    return found
+        if isinstance(lines[0], Score):
+            outcome = outcome_of_scores(lines)
+            values, weights = outcome.values, outcome.weights
+            for name, of_tokens in token_values(lines):
+                for value in of_tokens:
+                    over_tokens[name].add(value)
+        else:
+            values, weights = dict(_of_samples(lines)), {}
+        for name, value in values.items():
+            means.setdefault(name, Mean(is_share=name in _SHARES)).add(value, weight=weights.get(name, 1))
+    estimates = {name: mean.estimate() for name, mean in sorted(means.items())}
+    for name, mean in over_tokens.items():  # `NAME_stderr` keeps the meaning that version 1 gave it
+        estimates[name] = estimates[name]._replace(stderr=mean.estimate().stderr)
+    if "mean_logprob" in over_tokens:
+        estimates["perplexity"] = perplexity_of(estimates["mean_logprob"])
+    return {key: value for name, estimate in estimates.items() for key, value in estimate.metrics(name).items()}
+
+
+def perplexity_of(logprob: Estimate) -> Estimate:
+    def converted(value: float) -> float:
+        return math.exp(min(-value, 700))  # past 700 a float cannot hold the answer, and JSON has no infinity
+
+    mean, stderr, interval = logprob
+    ends = (converted(interval[1]), converted(interval[0])) if interval else None
+    return Estimate(converted(mean), stderr and converted(mean) * stderr, ends)
 
 
 def _of_samples(samples: list[Result]) -> Iterator[tuple[str, float]]:
@@ -82,24 +83,6 @@ def _of_samples(samples: list[Result]) -> Iterator[tuple[str, float]]:
         yield "valid_rate", fmean(validity)
     if samples[0].correct is not None:
         yield "accuracy", fmean(bool(sample.correct) for sample in samples)
-
-
-def _of_scores(choices: list[Score]) -> Iterator[tuple[str, float]]:
-    for choice in choices:
-        if choice.is_answer is not False:
-            per_token: dict[str, Sequence[float | None] | None] = {
-                "mean_logprob": choice.logprobs,
-                "kl_divergence": choice.kl_divergences,
-                "top1_agreement": choice.top1_agreements,
-            }
-            for name, values in per_token.items():
-                yield from ((name, value) for value in values or () if value is not None)
-    if choices[0].is_answer is not None:
-        yield "accuracy", bool(max(choices, key=lambda choice: choice.logprob).is_answer)
-        yield (
-            "accuracy_per_byte",
-            bool(max(choices, key=lambda choice: choice.logprob / len(choice.text.encode())).is_answer),
-        )
 
 
 def work_metrics(cores: Sequence[EngineCore]) -> dict[str, Any]:
@@ -131,8 +114,10 @@ def quality_lines(metrics: dict[str, Any], headlines: Sequence[str]) -> list[str
     lines = []
     for name in (*(name for name in headlines if name not in HEADLINES), *_PRINTED):
         if isinstance(value := metrics.get(name), int | float):
-            form, error = ".3e" if name == "kl_divergence" else ".4f", metrics.get(f"{name}_stderr")
-            lines.append(f"{name} {value:{form}}" + ("" if error is None else f" +/- {error:{form}}"))
+            form = ".3e" if name == "kl_divergence" else ".4f"
+            low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+            interval = "" if low is None else f" (95% interval {low:{form}} to {high:{form}})"
+            lines.append(f"{name} {value:{form}}{interval}")
     return lines
 
 

@@ -21,6 +21,7 @@ _LEADING = (
     "stop_rate",
 )
 _COST_ENDINGS = ("_per_second", "_seconds", "_bytes", "_tokens", "samples")
+_ERRORS = ("_stderr", "_low", "_high")
 _NOT_METRICS = ("job", "format_version")
 
 
@@ -65,13 +66,13 @@ def metrics_of(rows: Iterable[TableRow], keys: Sequence[str], described: Describ
     """Those that have a number in some row, quality first."""
     numeric = dict.fromkeys(name for row in rows for name, value in row.items() if is_number(value))
     names = [*(name for name in _LEADING if name in numeric), *(name for name in numeric if name not in _LEADING)]
-    shown = (name for name in names if name not in (*_NOT_METRICS, *keys) and not name.endswith("_stderr"))
+    shown = (name for name in names if name not in (*_NOT_METRICS, *keys) and not name.endswith(_ERRORS))
     metrics = [Metric(name, described.get(name, {}).get("description", "")) for name in shown]
     return sorted(metrics, key=lambda metric: metric.cost_rank)
 
 
 @dataclass(frozen=True)
-class Estimate:
+class PlotPoint:
     setting: TableRow
     mean: float
     error: float | None
@@ -94,7 +95,7 @@ def grouped(rows: Iterable[TableRow], keys: Sequence[str]) -> list[list[TableRow
     return list(groups.values())
 
 
-def estimates(settings: Iterable[Sequence[TableRow]], metric: Metric, over_seeds: bool) -> list[Estimate]:
+def estimates(settings: Iterable[Sequence[TableRow]], metric: Metric, over_seeds: bool) -> list[PlotPoint]:
     """The error is the standard deviation over seeds or, unless `over_seeds`, the job's own standard error."""
     found = []
     for rows in settings:
@@ -106,5 +107,5 @@ def estimates(settings: Iterable[Sequence[TableRow]], metric: Metric, over_seeds
         if means := [fmean(repeats) for repeats in by_seed.values()]:
             deviation = stdev(means) if len(means) > 1 else None
             error = deviation if over_seeds else metric.stderr(rows[0])
-            found.append(Estimate(rows[0], fmean(means), error, len(means)))
+            found.append(PlotPoint(rows[0], fmean(means), error, len(means)))
     return found

@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 from statistics import median
 from typing import Any, Literal
 
-from doppler_engine.experiments.report.metrics import SEED, Estimate, Metric, estimates, grouped
+from doppler_engine.experiments.report.metrics import SEED, PlotPoint, Metric, estimates, grouped
 from doppler_engine.experiments.report.values import (
     TableRow,
     evenly,
@@ -164,7 +164,7 @@ class Panel:
         measured = ((metric, estimates(self._settings, metric, self.is_over_seeds)) for metric in metrics)
         return [self._plot(metric, points) for metric, points in measured if points]
 
-    def _plot(self, metric: Metric, points: list[Estimate]) -> Plot:
+    def _plot(self, metric: Metric, points: list[PlotPoint]) -> Plot:
         # Thinning by rank keeps the best and the worst.
         ranked = sorted(points, key=lambda point: point.mean)
         shown = evenly(ranked, MOST_QUALITY_POINTS if metric.is_quality else MOST_COST_POINTS)
@@ -188,7 +188,7 @@ class Panel:
             height=round(_BOTTOM + 42 + slants * 0.65 * label_width),
         )
 
-    def _series(self, points: list[Estimate], y_axis: Axis, left: float) -> list[Series]:
+    def _series(self, points: list[PlotPoint], y_axis: Axis, left: float) -> list[Series]:
         marks = defaultdict(list)
         for point in points:
             colour = self._colours.get(self._combination(point.setting), 0)
@@ -206,7 +206,7 @@ class Panel:
     def _combination(self, row: TableRow) -> tuple[object, ...]:
         return tuple(order(row.get(key)) for key in self.others)
 
-    def _tip(self, point: Estimate) -> str:
+    def _tip(self, point: PlotPoint) -> str:
         error = "" if point.error is None else f" ± {number_text(point.error, 2)}"
         source = f"{point.seeds} seeds" if point.seeds > 1 else f"job {point.setting['job']}"
         return f"{number_text(point.mean)}{error} ({source})\n{settings_text(point.setting, [self.key, *self.others])}"

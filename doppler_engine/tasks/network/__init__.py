@@ -13,6 +13,7 @@ from doppler_engine.config.tree import from_tree
 from doppler_engine.errors import Fault, did_you_mean
 from doppler_engine.tasks.network.config import GraphConfig, NetworkConfig
 from doppler_engine.tasks.network.topology import final_nodes, levels
+from doppler_engine.tasks.outcomes import shared_outcomes
 
 
 def _repeats(key: str, names: Sequence[str], first: int = 0) -> Iterator[Fault]:
@@ -169,6 +170,7 @@ SPEC = TaskSpec(
     schema="task.network.json",
     sections=SECTIONS,
     task=f"{__name__}.task:NetworkTask",
+    outcomes=shared_outcomes,
     paths=PATHS,
     checks=(*EXPERT_CHECKS, _names_are_known, _wiring_suits_topology, _nodes_have_experts, _temperatures_act),
     check_input=check_questions,

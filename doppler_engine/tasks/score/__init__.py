@@ -8,6 +8,7 @@ from doppler_engine.config.root import SCORING_SECTIONS, TaskSpec
 from doppler_engine.engine.records import SCORE_RECORD
 from doppler_engine.errors import Fault
 from doppler_engine.tasks.data import RecordSource
+from doppler_engine.tasks.outcomes import shared_outcomes
 from doppler_engine.tasks.score.config import ScoreConfig
 
 
@@ -32,6 +33,8 @@ SPEC = TaskSpec(
     schema="task.score.json",
     sections=SCORING_SECTIONS,
     task=f"{__name__}.task:ScoreTask",
+    outcomes=shared_outcomes,
+    lower_is_better=("kl_divergence",),
     paths=("prompts", "reference"),
     checks=(_windows_fit,),
     check_input=_check_input,

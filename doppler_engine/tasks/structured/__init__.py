@@ -6,6 +6,7 @@ from doppler_engine.config.checks import Fields
 from doppler_engine.config.root import GENERATING_SECTIONS, TaskSpec, shared_fields
 from doppler_engine.errors import Fault
 from doppler_engine.tasks.data import check_prompts
+from doppler_engine.tasks.outcomes import shared_outcomes
 from doppler_engine.tasks.structured.config import StructuredConfig
 
 
@@ -36,6 +37,7 @@ SPEC = TaskSpec(
     schema="task.structured.json",
     sections=GENERATING_SECTIONS,
     task=f"{__name__}.task:StructuredTask",
+    outcomes=shared_outcomes,
     paths=("prompts", "schema"),
     checks=(_one_form_decides_the_end, _reasoning_leaves_room),
     check_input=_check_input,
