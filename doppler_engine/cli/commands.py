@@ -176,7 +176,7 @@ def run_replay(options: argparse.Namespace) -> bool:
 
 
 def run_diff(options: argparse.Namespace) -> bool:
-    from doppler_engine.experiments.compare import diff_runs
+    from doppler_engine.experiments.diff import diff_runs
     from doppler_engine.experiments.store import StoredRun
 
     diff = diff_runs(StoredRun(options.first), StoredRun(options.second))

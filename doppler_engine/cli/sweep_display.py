@@ -11,7 +11,7 @@ from rich.text import Text
 
 from doppler_engine.config.sweep import SweepPlan
 from doppler_engine.config.sweep_space import Point
-from doppler_engine.experiments.compare import shown
+from doppler_engine.experiments.diff import shown
 from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord, SweepWatcher
 from doppler_engine.experiments.sweep.sweep import best_row
 from doppler_engine.tasks.task import task_class

@@ -15,7 +15,7 @@ from doppler_engine.config.tree import to_tree
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import ConfigError, DopplerError, InputError
-from doppler_engine.experiments import compare
+from doppler_engine.experiments import diff
 from doppler_engine.experiments.probe_files import ProbeDigest
 from doppler_engine.experiments.receipt import changes_on_disk, earlier_release, file_changes
 from doppler_engine.experiments.run import Ready, get_ready
@@ -74,7 +74,7 @@ def _replay(models: ModelCache, run: StoredRun, options: ReplayOptions) -> Verdi
         ready = get_ready(models, _config(run, options.overrides))
         changed += file_changes(run.receipt["files"], ready.receipt["files"])
         config = ready.task.config
-        notes = compare.config_changes(run.config, config) + compare.surroundings_changes(run.receipt, ready.receipt)
+        notes = diff.config_changes(run.config, config) + diff.surroundings_changes(run.receipt, ready.receipt)
         if release := earlier_release(run.receipt):
             notes.insert(0, f"it was made with the earlier arithmetic of {release}; that release gives its bits")
         tolerance = _tolerance(run, ready, options.tolerance)
@@ -82,9 +82,9 @@ def _replay(models: ModelCache, run: StoredRun, options: ReplayOptions) -> Verdi
         # The probes have one digest, which says nothing of one sample or of another device.
         is_alike = tolerance is None and not wanted and config.probes == run.config.probes
         probes = ProbeDigest(ready.observer) if is_alike else None
-        agreement = compare.compare_results(stored, _rerun(ready, wanted), tolerance, run.newer_fields)
+        agreement = diff.diff_results(stored, _rerun(ready, wanted), tolerance, run.newer_fields)
         if probes and probes.sha256() != run.receipt["probes_sha256"]:
-            changed.append(compare.OTHER_PROBE_VALUES)
+            changed.append(diff.OTHER_PROBE_VALUES)
         elif not probes and run.config.probes:
             notes.append("what the probes saved was not compared")
     except DopplerError as error:

@@ -12,7 +12,7 @@ from doppler_engine.config.load import config_sha256, saved_tree
 from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import store
-from doppler_engine.experiments.compare import surroundings_changes
+from doppler_engine.experiments.diff import surroundings_changes
 from doppler_engine.experiments.receipt import Receipt, earlier_release, file_changes
 from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import is_sweep

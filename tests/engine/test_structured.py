@@ -11,7 +11,7 @@ import doppler_engine as de
 from doppler_engine.config.load import config_sha256, config_yaml
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sections import ReasoningConfig
-from doppler_engine.experiments.compare import config_changes
+from doppler_engine.experiments.diff import config_changes
 from tests.support import tiny
 from tests.support.forms import SCHEMAS, closed, count_stops, integer, sample_together
 from tests.support.sweeps import column, results

@@ -10,7 +10,7 @@ import pytest
 import doppler_engine as de
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.config.load import revalidated
-from doppler_engine.experiments.compare import compare_results
+from doppler_engine.experiments.diff import diff_results
 from doppler_engine.experiments.store import StoredRun
 from doppler_engine.loading import resolve
 from tests.support import tiny
@@ -203,7 +203,7 @@ def test_diff_gives_keys_files_metrics_and_where_outputs_part(saved, doppler):
 def test_without_a_tolerance_equal_values_must_have_the_same_bytes(configure):
     [result] = tiny.generate(configure(), ["Hi"])
     old, new = ([replace(result, metadata={"a": value})] for value in (1, 1.0))
-    assert [compare_results(old, new, tolerance, {}).differing for tolerance in (None, 0.0)] == [1, 0]
+    assert [diff_results(old, new, tolerance, {}).differing for tolerance in (None, 0.0)] == [1, 0]
 
 
 @pytest.mark.usefixtures("saved")

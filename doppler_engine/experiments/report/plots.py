@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 from statistics import median
 from typing import Any, Literal
 
-from doppler_engine.experiments.report.metrics import SEED, PlotPoint, Metric, estimates, grouped
+from doppler_engine.experiments.report.metrics import SEED, Metric, PlotPoint, estimates, grouped
 from doppler_engine.experiments.report.values import (
     TableRow,
     evenly,

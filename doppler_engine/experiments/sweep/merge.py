@@ -13,7 +13,7 @@ from doppler_engine.engine.probes.observer import expert_metrics
 from doppler_engine.engine.stats import acceptance
 from doppler_engine.errors import RunError
 from doppler_engine.experiments import store
-from doppler_engine.experiments.compare import surroundings_changes
+from doppler_engine.experiments.diff import surroundings_changes
 from doppler_engine.experiments.receipt import file_changes
 from doppler_engine.loading.gating import compression_of
 from doppler_engine.storage import version_of, write_json, write_text, writing

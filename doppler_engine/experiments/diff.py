@@ -48,7 +48,7 @@ def surroundings_changes(old: Receipt, new: Receipt) -> list[str]:
 
 
 @dataclass
-class ResultComparison:
+class ResultsDiff:
     samples: int = 0
     differing: int = 0
     first_parting: str = ""
@@ -59,32 +59,30 @@ class ResultComparison:
         return f"{self.differing} of {self.samples} samples differ; the first is {self.first_parting}"
 
 
-def compare_results(
+def diff_results(
     old: Iterable[Row], new: Iterable[Row], tolerance: float | None, unknown: Mapping[str, Any]
-) -> ResultComparison:
+) -> ResultsDiff:
     """With no tolerance, rows must have the same bytes. `unknown` are fields that one side was stored without."""
     if unknown:
         old, new = ((_with_fields(row, unknown) for row in rows) for rows in (old, new))
-    comparison = ResultComparison()
+    diff = ResultsDiff()
     for first, second in zip_longest(old, new):
-        comparison.samples += 1
+        diff.samples += 1
         if first and second and result_line(first) == result_line(second):
             continue
-        comparison.is_exact = False
-        if parting := _parting(first, second, tolerance, comparison):
-            comparison.differing += 1
+        diff.is_exact = False
+        if parting := _parting(first, second, tolerance, diff):
+            diff.differing += 1
             named = first or second
-            comparison.first_parting = (
-                comparison.first_parting or f"id {shown(named.id)} sample {named.sample}, {parting}"
-            )
-    return comparison
+            diff.first_parting = diff.first_parting or f"id {shown(named.id)} sample {named.sample}, {parting}"
+    return diff
 
 
 def _with_fields(row: Row, values: Mapping[str, Any]) -> Row:
     return replace(row, **{name: value for name, value in values.items() if hasattr(row, name)})
 
 
-def _parting(old: Row | None, new: Row | None, tolerance: float | None, comparison: ResultComparison) -> str | None:
+def _parting(old: Row | None, new: Row | None, tolerance: float | None, diff: ResultsDiff) -> str | None:
     if not (old and new):
         return f"which only the {'first' if old else 'second'} run has"
     before, after = vars(old), vars(new)
@@ -94,40 +92,38 @@ def _parting(old: Row | None, new: Row | None, tolerance: float | None, comparis
     if (
         isinstance(old, Result | Score)
         and isinstance(new, Result | Score)
-        and (parting := _token_parting(old, new, tolerance, comparison))
+        and (parting := _token_parting(old, new, tolerance, diff))
     ):
         return parting
     if tolerance is not None:
         skipped = dict.fromkeys(old.INEXACT)
-        before, after = before | skipped, _drawn_to(before | skipped, after | skipped, tolerance, comparison)
+        before, after = before | skipped, _drawn_to(before | skipped, after | skipped, tolerance, diff)
     changes = tree_changes(before, after)
     if changes:
         return f"where {changes[0]}"
     return "where equal values are spelt differently, as 1 and 1.0 are" if tolerance is None else None
 
 
-def _drawn_to(old: Any, new: Any, tolerance: float, comparison: ResultComparison) -> Any:
+def _drawn_to(old: Any, new: Any, tolerance: float, diff: ResultsDiff) -> Any:
     """`new`, with each float that is within the tolerance of its counterpart in `old` replaced by that."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return {key: _drawn_to(old.get(key), child, tolerance, comparison) for key, child in new.items()}
+        return {key: _drawn_to(old.get(key), child, tolerance, diff) for key, child in new.items()}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [_drawn_to(*pair, tolerance, comparison) for pair in zip(old, new, strict=True)]
+        return [_drawn_to(*pair, tolerance, diff) for pair in zip(old, new, strict=True)]
     if isinstance(old, float) and isinstance(new, float) and abs(old - new) <= tolerance:
-        comparison.largest_gap = max(comparison.largest_gap, abs(old - new))
+        diff.largest_gap = max(diff.largest_gap, abs(old - new))
         return old
     return new
 
 
-def _token_parting(
-    old: Result | Score, new: Result | Score, tolerance: float | None, comparison: ResultComparison
-) -> str | None:
+def _token_parting(old: Result | Score, new: Result | Score, tolerance: float | None, diff: ResultsDiff) -> str | None:
     gap_at = None
     for index in range(max(len(old.token_ids), len(new.token_ids))):
         if old.token_ids[index : index + 1] != new.token_ids[index : index + 1]:
             later = f"at token {index}: {_token(old, index)} -> {_token(new, index)}"
             return f"{later}; log-probabilities part earlier, {gap_at}" if gap_at else later
         first, second = old.logprobs[index] or 0.0, new.logprobs[index] or 0.0
-        comparison.largest_gap = max(comparison.largest_gap, abs(first - second))
+        diff.largest_gap = max(diff.largest_gap, abs(first - second))
         if abs(first - second) > (tolerance or 0) and not gap_at:
             gap_at = f"at token {index} {_token(old, index)}: log-probability {first!r} -> {second!r}"
     return gap_at
@@ -147,7 +143,7 @@ class Diff:
 
 def diff_runs(old: StoredRun, new: StoredRun) -> Diff:
     """Two runs are the same if their configs, files and results are. Speeds and devices are shown, but do not count."""
-    comparison = compare_results(old.results(), new.results(), None, old.newer_fields | new.newer_fields)
+    diff = diff_results(old.results(), new.results(), None, old.newer_fields | new.newer_fields)
     edited = [f"{run.path / name} was edited after its run" for run in (old, new) for name in run.edited_files()]
     same_probes = old.config.probes == new.config.probes
     probes_differ = same_probes and old.receipt["probes_sha256"] != new.receipt["probes_sha256"]
@@ -156,7 +152,7 @@ def diff_runs(old: StoredRun, new: StoredRun) -> Diff:
         "files": edited + file_changes(old.receipt["files"], new.receipt["files"]),
         "device and versions": surroundings_changes(old.receipt, new.receipt),
         "metrics": tree_changes(_rounded(old), _rounded(new)),
-        "results": [str(comparison)] * bool(comparison.differing) + [OTHER_PROBE_VALUES] * probes_differ,
+        "results": [str(diff)] * bool(diff.differing) + [OTHER_PROBE_VALUES] * probes_differ,
     }
     return Diff(sections, not any(sections[name] for name in ("config", "files", "results")))
 
