@@ -1,7 +1,7 @@
 """A whole config, and what a task declares about its own section of it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
@@ -50,6 +50,8 @@ class TaskSpec:
     serves: bool = False  # an Engine or a server takes `chat`, `samples` and `match` from its section
     constrains: bool = False  # its section has an output format: `schema`, `regex` or `choices`
     trains: bool = False  # it needs kernels for gradients
+    # Its keys that only a run can honour, each with what it does. An Engine refuses a config that sets one.
+    needs_run: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         self.config.spec = self
@@ -145,7 +147,7 @@ def config_class(module: str, schema: str | Path) -> Any:
 
 def shared_fields(kind: type[V], section: object) -> V:
     """A dataclass of those fields of a section that code outside its task works with."""
-    return kind(**{field.name: getattr(section, field.name) for field in fields(cast(Any, kind))})
+    return kind(**{each.name: getattr(section, each.name) for each in fields(cast(Any, kind))})
 
 
 def decided(value: V | Literal["auto"]) -> V:

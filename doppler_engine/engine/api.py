@@ -56,8 +56,9 @@ class Engine:
             raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
         if config.probes or (config.diagnostics and config.diagnostics.trace):
             raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
-        if getattr(config.task, "reference", None):
-            raise refuse("task.reference", "compares two runs; use run(), or set it to null")
+        for key, effect in config.spec.needs_run.items():
+            if getattr(config.task, key) is not None:
+                raise refuse(f"task.{key}", f"{effect}; use run(), or set it to null")
         with ExitStack() as resources:
             self._models = resources.enter_context(closing(ModelCache()))
             model = resolve(config, self._models, decisions := Decisions())

@@ -38,4 +38,5 @@ SPEC = TaskSpec(
     paths=("prompts", "reference"),
     checks=(_windows_fit,),
     check_input=_check_input,
+    needs_run={"reference": "compares two runs"},
 )
