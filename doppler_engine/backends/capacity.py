@@ -62,6 +62,27 @@ class Capacity:
     scores: bool  # a scoring step gives the log-probabilities of its `targets`, and draws nothing
     traced: bool  # steps then time each of their kernels
 
+    @classmethod
+    def for_one_sequence(cls, prompt_tokens: int, positions: int) -> "Capacity":
+        """The least that a graph can generate with: one page in float32, and no drafts."""
+        return cls(
+            sequences=1,
+            prompt_tokens=prompt_tokens,
+            draft_tokens=0,
+            draft_siblings=0,
+            positions=positions,
+            page_size=positions,
+            pages=1,
+            snapshots=0,
+            windows=(None,),
+            cache_dtype="f32",
+            compression=None,
+            top_logprobs=0,
+            generates=True,
+            scores=False,
+            traced=False,
+        )
+
     @property
     def token_classes(self) -> tuple[TokenClass, ...]:
         return TOKEN_CLASSES if self.generates else ("prompt",)

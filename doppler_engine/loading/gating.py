@@ -73,23 +73,7 @@ def measure_ratio(config: Config[Any]) -> float:
 
 def _rate(backend: Backend, token_class: TokenClass) -> float:
     tokens = _PROMPT_TOKENS if token_class == "prompt" else 1
-    capacity = Capacity(
-        sequences=1,
-        prompt_tokens=tokens,
-        draft_tokens=0,
-        draft_siblings=0,
-        positions=tokens,
-        page_size=tokens,
-        pages=1,
-        snapshots=0,
-        windows=(None,),
-        cache_dtype="f32",
-        compression=None,
-        top_logprobs=0,
-        generates=True,
-        scores=False,
-        traced=False,
-    )
+    capacity = Capacity.for_one_sequence(tokens, positions=tokens)
     places, none, tables = np.arange(tokens), np.empty(0, np.int64), np.zeros((1, 1, 1), np.int64)
     step = Step(token_class, places, places, np.zeros_like(places), tables, none, none, {}, {}, None, None, {})
     for side in _SIDES:

@@ -38,24 +38,7 @@ def tensor(values, format="f32"):
 
 
 def capacity(**changes):
-    sizes = Capacity(
-        sequences=1,
-        prompt_tokens=1,
-        draft_tokens=0,
-        draft_siblings=0,
-        positions=4,
-        page_size=4,
-        pages=1,
-        snapshots=0,
-        windows=(None,),
-        cache_dtype="f32",
-        compression=None,
-        top_logprobs=0,
-        generates=True,
-        scores=False,
-        traced=False,
-    )
-    return replace(sizes, **changes)
+    return replace(Capacity.for_one_sequence(1, positions=4), **changes)
 
 
 def on_gpu(kernels, **settings):
