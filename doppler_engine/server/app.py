@@ -15,10 +15,10 @@ from starlette.types import Receive, Scope, Send
 from doppler_engine.config.sections import ServerConfig
 from doppler_engine.errors import DopplerError, InputError
 from doppler_engine.server.errors import ApiError, encoded, json_response
-from doppler_engine.server.jobs import RequestError, ServerJob, Update
+from doppler_engine.server.jobs import ServerJob, Update
 from doppler_engine.server.metrics import Metrics
 from doppler_engine.server.middleware import Access, RequestLimits
-from doppler_engine.server.parameters import Asked, read_chat, read_completion
+from doppler_engine.server.parameters import ClientRequest, read_chat, read_completion
 from doppler_engine.server.replies import ChatReply, CompletionReply, Reply
 from doppler_engine.server.worker import ServedEngine
 from doppler_engine.text.stream import Spelling
@@ -65,21 +65,15 @@ class Api:
     async def _completion(self, request: Request) -> Response:
         return await self._answer(request, read_completion, CompletionReply)
 
-    async def _answer(self, request: Request, read: Callable[[bytes], Asked], kind: type[Reply]) -> Response:
-        asked, job = await asyncio.to_thread(self._prepare, read, request.state.body)
+    async def _answer(self, request: Request, read: Callable[[bytes], ClientRequest], kind: type[Reply]) -> Response:
+        asked = await asyncio.to_thread(read, request.state.body)
+        job = await asyncio.to_thread(self._engine.job, asked)
         reply = kind(asked, job, self._spelling)
         if job.streams:
             return _EventStream(self._events(request, job, reply))
         async with aclosing(self._updates(job)) as news:
             updates = [update async for step in news for update in step]
         return await asyncio.to_thread(lambda: json_response(reply.whole(updates)))
-
-    def _prepare(self, read: Callable[[bytes], Asked], body: bytes) -> tuple[Asked, ServerJob]:
-        asked = read(body)
-        try:
-            return asked, self._engine.job(asked.request)
-        except RequestError as error:
-            raise asked.refusal(error) from error
 
     async def _updates(self, job: ServerJob) -> AsyncGenerator[list[Update]]:
         """Those of one step come together."""

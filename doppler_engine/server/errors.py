@@ -8,13 +8,16 @@ from typing import Any
 
 from fastapi import Response
 
-from doppler_engine.errors import DopplerError
-from doppler_engine.server.jobs import StoppedError
+from doppler_engine.errors import DopplerError, RunError
 
 log = logging.getLogger(__name__)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+class StoppedError(RunError):
+    """The request was sound, but the service ended first."""
 
 
 class ApiError(Exception):
@@ -44,8 +47,8 @@ class ApiError(Exception):
         return json_response(self.body, self.status, _HEADERS.get(self.status))
 
 
-def invalid(param: str, problem: str) -> ApiError:
-    return ApiError(400, "invalid_value", f"{param}: {problem}", param)
+def invalid(param: str, problem: str, code: str = "invalid_value") -> ApiError:
+    return ApiError(400, code, f"{param}: {problem}", param)
 
 
 def encoded(content: Any) -> str:

@@ -19,7 +19,7 @@ from doppler_engine.config.tree import from_tree, to_tree
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import Scoring, start_output
-from doppler_engine.engine.records import PROMPT_RECORD, Record
+from doppler_engine.engine.records import PROMPT_RECORD
 from doppler_engine.engine.request import (
     Prompt,
     PromptOptions,
@@ -35,9 +35,12 @@ from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.loading.resolve import refuse_idle_limit
-from doppler_engine.server import jobs
+from doppler_engine.server.errors import ApiError
+from doppler_engine.server.jobs import Choice, ServerJob
+from doppler_engine.server.parameters import ClientRequest
 
 _SEED_BITS = 53  # JavaScript could not send a wider one back
+_TOO_LONG = "context_length_exceeded"
 
 
 def base_name(source: str) -> str:
@@ -94,30 +97,30 @@ class Intake:
                 raise ConfigError(faults) from error
 
     def job(
-        self, request: jobs.ClientRequest, current: ResolvedModel, models: dict[str, list[str]], digest: bytes
-    ) -> jobs.ServerJob:
+        self, request: ClientRequest, current: ResolvedModel, models: dict[str, list[str]], digest: bytes
+    ) -> ServerJob:
         """`current` has the adapters that `models` names."""
         name = [*models][-1] if request.model is None else request.model
         if name not in models:
             known = f"(known: {', '.join(models)}){did_you_mean(name, models)}"
-            raise jobs.UnknownModelError("model", f"there is no model {name!r} {known}")
+            raise ApiError(404, "model_not_found", f"there is no model {name!r} {known}", "model")
         samples = current.config.task.samples if request.samples is None else request.samples
         self._refuse_excess(request, samples)
         seed = secrets.randbits(_SEED_BITS) if request.seed is None else request.seed
         sampling = self._sampling(request)
         options = self._prompt_options(request)
         constraint = self._constraint(request)
-        self._refuse_bad_tools(request.records[0], constraint)
+        self._refuse_bad_tools(request, constraint)
         prompts = [
             self._prompt(current, options, request, index, models[name]) for index in range(len(request.records))
         ]
         if "max_reasoning_tokens" in request.sampling:
-            with _blaming("max_reasoning_tokens"):
+            with _blaming(request, "max_reasoning_tokens"):
                 refuse_idle_limit(sampling, bool(constraint))
         scored = {
             prompt.id: Scoring(Request(prompt, 0, scored=len(prompt.token_ids) - 1, scored_top=sampling.top_logprobs))
             for prompt in prompts
-            if request.scores_prompts and len(prompt.token_ids) > 1
+            if request.echoes and request.has_logprobs and len(prompt.token_ids) > 1
         }
 
         def completion(prompt: Prompt, index: int) -> Any:
@@ -127,7 +130,7 @@ class Intake:
                 else None
             )
 
-        return jobs.ServerJob(
+        return ServerJob(
             model=name,
             seed=seed,
             fingerprint=fingerprint(digest, prompts[0].adaptation),
@@ -135,63 +138,64 @@ class Intake:
             streams=request.streams,
             scored=list(scored.values()),
             choices=[
-                jobs.Choice(prompt, scored.get(prompt.id), completion(prompt, index))
+                Choice(prompt, scored.get(prompt.id), completion(prompt, index))
                 for prompt in prompts
                 for index in range(samples)
             ],
         )
 
-    def _refuse_excess(self, request: jobs.ClientRequest, samples: int) -> None:
+    def _refuse_excess(self, request: ClientRequest, samples: int) -> None:
         server = self._server
         if (choices := len(request.records) * samples) > server.max_choices:
             problem = f"{choices} samples in all are more than server.max_choices={server.max_choices}"
-            raise jobs.RequestError("samples" if samples > 1 else "records", problem)
+            raise request.refusal("n" if samples > 1 else "records", problem)
         if request.sampling.get("top_logprobs", 0) > server.max_top_logprobs:
-            raise jobs.RequestError("top_logprobs", f"is more than server.max_top_logprobs={server.max_top_logprobs}")
-        if request.scores_prompts and not server.score_prompts:
-            raise jobs.RequestError("scores_prompts", "gives no log-probabilities with server.score_prompts=false")
+            raise request.refusal("top_logprobs", f"is more than server.max_top_logprobs={server.max_top_logprobs}")
+        if request.echoes and request.has_logprobs and not server.score_prompts:
+            raise request.refusal("echo", "gives no log-probabilities with server.score_prompts=false")
 
-    def _refuse_bad_tools(self, record: Record, constraint: Constraint | None) -> None:
+    def _refuse_bad_tools(self, request: ClientRequest, constraint: Constraint | None) -> None:
         """Ahead of the prompt, so that the error names the right parameter."""
+        record = request.records[0]
         if tools := record.get("tools"):
             functions = [tool["function"] for tool in tools]
             if strict := [each.get("parameters") for each in functions if each.get("strict")]:
-                self._refuse_large("tools", strict)
-        with _blaming("tools" if tools else "tool_choice"):
+                self._refuse_large(request, "tools", strict)
+        with _blaming(request, "tools" if tools else "tool_choice"):
             refuse_tools_with_form(record, constraint)
             tools_of(self._model, record)
 
-    def _refuse_large(self, part: str, schema: object) -> None:
+    def _refuse_large(self, request: ClientRequest, part: str, schema: object) -> None:
         size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
         if size > (most := self._server.max_schema_chars):
-            raise jobs.RequestError(part, f"the schema has {size} characters, more than server.max_schema_chars={most}")
+            raise request.refusal(part, f"the schema has {size} characters, more than server.max_schema_chars={most}")
 
-    def _sampling(self, request: jobs.ClientRequest) -> SamplingConfig:
+    def _sampling(self, request: ClientRequest) -> SamplingConfig:
         limit = {"max_tokens": self._chat_max_tokens} if "messages" in request.records[0] else {}
         sampling: SamplingConfig = from_tree(
             SamplingConfig, to_tree(self._model.sampling) | limit | dict(request.sampling)
         )
         if sampling.logit_bias:
-            with _blaming("logit_bias"):
+            with _blaming(request, "logit_bias"):
                 self._model.refuse_foreign(list(sampling.logit_bias))
         return sampling
 
-    def _prompt_options(self, request: jobs.ClientRequest) -> PromptOptions:
+    def _prompt_options(self, request: ClientRequest) -> PromptOptions:
         if not request.chat_variables:
             return self._options
         try:
             self._model.template("use /v1/completions").refuse_unread(request.chat_variables)
         except ConfigError as error:
             key, problem = error.faults[0]
-            raise jobs.RequestError(key.removeprefix("task."), problem) from error
+            raise request.refusal(key.removeprefix("task."), problem) from error
         except InputError as error:
-            raise jobs.RequestError("records", str(error)) from error
+            raise request.refusal("records", str(error)) from error
         return replace(self._options, chat_variables={**self._options.chat_variables, **request.chat_variables})
 
     def _prompt(
-        self, model: ResolvedModel, options: PromptOptions, request: jobs.ClientRequest, index: int, adapters: list[str]
+        self, model: ResolvedModel, options: PromptOptions, request: ClientRequest, index: int, adapters: list[str]
     ) -> Prompt:
-        with _blaming("records"):
+        with _blaming(request, "records"):
             room = int(request.sampling.get("max_tokens") != 0)  # a request may ask only for its prompt's echo
             record = PROMPT_RECORD.checked({**request.records[index], "adapters": adapters})
             prompt = prepare_prompt(model, options, record, index, room)
@@ -199,18 +203,18 @@ class Intake:
         length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
         if length + wanted > (context := model.config.kv_cache.max_seq_len):
             problem = f"{wanted} tokens after a prompt of {length} are more than kv_cache.max_seq_len={context}"
-            raise jobs.TooLongError("max_tokens", problem)
+            raise request.refusal("max_tokens", problem, _TOO_LONG)
         return prompt
 
-    def _constraint(self, request: jobs.ClientRequest) -> Constraint | None:
+    def _constraint(self, request: ClientRequest) -> Constraint | None:
         if isinstance(schema := request.form, dict):  # and so never a text, which a task takes for a path
-            self._refuse_large("form", schema)
-            with _blaming("form"):
+            self._refuse_large(request, "response_format", schema)
+            with _blaming(request, "response_format"):
                 constraint: Constraint | None = self._compiled(schema)
         else:
             constraint = None if request.form == "text" else self._configured
         if constraint and request.sampling.get("stop"):
-            raise jobs.RequestError("stop", "cannot go with a structured output, which it would end half-way")
+            raise request.refusal("stop", "cannot go with a structured output, which it would end half-way")
         return constraint
 
     def _compiled(self, schema: dict[str, Any]) -> Constraint:
@@ -218,15 +222,14 @@ class Intake:
 
 
 @contextmanager
-def _blaming(part: str) -> Iterator[None]:
+def _blaming(request: ClientRequest, part: str) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
         key, problem = error.faults[0]
-        raise jobs.RequestError(
+        raise request.refusal(
             part, problem if key in ("task.schema", f"sampling.{part}") else f"the server's {key} {problem}"
         ) from error
     except InputError as error:
-        raise (jobs.TooLongError if isinstance(error, PromptTooLongError) else jobs.RequestError)(
-            part, str(error)
-        ) from error
+        code = _TOO_LONG if isinstance(error, PromptTooLongError) else "invalid_value"
+        raise request.refusal(part, str(error), code) from error

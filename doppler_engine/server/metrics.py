@@ -27,23 +27,11 @@ _MEANINGS = {
 }
 
 
-class _Engine(Collector):
-    def __init__(self, engine: ServedEngine) -> None:
-        self._engine = engine
-
-    def collect(self) -> Iterator[Metric]:
-        occupancy, totals = self._engine.load
-        for name, value in occupancy._asdict().items():
-            yield GaugeMetricFamily(f"doppler_{name}", _MEANINGS[name], value)
-        for name, value in totals.items():
-            yield CounterMetricFamily(f"doppler_{name}", _MEANINGS.get(name, name), value)
-
-
-class Metrics:
+class Metrics(Collector):
     def __init__(self, engine: ServedEngine, routes: Collection[str]) -> None:
-        self._routes = routes
+        self._engine, self._routes = engine, routes
         self.registry = registry = CollectorRegistry()
-        registry.register(_Engine(engine))
+        registry.register(self)
         ProcessCollector(registry=registry)
         meaning = f"Requests that have ended. Status {HUNG_UP} is a client that hung up."
         self._requests = Counter("doppler_requests", meaning, ["route", "status"], registry=registry)
@@ -59,6 +47,13 @@ class Metrics:
         self.queued = Gauge(
             "doppler_queued_requests", "Requests that count towards server.max_queue.", registry=registry
         )
+
+    def collect(self) -> Iterator[Metric]:
+        occupancy, totals = self._engine.load
+        for name, value in occupancy._asdict().items():
+            yield GaugeMetricFamily(f"doppler_{name}", _MEANINGS[name], value)
+        for name, value in totals.items():
+            yield CounterMetricFamily(f"doppler_{name}", _MEANINGS.get(name, name), value)
 
     def count_request(self, path: str, status: int, seconds: float) -> None:
         route = path if path in self._routes else "other"  # or each wrong path would be kept for ever

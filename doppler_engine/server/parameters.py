@@ -1,6 +1,7 @@
-"""From the body of an OpenAI request to a Request."""
+"""From the body of an OpenAI request to a ClientRequest."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
@@ -9,7 +10,6 @@ from doppler_engine.config.sections import SamplingConfig
 from doppler_engine.engine.records import Record
 from doppler_engine.errors import did_you_mean
 from doppler_engine.server.errors import ApiError, invalid
-from doppler_engine.server.jobs import ClientRequest, RequestError, TooLongError, UnknownModelError
 
 Body = dict[str, Any]
 
@@ -17,29 +17,34 @@ _SAMPLING = [field.name for field in fields(SamplingConfig)]
 _ECHOED = ("parsed", "annotations")  # what clients send back with an answer
 _OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _VERBATIM = ("schema", "parameters", "tool_calls", "chat_template_kwargs")  # where null is a value
-_PARAMETER_OF_PART = {"samples": "n", "form": "response_format", "scores_prompts": "echo"}
 
 
 @dataclass(frozen=True)
-class Asked:
-    """A request, and how its reply is to look."""
+class ClientRequest:
+    """A request, and how its reply is to look.
 
-    request: ClientRequest
+    Its values are of the right types and ranges. What is None, or not in `sampling`, comes from the config.
+    """
+
+    model: str | None
+    records: list[Record]  # a `prompt` gets no chat template
+    chat_variables: Mapping[str, Any]  # over the config's
+    samples: int | None
+    seed: int | None  # but for this: None draws a fresh one
+    sampling: Mapping[str, Any]  # as in a config, except that `max_tokens` may be 0
+    form: dict[str, Any] | Literal["text"] | None  # a JSON Schema, or free text
+    streams: bool
     echoes: bool
     has_logprobs: bool
     has_usage_chunk: bool
-    parameters: dict[str, str]  # what this route calls the parts of a Request
+    parameters: dict[str, str]  # what its route calls those parts that go by another name
 
-    def refusal(self, error: RequestError) -> ApiError:
-        name = (_PARAMETER_OF_PART | self.parameters).get(error.part, error.part)
-        if isinstance(error, UnknownModelError):
-            return ApiError(404, "model_not_found", str(error), name)
-        if isinstance(error, TooLongError):
-            return ApiError(400, "context_length_exceeded", f"{name}: {error}", name)
-        return invalid(name, str(error))
+    def refusal(self, part: str, problem: str, code: str = "invalid_value") -> ApiError:
+        """`part` names the field of the request, or of its `sampling`, that is at fault."""
+        return invalid(self.parameters.get(part, part), problem, code)
 
 
-def read_chat(raw: bytes) -> Asked:
+def read_chat(raw: bytes) -> ClientRequest:
     body = _checked(raw, "request.chat.json")
     parameters = {"records": "messages"}
     if "max_completion_tokens" in body:
@@ -56,10 +61,10 @@ def read_chat(raw: bytes) -> Asked:
         parameters["chat_variables.reasoning_effort"] = "reasoning_effort"
     messages = [{key: value for key, value in each.items() if key not in _ECHOED} for each in body["messages"]]
     record = {"messages": messages} | {name: body[name] for name in _OF_TOOLS if name in body}
-    return _asked(body, [record], body.get("logprobs", False), parameters)
+    return _request(body, [record], body.get("logprobs", False), parameters)
 
 
-def read_completion(raw: bytes) -> Asked:
+def read_completion(raw: bytes) -> ClientRequest:
     body = _checked(raw, "request.completion.json")
     if body.get("max_tokens") == 0 and not body.get("echo"):
         raise invalid("max_tokens", "can be 0 only with `echo`")
@@ -68,16 +73,15 @@ def read_completion(raw: bytes) -> Asked:
     given = body["prompt"]
     prompts = given if isinstance(given, list) and isinstance(given[0], str | list) else [given]
     records: list[Record] = [{"token_ids" if isinstance(each, list) else "prompt": each} for each in prompts]
-    return _asked(body, records, "logprobs" in body, {"records": "prompt", "top_logprobs": "logprobs"})
+    return _request(body, records, "logprobs" in body, {"records": "prompt", "top_logprobs": "logprobs"})
 
 
-def _asked(body: Body, records: list[Record], has_logprobs: bool, parameters: dict[str, str]) -> Asked:
-    streams, echoes = body.get("stream", False), body.get("echo", False)
+def _request(body: Body, records: list[Record], has_logprobs: bool, parameters: dict[str, str]) -> ClientRequest:
     if body.get("top_k") in (0, -1):
         body["top_k"] = None
     if isinstance(body.get("stop"), str):
         body["stop"] = [body["stop"]]
-    request = ClientRequest(
+    return ClientRequest(
         model=body.get("model"),
         records=records,
         chat_variables=body.get("chat_template_kwargs", {}),
@@ -85,11 +89,12 @@ def _asked(body: Body, records: list[Record], has_logprobs: bool, parameters: di
         seed=int(body["seed"]) if "seed" in body else None,
         sampling={name: body[name] for name in _SAMPLING if name in body},
         form=_form(body["response_format"]) if "response_format" in body else None,
-        scores_prompts=echoes and has_logprobs,
-        streams=streams,
+        streams=body.get("stream", False),
+        echoes=body.get("echo", False),
+        has_logprobs=has_logprobs,
+        has_usage_chunk=body.get("stream_options", {}).get("include_usage", False),
+        parameters=parameters,
     )
-    has_usage_chunk = body.get("stream_options", {}).get("include_usage", False)
-    return Asked(request, echoes, has_logprobs, has_usage_chunk, parameters)
 
 
 def _form(given: Body) -> dict[str, Any] | Literal["text"]:

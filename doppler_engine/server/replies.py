@@ -10,7 +10,7 @@ from doppler_engine.engine.outputs import Token
 from doppler_engine.engine.request import Prompt
 from doppler_engine.engine.results import StructuredResult, ToolCall
 from doppler_engine.server.jobs import ServerJob, Update
-from doppler_engine.server.parameters import Asked
+from doppler_engine.server.parameters import ClientRequest
 from doppler_engine.text.reasoning import joined
 from doppler_engine.text.stream import Detokenizer, Spelling
 
@@ -24,8 +24,8 @@ class Reply(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, asked: Asked, job: ServerJob, spelling: Spelling) -> None:
-        self._asked = asked
+    def __init__(self, request: ClientRequest, job: ServerJob, spelling: Spelling) -> None:
+        self._request = request
         self._spelling = spelling
         self._prompt_tokens = job.prompt_tokens
         self._tokens = 0
@@ -44,11 +44,13 @@ class Reply(ABC):
 
     def chunk(self, update: Update) -> Json:
         return (
-            self._head | {"choices": [self._choice(update)]} | ({"usage": None} if self._asked.has_usage_chunk else {})
+            self._head
+            | {"choices": [self._choice(update)]}
+            | ({"usage": None} if self._request.has_usage_chunk else {})
         )
 
     def closing_chunks(self) -> list[Json]:
-        return [self._head | {"choices": [], "usage": self._usage()}] if self._asked.has_usage_chunk else []
+        return [self._head | {"choices": [], "usage": self._usage()}] if self._request.has_usage_chunk else []
 
     def _usage(self) -> Json:
         prompt, completion = self._prompt_tokens, self._tokens
@@ -89,12 +91,12 @@ class ChatReply(Reply):
         if update.result and (calls := update.result.tool_calls):
             message["tool_calls"] = [self._call(*each) for each in enumerate(calls)]
             message["content"] = message["content"] or None
-        logprobs = {"content": list(map(self._entry, update.tokens))} if self._asked.has_logprobs else None
-        return {"delta" if self._asked.request.streams else "message": message, "logprobs": logprobs}
+        logprobs = {"content": list(map(self._entry, update.tokens))} if self._request.has_logprobs else None
+        return {"delta" if self._request.streams else "message": message, "logprobs": logprobs}
 
     def _call(self, index: int, call: ToolCall) -> Json:
         function = {**call["function"], "arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-        return {**call, "function": function} | ({"index": index} if self._asked.request.streams else {})
+        return {**call, "function": function} | ({"index": index} if self._request.streams else {})
 
     def _entry(self, token: Token) -> Json:
         others = [self._spelt(other["token_id"], other["logprob"]) for other in token.top]
@@ -107,14 +109,14 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, asked: Asked, job: ServerJob, spelling: Spelling) -> None:
-        super().__init__(asked, job, spelling)
+    def __init__(self, request: ClientRequest, job: ServerJob, spelling: Spelling) -> None:
+        super().__init__(request, job, spelling)
         self._offsets: dict[int, int] = {}  # by choice: where its next token's text begins, counting the prompt's
 
     def _content(self, update: Update) -> Json:
-        echoed = update.prompt if self._asked.echoes else None
+        echoed = update.prompt if self._request.echoes else None
         text = (echoed.text if echoed else "") + update.text
-        return {"text": text, "logprobs": self._logprobs(update) if self._asked.has_logprobs else None} | _reasoning(
+        return {"text": text, "logprobs": self._logprobs(update) if self._request.has_logprobs else None} | _reasoning(
             update
         )
 
@@ -124,10 +126,10 @@ class CompletionReply(Reply):
         scored: list[Token | None] = []
         if prompt := update.prompt:
             self._offsets[update.choice] = len(prompt.text)
-            if self._asked.echoes:
+            if self._request.echoes:
                 ids, offsets, scored = [*prompt.token_ids], self._offsets_in(prompt), [None, *update.prompt_scores]
         # Evaluations ask for one token after an echo and discard the last entry, so a stop token must have one too.
-        stop = [update.stop_token] if update.stop_token and self._asked.echoes else []
+        stop = [update.stop_token] if update.stop_token and self._request.echoes else []
         for token in update.tokens + stop:
             ids.append(token.id)
             offsets.append(self._offsets[update.choice])
@@ -144,7 +146,7 @@ class CompletionReply(Reply):
         """The start tokens that the tokenizer put before a text take up none of it."""
         tokenizer = self._spelling.tokenizer
         assert isinstance(prompt.id, int)
-        start, is_text = tokenizer.start_tokens(), "prompt" in self._asked.request.records[prompt.id]
+        start, is_text = tokenizer.start_tokens(), "prompt" in self._request.records[prompt.id]
         added = len(start) if is_text and not prompt.text.startswith(tokenizer.decode(start)) else 0
         detokenizer, offsets, place = Detokenizer(tokenizer, ()), [0] * added, 0
         for token in prompt.token_ids[added:]:

@@ -16,8 +16,10 @@ from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.errors import DopplerError, RunError, refuse
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
+from doppler_engine.server.errors import StoppedError
 from doppler_engine.server.intake import Intake, base_name, model_digest, model_names
-from doppler_engine.server.jobs import ClientRequest, ServerJob, StoppedError, Update
+from doppler_engine.server.jobs import ServerJob, Update
+from doppler_engine.server.parameters import ClientRequest
 
 if TYPE_CHECKING:
     from doppler_engine.artifacts.adapters.bundle import Bundle
