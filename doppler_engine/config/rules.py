@@ -19,11 +19,6 @@ _OPERATORS = {
 }
 
 
-def first_match(rules: Sequence[R], **facts: int) -> R:
-    """Validation has seen to it that conditions name known facts and that the last rule has none."""
-    return next(rule for rule in rules if all(_holds(condition, facts) for condition in rule.when))
-
-
 def _holds(condition: str, facts: dict[str, int]) -> bool:
     fact, comparison, bound = condition.split()
     return bool(_OPERATORS[comparison](facts[fact], int(bound)))
@@ -41,7 +36,9 @@ class MatrixFacts(NamedTuple):
         return -(-step_tokens * self.chosen // self.experts)
 
     def match(self, rules: Sequence[R], step_tokens: int) -> R:
-        return first_match(rules, **self._asdict(), tokens=self.tokens(step_tokens))
+        """Validation has seen to it that conditions name known facts and that the last rule has none."""
+        facts = self._asdict() | {"tokens": self.tokens(step_tokens)}
+        return next(rule for rule in rules if all(_holds(condition, facts) for condition in rule.when))
 
 
 @lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from doppler_engine.config.tree import Tree
+from doppler_engine.config.tree import Tree, map_texts
 from doppler_engine.errors import InputError
 from doppler_engine.limits import MAX_CONFIG_BYTES, MAX_CONFIG_CHARACTERS, MAX_CONFIG_LEVELS, MAX_CONFIG_VALUES
 from doppler_engine.textfile import read_text
@@ -129,15 +129,9 @@ def read_yaml(path: Path) -> Tree:
     if not isinstance(tree, dict):
         raise InputError(f"{path}: expected `key: value` lines at the top level")
     SizeCounter(name).count_tree(tree)
-    return dict(_unshared(tree))
+    # The copy expands aliases, so that overriding one use leaves the others alone.
+    return dict(map_texts(tree, str))
 
 
 def dump_yaml(tree: Tree) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
-
-
-def _unshared(node: Any) -> Any:
-    """Expand aliases into copies, so that overriding one use leaves the others alone."""
-    if isinstance(node, dict):
-        return {key: _unshared(child) for key, child in node.items()}
-    return [_unshared(child) for child in node] if isinstance(node, list) else node

@@ -1,8 +1,8 @@
 """Whether a tiered cache compresses. Unpacking costs arithmetic and saves traffic, so `auto` asks the device."""
 
 import time
-from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,23 +16,25 @@ from doppler_engine.config.sections import GatingConfig, KvCacheConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import Projection
-from doppler_engine.loading.devices import open_backend
+from doppler_engine.loading.devices import Decisions, open_backend
 
 
-def decide_gating(config: Config[Any], gating: GatingConfig) -> Iterator[tuple[str, float | None, str]]:
-    """The fields of `gating` that change when it is resolved, with their values and reasons."""
+def resolve_gating(config: Config[Any], gating: GatingConfig, decisions: Decisions) -> Config[Any]:
+    """Measures the ratio if `auto` needs it, and says what that comes to. Other modes drop their ratios."""
+    key = "kv_cache.tiering.gating"
     if gating.mode != "auto":
         for name in ("min_alu_bw_ratio", "alu_bw_ratio"):
             if getattr(gating, name) is not None:
-                yield name, None, f"the mode is {gating.mode}, so no ratio counts"
-    elif gating.alu_bw_ratio == "auto":
-        yield "alu_bw_ratio", measure_ratio(config), "FLOP per byte, measured on this device"
-
-
-def gate_verdict(gating: GatingConfig) -> tuple[str, str]:
-    """What `auto` comes to once the ratio is measured, and why."""
-    verdict, relation = ("on", "reaches") if _is_open(gating) else ("off", "is below")
-    return verdict, f"{gating.alu_bw_ratio} FLOP per byte {relation} the minimum of {gating.min_alu_bw_ratio}"
+                reason = f"the mode is {gating.mode}, so no ratio counts"
+                config = decisions.apply(config, f"{key}.{name}", None, reason)
+        return config
+    if (ratio := gating.alu_bw_ratio) == "auto":
+        ratio = measure_ratio(config)
+        config = decisions.apply(config, f"{key}.alu_bw_ratio", ratio, "FLOP per byte, measured on this device")
+    verdict, relation = ("on", "reaches") if _is_open(replace(gating, alu_bw_ratio=ratio)) else ("off", "is below")
+    reason = f"{ratio} FLOP per byte {relation} the minimum of {gating.min_alu_bw_ratio}"
+    decisions.note("kv_cache.tiering.compression", verdict, reason)
+    return config
 
 
 def compression_of(cache: KvCacheConfig) -> Compression | None:

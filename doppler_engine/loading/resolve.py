@@ -1,6 +1,5 @@
 """Deciding each `auto` of a config that has a model. It reads the checkpoint's small files, and no weights."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.config.load import revalidated
 from doppler_engine.config.root import Config
-from doppler_engine.config.sections import AdapterConfig, DraftSpeculationConfig, ModelConfig, SamplingConfig
+from doppler_engine.config.sections import AdapterConfig, DraftSpeculationConfig, SamplingConfig
 from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
 from doppler_engine.loading.devices import Decisions, resolve_device
-from doppler_engine.loading.gating import decide_gating, gate_verdict
+from doppler_engine.loading.gating import resolve_gating
 from doppler_engine.loading.model import DRAFT, STOP_TOKENS, ResolvedModel, open_model, revision_reason, standing_at
 from doppler_engine.loading.model_cache import MAIN, ModelCache
 from doppler_engine.loading.tokenizer import differing_tokens
@@ -25,11 +24,7 @@ def resolve(config: Config[Any], models: ModelCache, decisions: Decisions, role:
     checkpoint, config = model.checkpoint, model.config
     if model.config.model.revision != checkpoint.commit:
         config = decisions.apply(config, "model.revision", checkpoint.commit, revision_reason(checkpoint))
-    config = resolve_requests(model, config, decisions)
-    for key, value, reason in _cache_decisions(model):
-        config = decisions.apply(config, key, value, reason)
-    if config.kv_cache and config.kv_cache.name == "tiered" and config.kv_cache.tiering.gating.mode == "auto":
-        decisions.note("kv_cache.tiering.compression", *gate_verdict(config.kv_cache.tiering.gating))
+    config = _resolve_cache(model, resolve_requests(model, config, decisions), decisions)
     draft = None
     if (speculative := config.speculative) and speculative.name == "draft":
         draft = _draft(model, config, speculative, models)
@@ -82,28 +77,23 @@ def _with_json_head(model: ResolvedModel, config: Config[Any], decisions: Decisi
     return config
 
 
-def _cache_decisions(model: ResolvedModel) -> Iterator[tuple[str, Any, str]]:
-    config: Config[Any] = model.config
+def _resolve_cache(model: ResolvedModel, config: Config[Any], decisions: Decisions) -> Config[Any]:
     if not (cache := config.kv_cache):
-        return
+        return config
     if cache.max_seq_len > model.spec.context:
-        yield "kv_cache.max_seq_len", model.spec.context, f"the model's context is shorter than {cache.max_seq_len}"
+        reason = f"the model's context is shorter than {cache.max_seq_len}"
+        config = decisions.apply(config, "kv_cache.max_seq_len", model.spec.context, reason)
     if cache.name != "contiguous" and cache.prefix_cache and config.probes:
-        yield "kv_cache.prefix_cache", False, "probes need every token to be computed"
-    for name, value, reason in decide_gating(config, cache.tiering.gating) if cache.name == "tiered" else ():
-        yield f"kv_cache.tiering.gating.{name}", value, reason
-
-
-def draft_section(model: ModelConfig, settings: DraftSpeculationConfig) -> ModelConfig:
-    """A tokenizer that the config gives stands for both models."""
-    return replace(model, **vars(settings.draft))
+        config = decisions.apply(config, "kv_cache.prefix_cache", False, "probes need every token to be computed")
+    return resolve_gating(config, cache.tiering.gating, decisions) if cache.name == "tiered" else config
 
 
 def _draft(
     target: ResolvedModel, config: Config[Any], settings: DraftSpeculationConfig, models: ModelCache
 ) -> ResolvedModel:
+    section = replace(target.config.model, **vars(settings.draft))  # a tokenizer that the config gives stands for both
     with standing_at("speculative.draft", vars(settings.draft)):
-        draft = open_model(replace(config, model=draft_section(target.config.model, settings)), models, DRAFT)
+        draft = open_model(replace(config, model=section), models, DRAFT)
     for token, own, theirs in differing_tokens(draft.tokenizer, target.tokenizer, draft.spec.vocabulary):
         # An id that only one of them has is padding, or a further special token.
         if own and theirs:

@@ -5,81 +5,63 @@ from functools import cache
 
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Builder, Graph
-from doppler_engine.graph.parts import KvCache, RecurrentState, SoftCap, Value
+from doppler_engine.graph.parts import KvCache, RecurrentState, RopeTable, SoftCap, Value
 from doppler_engine.models.rope import RopeSpec
 from doppler_engine.models.spec import AttentionSpec, DeltaNetSpec, DenseSpec, ExpertsSpec, ModelSpec, ShortConvSpec
 from doppler_engine.models.weights import Weights
 
 
-class Mixers:
-    def __init__(self, graph: Builder, positions: int) -> None:
-        self._graph = graph
-        self._positions = positions
-        self._rotation = cache(RopeSpec.rotation)  # layers share their tables
+def _attention(graph: Builder, spec: AttentionSpec, weights: Weights, x: Value, rotation: RopeTable | None) -> Value:
+    wide, narrow = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    widths = {"query": wide, "key": narrow, "value": narrow} | ({"output_gate": wide} if spec.output_gate else {})
+    projected = graph.linear("qkv", x, *weights.stack(widths, x.width, spec.qkv_bias))
+    queries, keys, values, gate = projected.split(wide, narrow, narrow, wide)
+    graph.label(q_proj=queries, k_proj=keys, v_proj=values)
 
-    def mix(self, spec: AttentionSpec | ShortConvSpec | DeltaNetSpec, weights: Weights, x: Value) -> Value:
-        match spec:
-            case AttentionSpec():
-                return self._attention(spec, weights, x)
-            case ShortConvSpec():
-                return self._short_conv(spec, weights, x)
-            case DeltaNetSpec():
-                return self._delta_net(spec, weights, x)
+    kv = KvCache(f"{graph.layer}.cache", spec.kv_heads, spec.head_dim, spec.window)
+    norms = None
+    if spec.head_norms:
+        norms = weights.norm("query_norm", spec.head_dim), weights.norm("key_norm", spec.head_dim)
+    rotated = graph.emit(ops.RopeAndCache(graph.value("rotated", wide + narrow), projected, norms, rotation, kv))
+    queries, keys = rotated.split(wide, narrow)
+    graph.label(q_rope=queries, k_rope=keys)
 
-    def _attention(self, spec: AttentionSpec, weights: Weights, x: Value) -> Value:
-        graph, wide, narrow = self._graph, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        widths = {"query": wide, "key": narrow, "value": narrow} | ({"output_gate": wide} if spec.output_gate else {})
-        projected = graph.linear("qkv", x, *weights.stack(widths, x.width, spec.qkv_bias))
-        queries, keys, values, gate = projected.split(wide, narrow, narrow, wide)
-        graph.label(q_proj=queries, k_proj=keys, v_proj=values)
-
-        kv = KvCache(f"{graph.layer}.cache", spec.kv_heads, spec.head_dim, spec.window)
-        norms = None
-        if spec.head_norms:
-            norms = weights.norm("query_norm", spec.head_dim), weights.norm("key_norm", spec.head_dim)
-        rotation = self._rotation(spec.rope, self._positions) if spec.rope else None
-        rotated = graph.emit(ops.RopeAndCache(graph.value("rotated", wide + narrow), projected, norms, rotation, kv))
-        queries, keys = rotated.split(wide, narrow)
-        graph.label(q_rope=queries, k_rope=keys)
-
-        sinks = weights.tensor("sinks", spec.heads) if spec.sinks else None
-        out = graph.value("attn_out", wide)
-        graph.emit(ops.Attention(out, rotated, kv, spec.scale, spec.cap, sinks, gate if spec.output_gate else None))
-        return graph.linear("o_proj", out, weights.projection("attention_out", x.width, wide, spec.out_bias))
-
-    def _short_conv(self, spec: ShortConvSpec, weights: Weights, x: Value) -> Value:
-        graph, width = self._graph, x.width
-        projected = graph.linear("conv_in_proj", x, weights.projection("conv_in", 3 * width, width, spec.bias))
-        before, after, signal = projected.split(width, width, width)
-        taps = weights.tensor("conv", width, 1, spec.taps)
-        bias = weights.bias("conv", width) if spec.bias else None
-        state = RecurrentState(f"{graph.layer}.history", (spec.taps - 1, width))
-        out = graph.emit(ops.Convolve(graph.like("conv_out", x), signal, taps, bias, before, after, state))
-        return graph.linear("o_proj", out, weights.projection("conv_out", width, width, spec.bias))
-
-    def _delta_net(self, spec: DeltaNetSpec, weights: Weights, x: Value) -> Value:
-        graph, heads, inner = self._graph, spec.value_heads, spec.value_heads * spec.value_dim
-        channels = 2 * spec.key_heads * spec.key_dim + inner
-        widths = {"delta_qkv": channels, "delta_gate": inner, "delta_strength": heads, "delta_step": heads}
-        projected = graph.linear("delta_in", x, *weights.stack(widths, x.width, bias=False))
-        qkv, gate, strengths, steps = projected.split(*widths.values())
-        graph.label(linear_qkv_proj=qkv, linear_z_proj=gate, linear_b_proj=strengths, linear_a_proj=steps)
-
-        taps = weights.tensor("conv", channels, 1, spec.taps)
-        history = RecurrentState(f"{graph.layer}.history", (spec.taps - 1, channels))
-        mixed = graph.emit(ops.Convolve(graph.value("conv_out", channels), qkv, taps, None, None, None, history))
-        rates, bias = weights.tensor("delta_log_rates", heads), weights.tensor("delta_step_bias", heads)
-        memory = RecurrentState(f"{graph.layer}.memory", (heads, spec.key_dim, spec.value_dim))
-        core = graph.value("linear_core_out", inner)
-        graph.emit(ops.DeltaScan(core, mixed, strengths, steps, rates, bias, spec.key_heads, memory))
-        # Unlike the model's other norms, this one stores its gain as it is.
-        norm = replace(weights.norm("delta_norm", spec.value_dim), gain_offset=0.0)
-        out = graph.emit(ops.GatedHeadNorm(graph.like("attn_out", core), core, gate, norm))
-        return graph.linear("o_proj", out, weights.projection("delta_out", x.width, inner, bias=False))
+    sinks = weights.tensor("sinks", spec.heads) if spec.sinks else None
+    out = graph.value("attn_out", wide)
+    graph.emit(ops.Attention(out, rotated, kv, spec.scale, spec.cap, sinks, gate if spec.output_gate else None))
+    return graph.linear("o_proj", out, weights.projection("attention_out", x.width, wide, spec.out_bias))
 
 
-def feed_forward(graph: Builder, spec: DenseSpec | ExpertsSpec, weights: Weights, x: Value) -> Value:
-    return _dense(graph, spec, weights, x) if spec.name == "dense" else _experts(graph, spec, weights, x)
+def _short_conv(graph: Builder, spec: ShortConvSpec, weights: Weights, x: Value) -> Value:
+    width = x.width
+    projected = graph.linear("conv_in_proj", x, weights.projection("conv_in", 3 * width, width, spec.bias))
+    before, after, signal = projected.split(width, width, width)
+    taps = weights.tensor("conv", width, 1, spec.taps)
+    bias = weights.bias("conv", width) if spec.bias else None
+    state = RecurrentState(f"{graph.layer}.history", (spec.taps - 1, width))
+    out = graph.emit(ops.Convolve(graph.like("conv_out", x), signal, taps, bias, before, after, state))
+    return graph.linear("o_proj", out, weights.projection("conv_out", width, width, spec.bias))
+
+
+def _delta_net(graph: Builder, spec: DeltaNetSpec, weights: Weights, x: Value) -> Value:
+    heads, inner = spec.value_heads, spec.value_heads * spec.value_dim
+    channels = 2 * spec.key_heads * spec.key_dim + inner
+    widths = {"delta_qkv": channels, "delta_gate": inner, "delta_strength": heads, "delta_step": heads}
+    projected = graph.linear("delta_in", x, *weights.stack(widths, x.width, bias=False))
+    qkv, gate, strengths, steps = projected.split(*widths.values())
+    graph.label(linear_qkv_proj=qkv, linear_z_proj=gate, linear_b_proj=strengths, linear_a_proj=steps)
+
+    taps = weights.tensor("conv", channels, 1, spec.taps)
+    history = RecurrentState(f"{graph.layer}.history", (spec.taps - 1, channels))
+    mixed = graph.emit(ops.Convolve(graph.value("conv_out", channels), qkv, taps, None, None, None, history))
+    rates, bias = weights.tensor("delta_log_rates", heads), weights.tensor("delta_step_bias", heads)
+    memory = RecurrentState(f"{graph.layer}.memory", (heads, spec.key_dim, spec.value_dim))
+    core = graph.value("linear_core_out", inner)
+    graph.emit(ops.DeltaScan(core, mixed, strengths, steps, rates, bias, spec.key_heads, memory))
+    # Unlike the model's other norms, this one stores its gain as it is.
+    norm = replace(weights.norm("delta_norm", spec.value_dim), gain_offset=0.0)
+    out = graph.emit(ops.GatedHeadNorm(graph.like("attn_out", core), core, gate, norm))
+    return graph.linear("o_proj", out, weights.projection("delta_out", x.width, inner, bias=False))
 
 
 def _dense(graph: Builder, spec: DenseSpec, weights: Weights, x: Value) -> Value:
@@ -115,7 +97,7 @@ def _gated(graph: Builder, spec: DenseSpec | ExpertsSpec, both: Value) -> Value:
 def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
     """The head runs only on the tokens from which one is drawn."""
     graph = Builder()
-    mixers = Mixers(graph, positions)
+    rotation = cache(RopeSpec.rotation)  # layers share their tables
     embedding = weights.embedding()
     x = graph.emit(ops.Embed(graph.value("embedded", spec.hidden), embedding, spec.embedding_scale, by_position=False))
     if spec.learned_positions:
@@ -133,10 +115,19 @@ def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
         graph.layer, own = index, weights.of_layer(index)
         graph.label(attn_input=x)
         normed = graph.normalize("attn_normed", x, own.norm("mixer_norm", spec.hidden))
-        x = join("post_attn", x, mixers.mix(layer.mixer, own, normed), own, "mixer_post_norm")
+        match layer.mixer:
+            case AttentionSpec(rope=rope):
+                mixed = _attention(graph, layer.mixer, own, normed, rotation(rope, positions) if rope else None)
+            case ShortConvSpec():
+                mixed = _short_conv(graph, layer.mixer, own, normed)
+            case DeltaNetSpec():
+                mixed = _delta_net(graph, layer.mixer, own, normed)
+        x = join("post_attn", x, mixed, own, "mixer_post_norm")
         normed = graph.normalize("ffn_normed", x, own.norm("ffn_norm", spec.hidden))
         graph.label(ffn_in=normed)
-        x = join("layer_out", x, feed_forward(graph, layer.ffn, own, normed), own, "ffn_post_norm")
+        ffn = layer.ffn
+        fed = _dense(graph, ffn, own, normed) if ffn.name == "dense" else _experts(graph, ffn, own, normed)
+        x = join("layer_out", x, fed, own, "ffn_post_norm")
 
     graph.layer = None
     graph.label(pre_final_norm=x)

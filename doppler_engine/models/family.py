@@ -26,11 +26,6 @@ def model_types() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("[!_]*.yaml"))
 
 
-@cache
-def read_family(name: str) -> dict[str, Any]:
-    return read_extended(_FOLDER / f"{name}.yaml")
-
-
 def evaluate(node: Any, scope: Mapping[str, Any]) -> Any:
     """The tree with each text that begins with `=` replaced by the value of that Jinja expression."""
     if isinstance(node, dict):
@@ -61,7 +56,7 @@ def text_settings(config_json: Settings) -> dict[str, Any]:
 def read_architecture(settings: Settings, ignored: Collection[str]) -> tuple[ModelSpec, Layout]:
     if (name := settings.get("model_type")) not in (supported := model_types()):
         raise InputError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(supported)}")
-    family = read_family(name)
+    family = read_extended(_FOLDER / f"{name}.yaml")
     _refuse_unknown(family, settings, ignored)
     values = _values(family, settings)
     model = evaluate(family["architecture"]["model"], values)

@@ -102,7 +102,5 @@ def test_a_slip_in_a_familys_file_is_named(line, words, configure, tmp_path, mon
     folder = shutil.copytree(CONF / "families", tmp_path / "families")
     (folder / "llama.yaml").write_text(f"extends: _llama_like\n{line}\n")
     monkeypatch.setattr(family_module, "_FOLDER", folder)
-    family_module.read_family.cache_clear()
-    request.addfinalizer(family_module.read_family.cache_clear)
     with pytest.raises(de.InputError, match=words):
         tiny.resolved(configure()).graph(256)
