@@ -1,6 +1,7 @@
 """The interface of a checkpoint. Every format presents its config, tokenizer and tensors as Transformers does."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ class Checkpoint(ABC):
         self.commit = commit
         self.files_read: list[Path] = []
         self.template_name: str | None = None  # of a chat template that it names and does not hold
+        self.quantizer: Callable[[Tensor, str], Tensor] | None = None  # given a tensor and its name
 
     def forget_reads(self) -> None:
         """Start `files_read` anew, for the next run on this checkpoint."""
@@ -39,8 +41,12 @@ class Checkpoint(ABC):
     def tensor_names(self) -> set[str]:
         """The names of the stored tensors. A model must use or explicitly ignore each one."""
 
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        original = self._original(name, shape)
+        return self.quantizer(original, name) if self.quantizer else original
+
     @abstractmethod
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+    def _original(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
 
 
 def stated_template(tokenizer_config: dict[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""`model.quantize`: a checkpoint whose matrices are quantised as their rows are read, and the Q4_K encoder."""
+"""`model.quantize`: quantising a checkpoint's matrices as their rows are read, and the Q4_K encoder."""
 
 import logging
 import math
@@ -7,7 +7,6 @@ import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -40,32 +39,14 @@ _TOP_FACTOR = 63
 _TRIALS = ((0.0, 15.0), (-0.45, 15.0), (0.0, 15.45), (-0.45, 15.45))
 
 
-class QuantizedCheckpoint(Checkpoint):
-    def __init__(self, original: Checkpoint, format: Literal["q8_0", "q4_k"]) -> None:
-        super().__init__(original.source, original.commit)
-        self.files_read, self.template_name = original.files_read, original.template_name
-        self._original = original
+class Quantizer:
+    def __init__(self, checkpoint: Checkpoint, format: Literal["q8_0", "q4_k"]) -> None:
+        self._checkpoint = checkpoint
         self._format: Format = format
         self._tensors: dict[Tensor, Tensor] = {}
         self._said: set[str] = set()
 
-    def forget_reads(self) -> None:
-        self._original.forget_reads()
-
-    def file(self, name: str) -> Path | None:
-        return self._original.file(name)
-
-    def text(self, name: str) -> str | None:
-        return self._original.text(name)
-
-    def json(self, name: str) -> dict[str, Any]:
-        return self._original.json(name)
-
-    def tensor_names(self) -> set[str]:
-        return self._original.tensor_names()
-
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        tensor = self._original.tensor(name, shape)
+    def __call__(self, tensor: Tensor, name: str) -> Tensor:
         if tensor not in self._tensors:
             self._tensors[tensor] = self._quantized(name, tensor)
         return self._tensors[tensor]
@@ -89,12 +70,12 @@ class QuantizedCheckpoint(Checkpoint):
                 self._say(f"matrices in {tensor.format} stay so, since {format} is no smaller")
                 return tensor
             self._say(f"matrices in {tensor.format} are encoded again as {format}, which adds to their error")
-        encoded = _Pooled if isinstance(self._original, RandomCheckpoint) else _Encoded
+        encoded = _Pooled if isinstance(self._checkpoint, RandomCheckpoint) else _Encoded
         return encoded(tensor.name, tensor.shape, format, tensor)
 
     @cached_property
     def _model_type(self) -> str:
-        return str(self.json("config.json").get("model_type"))
+        return str(self._checkpoint.json("config.json").get("model_type"))
 
     def _say(self, notice: str) -> None:
         if notice not in self._said:

@@ -66,7 +66,7 @@ class RandomCheckpoint(Checkpoint):
     def tensor_names(self) -> set[str]:
         return set()
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _original(self, name: str, shape: tuple[int, ...]) -> Tensor:
         pool = self._gain_pool if len(shape) == 1 else self._matrix_pool
         return self._tensors.setdefault(name, _RandomTensor(name, shape, "bf16", pool))
 

@@ -7,10 +7,10 @@ from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.folder import Folder, HubFolder
 from doppler_engine.artifacts.gguf.checkpoint import GgufCheckpoint
 from doppler_engine.artifacts.manifest import inside_name
-from doppler_engine.artifacts.quantize import QuantizedCheckpoint
+from doppler_engine.artifacts.quantize import Quantizer
 from doppler_engine.artifacts.random_checkpoint import PREFIX, RandomCheckpoint
 from doppler_engine.artifacts.rdrr.checkpoint import RdrrCheckpoint
-from doppler_engine.artifacts.rdrr.document import MANIFEST, Document, read_document
+from doppler_engine.artifacts.rdrr.document import MANIFEST, read_document
 from doppler_engine.artifacts.safetensors import SafetensorsCheckpoint
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES, StoredCheckpoint
 from doppler_engine.config.sections import ModelConfig
@@ -37,7 +37,8 @@ def open_checkpoint(model: ModelConfig, seed: int, digests: Digests) -> Checkpoi
         checkpoint = RandomCheckpoint(model.source, seed)
     else:
         checkpoint = open_stored(*locate(model), digests if model.verify else None)
-    return QuantizedCheckpoint(checkpoint, model.quantize) if model.quantize else checkpoint
+    checkpoint.quantizer = model.quantize and Quantizer(checkpoint, model.quantize)
+    return checkpoint
 
 
 def locate(model: ModelConfig) -> tuple[Folder, str | None]:
@@ -58,14 +59,10 @@ def locate(model: ModelConfig) -> tuple[Folder, str | None]:
     return Folder(model.source, None, path.parent), path.name
 
 
-def stored_manifest(folder: Folder, file: str | None) -> Document | None:
-    """The manifest.json that covers the source, if any. One beside a GGUF file may belong to another model."""
-    stored = read_document(folder)
-    return stored if stored and file in (None, *(listed.name for listed in stored.manifest.weights)) else None
-
-
 def open_stored(folder: Folder, file: str | None, digests: Digests | None) -> StoredCheckpoint:
-    stored = stored_manifest(folder, file)
+    stored = read_document(folder)
+    if stored and file and all(listed.name != file for listed in stored.manifest.weights):
+        stored = None  # a manifest beside a GGUF file may belong to another model
     if stored and stored.manifest.kind == "rdrr":
         return RdrrCheckpoint(folder, stored, digests)
     if stored and stored.manifest.kind == "gguf":

@@ -106,7 +106,7 @@ class StoredCheckpoint(Checkpoint):
             log.warning("%s is not verified, since model.verify is false", self.source)
         return names
 
-    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _original(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self.tensors:
             raise InputError(f"{self.source} lacks the tensor {name}")
         if (tensor := self.tensors[name]).shape != shape:
@@ -143,15 +143,12 @@ class StoredCheckpoint(Checkpoint):
             if file.name in self._listed:
                 self.folder.refuse_link_out(file.name)
             # A small file may be edited on purpose, with model.verify off. Weights of another size cannot be read.
-            if (fault := size_fault(self.folder, file)) and self._holds_weights(file):
+            if (fault := size_fault(self.folder, file)) and self.stored and file in self.stored.manifest.weights:
                 raise InputError(fault)
         if self._digests:
             findings = examine(self.folder, [file for file in files if file.digest], self._digests)
             if faults := [finding.fault for finding in findings if finding.fault] + self.unlisted(files):
                 raise _refusal(faults)
-
-    def _holds_weights(self, file: ListedFile) -> bool:
-        return self.stored is not None and file in self.stored.manifest.weights
 
     def _note_read(self, *names: str) -> None:
         self.files_read += [path for name in names if (path := self.folder.path / name) not in self.files_read]

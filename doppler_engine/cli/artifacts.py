@@ -17,7 +17,7 @@ from doppler_engine.config.load import compose, finish
 from doppler_engine.config.overrides import parse_overrides
 from doppler_engine.config.sections import ModelConfig
 from doppler_engine.conversion.convert import convert
-from doppler_engine.conversion.manifest import Verification, materialize, verify
+from doppler_engine.conversion.manifest import materialize, verify
 from doppler_engine.conversion.sign import make_keys, sign
 from doppler_engine.errors import Fault
 from doppler_engine.tasks.registry import TASKS
@@ -64,23 +64,6 @@ def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
         bar.stop()
 
 
-def print_verdict(verdict: Verification) -> None:
-    for file, digest, fault in verdict.findings:
-        status = "BAD" if fault else "ok" if file.digest else "no digest"
-        print(f"{status:9}  {digest or '':64}  {file.name}")
-    for fault in verdict.faults:
-        print(fault)
-    stated = [finding.file for finding in verdict.findings if finding.file.digest]
-    algorithms = " and ".join(sorted({ALGORITHM_NAMES[file.algorithm] for file in stated}))
-    if verdict.faults:
-        print(f"not intact: {len(verdict.faults)} fault{'s' * (len(verdict.faults) != 1)}")
-    elif not stated:
-        print("well-formed, but it states no digests to check it by; `doppler manifest` records them")
-    else:
-        others = "; nothing states a digest for the others" * (len(stated) < len(verdict.findings))
-        print(f"{len(stated)} of {len(verdict.findings)} files verified by {algorithms}{others}")
-
-
 def run_convert(options: argparse.Namespace) -> bool:
     model = requested_model("convert", options.source, options.overrides)
     with byte_progress("converting") as progress:
@@ -95,8 +78,20 @@ def run_manifest(options: argparse.Namespace) -> bool:
 
 
 def run_verify(options: argparse.Namespace) -> bool:
-    print_verdict(verdict := verify(requested_model("verify", options.source, options.overrides)))
-    return not verdict.faults
+    findings, faults = verify(requested_model("verify", options.source, options.overrides))
+    for file, digest, fault in findings:
+        status = "BAD" if fault else "ok" if file.digest else "no digest"
+        print(f"{status:9}  {digest or '':64}  {file.name}")
+    stated = [finding.file for finding in findings if finding.file.digest]
+    algorithms = " and ".join(sorted({ALGORITHM_NAMES[file.algorithm] for file in stated}))
+    if faults:
+        print(*faults, f"not intact: {len(faults)} fault{'s' * (len(faults) != 1)}", sep="\n")
+    elif not stated:
+        print("well-formed, but it states no digests to check it by; `doppler manifest` records them")
+    else:
+        others = "; nothing states a digest for the others" * (len(stated) < len(findings))
+        print(f"{len(stated)} of {len(findings)} files verified by {algorithms}{others}")
+    return not faults
 
 
 def run_keygen(options: argparse.Namespace) -> bool:

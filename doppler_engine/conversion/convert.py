@@ -12,7 +12,7 @@ import numpy as np
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.manifest import Manifest, TensorEntry
-from doppler_engine.artifacts.quantize import QuantizedCheckpoint
+from doppler_engine.artifacts.quantize import Quantizer
 from doppler_engine.artifacts.rdrr.document import MANIFEST
 from doppler_engine.artifacts.rdrr.writing import document_text, spans_of, write_file, write_shards
 from doppler_engine.artifacts.sources import locate, open_stored
@@ -45,8 +45,9 @@ def convert(model: ModelConfig, destination: Path, shard_bytes: int | None, prog
     if model.chat_template and (template := load_chat_template(model, source)):
         template.refuse_bad_syntax(model.chat_template)
     small_files = _small_files(model, source)
-    encoded = QuantizedCheckpoint(source, model.quantize) if model.quantize else source
-    tensors = {name: encoded.tensor(name, source.tensors[name].shape) for name in needed_tensors(model, source)}
+    names = needed_tensors(model, source)
+    source.quantizer = model.quantize and Quantizer(source, model.quantize)
+    tensors = {name: source.tensor(name, source.tensors[name].shape) for name in names}
     described = describe_model(model, source, small_files)
     # A transposed matrix keeps its blocks by being stored column by column.
     written = {

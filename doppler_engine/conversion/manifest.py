@@ -1,6 +1,6 @@
 """`doppler manifest`, which records the digests of a checkpoint's files, and `doppler verify`, which checks them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from doppler_engine.artifacts.digests import Digests, Finding, examine
@@ -40,13 +40,8 @@ def materialize(model: ModelConfig) -> Path:
     return path
 
 
-@dataclass(frozen=True)
-class Verification:
-    findings: list[Finding]
-    faults: list[str]
-
-
-def verify(model: ModelConfig) -> Verification:
+def verify(model: ModelConfig) -> tuple[list[Finding], list[str]]:
+    """What was found of each file, and all faults."""
     checkpoint = open_stored(*locate(model), None)
     folder, stored = checkpoint.folder, checkpoint.stored
     # A stored manifest lists the files even if their own headers can no longer be read.
@@ -69,4 +64,4 @@ def verify(model: ModelConfig) -> Verification:
             for name, entry in listed.items()
             if name not in found or found[name].spans != entry.spans
         ]
-    return Verification(findings, faults)
+    return findings, faults

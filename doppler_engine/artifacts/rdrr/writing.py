@@ -22,16 +22,12 @@ _FILE_KINDS = {
 }
 
 
-def shard_name(index: int) -> str:
-    return f"shard_{index:05}.bin"
-
-
 def spans_of(start: int, size: int, shard_bytes: int) -> tuple[FileSpan, ...]:
     """The shard spans of a byte range, when all tensors are concatenated and cut into shards."""
     spans = []
     while size:
         index, offset = divmod(start, shard_bytes)
-        spans.append(FileSpan(shard_name(index), offset, taken := min(size, shard_bytes - offset)))
+        spans.append(FileSpan(f"shard_{index:05}.bin", offset, taken := min(size, shard_bytes - offset)))
         start, size = start + taken, size - taken
     return tuple(spans)
 
