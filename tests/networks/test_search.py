@@ -6,7 +6,7 @@ from statistics import fmean
 
 from doppler_engine.config.tree import get_at, to_tree
 from doppler_engine.tasks.evolve.config import IntervalConfig, SearchConfig, SearchSpaceConfig
-from doppler_engine.tasks.evolve.search import Breeder, Evolution, Rng, network_of
+from doppler_engine.tasks.evolve.search import Breeder, Rng, generations, network_of
 from doppler_engine.tasks.network import SPEC
 from doppler_engine.tasks.network.topology import links
 from tests.support.networks import expert
@@ -33,7 +33,7 @@ def evolve(seed, score=likeness, space=SPACE, **changes):
         scored.extend(networks)
         return list(map(score, networks))
 
-    return list(Evolution(space, replace(SEARCH, **changes), EXPERTS, True, seed).generations(evaluate)), scored
+    return list(generations(space, replace(SEARCH, **changes), EXPERTS, True, seed, evaluate)), scored
 
 
 def random_best(seed, evaluations):

@@ -1,7 +1,7 @@
 """A relaxation on the GPU. Its kernels read every setting at run time, so a sweep compiles them once."""
 
 import struct
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,17 +28,21 @@ from doppler_engine.tasks.energy.relaxation import (
 
 _LARGEST = float(np.finfo(np.float32).max)
 _NEVER = 0xFFFFFFFF
-_PROGRESS = np.dtype(
-    [
-        ("sums", "<f4", 4),
-        ("components", "<f4", 4),
-        ("bias_corrections", "<f4", 2),
-        ("evaluations", "<u4"),
-        ("stop", "<u4"),
-        ("best_step", "<u4"),
-        ("best_energy", "<f4"),
-    ]
-)
+
+
+def _progress_layout(readback_every: int) -> np.dtype[np.void]:
+    return np.dtype(
+        [
+            ("sums", "<f4", 4),
+            ("components", "<f4", 4),
+            ("bias_corrections", "<f4", 2),
+            ("evaluations", "<u4"),
+            ("stop", "<u4"),
+            ("best_step", "<u4"),
+            ("best_energy", "<f4"),
+            ("energies", "<f4", (readback_every,)),
+        ]
+    )
 
 
 def settings_words(spec: RelaxationSpec) -> Words:
@@ -61,23 +65,6 @@ def problem_words(energy: Quintel | L2) -> Words:
 
 def _words(layout: str, *values: float) -> Words:
     return np.frombuffer(struct.pack(layout, *values), np.uint32)
-
-
-def progress_bytes(readback_every: int) -> int:
-    return _PROGRESS.itemsize + 4 * readback_every
-
-
-class DeviceProgress(NamedTuple):
-    evaluations: int
-    stop: Stop
-    components: Floats
-    energies: Floats
-
-    @classmethod
-    def read(cls, data: bytes) -> Self:
-        header = np.frombuffer(data, _PROGRESS, count=1)[0]
-        energies = np.frombuffer(data, np.float32, offset=_PROGRESS.itemsize)
-        return cls(int(header["evaluations"]), Stop(int(header["stop"])), header["components"], energies)
 
 
 _FLOPS_PER_CELL = 32  # roughly, in one kernel
@@ -117,10 +104,10 @@ class GpuRelaxation(Relaxation):
         submissions = [self._queue.prepare(commands) for commands in self._step] * steps
         with gpu_errors("relaxing the state"):
             self._queue.submit((), submissions, [(self._programs.buffers[report], report.size)])
-            progress = DeviceProgress.read(self._queue.collect())
-        self._evaluations = progress.evaluations
-        components = progress.components[:1] if isinstance(self._spec.energy, L2) else progress.components
-        return Progress(progress.energies[: progress.evaluations - earlier], components, progress.stop)
+            [progress] = np.frombuffer(self._queue.collect(), _progress_layout(loop.readback_every), count=1)
+        self._evaluations = int(progress["evaluations"])
+        components = progress["components"][:1] if isinstance(self._spec.energy, L2) else progress["components"]
+        return Progress(progress["energies"][: self._evaluations - earlier], components, Stop(int(progress["stop"])))
 
     def read_state(self) -> State:
         return np.frombuffer(self._read("state"), STORED_AS[self._spec.dtype], self._spec.energy.cells)
@@ -152,6 +139,7 @@ def _groups(spec: RelaxationSpec) -> int:
 def _buffers(spec: RelaxationSpec) -> dict[str, BufferSpec]:
     """By the names under which the kernels bind them."""
     energy, cells = spec.energy, round_up(spec.energy.cells, QUAD)
+    progress = _progress_layout(spec.loop.readback_every)
     advice = "use a smaller state or fewer rows, or backend=numpy"
     sizes = {
         "state": np.dtype(STORED_AS[spec.dtype]).itemsize * cells,
@@ -168,7 +156,7 @@ def _buffers(spec: RelaxationSpec) -> dict[str, BufferSpec]:
 
     return {
         **{name: working_buffer(name, size, advice) for name, size in sizes.items()},
-        "progress": working_buffer("progress", progress_bytes(spec.loop.readback_every), "lower readback_every"),
+        "progress": working_buffer("progress", progress.itemsize, "lower readback_every"),
         "settings": constant("settings", settings_words(spec)),
         "problem": constant("problem", problem_words(energy)),
         **({"goal": constant("goal", _in_quads(energy.target))} if isinstance(energy, L2) else {}),

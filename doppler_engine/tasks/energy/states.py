@@ -85,9 +85,9 @@ class SingleStateTask(EnergyTask):
     def further_tensors(self, state: State) -> dict[str, NDArray[Any]]:
         """What the state file holds beside the state and its gradient."""
 
-    @abstractmethod
     def line(self, fields: dict[str, Any], state: State, trajectory: Trajectory) -> RelaxedState:
-        """`fields` are those of a `RelaxedState`."""
+        """The run's one row. A subclass may add to `fields`."""
+        return RelaxedState(**fields)
 
     @classmethod
     def quality(cls, rows: Iterable[Any]) -> dict[str, Any]:
@@ -113,9 +113,6 @@ class RelaxToTarget(SingleStateTask):
 
     def further_tensors(self, state: State) -> dict[str, NDArray[Any]]:
         return {"target": self._target.reshape(self.shape)}
-
-    def line(self, fields: dict[str, Any], state: State, trajectory: Trajectory) -> RelaxedState:
-        return RelaxedState(**fields)
 
 
 Board = NDArray[np.uint8]

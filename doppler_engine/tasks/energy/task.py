@@ -17,7 +17,7 @@ from doppler_engine.tasks.energy import report
 from doppler_engine.tasks.energy.config import EnergyConfig
 from doppler_engine.tasks.energy.relaxation import Relaxation, RelaxationSpec, State, Stop
 from doppler_engine.tasks.energy.report import HistoryPoint, RelaxedBoard, RelaxedState, ScoredRow
-from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, Task
+from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Task
 
 _PROBLEMS = {"quintel": "states:SolveBoard", "l2": "states:RelaxToTarget", "row_head": "row_head:ScoreRows"}
 
@@ -30,6 +30,7 @@ class Trajectory(NamedTuple):
 
 class EnergyTask(Task[EnergyConfig]):
     headlines = ("energy", "rules_satisfied", "relaxation_steps", "mean_row_score")
+    section = staticmethod(report.section)
     spec: RelaxationSpec
     initial: State
     _seconds: float | None = None  # a resumed run may have nothing left to do
@@ -84,10 +85,6 @@ class EnergyTask(Task[EnergyConfig]):
     @classmethod
     def summary(cls, run: FinishedRun) -> tuple[list[str], list[str]]:
         return report.summary(run), []
-
-    @classmethod
-    def section(cls, run: FinishedRun) -> Section:
-        return report.section(run)
 
 
 def relaxation_on(backend: Backend, spec: RelaxationSpec) -> Relaxation:

@@ -114,6 +114,16 @@ class Breeder:
             nodes=tuple(self._node(place) for place in range(1 + rng.below(space.max_nodes))),
         )
 
+    def child(self, ranked: Sequence[Genome]) -> Genome:
+        """Its parents are chosen by tournament among `ranked`, which has the best first."""
+        genome = self._winner(ranked)
+        if self._rng.chance(self._search.crossover_rate):
+            genome = self.cross(genome, self._winner(ranked))
+        return self.mutate(genome)
+
+    def _winner(self, ranked: Sequence[Genome]) -> Genome:
+        return ranked[min(self._rng.below(len(ranked)) for _ in range(self._search.tournament))]
+
     def cross(self, first: Genome, second: Genome) -> Genome:
         """Each gene comes from either parent, and so does the number of nodes. Nodes are matched by their place."""
         child: Genome = self._mixed(first, second)
@@ -208,43 +218,32 @@ class Ranked(NamedTuple):
     score: float | None
 
 
-class Evolution:
-    def __init__(
-        self, space: SearchSpaceConfig, search: SearchConfig, experts: Sequence[str], generates_last: bool, seed: int
-    ) -> None:
-        self._space, self._search, self._generates_last = space, search, generates_last
-        self._rng = Rng(seed)
-        self._breeder = Breeder(space, search, experts, self._rng)
-        self._born: dict[GraphConfig, int] = {}
-        self._scores: dict[GraphConfig, float | None] = {}
-
-    def generations(self, evaluate: Evaluate) -> Iterator[list[Ranked]]:
-        """Each one best first. `evaluate` gets a generation's new networks together, and none twice."""
-        search = self._search
-        ranked: list[Ranked] = []
-        for generation in range(search.generations + 1):
-            members = [(elite.genome, elite.network) for elite in ranked[: search.elites]]
-            members += [self._newcomer(ranked, generation) for _ in range(search.population - len(members))]
-            new = list(dict.fromkeys(network for _, network in members if network not in self._scores))
-            self._scores |= zip(new, evaluate(new), strict=True)
-            ranked = [Ranked(genome, own, self._born[own], self._scores[own]) for genome, own in members]
-            # The sort is stable, so a newcomer must do better than an elite to pass it.
-            ranked.sort(key=lambda member: math.inf if member.score is None else -member.score)
-            yield ranked
-
-    def _newcomer(self, parents: list[Ranked], generation: int) -> tuple[Genome, GraphConfig]:
-        for _ in range(_TRIES_FOR_A_NEW_ONE):
-            genome = self._child(parents) if parents else self._breeder.random()
-            if (network := network_of(genome, self._space, self._generates_last)) not in self._born:
-                self._born[network] = generation
-                break
-        return genome, network
-
-    def _child(self, ranked: list[Ranked]) -> Genome:
-        genome = self._winner(ranked)
-        if self._rng.chance(self._search.crossover_rate):
-            genome = self._breeder.cross(genome, self._winner(ranked))
-        return self._breeder.mutate(genome)
-
-    def _winner(self, ranked: list[Ranked]) -> Genome:
-        return ranked[min(self._rng.below(len(ranked)) for _ in range(self._search.tournament))].genome
+def generations(
+    space: SearchSpaceConfig,
+    search: SearchConfig,
+    experts: Sequence[str],
+    generates_last: bool,
+    seed: int,
+    evaluate: Evaluate,
+) -> Iterator[list[Ranked]]:
+    """Each generation's members, best first. `evaluate` gets its new networks together, and none twice."""
+    breeder = Breeder(space, search, experts, Rng(seed))
+    born: dict[GraphConfig, int] = {}
+    scores: dict[GraphConfig, float | None] = {}
+    ranked: list[Ranked] = []
+    for generation in range(search.generations + 1):
+        parents = [member.genome for member in ranked]
+        members = [(elite.genome, elite.network) for elite in ranked[: search.elites]]
+        while len(members) < search.population:
+            for _ in range(_TRIES_FOR_A_NEW_ONE):
+                genome = breeder.child(parents) if parents else breeder.random()
+                if (network := network_of(genome, space, generates_last)) not in born:
+                    born[network] = generation
+                    break
+            members.append((genome, network))
+        new = list(dict.fromkeys(network for _, network in members if network not in scores))
+        scores |= zip(new, evaluate(new), strict=True)
+        ranked = [Ranked(genome, own, born[own], scores[own]) for genome, own in members]
+        # The sort is stable, so a newcomer must do better than an elite to pass it.
+        ranked.sort(key=lambda member: math.inf if member.score is None else -member.score)
+        yield ranked

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,13 +17,13 @@ from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError, RunError, refuse
 from doppler_engine.tasks.evolve.config import EvolveConfig
 from doppler_engine.tasks.evolve.report import Individual, section
-from doppler_engine.tasks.evolve.search import Evolution
+from doppler_engine.tasks.evolve.search import generations
 from doppler_engine.tasks.metrics import HEADLINES, quality_metrics
 from doppler_engine.tasks.network.config import GraphConfig, NetworkConfig
 from doppler_engine.tasks.network.dispatcher import Dispatcher
 from doppler_engine.tasks.network.task import ExpertsTask
 from doppler_engine.tasks.network.walk import Lines, Walk, Wiring
-from doppler_engine.tasks.task import FinishedRun, RunContext, Section
+from doppler_engine.tasks.task import RunContext
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class EvolveTask(ExpertsTask[EvolveConfig]):
     row = Individual
     headlines = ("best_score", *HEADLINES)
     outputs = (BEST,)
+    section = staticmethod(section)
 
     def __init__(self, config: Config[EvolveConfig], context: RunContext) -> None:
         super().__init__(config, context)
@@ -71,8 +73,9 @@ class EvolveTask(ExpertsTask[EvolveConfig]):
     def _history(self) -> Iterator[Individual]:
         settings, dispatcher = self.config.task, Dispatcher(self.experts, self.runtime, _REMEMBERED_REPLIES)
         responders, generates_last = list(self.experts.responders), settings.mode == "generate"
-        evolution = Evolution(settings.space, settings.search, responders, generates_last, self.config.seed)
-        for generation, ranked in enumerate(evolution.generations(lambda new: self._evaluate(dispatcher, new))):
+        evaluate = partial(self._evaluate, dispatcher)
+        history = generations(settings.space, settings.search, responders, generates_last, self.config.seed, evaluate)
+        for generation, ranked in enumerate(history):
             if (best := self._fitness_of[ranked[0].network]).score is not None:
                 log.info("generation %d of %d: best score %.4f", generation, settings.search.generations, best.score)
             elif generation == settings.search.generations:
@@ -115,10 +118,6 @@ class EvolveTask(ExpertsTask[EvolveConfig]):
             "evaluations": len(self._fitness_of),
             **self.runtime.metrics(),
         }
-
-    @classmethod
-    def section(cls, run: FinishedRun) -> Section:
-        return section(run)
 
 
 def _best(rows: Iterable[Individual]) -> Individual:

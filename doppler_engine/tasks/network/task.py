@@ -18,7 +18,7 @@ from doppler_engine.tasks.network.experts import ExpertSet
 from doppler_engine.tasks.network.questions import Question, Questions
 from doppler_engine.tasks.network.runtime import ExpertRuntime, described_responders, tokens_to_embed
 from doppler_engine.tasks.network.walk import Walk, Wiring
-from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, T, Task
+from doppler_engine.tasks.task import Loaded, RunContext, T, Task
 
 # Stands for a parent's output in the check of a later node's prompt, which can only be longer.
 _SOME_OUTPUT = "."
@@ -58,6 +58,7 @@ class ExpertsTask(Task[T]):
 
 class NetworkTask(ExpertsTask[NetworkConfig]):
     shows_text = True
+    section = staticmethod(report.section)
 
     def __init__(self, config: Config[NetworkConfig], context: RunContext) -> None:
         super().__init__(config, context)
@@ -103,7 +104,3 @@ class NetworkTask(ExpertsTask[NetworkConfig]):
     @classmethod
     def row_class(cls, settings: NetworkConfig) -> type[Row]:
         return report.NetworkScore if settings.mode == "score" else report.NetworkResult
-
-    @classmethod
-    def section(cls, run: FinishedRun) -> Section:
-        return report.section(run)
