@@ -1,8 +1,9 @@
 """Structured output: a constraint, and the completion that draws each token under its mask."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,18 +23,11 @@ from doppler_engine.text.stream import StopFilter
 from doppler_engine.textfile import read_json_object
 
 
-@dataclass(frozen=True)
-class ReasoningRule:
-    end: str
-    end_token_ids: list[int]
-    max_tokens: int | None
-
-
 class Reasoning:
     """It is over once its text reaches the rule's `end`. After `max_tokens`, the model is made to write that."""
 
-    def __init__(self, rule: ReasoningRule, vocabulary: Vocabulary) -> None:
-        self._rule = rule
+    def __init__(self, rule: ReasoningConfig, end_token_ids: list[int], vocabulary: Vocabulary) -> None:
+        self._rule, self._end_token_ids = rule, end_token_ids
         self._vocabulary = vocabulary
         self._filter = StopFilter([rule.end])
         self._pieces: list[str] = []
@@ -49,12 +43,12 @@ class Reasoning:
 
     @property
     def is_over(self) -> bool:
-        return self._filter.stopped or self._forced == len(self._rule.end_token_ids)
+        return self._filter.stopped or self._forced == len(self._end_token_ids)
 
     def mask(self) -> Words:
         if self._forced < 0:
             return self._vocabulary.all_but_stops  # the answer is still to come
-        return self._vocabulary.mask_of([self._rule.end_token_ids[self._forced]])
+        return self._vocabulary.mask_of([self._end_token_ids[self._forced]])
 
     def finish(self) -> tuple[str, Literal["stop", "length"]]:
         """Its text, and whether the model ended it or a limit did."""
@@ -68,7 +62,7 @@ class Constraint:
 
     grammar: Grammar
     max_chars: int
-    reasoning: ReasoningRule | None
+    new_reasoning: Callable[[], Reasoning] | None  # for each output that is to reason first
 
     def completion(self, model: ResolvedModel, request: Request) -> Completion:
         return ConstrainedCompletion(model, request, self)
@@ -105,7 +99,7 @@ class OutputFormat:
 
 
 def constraint_of(model: ResolvedModel, output: OutputFormat) -> Constraint:
-    form, stop_tokens, rule = output.form(), decided(model.sampling.stop_token_ids), None
+    form, stop_tokens, new_reasoning = output.form(), decided(model.sampling.stop_token_ids), None
     vocabulary = vocabulary_of(model.tokenizer, model.spec.vocabulary, stop_tokens)
     with output.named_in_errors():
         grammar = Grammar(form, vocabulary)
@@ -115,8 +109,8 @@ def constraint_of(model: ResolvedModel, output: OutputFormat) -> Constraint:
             raise refuse("task.reasoning.end", "cannot be written with this model's tokens")
         if stops := set(token_ids) & set(stop_tokens):
             raise refuse("task.reasoning.end", f"holds the stop token {min(stops)}, after which no answer could follow")
-        rule = ReasoningRule(reasoning.end, token_ids, reasoning.max_tokens)
-    return Constraint(grammar, decided(output.max_output_chars), rule)
+        new_reasoning = partial(Reasoning, reasoning, token_ids, vocabulary)
+    return Constraint(grammar, decided(output.max_output_chars), new_reasoning)
 
 
 class ConstrainedCompletion(Completion):
@@ -127,7 +121,7 @@ class ConstrainedCompletion(Completion):
         assert request.sampling
         self._constraint = constraint
         self._matcher = Matcher(constraint.grammar)
-        self._reasoning = constraint.reasoning and Reasoning(constraint.reasoning, constraint.grammar.vocabulary)
+        self._reasoning = constraint.new_reasoning() if constraint.new_reasoning else None
         self._chars_left = constraint.max_chars
         self._token_limit = (
             f"sampling.max_tokens={request.sampling.max_tokens}"

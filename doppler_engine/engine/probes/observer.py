@@ -23,28 +23,12 @@ _GUARDED = ("embed_out", "post_attn", "layer_out", "logits_final")
 _HIDDEN = ProbeConfig("hidden", "final_norm", None, None, None, "tensors")
 
 
-class FinitenessGuard:
-    def __init__(self, graph: Graph) -> None:
-        self.checks = {
-            stage: CheckFinite(Value(f"{stage} guard", 1, part.value.axis, 1), part.value)
-            for stage, part in graph.stages.items()
-            if stage.name in _GUARDED
-        }
-
-    def finding(self, graph: Graph, readback: Floats, positions: Ints, outputs: Ints, prompt_length: int) -> str | None:
-        """The first place with a NaN or an infinity in one sequence's rows of a step."""
-        for stage, check in self.checks.items():
-            rows = outputs if check.out.axis == "outputs" else np.arange(len(positions))
-            if len(found := rows[readback[rows, graph.readback[check.out].start] != 0]):
-                position = int(positions[found[0]])
-                where = stage.name if stage.layer is None else f"layer {stage.layer} ({stage.name})"
-                step = (
-                    f"decode step {position - prompt_length + 1}"
-                    if position >= prompt_length
-                    else "step 0, the prefill"
-                )
-                return f"the first NaN or infinity is in {where} at {step}, position {position}"
-        return None
+def _finiteness_checks(graph: Graph) -> dict[Stage, CheckFinite]:
+    return {
+        stage: CheckFinite(Value(f"{stage} guard", 1, part.value.axis, 1), part.value)
+        for stage, part in graph.stages.items()
+        if stage.name in _GUARDED
+    }
 
 
 class ExpertLoad:
@@ -98,11 +82,10 @@ class Observer:
     def __init__(self, config: InferenceConfig[Any], graph: Graph, options: CoreOptions) -> None:
         settings = config.diagnostics
         self._taps = find_taps(settings.probes + (_HIDDEN,) * options.keeps_hidden, graph, config.kv_cache.max_seq_len)
-        self._guard = FinitenessGuard(graph) if settings.finiteness_guard else None
-        checks = self._guard.checks.values() if self._guard else ()
+        self._checks = _finiteness_checks(graph) if settings.finiteness_guard else {}
         logits = [record_of(graph, Stage("logits_final", None), None)] if options.keeps_logits else []
         self.graph = with_observers(
-            graph, [*logits, *checks, *(record for tap in self._taps for record in tap.records)]
+            graph, [*logits, *self._checks.values(), *(record for tap in self._taps for record in tap.records)]
         )
         self.logits = self.graph.readback[logits[0].out] if logits else None  # their columns of the readback
         self.expert_load = ExpertLoad(self.graph)
@@ -131,15 +114,27 @@ class Observer:
             tokens = np.flatnonzero(~np.isin(step.sequences, ended)) if ended else np.arange(len(readback))
         self.expert_load.add(readback[tokens] if len(tokens) < len(readback) else readback)
         findings = {}
-        for member in members if self._taps or self._guard else ():
+        for member in members if self._taps or self._checks else ():
             rows = tokens[step.sequences[tokens] == member.slot]
             with_logits = np.flatnonzero(np.isin(rows, step.outputs) | step.scoring)
-            own = self.graph, readback[rows], step.positions[rows], with_logits
+            own = readback[rows], step.positions[rows], with_logits
             if self._taps and member.is_probed:
-                self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(*own)
-            if self._guard and (finding := self._guard.finding(*own, len(member.prompt))):
+                self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(self.graph, *own)
+            if finding := self._first_not_finite(*own, len(member.prompt)):
                 findings[member] = finding
         return findings
+
+    def _first_not_finite(self, readback: Floats, positions: Ints, outputs: Ints, prompt_length: int) -> str | None:
+        """The first place with a NaN or an infinity in one sequence's rows of a step."""
+        for stage, check in self._checks.items():
+            rows = outputs if check.out.axis == "outputs" else np.arange(len(positions))
+            if len(found := rows[readback[rows, self.graph.readback[check.out].start] != 0]):
+                position = int(positions[found[0]])
+                where = stage.name if stage.layer is None else f"layer {stage.layer} ({stage.name})"
+                decoded = position - prompt_length + 1
+                step = f"decode step {decoded}" if decoded > 0 else "step 0, the prefill"
+                return f"the first NaN or infinity is in {where} at {step}, position {position}"
+        return None
 
     def hand_over(self, sequence: Sequence, names: dict[str, Any]) -> None:
         if catch := self._catches.pop(sequence, None):

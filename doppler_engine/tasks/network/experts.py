@@ -8,7 +8,7 @@ from pathlib import Path
 
 from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.config.root import Config, InferenceConfig
-from doppler_engine.config.sections import ModelConfig, SamplingConfig
+from doppler_engine.config.sections import SamplingConfig
 from doppler_engine.config.tree import FrozenMap, from_tree, to_tree
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
@@ -47,19 +47,14 @@ class ExpertSet:
         base, task = resolve(config, context.models, context.decisions), config.task
         self.decisions, self._requested = context.decisions, config
         self._open_adapter = cache(open_adapter)
-        # Each different model, with the key of the first expert that names it.
-        others: dict[ModelConfig, str] = {}
-        for index, expert in enumerate(task.experts):
-            if expert.model and expert.model not in (config.model, base.config.model):
-                others.setdefault(expert.model, f"task.experts.{index}")
         self.models = [base]
         self._numbers = dict.fromkeys((None, config.model, base.config.model), 0)
-        for model, key in others.items():
-            self._numbers[model] = len(self.models)
-            with standing_at(f"{key}.model", vars(model)):
-                other = open_model(
-                    replace(base.config, model=model, adapters=()), context.models, f"expert {len(self.models)}"
-                )
+        for index, model in enumerate(expert.model for expert in task.experts):
+            if not model or model in self._numbers:
+                continue
+            self._numbers[model] = number = len(self.models)
+            with standing_at(f"task.experts.{index}.model", vars(model)):
+                other = open_model(replace(base.config, model=model, adapters=()), context.models, f"expert {number}")
             pinned = replace(model, revision=other.checkpoint.commit)
             self.models.append(replace(other, config=replace(other.config, model=pinned)))
         self._share_context()
@@ -75,7 +70,8 @@ class ExpertSet:
         task = replace(base.config.task, experts=tuple(member.config for member in members.values()))
         self.config: InferenceConfig[NetworkConfig] = replace(self.models[0].config, task=task)
         self.task = self.config.task
-        self._refuse_foreign_vectors()
+        if task.router and task.router.vectors == "hidden":
+            self._refuse_foreign_vectors()
 
     def files(self) -> dict[Path, str]:
         own = (member.model for responder in self.responders.values() for member in responder.members)
@@ -118,9 +114,7 @@ class ExpertSet:
 
     def _refuse_foreign_vectors(self) -> None:
         hidden = self.models[0].spec.hidden
-        for name, responder in (
-            self.responders.items() if self.task.router and self.task.router.vectors == "hidden" else ()
-        ):
+        for name, responder in self.responders.items():
             if isinstance(responder.embedding, tuple) and (width := len(responder.embedding)) != hidden:
                 problem = f"the embedding of {name} has {width} numbers, but the base model's hidden state has {hidden}"
                 raise refuse("task.router.vectors", problem)
