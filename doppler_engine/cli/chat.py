@@ -98,7 +98,7 @@ class Conversation(Engine):
         return turn
 
     def records(self) -> list[dict[str, Any]]:
-        """For a prompts file, with which a run of the same config gives each answer again."""
+        """The turns as records of a prompts file. A run of the same config gives each answer again."""
         return [
             {"messages": turn.messages, "metadata": {"answer": turn.answer, "interrupted": not turn.result}}
             for turn in self.turns

@@ -213,7 +213,7 @@ def config_yaml(config: Config[Any]) -> str:
 
 
 def config_sha256(config: Config[Any] | Tree) -> str:
-    """Where a run is saved is no part of what it is."""
+    """The config's hash. It leaves out `output`, since where a run is saved changes no result."""
     tree = to_tree(config)
     tree.pop("output", None)
     if isinstance(task := tree.get("task"), dict) and isinstance(task.get("schema"), dict):

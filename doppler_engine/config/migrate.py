@@ -24,7 +24,7 @@ def changes() -> Tree:
 
 
 def migrate(tree: Tree, to: int = VERSION) -> None:
-    """For a complete config, which states its version."""
+    """Upgrades a complete config in place, from the version that it states."""
     if (version := _stated_version(tree)) and version < to:
         _fill(tree, lambda prefix, added_in: version < added_in <= to)
         tree["schema_version"] = to

@@ -141,7 +141,7 @@ def _apply(tree: Tree, origins: dict[str, str], path: list[str], value: Any) -> 
 
 
 def keys_set(key: str, values: list[Any]) -> set[str]:
-    """A mapping is merged, so it sets the keys inside it."""
+    """The dotted keys that these values set. A mapping is merged, so it sets the keys inside it."""
     keys = set()
     for value in values:
         if not (value and isinstance(value, dict)):

@@ -57,7 +57,7 @@ def _paths(tree: Tree, spec: TaskSpec) -> Iterator[tuple[str, Tree, str]]:
 
 
 def _origin_of(key: str, origins: dict[str, str]) -> Path | None:
-    """A sweep's file may give a whole list as one value."""
+    """The folder of the file that states a key or one above it: a sweep's file may give a whole list at once."""
     while key and key not in origins:
         key = key.rpartition(".")[0]
     return Path(origins[key]) if key else None

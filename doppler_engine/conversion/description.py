@@ -28,7 +28,7 @@ _TEMPLATE_MARKS = {
 
 
 def needed_tensors(model: ModelConfig, checkpoint: StoredCheckpoint) -> list[str]:
-    """In the order of the layers. A checkpoint that could not run is refused here."""
+    """The names of the tensors to convert, in layer order. A checkpoint that could not run is refused here."""
     spec, layout = read_architecture(text_settings(checkpoint.json("config.json")), model.ignore_settings)
     build_decoder(spec, Weights(checkpoint, layout, spec), 1)
     names = [name for name in checkpoint.tensors if not layout.leaves_unused(name)]
@@ -67,7 +67,7 @@ def describe_model(model: ModelConfig, checkpoint: StoredCheckpoint, files: Coll
 
 
 def _reads_back(described: Json, spec: ModelSpec, checkpoint: StoredCheckpoint) -> bool:
-    """The format has no field for much that a model may have. What it leaves out must not be missed."""
+    """Whether the description gives the same architecture again. The format lacks fields for many features."""
     try:
         return read_architecture(transformers_settings(described, checkpoint.tensors, Path(MANIFEST)), ())[0] == spec
     except InputError:

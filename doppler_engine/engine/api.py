@@ -211,14 +211,14 @@ class Engine:
 
 
 def parts_of(engine: Engine) -> tuple[EngineCore, ModelCache]:
-    """For a run that borrows its weights."""
+    """The engine's core and model cache, for a run that borrows its weights."""
     if not isinstance(engine, Engine):
         raise InputError(f"`engine` must be an Engine, not {type(engine).__name__}")
     return engine._core, engine._models
 
 
 def constraint_for(model: ResolvedModel) -> "Constraint | None":
-    """The task's, checked and compiled."""
+    """The task's output format, checked and compiled, if it has one."""
     if not model.config.spec.constrains:
         return None
     from doppler_engine.engine.structured import OutputFormat, constraint_of  # others need not wait for llguidance

@@ -115,7 +115,7 @@ def _sharegpt_message(turn: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _refuse_bad_keys(fields: Record) -> None:
-    """Those inside `metadata` must fit a results file too."""
+    """Refuses a key that is not valid Unicode, at any depth: `metadata` is copied to the results file."""
     nodes: list[Any] = [fields]
     while nodes:
         if isinstance(node := nodes.pop(), list):

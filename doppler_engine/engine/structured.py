@@ -24,7 +24,7 @@ from doppler_engine.textfile import read_json_object
 
 
 class Reasoning:
-    """It is over once its text reaches the rule's `end`. After `max_tokens`, the model is made to write that."""
+    """The free text before an answer. It ends at the rule's `end`, which is forced after `max_tokens`."""
 
     def __init__(self, rule: ReasoningConfig, end_token_ids: list[int], vocabulary: Vocabulary) -> None:
         self._rule, self._end_token_ids = rule, end_token_ids
@@ -80,7 +80,7 @@ class OutputFormat:
     reasoning: ReasoningConfig | None
 
     def form(self) -> Form:
-        """This needs no model."""
+        """The schema, regular expression or choices as a checked Form. This needs no model."""
         with self.named_in_errors():
             if self.regex is not None:
                 return RegexForm(self.regex, self.max_whitespace)

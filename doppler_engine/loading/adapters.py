@@ -40,14 +40,14 @@ class AdapterSet:
         return cls(named)
 
     def choose(self, names: Sequence[str] | None) -> Adaptation | None:
-        """None chooses all. Their order here counts, not that of `names`."""
+        """The named adapters, or all for None. They apply in this set's order, not in that of `names`."""
         self.refuse_unknown(names or ())
         if not (key := tuple(name for name in self.named if names is None or name in names)):
             return None
         return self._chosen.setdefault(key, Adaptation(tuple(self.named[name] for name in key)))
 
     def check(self, graph: Graph, source: str, checked: "AdapterSet") -> None:
-        """That those which are not in `checked` fit the model. Its name only warns, as files may go by any."""
+        """Refuses an adapter outside `checked` that does not fit the model. Another base model's name only warns."""
         for adapter, _ in (scaled for scaled in self.named.values() if scaled not in checked.named.values()):
             refuse_misfit(adapter, graph)
             if _letters(PurePath(adapter.base_model or "").name) not in _letters(source):
@@ -70,7 +70,7 @@ def _letters(name: str) -> str:
 
 
 class HotSwapper:
-    """`cryptography` is imported only once there is one of these."""
+    """Fetches signed bundles and swaps them in. `cryptography` is imported only when one is made."""
 
     def __init__(self, policy: HotSwapConfig) -> None:
         from doppler_engine.artifacts.adapters.signing import read_public_key

@@ -38,7 +38,7 @@ def resolve_gating(config: Config[Any], gating: GatingConfig, decisions: Decisio
 
 
 def compression_of(cache: KvCacheConfig) -> Compression | None:
-    """For a resolved config."""
+    """How a resolved cache compresses its older tokens, if it does."""
     if cache.name != "tiered" or not _is_open(cache.tiering.gating):
         return None
     keys, values = cache.tiering.compression.keys, cache.tiering.compression.values

@@ -94,7 +94,7 @@ class ResolvedModel:
         return [token for token in (*ids, *self.end_tokens()) if token is not None and token >= 0][:1]
 
     def template(self, cure: str) -> ChatTemplate:
-        """`cure` says how to do without one."""
+        """The chat template. If there is none, the refusal has `cure`, which says how to do without one."""
         if self.chat_template is None:
             name = self.checkpoint.template_name
             lack = f"only names its chat template ({name}) and does not hold it" if name else "has no chat template"
@@ -138,7 +138,7 @@ def open_model(config: Config[Any], models: ModelCache, role: str) -> ResolvedMo
 
 @contextmanager
 def standing_at(section: str, fields: Collection[str]) -> Iterator[None]:
-    """Refusals speak of `model`. Those of a further model get the keys of the section that has these of its fields."""
+    """Rewords a draft's or an expert's refusals: `model.KEY` becomes `SECTION.KEY` for each of `fields`."""
     own_keys = re.compile(rf"(?<!\S)model\.(?=({'|'.join(fields)})\b)")
 
     def reworded(text: str) -> str:

@@ -95,7 +95,7 @@ def _gated(graph: Builder, spec: DenseSpec | ExpertsSpec, both: Value) -> Value:
 
 
 def build_decoder(spec: ModelSpec, weights: Weights, positions: int) -> Graph:
-    """The head runs only on the tokens from which one is drawn."""
+    """The model's graph. The head runs only on the positions whose logits are needed."""
     graph = Builder()
     rotation = cache(RopeSpec.rotation)  # layers share their tables
     embedding = weights.embedding()

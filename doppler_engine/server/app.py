@@ -76,7 +76,7 @@ class Api:
         return await asyncio.to_thread(lambda: json_response(reply.whole(updates)))
 
     async def _updates(self, job: ServerJob) -> AsyncGenerator[list[Update]]:
-        """Those of one step come together."""
+        """Starts the job, and yields the updates of each step together."""
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[list[Update] | DopplerError]()
 
         def hear(news: list[Update] | DopplerError) -> None:

@@ -44,7 +44,7 @@ _TOO_LONG = "context_length_exceeded"
 
 
 def base_name(source: str) -> str:
-    """Clients are not told where the files lie."""
+    """The model's name for clients: a hub id, or a path without its folders."""
     return source if is_hub_id(source) else PurePath(source).name
 
 
@@ -56,7 +56,7 @@ def model_names(base: str, adapters: list[str]) -> dict[str, list[str]]:
 
 
 def model_digest(core: EngineCore, digests: Digests) -> bytes:
-    """Of all that its bits depend on. Files count by their content, so a copy elsewhere has the same."""
+    """A digest of all that the model's results depend on. Files count by content, so a copy has the same."""
     config, source = core.model.config, core.model.config.model.source
     described = {
         "files": sorted(map(digests.of, core.model.own_files())),

@@ -10,7 +10,7 @@ from doppler_engine.text.reasoning import MessagePiece
 
 
 class Update(NamedTuple):
-    """Of one choice. Its updates add up to the whole of it."""
+    """What is new in one choice. Joined, its updates give the whole choice."""
 
     choice: int
     prompt: Prompt | None  # in the first

@@ -73,7 +73,7 @@ class Reply(ABC):
 
 
 def _reasoning(update: Update) -> Json:
-    """That of a structured output, which is in none of its text."""
+    """The reasoning of a structured output, which is no part of its text."""
     result = update.result
     reasoning = result.reasoning if isinstance(result, StructuredResult) else None
     return {} if reasoning is None else {"reasoning_content": reasoning}
@@ -155,7 +155,7 @@ class CompletionReply(Reply):
         return offsets
 
     def _likeliest(self, token: Token) -> dict[str, float]:
-        """With the token itself, as OpenAI has it. Of tokens that are spelt alike, the likeliest stands."""
+        """The top log-probabilities and, as with OpenAI, the token's own. Of equal spellings the likeliest stands."""
         found: dict[str, float] = {}
         for other, logprob in [*((each["token_id"], each["logprob"]) for each in token.top), (token.id, token.logprob)]:
             found.setdefault(self._spelling.name_of(other), logprob)

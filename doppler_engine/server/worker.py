@@ -65,7 +65,7 @@ class ServedEngine(Engine):
         return list(model_names(self._name, self.adapters))
 
     def job(self, request: ClientRequest) -> ServerJob:
-        """It keeps the adapters that it gets here, whatever is swapped in later."""
+        """The job for a request. It keeps the adapters that are loaded now, whatever is swapped in later."""
         model = self._core.model
         return self._intake.job(request, model, model_names(self._name, list(model.adapters.named)), self._digest)
 
@@ -82,7 +82,7 @@ class ServedEngine(Engine):
         self._inbox.put(partial(self._start, job, listener))
 
     def cancel(self, job: ServerJob) -> None:
-        """Harmless for a job that has ended."""
+        """Stops a job. This is harmless if it has ended."""
         self._inbox.put(partial(self._drop, job))
 
     def swap(self, bundle: "Bundle") -> Future[object]:
@@ -117,7 +117,7 @@ class ServedEngine(Engine):
                 self._recover(error)
 
     def _note_load(self) -> None:
-        """For other threads, as of the last step."""
+        """Publishes the occupancy and counters of the last step, for other threads to read."""
         stats = self._core.stats
         totals = stats.counts() | {"decode_steps": stats.decode_steps, "decode_rows": stats.decode_rows}
         self.load = self._core.occupancy, totals | {"restarts": self.restarts}

@@ -27,7 +27,7 @@ class EnsembleRunner:
         self.merger = cores[0].placement.backends[0].merger(seating, self._capacity)
 
     def run(self, samples: Iterable[EnsembleSample]) -> None:
-        """Until each has its result."""
+        """Steps the samples until each has its result."""
         waiting, running = deque(samples), dict[int, EnsembleSample]()  # by slot in the merger
         for core in self._cores:
             while core.step():  # steps that ran ahead of earlier requests

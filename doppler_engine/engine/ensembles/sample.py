@@ -97,11 +97,11 @@ class EnsembleSample:
 
     @property
     def position(self) -> int:
-        """Of the token whose logits are merged next. As in plain generation, the noise depends on it."""
+        """The position whose logits are merged next. As in plain generation, the noise depends on it."""
         return self.members[0].sequence.known - 1
 
     def merge(self, cores: list[EngineCore]) -> Merge:
-        """Each of `cores` has a seat in the merger for each of its slots."""
+        """How to merge the members' next logits. Each of `cores` has a seat in the merger for each of its slots."""
         rule = self._rule
         weights: Items[float] = rule.weights or [1.0] * len(self.members)
         if rule.agreement:
@@ -118,7 +118,7 @@ class EnsembleSample:
 
 
 def fit_together(samples: Items[EnsembleSample]) -> bool:
-    """To their very ends. No member is then ever kept waiting or swapped out, which would stall its ensemble."""
+    """Whether all members fit the KV cache at full length. One that was swapped out would stall its ensemble."""
     members = [member for sample in samples for member in sample.members]
     for core in {member.core for member in members}:
         pages = [ceil_div(each.sequence.positions, core.capacity.page_size) for each in members if each.core is core]

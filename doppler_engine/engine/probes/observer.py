@@ -66,7 +66,7 @@ def expert_metrics(counts: list[tuple[Any, list[int]]]) -> dict[str, Any]:
 
 
 def _loss(counts: list[int]) -> float:
-    """0 when every expert is chosen equally often."""
+    """The load-balancing loss, which is 0 when every expert is chosen equally often."""
     choices, experts = sum(counts), len(counts)
     return experts * sum((count / choices - 1 / experts) ** 2 for count in counts) if choices else 0.0
 

@@ -96,7 +96,7 @@ class Catch:
         )
 
     def add(self, graph: Graph, readback: Floats, positions: Ints, outputs: Ints) -> None:
-        """From this sequence's rows of a step, of which `outputs` have logits."""
+        """Keeps the probed values in this sequence's rows of a step, of which `outputs` have logits."""
         for tap in self._taps:
             for record in tap.records:
                 rows = outputs if record.out.axis == "outputs" else np.arange(len(positions))

@@ -46,7 +46,7 @@ def _progress_layout(readback_every: int) -> np.dtype[np.void]:
 
 
 def settings_words(spec: RelaxationSpec) -> Words:
-    """What is off gets a value with which it never acts."""
+    """The kernels' settings buffer. A setting that is off gets a value with which it never acts."""
     optimizer, clamp, loop = spec.optimizer, spec.clamp, spec.loop
     adam = (1 - optimizer.beta1, 1 - optimizer.beta2, optimizer.eps) if optimizer.name == "adam" else (0, 0, 0)
     bounds = (clamp.min, clamp.max) if clamp else (0, 0)
@@ -137,7 +137,7 @@ def _groups(spec: RelaxationSpec) -> int:
 
 
 def _buffers(spec: RelaxationSpec) -> dict[str, BufferSpec]:
-    """By the names under which the kernels bind them."""
+    """The relaxation's buffers, by the names under which the kernels bind them."""
     energy, cells = spec.energy, round_up(spec.energy.cells, QUAD)
     progress = _progress_layout(spec.loop.readback_every)
     advice = "use a smaller state or fewer rows, or backend=numpy"

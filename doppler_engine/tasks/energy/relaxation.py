@@ -47,7 +47,7 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True)
 class Quintel:
-    """A term whose flag is off adds nothing, whatever its weight."""
+    """The energy of a board. A term whose flag is off adds nothing, whatever its weight."""
 
     size: int
     flags: Flag
@@ -86,12 +86,12 @@ class L2:
 
     @property
     def mean_factor(self) -> float:
-        """From the sum of squares to the mean energy."""
+        """The factor that turns the sum of squares into the mean energy."""
         return self.scale / (2 * self.cells)
 
 
 class L2Rows(L2):
-    """Rows as long as the target, whose sums can be read."""
+    """An L2 energy whose state is rows as long as the target. `read_row_sums` gives each row's sums."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Relaxation(ABC):
 
     @abstractmethod
     def read_gradient(self) -> Floats:
-        """At the state that was last evaluated."""
+        """The gradient at the state that was last evaluated."""
 
     @abstractmethod
     def read_row_sums(self) -> Floats:

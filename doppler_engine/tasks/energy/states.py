@@ -41,7 +41,7 @@ def mulberry32(seed: int, first: int, count: int) -> Doubles:
 
 
 def values_of(values: Values, cells: int, seed: int, first_draw: int) -> Doubles:
-    """In row-major order."""
+    """The values of a state or a target, in row-major order."""
     if not isinstance(values, RandomValuesConfig):
         return np.zeros(cells) if values == "zeros" else np.array(values, np.float64)
     if values.distribution == "uniform":
@@ -158,7 +158,7 @@ class SolveBoard(SingleStateTask):
 
 
 def energy_of(problem: QuintelConfig) -> Quintel:
-    """For a problem whose count target is decided."""
+    """The board's energy. The problem's count target must no longer be `auto`."""
     terms = {term: getattr(problem, term) for term in Terms._fields}
     switches = terms | {rule: problem.symmetry and getattr(problem.symmetry, rule) for rule in SYMMETRIES}
     return Quintel(
@@ -175,7 +175,7 @@ def rounded(state: State) -> Board:
 
 
 def satisfied_rules(energy: Quintel, board: Board) -> dict[str, bool]:
-    """Of the rules that are on."""
+    """For each rule that is on, whether the board satisfies it."""
     middle = energy.size // 2
     holds = {
         "mirror_x": np.array_equal(board, board[:, ::-1]),

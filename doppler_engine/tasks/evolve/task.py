@@ -63,7 +63,7 @@ class EvolveTask(ExpertsTask[EvolveConfig]):
         self._fitness_of: dict[GraphConfig, _Fitness] = {}
 
     def recall(self, kept: Iterable[Individual]) -> None:
-        """With these scores, the search retraces its steps without running a model."""
+        """Keeps the saved scores, so that a resumed search repeats its generations without running a model."""
         for line in kept:
             self._fitness_of[from_tree(GraphConfig, line.network)] = _Fitness(line.score, line.error, line.figures)
 
@@ -121,5 +121,5 @@ class EvolveTask(ExpertsTask[EvolveConfig]):
 
 
 def _best(rows: Iterable[Individual]) -> Individual:
-    """The last generation has the elites of all before it."""
+    """The winner of the last generation, which holds the elites of all before it."""
     return max((row for row in rows if row.sample == 0), key=lambda row: int(row.id))

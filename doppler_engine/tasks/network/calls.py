@@ -62,7 +62,7 @@ class Work(NamedTuple):
 
 
 def work_for(experts: ExpertSet, call: GenerateCall | ScoreCall) -> Work:
-    """It needs no weights, so it also serves to check a call."""
+    """The engine's request for a call. Building it needs no weights, so it also serves to check the call."""
     members, options = experts.responders[call.responder].members, shared_fields(PromptOptions, experts.task)
     if isinstance(call, ScoreCall):
         return _scoring(members, options, call)

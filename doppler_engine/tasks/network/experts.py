@@ -41,7 +41,7 @@ class Responder:
 
 
 class ExpertSet:
-    """Making one decides every `auto`. The first of `models` is the base model. A search's config will do too."""
+    """The experts of a network or a search, with every `auto` decided. The first of `models` is the base model."""
 
     def __init__(self, config: Config[NetworkConfig], context: RunContext) -> None:
         base, task = resolve(config, context.models, context.decisions), config.task

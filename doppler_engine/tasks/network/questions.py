@@ -28,7 +28,7 @@ class Question:
 
     @property
     def continuations(self) -> list[str]:
-        """With task.mode=score."""
+        """The texts to score, with task.mode=score."""
         return continuations_of(self.record)
 
     def put_to(self, expert: ExpertConfig, given: str, chat: bool) -> Record:
@@ -50,7 +50,7 @@ class Question:
 
 
 class Questions:
-    """Making one checks every record. Like its source, it never holds a file in memory."""
+    """A network's records. All are checked when it is made, and a file is never held in memory."""
 
     def __init__(self, task: NetworkConfig) -> None:
         shard = getattr(task, "shard", None)  # a search has none

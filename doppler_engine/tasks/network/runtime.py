@@ -23,7 +23,7 @@ from doppler_engine.tasks.network.experts import Expert, ExpertSet
 
 
 class ExpertRuntime:
-    """Loads only what the responders need that are to generate and to score. The model cache frees all of it."""
+    """The cores and ensemble runners that `generating` and `scoring` need. The model cache frees them."""
 
     def __init__(
         self, experts: ExpertSet, models: ModelCache, generating: Collection[str], scoring: Collection[str]
@@ -120,7 +120,7 @@ class Router:
         return {name: cosine(query, vector) for name, vector in self._vectors.items()}
 
     def _embed(self, texts: Iterable[tuple[str | int, list[int]]]) -> list[list[float]]:
-        """Each comes with a name for errors. A text without tokens gets the zero vector."""
+        """The mean last hidden state of each text, or zeros if it has no tokens. Its name is for errors."""
         named = list(texts)
         vectors, adaptation = [[0.0] * self._base.spec.hidden for _ in named], self._base.adapters.choose(None)
 
@@ -137,7 +137,7 @@ class Router:
 
 
 def cosine(first: Sequence[float], second: Sequence[float]) -> float:
-    """A zero vector scores 0."""
+    """The cosine similarity, which is 0 for a zero vector."""
     lengths = math.hypot(*first), math.hypot(*second)
     if not all(lengths):
         return 0.0

@@ -38,7 +38,7 @@ class ExpertsTask(Task[T]):
         return self.experts.config
 
     def check(self, question: Question, roots: Collection[str]) -> None:
-        """All that is known of its prompts before anything has been generated."""
+        """Checks each expert's prompt for this record, as far as it is known before anything is generated."""
         experts = self.experts
         for name in experts.responders:
             given = question.prompt if name in roots else _SOME_OUTPUT
@@ -69,7 +69,7 @@ class NetworkTask(ExpertsTask[NetworkConfig]):
         self.sample_count = sum(len(lines) for _, _, lines in self._samples())
 
     def _samples(self) -> Iterator[tuple[Question, int, range]]:
-        """Each with the numbers of its lines: one, or one for each continuation."""
+        """Each record's samples, with the numbers of their rows: one, or one for each continuation."""
         lines = range(0)
         for question in self.questions:
             for sample in range(self.config.task.samples):

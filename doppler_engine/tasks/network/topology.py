@@ -8,7 +8,7 @@ from doppler_engine.tasks.network.config import EdgeConfig, GraphConfig
 
 
 def links(network: GraphConfig) -> tuple[EdgeConfig, ...]:
-    """Heaviest first. A chain's follow from the order of its nodes."""
+    """The edges, heaviest first. A chain's edges follow from the order of its nodes."""
     if network.topology == "chain":
         return tuple(EdgeConfig(parent.id, child.id, 1.0) for parent, child in pairwise(network.nodes))
     return tuple(sorted(network.edges, key=lambda edge: -edge.weight))
@@ -33,19 +33,19 @@ def _within_depth(network: GraphConfig) -> set[str]:
 
 
 def live_links(network: GraphConfig) -> list[EdgeConfig]:
-    """Those that `depth` does not cut."""
+    """The edges that `depth` does not cut."""
     within = _within_depth(network)
     return [edge for edge in links(network) if edge.child in within]
 
 
 def final_nodes(network: GraphConfig) -> list[str]:
-    """Those within `depth` that feed none within it."""
+    """The nodes within `depth` that have no child within it."""
     finals = _within_depth(network) - {edge.parent for edge in live_links(network)}
     return [node.id for node in network.nodes if node.id in finals]
 
 
 def voting_nodes(network: GraphConfig) -> list[str]:
-    """Those that a combiner chooses among, in the order in which they win ties: in a chain, the last stage first."""
+    """The nodes that a combiner chooses among, in the order in which they win ties: a chain's last stage first."""
     if network.topology == "chain" and network.combiner:
         return [node.id for node in reversed(network.nodes)]
     return final_nodes(network)

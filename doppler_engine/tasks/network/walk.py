@@ -1,4 +1,4 @@
-"""One sample's way through a network, a level at a time. It only asks, so that many walks can share each batch."""
+"""One sample's way through a network, a level at a time. It runs nothing itself, so walks can share a batch."""
 
 import hashlib
 import math
@@ -17,7 +17,7 @@ from doppler_engine.tasks.network.topology import levels, live_links, voting_nod
 
 
 def nearest(similarities: Mapping[str, float], top_k: int) -> list[str]:
-    """Highest first. Ties go to the earlier."""
+    """The `top_k` names, most similar first. Ties go to the earlier."""
     return sorted(similarities, key=lambda name: -similarities[name])[:top_k]
 
 
@@ -52,7 +52,7 @@ class Wiring:
         return {self.nodes[name].expert for name in nodes}
 
     def stream(self, node: NodeConfig, question: Question) -> int:
-        """A lone node keeps the record's, and so equals plain generation."""
+        """A node's random stream. A lone node keeps the record's stream, and so equals plain generation."""
         stream = int(question.record.get("stream", 0))
         if len(self.nodes) == 1:
             return stream
@@ -162,7 +162,7 @@ class Walk:
         return GenerateCall(self.question, node.expert, given, temperature, stream, sample)
 
     def lines(self) -> Lines:
-        """Once its steps have ended. A node that scores votes for its likeliest continuation."""
+        """The result rows, once `steps` has ended. A node that scores votes for its likeliest continuation."""
         votes = {name: vote for name in self._wiring.voters if (vote := self._traces[name]["vote"]) is not None}
         answers: dict[str, Hashable] = {
             name: _likeliest(self._rated[name]) if self._rated else self._written[name].answer for name in votes

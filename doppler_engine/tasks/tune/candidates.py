@@ -39,7 +39,7 @@ Times = dict[Measured, float]  # in microseconds
 
 
 def measure(core: EngineCore, task: TuneConfig, token_classes: Iterable[TokenClass]) -> Times:
-    """Without a trace, there are only whole steps, on the host's clock."""
+    """The median time of each part of a step. Without a trace, only whole steps are timed, on the host's clock."""
     warm_at, rounds = time.perf_counter() + task.warmup_seconds, count(1)
     while time.perf_counter() < warm_at:
         _run(core, random_requests(core.model, next(rounds), 1, max(task.prompt_tokens)), "prompt")
@@ -91,7 +91,7 @@ class Timed(NamedTuple):
 
 
 def candidates(task: TuneConfig, kernels: Tree) -> list[Tree]:
-    """Each is the fields that it replaces. A form of product is a rule for every matrix."""
+    """The candidates, each as the fields of `kernels` that it replaces. A matmul's form applies to every matrix."""
     offered = to_tree(task.wgsl if kernels["name"] == "wgsl" else task.numpy)
     lists = {field: values for field, values in offered.items() if field in kernels}
     found = [
@@ -106,7 +106,7 @@ def candidates(task: TuneConfig, kernels: Tree) -> list[Tree]:
 
 
 def best_kernels(kernels: Tree, own: Times, trials: Sequence[Timed], min_gain: float) -> Tree:
-    """Products get rules for the matrices that were timed, ahead of the config's own."""
+    """The quickest `kernels` section. Each timed matrix gets matmul rules, ahead of the config's own."""
     best = dict(kernels)
     for field in dict.fromkeys(field for trial in trials for field in trial.changes if field != "row_lanes"):
         rivals = [trial for trial in trials if field in trial.changes]
@@ -138,7 +138,7 @@ def _quickest(rivals: Sequence[Timed], sizes: Sequence[Measured]) -> dict[Measur
 
 
 def _winner(teams: Sequence[dict[Measured, Timed]], own: Times, min_gain: float) -> dict[Measured, Timed] | None:
-    """A team has a candidate for each size of step, and every size weighs the same."""
+    """The quickest team, if it gains `min_gain`. A team has a candidate for each step size; all weigh the same."""
 
     def share_of_own(team: dict[Measured, Timed]) -> float:
         return sum(rival.times.get(size, math.inf) / own[size] for size, rival in team.items()) / len(team)
