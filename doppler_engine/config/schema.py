@@ -12,7 +12,7 @@ from referencing import Registry, Resource
 
 from doppler_engine.bundled import SCHEMAS
 from doppler_engine.config.tree import dotted, leaves
-from doppler_engine.errors import Fault, did_you_mean
+from doppler_engine.errors import Fault, InputError, did_you_mean
 from doppler_engine.textfile import is_unicode
 
 _TYPE_WORDS = {
@@ -66,6 +66,12 @@ def find_faults(value: Any, schema_name: str | Path) -> list[Fault]:
         for key, problem in _worded(error):
             problems.setdefault(key, problem)
     return [Fault(key, problem) for key, problem in problems.items()]
+
+
+def refuse_invalid(value: Any, schema_name: str, lead: str = "") -> None:
+    """Raises an InputError with the first fault of `value`, after `lead`."""
+    if faults := find_faults(value, schema_name):
+        raise InputError(f"{lead}{faults[0].key} {faults[0].problem}")
 
 
 def describe(schema: dict[str, Any]) -> str:

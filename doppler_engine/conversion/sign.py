@@ -10,7 +10,7 @@ from doppler_engine.artifacts.adapters.bundle import SCHEMA
 from doppler_engine.artifacts.adapters.signing import new_key, signature_of
 from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.artifacts.digests import file_sha256
-from doppler_engine.config.schema import find_faults
+from doppler_engine.config.schema import find_faults, refuse_invalid
 from doppler_engine.errors import InputError
 from doppler_engine.storage import write_json, writing
 from doppler_engine.textfile import read_json_object
@@ -40,6 +40,5 @@ def sign(manifest: Path, sources: Sequence[Path], bundle_id: str, version: str, 
         for file in files
     ]
     content: dict[str, Any] = {"bundleId": bundle_id, "version": version, "artifacts": artifacts, "signerId": signer}
-    if faults := find_faults(content, SCHEMA):
-        raise InputError(f"{faults[0].key} {faults[0].problem}")
+    refuse_invalid(content, SCHEMA)
     write_json(manifest, content | {"signature": signature_of(content, key)})

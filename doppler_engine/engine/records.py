@@ -33,6 +33,8 @@ class RecordKind:
     shapes: tuple[tuple[str, ...], ...]
     text_columns: tuple[str, ...]  # a CSV file has one of these
     other_columns: tuple[str, ...]
+    numbers_key: str = "token_ids"  # the field that may hold very many numbers
+    number_types: tuple[type, ...] = (int,)
 
     def checked(self, record: Any) -> Record:
         fields = {self.shapes[0][0]: record} if isinstance(record, str) else record
@@ -41,7 +43,7 @@ class RecordKind:
         if not all(isinstance(key, str) for key in fields):
             raise InputError("a record's keys must be texts")
         fields = self._in_our_terms(fields)
-        if is_deeper(abridged := _abridged(fields), MAX_JSON_LEVELS):
+        if is_deeper(abridged := self._abridged(fields), MAX_JSON_LEVELS):
             raise InputError(f"the record has more than {MAX_JSON_LEVELS} levels")
         _refuse_bad_keys(abridged)
         if find_faults(abridged, self.schema):
@@ -50,6 +52,16 @@ class RecordKind:
         if not self._has_shape(fields):
             raise InputError(f"a record needs exactly one of: {'; '.join(' + '.join(shape) for shape in self.shapes)}")
         return fields
+
+    def _abridged(self, fields: Record) -> dict[str, Any]:
+        """The record with only the extremes of its numbers. A schema is slow over many, and faults these if any."""
+        given = fields.get(self.numbers_key)
+        numbers = list(given.values()) if isinstance(given, dict) else given if isinstance(given, list) else []
+        # NaN, which is unequal to itself, has no place in an order.
+        if not numbers or not all(type(each) in self.number_types and each == each for each in numbers):
+            return dict(fields)
+        extremes = {"least": min(numbers), "most": max(numbers)}
+        return {**fields, self.numbers_key: extremes if isinstance(given, dict) else list(extremes.values())}
 
     @cached_property
     def _shape_keys(self) -> set[str]:
@@ -124,14 +136,6 @@ def _refuse_bad_keys(fields: Record) -> None:
             if broken := [key for key in node if isinstance(key, str) and not is_unicode(key)]:
                 raise InputError(f"the key {broken[0]!a} is not valid Unicode")
             nodes += node.values()
-
-
-def _abridged(fields: Record) -> dict[str, Any]:
-    """With the same faults or none. Checking each of many token ids takes longer than a GPU needs to prefill them."""
-    ids = fields.get("token_ids")
-    if type(ids) is list and len(ids) > 2 and all(type(token) is int for token in ids):
-        return {**fields, "token_ids": [min(ids), max(ids)]}
-    return dict(fields)
 
 
 PROMPT_RECORD = RecordKind(

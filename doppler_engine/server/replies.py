@@ -43,11 +43,8 @@ class Reply(ABC):
         return self._head | {"choices": choices, "usage": self._usage()}
 
     def chunk(self, update: Update) -> Json:
-        return (
-            self._head
-            | {"choices": [self._choice(update)]}
-            | ({"usage": None} if self._request.has_usage_chunk else {})
-        )
+        usage = {"usage": None} if self._request.has_usage_chunk else {}
+        return self._head | {"choices": [self._choice(update)]} | usage
 
     def closing_chunks(self) -> list[Json]:
         return [self._head | {"choices": [], "usage": self._usage()}] if self._request.has_usage_chunk else []

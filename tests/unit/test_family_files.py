@@ -98,7 +98,7 @@ def test_a_cure_that_cannot_work_is_not_advised(settings, words):
         ("architecture: {attention: {sinks: true}}", "no place for the tensor role sinks"),
     ],
 )
-def test_a_slip_in_a_familys_file_is_named(line, words, configure, tmp_path, monkeypatch, request):
+def test_a_slip_in_a_familys_file_is_named(line, words, configure, tmp_path, monkeypatch):
     folder = shutil.copytree(CONF / "families", tmp_path / "families")
     (folder / "llama.yaml").write_text(f"extends: _llama_like\n{line}\n")
     monkeypatch.setattr(family_module, "_FOLDER", folder)

@@ -18,7 +18,7 @@ from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.artifacts.digests import file_digest
 from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.config.paths import is_url
-from doppler_engine.config.schema import find_faults
+from doppler_engine.config.schema import refuse_invalid
 from doppler_engine.config.sections import HotSwapConfig
 from doppler_engine.errors import InputError, RunError
 from doppler_engine.storage import cache_folder
@@ -49,8 +49,7 @@ def fetch_bundle(location: str, policy: HotSwapConfig) -> Bundle:
         try:
             _copy(location, described, _MAX_MANIFEST_BYTES, policy)
             manifest = read_json_object(described)
-            if faults := find_faults(manifest, SCHEMA):
-                raise InputError(f"{faults[0].key} {faults[0].problem}")
+            refuse_invalid(manifest, SCHEMA)
             _refuse_untrusted(manifest, location, policy)
             names = _copy_artifacts(manifest, location, folder, policy)
             adapters = tuple(_adapters(manifest["bundleId"], folder, names, location))

@@ -17,7 +17,7 @@ from doppler_engine.artifacts.manifest import inside_name
 from doppler_engine.artifacts.rdrr.blake import hex_digest
 from doppler_engine.artifacts.safetensors import read_arrays
 from doppler_engine.artifacts.tensor import STORAGE, widen
-from doppler_engine.config.schema import find_faults
+from doppler_engine.config.schema import refuse_invalid
 from doppler_engine.errors import InputError
 
 _TENSOR = re.compile(r"layers?\.(\d+)\.(\w+)\.lora_([ab])", re.IGNORECASE | re.ASCII)
@@ -38,8 +38,7 @@ _ROLES = {
 
 def read_updates(folder: Folder, manifest: dict[str, Any]) -> tuple[dict[Target, LowRank], Path | None]:
     """The adapter's updates, and its weights file unless the tensors are inline."""
-    if faults := find_faults(_without_numbers(manifest), "adapter_manifest.json"):
-        raise InputError(f"it is not an adapter manifest: {faults[0].key} {faults[0].problem}")
+    refuse_invalid(_without_numbers(manifest), "adapter_manifest.json", "it is not an adapter manifest: ")
     if ("weightsPath" in manifest) == bool(manifest.get("tensors")):
         raise InputError("it needs either weightsPath or tensors")
     path = _weights_file(folder, manifest) if "weightsPath" in manifest else None

@@ -13,7 +13,7 @@ from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.adapters.adapter import LowRank, Target, bare_module, paired, refuse_other_rank
 from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.safetensors import read_arrays
-from doppler_engine.config.schema import find_faults, load_schema
+from doppler_engine.config.schema import load_schema, refuse_invalid
 from doppler_engine.errors import InputError
 from doppler_engine.text.patterns import Pattern
 
@@ -58,8 +58,7 @@ def read_updates(folder: Folder, settings: dict[str, Any]) -> tuple[dict[Target,
 def _refuse_variants(settings: dict[str, Any]) -> None:
     if (kind := settings.get("peft_type")) != "LORA":
         raise InputError(f"its peft_type is {kind}, and only LORA can be applied")
-    if faults := find_faults(settings, "peft_config.json"):
-        raise InputError(f"{CONFIG}: {faults[0].key} {faults[0].problem}")
+    refuse_invalid(settings, "peft_config.json", f"{CONFIG}: ")
     understood = _HARMLESS | load_schema("peft_config.json")["properties"].keys()
     if acting := [f"{key}={json.dumps(value)}" for key, value in settings.items() if value and key not in understood]:
         raise InputError(f"its {CONFIG} has {', '.join(acting)}, and only plain LoRA can be applied")

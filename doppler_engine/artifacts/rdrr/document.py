@@ -21,13 +21,14 @@ from doppler_engine.artifacts.manifest import (
 )
 from doppler_engine.artifacts.rdrr.blake import hex_digest
 from doppler_engine.artifacts.tensor import BLOCKS
-from doppler_engine.config.schema import find_faults
+from doppler_engine.config.schema import refuse_invalid
 from doppler_engine.errors import InputError
 from doppler_engine.textfile import read_json_object
 
 MANIFEST = "manifest.json"
 VERSION = 1
 SEAL = "manifestSha256"
+_MALFORMED = "is damaged or of another version"
 Json = dict[str, Any]
 
 
@@ -57,7 +58,7 @@ def read_document(folder: Folder) -> Document | None:
         return None  # the name is a common one
     if content.get("weightsRef"):
         raise InputError(f"{path} only refers to the weights of another artifact; give that one as the source")
-    _refuse_malformed(content, "manifest.json", path)
+    refuse_invalid(content, "manifest.json", f"{path} {_MALFORMED}: ")
     try:
         manifest = _manifest(content, folder, path)
     except _ContradictionError as error:
@@ -82,11 +83,6 @@ def layout_hash(name: str, group: Json, tensors: Json, algorithm: Algorithm) -> 
     }
     data = json.dumps(described, separators=(",", ":"), ensure_ascii=False).encode()
     return hex_digest(io.BytesIO(data), algorithm)
-
-
-def _refuse_malformed(content: Json, schema: str, path: Path) -> None:
-    if faults := find_faults(content, schema):
-        raise InputError(f"{path} is damaged or of another version: {faults[0].key} {faults[0].problem}")
 
 
 def _inner_faults(content: Json, path: Path) -> list[str]:
@@ -115,7 +111,7 @@ def _manifest(content: Json, folder: Folder, path: Path) -> Manifest:
         folder.fetch([inside_name(table, path)])
         folder.refuse_link_out(table)
         tensors = read_json_object(folder.file(table))
-        _refuse_malformed(tensors, "manifest_tensors.json", folder.path / table)
+        refuse_invalid(tensors, "manifest_tensors.json", f"{folder.path / table} {_MALFORMED}: ")
         undigested.append(table)
     listed = {file.name for file in auxiliary}
     auxiliary += [

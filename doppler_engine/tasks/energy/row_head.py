@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 
 from doppler_engine.config.root import Config
 from doppler_engine.config.schema import find_faults
-from doppler_engine.engine.records import Record, RecordKind, located
+from doppler_engine.engine.records import RecordKind, located
 from doppler_engine.errors import InputError, RunError, refuse
 from doppler_engine.tasks.data import read_records
 from doppler_engine.tasks.energy.config import DescentConfig, EnergyConfig, LoopConfig, RowHeadConfig, StateDtype
@@ -21,7 +20,7 @@ from doppler_engine.tasks.energy.task import EnergyTask
 from doppler_engine.tasks.task import RunContext
 from doppler_engine.textfile import read_json_object
 
-_ROW_RECORD = RecordKind("energy_row_record.json", (("features",),), (), ())
+_ROW_RECORD = RecordKind("energy_row_record.json", (("features",),), (), (), "features", (int, float))
 _FURTHER_HEADS = {"local": "localHead", "tree": "treeHead", "consistency": "consistencyHead"}
 
 
@@ -69,7 +68,7 @@ def _read_rows(path: Path, head: Head, dtype: StateDtype) -> list[FeatureRow]:
     rows: dict[str | int, FeatureRow] = {}
     for number, (line, unchecked) in enumerate(read_records(path, _ROW_RECORD)):
         with located(f"{path}, line {line}"):
-            record = _checked(unchecked)
+            record = _ROW_RECORD.checked(unchecked)
             features = _stored(_in_order(record["features"], head.feature_ids), dtype)
             if (name := record.get("id", number)) in rows:
                 raise InputError(f"an earlier row has the id {name!r} too")
@@ -77,20 +76,6 @@ def _read_rows(path: Path, head: Head, dtype: StateDtype) -> list[FeatureRow]:
     if not rows:
         raise InputError(f"{path} holds no rows")
     return list(rows.values())
-
-
-def _checked(record: Any) -> Record:
-    """A schema is slow over many numbers, and finds a fault in them only if it finds one in the extremes."""
-    features = record.get("features") if isinstance(record, dict) else None
-    values = list(features.values()) if isinstance(features, dict) else features
-    if values and isinstance(values, list) and all(map(_is_number, values)):
-        with suppress(InputError):
-            return {**_ROW_RECORD.checked(record | {"features": [min(values), max(values)]}), "features": features}
-    return _ROW_RECORD.checked(record)
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) is int or (type(value) is float and not math.isnan(value))
 
 
 def _in_order(features: list[float] | Mapping[str, float], ids: list[str]) -> list[float]:
