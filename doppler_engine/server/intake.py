@@ -123,12 +123,10 @@ class Intake:
             if request.echoes and request.has_logprobs and len(prompt.token_ids) > 1
         }
 
-        def completion(prompt: Prompt, index: int) -> Any:
-            return (
-                start_output(current, Request(prompt, index, sampling, seed, constraint))
-                if sampling.max_tokens
-                else None
-            )
+        def choice(prompt: Prompt, index: int) -> Choice:
+            generating = Request(prompt, index, sampling, seed, constraint)
+            completion: Any = start_output(current, generating) if sampling.max_tokens else None
+            return Choice(prompt, scored.get(prompt.id), completion)
 
         return ServerJob(
             model=name,
@@ -137,11 +135,7 @@ class Intake:
             prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
             streams=request.streams,
             scored=list(scored.values()),
-            choices=[
-                Choice(prompt, scored.get(prompt.id), completion(prompt, index))
-                for prompt in prompts
-                for index in range(samples)
-            ],
+            choices=[choice(prompt, index) for prompt in prompts for index in range(samples)],
         )
 
     def _refuse_excess(self, request: ClientRequest, samples: int) -> None:

@@ -178,6 +178,9 @@ class Metadata:
             raise self.fault(key, "positive")
         return value
 
+    def optional_count(self, key: str) -> int | None:
+        return None if self.raw(key) is None else self.count(key)
+
     def items(self, key: str, kind: type[T], length: int | None) -> list[T]:
         values = self.raw(key)
         # The items of a GGUF list all have one type.

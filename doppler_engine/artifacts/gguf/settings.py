@@ -66,12 +66,11 @@ def find_architecture(metadata: Metadata) -> GgufArchitecture:
 
 
 def _read(path: Path) -> GgufArchitecture:
-    def without_removed(section: Any) -> Any:
-        return (
-            {key: each for key, each in section.items() if each is not None} if isinstance(section, dict) else section
-        )
-
-    return GgufArchitecture(**{name: without_removed(section) for name, section in read_extended(path).items()})
+    fields = dict(read_extended(path))
+    for name, section in fields.items():
+        if isinstance(section, dict):  # a null removes an inherited entry
+            fields[name] = {key: each for key, each in section.items() if each is not None}
+    return GgufArchitecture(**fields)
 
 
 def transformers_settings(architecture: GgufArchitecture, metadata: Metadata, tensors: Tensors) -> Settings:
@@ -102,9 +101,8 @@ def transformers_settings(architecture: GgufArchitecture, metadata: Metadata, te
 
 
 def _head_width(own: Metadata) -> int:
-    if own.raw("attention.key_length") is None:
-        return own.count("embedding_length") // own.count("attention.head_count")
-    return own.count("attention.key_length")
+    stated = own.optional_count("attention.key_length")
+    return stated or own.count("embedding_length") // own.count("attention.head_count")
 
 
 def _rope(settings: Settings, own: Metadata, tensors: Tensors) -> None:
@@ -154,7 +152,7 @@ def _windows(settings: Settings, own: Metadata, tensors: Tensors) -> None:
 
 def _all_but_each_last(own: Metadata, period_key: str, usual_period: int) -> list[bool]:
     """For each layer, False if it is the last of its period, and otherwise True."""
-    period = usual_period if own.raw(period_key) is None else own.count(period_key)
+    period = own.optional_count(period_key) or usual_period
     return [(block + 1) % period != 0 for block in range(own.count("block_count"))]
 
 

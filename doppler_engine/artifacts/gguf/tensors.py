@@ -75,9 +75,7 @@ def _unpaired(tensor: Tensor, own: Metadata, heads: int) -> Tensor:
 
 
 def _key_heads(own: Metadata) -> int:
-    return own.count(
-        "attention.head_count" if own.raw("attention.head_count_kv") is None else "attention.head_count_kv"
-    )
+    return own.optional_count("attention.head_count_kv") or own.count("attention.head_count")
 
 
 def _transposed(tensor: Tensor, own: Metadata) -> Tensor:

@@ -41,17 +41,14 @@ class RdrrCheckpoint(StoredCheckpoint):
         return super().file(tokenizer_files(self.stored.content).get(name, name))
 
     def json(self, name: str) -> dict[str, Any]:
+        found = super().json(name) if self.file(name) else self._from_manifest(name)
         head = (self.stored.content.get("inference") or {}).get("structuredJsonHead")
         if name == "generation_config.json" and isinstance(head, dict):
-            return self._small_file(name) | {
-                "structured_json_head": {ours: head.get(key) for ours, key in _HEAD.items()}
-            }
-        return self._small_file(name)
+            found["structured_json_head"] = {ours: head.get(key) for ours, key in _HEAD.items()}
+        return found
 
-    def _small_file(self, name: str) -> dict[str, Any]:
+    def _from_manifest(self, name: str) -> dict[str, Any]:
         content = self.stored.content
-        if self.file(name):
-            return super().json(name)
         if name == "config.json":
             names = {_usual_name(tensor) for tensor in self.stored.manifest.tensors}
             return transformers_settings(content, names, self.folder.path / MANIFEST)

@@ -103,7 +103,7 @@ class ScoreRows(EnergyTask):
         super().__init__(config, context)
         problem = config.task.problem
         assert problem.name == "row_head"
-        self._problem, self.inputs = problem, (Path(problem.data),)
+        self._problem, self.inputs, self.model_files = problem, (Path(problem.data),), (Path(problem.manifest),)
         self._head, self._rows = read_input(problem, config.task.dtype)
         self.sample_count = len(self._rows)
         self.initial = np.concatenate([row.features for row in self._rows])
@@ -114,9 +114,6 @@ class ScoreRows(EnergyTask):
             clamp=None,
             loop=LoopConfig(problem.steps, 0, None, None, history_every=1, readback_every=problem.steps + 1),
         )
-
-    def files(self) -> dict[Path, str]:
-        return {Path(self._problem.manifest): "model"}
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[ScoredRow]:
         # A rank needs every row, whichever are wanted.

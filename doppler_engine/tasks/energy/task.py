@@ -33,6 +33,7 @@ class EnergyTask(Task[EnergyConfig]):
     section = staticmethod(report.section)
     spec: RelaxationSpec
     initial: State
+    model_files: tuple[Path, ...] = ()
     _seconds: float | None = None  # a resumed run may have nothing left to do
 
     @classmethod
@@ -49,10 +50,7 @@ class EnergyTask(Task[EnergyConfig]):
         backend, _ = self.context.models.backend(MAIN, self.config)
         self.relaxation = self.context.models.compiled(MAIN, None, [backend], lambda: relaxation_on(backend, self.spec))
         self._load_seconds = time.perf_counter() - started
-        return Loaded(backend.device, self.relaxation.kernel_digests, self.files())
-
-    def files(self) -> dict[Path, str]:
-        return {}
+        return Loaded(backend.device, self.relaxation.kernel_digests, dict.fromkeys(self.model_files, "model"))
 
     def relax(self) -> Trajectory:
         started, every = time.perf_counter(), self.spec.loop.history_every

@@ -1,9 +1,9 @@
 """Takes many walks forward together, so that all nodes that are ready at the same time run in one batch."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
-from typing import Any
 
 from doppler_engine.engine.ensembles.sample import EnsembleSample, MergeRule
 from doppler_engine.engine.outputs import start_output
@@ -21,7 +21,7 @@ from doppler_engine.tasks.network.calls import (
 from doppler_engine.tasks.network.config import EnsembleConfig
 from doppler_engine.tasks.network.experts import ExpertSet, Responder
 from doppler_engine.tasks.network.runtime import ExpertRuntime, Router
-from doppler_engine.tasks.network.walk import Asking, Lines, Walk
+from doppler_engine.tasks.network.walk import Lines, Walk
 
 # A level waits for its longest sample. This many walks for each slot keep the batch full most of the time.
 _WALKS_PER_SLOT = 4
@@ -54,8 +54,9 @@ class Dispatcher:
             for walk, calls in earlier.items():
                 if refusals := [reply for call in calls if isinstance(reply := replies[call], InputError)]:
                     errors[walk] = InputError(f"record {walk.question.id!r}: {refusals[0]}")
-                elif (further := _resume(steps[walk], replies)) is not None:
-                    asked[walk] = further
+                    continue
+                with suppress(StopIteration):  # the walk has ended
+                    asked[walk] = steps[walk].send(replies)
         return errors
 
     def _answer(self, calls: Iterable[Call]) -> Replies:
@@ -107,10 +108,3 @@ class Dispatcher:
             MergeRule(ensemble.merge, ensemble.weights, ensemble.temperature, agreement),
             list(zip(cores, work.prompts, strict=True)),
         )
-
-
-def _resume(steps: Asking, replies: Mapping[Call, Any]) -> list[Call] | None:
-    try:
-        return steps.send(replies)
-    except StopIteration:
-        return None
