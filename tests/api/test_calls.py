@@ -225,3 +225,8 @@ def test_a_text_with_its_own_start_token_gets_no_second(configure):
             for start in ("", "<s>")
         )
         assert [score.logprobs for score in started] == [score.logprobs for score in plain]
+
+
+def test_a_key_that_only_a_run_can_honour_is_refused(checkpoints):
+    with pytest.raises(de.ConfigError, match=r"task.reference: compares two runs; use run\(\)"):
+        de.Engine(tiny.score_config(checkpoints("plain"), "task.reference=earlier"))
