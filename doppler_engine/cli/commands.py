@@ -5,6 +5,7 @@ Results go to stdout, and notices to stderr. Each imports what it needs, so that
 
 import argparse
 import io
+import json
 import logging
 import os
 import sys
@@ -27,6 +28,7 @@ COMMANDS = {
     "chat": "doppler_engine.cli.commands:run_chat",
     "replay": "doppler_engine.cli.commands:run_replay",
     "diff": "doppler_engine.cli.commands:run_diff",
+    "compare": "doppler_engine.cli.commands:run_compare",
     "report": "doppler_engine.cli.commands:run_report",
     "devices": "doppler_engine.cli.commands:run_devices",
     "convert": "doppler_engine.cli.artifacts:run_convert",
@@ -185,10 +187,20 @@ def run_diff(options: argparse.Namespace) -> bool:
     return diff.is_same
 
 
+def run_compare(options: argparse.Namespace) -> bool:
+    from doppler_engine.experiments.comparison import compare_folders
+    from doppler_engine.experiments.question_table import CompareOptions
+
+    chosen = CompareOptions(options.metric, options.cluster, options.common)
+    found = compare_folders(options.first, options.second, chosen)
+    print(json.dumps(found.as_dict(), ensure_ascii=False, indent=2) if options.json else found)
+    return True
+
+
 def run_report(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.report.page import write_report
 
-    print(write_report(options.folder))
+    print(write_report(options.folder, options.metric, options.cluster))
     return True
 
 

@@ -19,6 +19,7 @@ examples:
   doppler run experiment.yaml backend=numpy      a file, with a group switched
   doppler run task=bench model.source=random:1b  speed, with nothing to download
   doppler sweep sampling.temperature=0.5,1.0 seed=0,1,2
+  doppler compare sweeps/NAME                    which is best, and is that beyond noise?
   doppler replay runs/NAME                       is it still the same, bit for bit?
   doppler serve runs/NAME/config.yaml            that config, behind OpenAI's API
   doppler convert ./model ./small model.quantize=q4_k
@@ -84,8 +85,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     diff = command("diff", "show how two runs differ", "RUN_A RUN_B")
     diff.add_argument("first", type=Path, metavar="RUN_A")
     diff.add_argument("second", type=Path, metavar="RUN_B")
-    report = command("report", "write report.html for a run or a sweep", "DIR")
+    report = command("report", "write report.html for a run or a sweep", "DIR [--metric NAME] [--cluster FIELD]")
     report.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")
+    compare = command(
+        "compare", "say which run, or which configuration of a sweep, is better", "RUN_A RUN_B | SWEEP [options]"
+    )
+    compare.add_argument("first", type=Path, metavar="RUN_A, SWEEP")
+    compare.add_argument("second", type=Path, nargs="?", metavar="RUN_B")
+    compare.add_argument("--common", action="store_true", help="leave out the questions that some run lacks")
+    compare.add_argument("--json", action="store_true", help="print the figures as JSON")
+    for each in (compare, report):
+        each.add_argument("--metric", metavar="NAME", help="rank by this, in place of the task's main metric")
+        each.add_argument("--cluster", metavar="FIELD", help="questions that share this field are not independent")
     convert = command("convert", "write a checkpoint as an RDRR artifact", "SOURCE DEST [model.KEY=value ...]")
     manifest = command("manifest", "record the digests of safetensors or GGUF files, beside them", "SOURCE")
     verify = command("verify", "hash an artifact's files and check them", "ARTIFACT [model.revision=REVISION]")

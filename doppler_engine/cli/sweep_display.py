@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from contextlib import suppress
 from typing import Any, Self
 
 from rich.console import Console
@@ -11,7 +12,10 @@ from rich.text import Text
 
 from doppler_engine.config.sweep import SweepPlan
 from doppler_engine.config.sweep_space import Point
+from doppler_engine.errors import InputError
+from doppler_engine.experiments.comparison import rank_sweep
 from doppler_engine.experiments.diff import shown
+from doppler_engine.experiments.question_table import CompareOptions
 from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord, SweepWatcher
 from doppler_engine.experiments.sweep.sweep import best_row
 from doppler_engine.tasks.task import task_class
@@ -20,7 +24,11 @@ _HEADLINES_SHOWN = 3
 
 
 def _spelt(values: Point) -> str:
-    return " ".join(f"{key}={value if isinstance(value, str) else shown(value)}" for key, value in values.items())
+    return " ".join(f"{key}={_whole(value)}" for key, value in values.items())
+
+
+def _whole(value: Any) -> str:
+    return value if isinstance(value, str) and value.isprintable() else shown(value)
 
 
 def list_jobs(plan: SweepPlan) -> None:
@@ -80,6 +88,9 @@ class SweepDisplay(SweepWatcher):
         counts = [f"{count} {status}" for status, count in Counter(row["status"] for row in rows).items()]
         earlier = f" ({self._skipped // self._sweep.settings.sweep.shards} from before)" if self._skipped else ""
         print(f"{', '.join(counts)}{earlier}; see {self._sweep.path / 'summary.csv'}", file=sys.stderr)
+        with suppress(InputError):  # its jobs cannot be compared, and `doppler compare` says why
+            if len((ranking := rank_sweep(self._sweep, CompareOptions(), rows)).standings) > 1:
+                print(ranking.verdict, file=sys.stderr)
 
     def __enter__(self) -> Self:
         return self
@@ -90,4 +101,4 @@ class SweepDisplay(SweepWatcher):
 
 
 def _cell(value: Any) -> str:
-    return f"{value:.5g}" if isinstance(value, float) else value if isinstance(value, str) else shown(value)
+    return f"{value:.5g}" if isinstance(value, float) else _whole(value)

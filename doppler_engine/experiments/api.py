@@ -15,6 +15,8 @@ from doppler_engine.engine.api import Engine, parts_of
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import resume as resuming
+from doppler_engine.experiments.comparison import Comparison, Ranking, compare_folders
+from doppler_engine.experiments.question_table import CompareOptions
 from doppler_engine.experiments.replay import ReplayOptions, Verdict, replay_folder
 from doppler_engine.experiments.run import Watcher, run_anew
 from doppler_engine.experiments.store import RESULTS, StoredRun
@@ -51,7 +53,7 @@ class Run:
     @cached_property
     def results(self) -> list[Any]:
         """An object for each line of results.jsonl: a `Result`, or for task=score a `Score`, and so on."""
-        if RESULTS in self._stored.edited_files():
+        if self._stored.has_edited_results():
             log.warning("%s was changed after the run, so its rows may not fit the metrics", self.dir / RESULTS)
         return list(self._stored.results())
 
@@ -182,11 +184,22 @@ def replay(
     return Replay(list(replay_folder(_path(folder), options)))
 
 
-def report(folder: Folder) -> Path:
+def compare(
+    a: Folder, b: Folder | None = None, *, metric: str | None = None, cluster: str | None = None, common: bool = False
+) -> Comparison | Ranking:
+    """Test run B against run A, question by question; or rank the configurations of the sweep A.
+
+    `metric` replaces the task's main one, `cluster` names a field that groups questions, and `common` leaves out the
+    questions that some run lacks.
+    """
+    return compare_folders(_path(a), None if b is None else _path(b), CompareOptions(metric, cluster, common))
+
+
+def report(folder: Folder, *, metric: str | None = None, cluster: str | None = None) -> Path:
     """Write report.html for a run or a sweep, and return its path."""
     from doppler_engine.experiments.report.page import write_report
 
-    return write_report(_path(folder))
+    return write_report(_path(folder), metric, cluster)
 
 
 def _path(folder: Folder | Run | Sweep) -> Path:

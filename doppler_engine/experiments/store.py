@@ -205,6 +205,10 @@ class StoredRun:
         own = (self.receipt["files"], described_files(roles, models))
         return file_changes(*([file for file in files if file["role"] in _MODEL_ROLES] for files in own))
 
+    def has_edited_results(self) -> bool:
+        with reading(path := self.path / RESULTS):
+            return bool(file_sha256(path) != self.receipt["results_sha256"])
+
     def edited_files(self) -> list[str]:
         """Those of the folder's own files that no longer match the receipt."""
         digests: dict[str, tuple[str | None, str | None]] = {

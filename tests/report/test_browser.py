@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import doppler_engine as de
 from tests.report.sweeps import HOSTILE
 
 pytestmark = pytest.mark.browser
@@ -74,3 +75,25 @@ def test_the_page_fits_a_phone(page, fixture, request):
     show(page, request.getfixturevalue(fixture))
     page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+@pytest.mark.parametrize(("width", "height", "seen"), [(1280, 720, "#ranking .best"), (360, 700, "#verdict")])
+def test_the_answer_is_on_the_first_screen(page, graded_sweep, width, height, seen):
+    page.set_viewport_size({"width": width, "height": height})
+    page.goto(de.report(graded_sweep).as_uri())
+    box = page.locator(seen).bounding_box()
+    assert box["y"] + box["height"] < height
+    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert page.evaluate("window.ran") is None
+
+
+def test_the_filter_keeps_the_questions_that_a_configuration_got_right_or_wrong(page, graded_sweep):
+    def shown(state):
+        page.locator(f".filter input[value={state}]").check()
+        return page.locator(".question:visible .asked small").all_inner_texts()
+
+    page.goto(de.report(graded_sweep).as_uri())
+    assert (len(shown("all")), len(shown("right")), shown("wrong") + shown("unanswered")) == (13, 12, ["q15"])
+    page.locator("#filter-configuration").select_option(index=2)
+    assert shown("right") == ["q15"]

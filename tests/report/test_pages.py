@@ -1,12 +1,17 @@
+import json
+import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+from statsmodels.stats.proportion import proportion_confint
 
 import doppler_engine as de
 from doppler_engine.experiments.report import page as page_module
 from doppler_engine.experiments.report.page import run_report, sweep_report
 from doppler_engine.experiments.store import StoredRun
+from doppler_engine.experiments.values import number_text
 from tests.report.sweeps import HOSTILE, row, run_job
 from tests.support import tiny
 
@@ -42,7 +47,14 @@ def test_a_run_shows_its_figures_answers_config_and_receipt(configure):
     text = Page(run_report(run)).text
     receipt = run.receipt
     facts = [receipt["results_sha256"], receipt["device"]["driver"], receipt["decisions"][0]["reason"]]
-    for expected in ["accuracy0.5000 ± 0.50", "sample 0 correct", "sample 0 wrong", "nowhere", "seed: 4711", *facts]:
+    for expected in [
+        "accuracy0.5000 0.0945 to 0.905",
+        "sample 0 correct",
+        "sample 0 wrong",
+        "nowhere",
+        "seed: 4711",
+        *facts,
+    ]:
         assert expected in text
     assert "was changed" not in text
 
@@ -69,7 +81,7 @@ def test_a_sweep_may_mix_tasks_and_a_bench_shows_its_rounds(checkpoints):
     ]
     page = Page(sweep_report(Path("s"), ["task"], rows, {}))
     plots = [value for name, value in page.attributes if name == "aria-label"]
-    assert plots[0] == "perplexity against task"
+    assert plots[0] == "mean_logprob against task"
     assert "decode_tokens_per_second against task" in plots
     assert "_stderr" not in page.text
     assert Page(run_report(StoredRun(Path("s/2")))).tags.count("tr") == 1 + 3
@@ -93,6 +105,34 @@ def test_a_sweep_with_no_complete_job_shows_its_errors_and_what_was_left_out(mon
     assert (page.tags.count("tr"), page.tags.count("svg")) == (1 + 3, 0)
 
 
-def test_the_standard_error_is_explained_only_where_a_figure_has_one(configure):
-    one, two = (run_report(StoredRun(de.run(configure(f"task.prompts={each}")).dir)) for each in ("[a]", "[a,b]"))
-    assert ("±" in one, "± is one standard error" in two) == (False, True)
+def test_a_sweep_leads_with_its_verdict_and_ends_with_its_jobs(graded_sweep):
+    html = de.report(graded_sweep).read_text()
+    page = Page(html)
+    sections = re.findall(r'<section id="(\w+)"', html)
+    assert sections == ["verdict", "ranking", "keys", "disagreements", "jobs", "plots", "samples"]
+    assert "ties for first, but 1 of the 3 others is within noise." in page.text
+    assert "disagree on 13 of 16 questions" in page.text
+    assert re.findall(r'<td class="h(\d)"><b>([\d.]+)', html) == [("8", "0.875")] * 2 + [("0", "0.188")] * 2
+    # Of two prompts, only the part that differs is marked.
+    assert set(re.findall("<mark>(.*?)</mark>", html)) == {"good", "bad"}
+    assert HOSTILE in page.text
+    assert (page.tags.count("script"), page.tags.count("img")) == (1, 0)
+
+
+def test_a_sweep_whose_jobs_share_no_question_says_why_it_has_no_ranking(experiment):
+    for name in "ab":
+        Path(f"{name}.jsonl").write_text(json.dumps({"id": name, "prompt": "x", "expected": "y"}))
+    sweep = de.sweep(experiment, ["task.prompts=a.jsonl,b.jsonl", "task.match=exact", "sampling.max_tokens=1"])
+    assert "no ranking: the runs have no question in common" in de.report(sweep).read_text()
+    with pytest.raises(de.InputError, match="acuracy is not measured"):
+        de.report(sweep, metric="acuracy")
+
+
+def test_a_run_of_version_1_gets_intervals_from_its_rows():
+    shutil.copytree(Path(__file__).parents[1] / "compatibility/v1/sweep", "old")
+    first = de.load("old/0")
+    low, high = proportion_confint(
+        first.metrics["accuracy"] * (n := len({row.id for row in first.results})), n, method="wilson"
+    )
+    for folder in ("old", "old/0"):
+        assert f"{number_text(low, 3)} to {number_text(high, 3)}" in de.report(folder).read_text()

@@ -1,9 +1,7 @@
-import math
-
 import pytest
 
 from doppler_engine.experiments.report import plots
-from doppler_engine.experiments.report.metrics import Metric, estimates, metrics_of
+from doppler_engine.experiments.report.metrics import Metric, metrics_of, plot_points
 from doppler_engine.experiments.report.plots import key_axis, metric_axis
 from tests.report.sweeps import row
 
@@ -15,13 +13,17 @@ def plotted(keys, rows):
     return panel, panel.plots([ACCURACY])[0]
 
 
+def accuracy(value, margin):
+    return {"accuracy": value, "accuracy_low": value - margin, "accuracy_high": value + margin}
+
+
 def tips(series):
     return [mark.tip.splitlines()[0] for mark in series.marks]
 
 
-def test_other_keys_are_not_pooled_into_the_spread_over_seeds():
+def test_seeds_are_pooled_and_other_keys_are_not():
     rows = [
-        row(0, t=t, model=model, seed=seed, accuracy=base + t + seed / 100)
+        row(0, t=t, model=model, seed=seed, **accuracy(base + t + seed / 100, 0.1))
         for t in (0.2, 0.1)
         for model, base in (("small", 0), ("large", 0.5))
         for seed in (0, 1, 2)
@@ -29,13 +31,13 @@ def test_other_keys_are_not_pooled_into_the_spread_over_seeds():
     panel, plot = plotted(["t", "model", "seed"], rows)
     assert panel.legend == ["model=small", "model=large"]
     assert [tips(series) for series in plot.series] == [
-        ["0.1100 ± 0.010 (3 seeds)", "0.2100 ± 0.010 (3 seeds)"],
-        ["0.6100 ± 0.010 (3 seeds)", "0.7100 ± 0.010 (3 seeds)"],
+        ["0.1100, 0.0100 to 0.210 (3 jobs)", "0.2100, 0.110 to 0.310 (3 jobs)"],
+        ["0.6100, 0.510 to 0.710 (3 jobs)", "0.7100, 0.610 to 0.810 (3 jobs)"],
     ]
 
 
 def test_marks_lie_where_the_ticks_say():
-    rows = [row(0, t=t, seed=seed, accuracy=t + seed / 5) for t in (0.2, 0.6) for seed in (-1, 0, 1)]
+    rows = [row(0, t=t, seed=seed, **accuracy(t + seed / 10, 0.2)) for t in (0.2, 0.6) for seed in (-1, 0, 1)]
     _, plot = plotted(["t", "seed"], rows)
     x, y = ({text: place for place, text in ticks} for ticks in (plot.x_ticks, plot.y_ticks))
     mark = plot.series[0].marks[1]
@@ -45,15 +47,25 @@ def test_marks_lie_where_the_ticks_say():
 
 def test_a_repeated_job_is_not_another_seed_and_a_missing_value_is_not_zero():
     rows = [row(0, seed=seed, accuracy=value) for seed, value in [(0, 1.0), (0, 1.0), (1, 0.0), (2, None)]]
-    [estimate] = estimates([rows], ACCURACY, over_seeds=True)
-    assert (estimate.mean, estimate.error, estimate.seeds) == (0.5, pytest.approx(math.sqrt(0.5)), 2)
+    [point] = plot_points([rows], ACCURACY)
+    assert (point.mean, point.interval) == (0.5, None)
 
 
-def test_the_seed_is_an_axis_only_when_alone_and_then_bars_are_standard_errors():
-    rows = [row(job, t=1, seed=seed, accuracy=0.5, accuracy_stderr=0.25) for job, seed in enumerate([7, 1000])]
+def test_seeds_that_agree_leave_the_interval_as_wide_as_it_was():
+    [point] = plot_points([[row(seed, seed=seed, **accuracy(0.5, 0.25)) for seed in (0, 1)]], ACCURACY)
+    assert point.interval == (0.25, 0.75)
+
+
+def test_a_constant_is_not_plotted():
+    rows = [row(t, t=t, accuracy=t / 10, stop_rate=1.0) for t in (1, 2)]
+    assert [plot.metric for plot in plots.panels(["t"], rows)[0].plots([Metric("stop_rate"), ACCURACY])] == [ACCURACY]
+
+
+def test_the_seed_is_an_axis_only_when_alone():
+    rows = [row(job, t=1, seed=seed, **accuracy(0.5 + job / 4, 0.25)) for job, seed in enumerate([7, 1000])]
     assert [panel.key for panel in plots.panels(["seed", "t"], rows)] == ["t"]
     _, plot = plotted(["seed"], rows)
-    assert tips(plot.series[0]) == ["0.5000 ± 0.25 (job 0)", "0.5000 ± 0.25 (job 1)"]
+    assert tips(plot.series[0]) == ["0.5000, 0.250 to 0.750 (job 0)", "0.7500, 0.500 to 1.00 (job 1)"]
     assert not plot.series[0].is_joined
 
 

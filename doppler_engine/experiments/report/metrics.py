@@ -1,14 +1,12 @@
-"""Which fields are metrics, in what order and units they are shown, and their spread over seeds."""
+"""Which fields are metrics, in what order and units they are shown, and their intervals."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 
-from doppler_engine.experiments.report.values import TableRow, is_number, number_text, order
+from doppler_engine.experiments.values import SEED, TableRow, grouped, is_number, number_text
 
 Described = Mapping[str, Mapping[str, str]]  # the schema of each metric
-SEED = "seed"
 _LEADING = (
     "accuracy",
     "accuracy_per_byte",
@@ -48,18 +46,19 @@ class Metric:
             return None
         return value / 2**20 if self.name.endswith("_bytes") else value
 
-    def stderr(self, row: TableRow) -> float | None:
-        return row.get(f"{self.name}_stderr")
+    def interval(self, row: TableRow) -> tuple[float, float] | None:
+        low, high = row.get(f"{self.name}_low"), row.get(f"{self.name}_high")
+        return (low, high) if is_number(low) and is_number(high) else None
 
     def text(self, row: TableRow) -> str:
         return "" if (value := self.value(row)) is None else number_text(value)
 
-    def stderr_text(self, row: TableRow) -> str:
-        return "" if (stderr := self.stderr(row)) is None else f"± {number_text(stderr, 2)}"
+    def interval_text(self, row: TableRow) -> str:
+        return " to ".join(number_text(end, 3) for end in self.interval(row) or ())
 
 
-def has_errors(metrics: Iterable[Metric], rows: Sequence[TableRow]) -> bool:
-    return any(metric.stderr(row) is not None for metric in metrics for row in rows)
+def has_intervals(metrics: Iterable[Metric], rows: Sequence[TableRow]) -> bool:
+    return any(metric.interval(row) for metric in metrics for row in rows)
 
 
 def metrics_of(rows: Iterable[TableRow], keys: Sequence[str], described: Described) -> list[Metric]:
@@ -75,37 +74,28 @@ def metrics_of(rows: Iterable[TableRow], keys: Sequence[str], described: Describ
 class PlotPoint:
     setting: TableRow
     mean: float
-    error: float | None
-    seeds: int
+    interval: tuple[float, float] | None
+    jobs: list[int]
 
     @property
     def low(self) -> float:
-        return self.mean - (self.error or 0)
+        return self.interval[0] if self.interval else self.mean
 
     @property
     def high(self) -> float:
-        return self.mean + (self.error or 0)
+        return self.interval[1] if self.interval else self.mean
 
 
-def grouped(rows: Iterable[TableRow], keys: Sequence[str]) -> list[list[TableRow]]:
-    """The rows that agree on `keys`, in order of first appearance."""
-    groups = defaultdict(list)
-    for row in rows:
-        groups[tuple(order(row.get(key)) for key in keys)].append(row)
-    return list(groups.values())
-
-
-def estimates(settings: Iterable[Sequence[TableRow]], metric: Metric, over_seeds: bool) -> list[PlotPoint]:
-    """The error is the standard deviation over seeds or, unless `over_seeds`, the job's own standard error."""
+def plot_points(settings: Iterable[Sequence[TableRow]], metric: Metric) -> list[PlotPoint]:
+    """Each is the mean over its seeds, and so are its interval's ends: a second seed asks no new question."""
     found = []
     for rows in settings:
+        measured = [row for row in rows if metric.value(row) is not None]
         # A search may repeat a job, which must not count as a second seed.
-        by_seed = defaultdict(list)
-        for row in rows:
-            if (value := metric.value(row)) is not None:
-                by_seed[row.get(SEED)].append(value)
-        if means := [fmean(repeats) for repeats in by_seed.values()]:
-            deviation = stdev(means) if len(means) > 1 else None
-            error = deviation if over_seeds else metric.stderr(rows[0])
-            found.append(PlotPoint(rows[0], fmean(means), error, len(means)))
+        if seeds := grouped(measured, [SEED]):
+            mean = fmean(fmean(metric.value(row) or 0 for row in repeats) for repeats in seeds)
+            ends = [interval for repeats in seeds if (interval := metric.interval(repeats[0]))]
+            interval = (fmean(low for low, _ in ends), fmean(high for _, high in ends)) if ends else None
+            jobs = [job for row in measured for job in row.get("jobs", [row["job"]])]
+            found.append(PlotPoint(rows[0], mean, interval if len(ends) == len(seeds) else None, jobs))
     return found

@@ -11,13 +11,17 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from doppler_engine.config.load import config_yaml
-from doppler_engine.experiments.report import values
-from doppler_engine.experiments.report.metrics import Described, grouped, has_errors, metrics_of
+from doppler_engine.errors import InputError
+from doppler_engine.experiments import values
+from doppler_engine.experiments.comparison import job_run, p_text, rank_sweep
+from doppler_engine.experiments.question_table import CompareOptions, NothingToCompareError
+from doppler_engine.experiments.report.metrics import Described, has_intervals, metrics_of
 from doppler_engine.experiments.report.plots import curve_plot, panels
+from doppler_engine.experiments.report.ranking import RankingView
 from doppler_engine.experiments.report.samples import SHADE_BOUNDS, run_samples, sweep_samples
-from doppler_engine.experiments.report.values import TableRow, is_number
 from doppler_engine.experiments.store import StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, summary_row
+from doppler_engine.experiments.values import Labels, TableRow, grouped, is_number
 from doppler_engine.storage import write_text
 from doppler_engine.tasks.task import Section, task_class
 from doppler_engine.version import __version__
@@ -31,17 +35,41 @@ MOST_JOBS = 5000
 MOST_ERRORS = 50
 
 
-def write_report(folder: Path) -> Path:
+def write_report(folder: Path, metric: str | None = None, cluster: str | None = None) -> Path:
     """A sweep is read from its jobs' folders, so one that is still running can be reported on too."""
     folder = folder.resolve()
     if is_sweep(folder):
-        sweep = SweepRecord.open(folder)
-        described = {name: schema for job in sweep.jobs for name, schema in job.config.spec.metrics.items()}
-        page = sweep_report(folder, sweep.space.keys, [summary_row(sweep, job) for job in sweep.jobs], described)
+        page = _sweep_page(SweepRecord.open(folder), CompareOptions(metric, cluster, common=True))
+    elif metric or cluster:
+        raise InputError(f"--metric and --cluster are for a sweep's ranking, and {folder} is not a sweep")
     else:
         page = run_report(StoredRun(folder))
     write_text(folder / "report.html", page)
     return folder / "report.html"
+
+
+def _sweep_page(sweep: SweepRecord, options: CompareOptions) -> str:
+    described = {name: schema for job in sweep.jobs for name, schema in job.config.spec.metrics.items()}
+    rows = [summary_row(sweep, job) for job in sweep.jobs]
+    rows = [row | _intervals(job_run(sweep, row["job"])) if _lacks_intervals(row) else row for row in rows]
+    view, why_not = None, None
+    try:
+        view = RankingView(sweep, rank_sweep(sweep, options, rows))
+    except InputError as error:
+        if options.metric or options.cluster:
+            raise
+        why_not = None if isinstance(error, NothingToCompareError) else str(error)
+    return sweep_report(sweep.path, sweep.space.keys, rows, described, view, why_not)
+
+
+def _lacks_intervals(metrics: TableRow) -> bool:
+    """Version 1 stored only standard errors."""
+    return any(name.endswith("_stderr") and f"{name.removesuffix('_stderr')}_low" not in metrics for name in metrics)
+
+
+def _intervals(run: StoredRun) -> dict[str, Any]:
+    quality = task_class(run.config).quality(run.results())
+    return {name: value for name, value in quality.items() if name.endswith(("_low", "_high"))}
 
 
 def run_report(run: StoredRun) -> str:
@@ -50,6 +78,7 @@ def run_report(run: StoredRun) -> str:
         task_class(run.config).section(run),
         name=run.path.resolve().name,
         run=run,
+        figures=run.metrics | (_intervals(run) if _lacks_intervals(run.metrics) else {}),
         config=config_yaml(run.config),
         repeat_metrics=metrics_of(run.metrics.get("repeats", []), (), run.config.spec.metrics),
         samples=run_samples(run),
@@ -57,7 +86,14 @@ def run_report(run: StoredRun) -> str:
     )
 
 
-def sweep_report(path: Path, keys: Sequence[str], rows: Sequence[TableRow], described: Described) -> str:
+def sweep_report(
+    path: Path,
+    keys: Sequence[str],
+    rows: Sequence[TableRow],
+    described: Described,
+    view: RankingView | None = None,
+    why_no_view: str | None = None,
+) -> str:
     """`keys` are the swept config keys, and `rows` the lines of summary.jsonl."""
     complete = [row for row in rows if row["status"] == "complete"]
     shown, failed = rows[:MOST_JOBS], grouped((row for row in rows if row["status"] == "failed"), ["error"])
@@ -68,6 +104,9 @@ def sweep_report(path: Path, keys: Sequence[str], rows: Sequence[TableRow], desc
         None,
         name=path.resolve().name,
         keys=keys,
+        labels=Labels(shown, keys),
+        view=view,
+        why_no_view=why_no_view,
         statuses=Counter(row["status"] for row in rows),
         table={"rows": shown, "total": len(rows), "numeric_keys": numeric},
         failures={"errors": errors, "total": len(failed)},
@@ -100,8 +139,9 @@ def render(template: str, section: Section | None, **content: Any) -> str:
         "tail": values.tail,
         "value": values.value_text,
         "thousands": _thousands,
+        "p": p_text,
     }
-    environment.globals |= {"shade_bounds": SHADE_BOUNDS, "version": __version__, "has_errors": has_errors}
+    environment.globals |= {"shade_bounds": SHADE_BOUNDS, "version": __version__, "has_intervals": has_intervals}
     environment.globals |= {"curve_plot": curve_plot, "section": section}
     style, script = ((_TEMPLATES / name).read_text(encoding="utf-8") for name in ("report.css", "report.js"))
     # Only these two may run, so markup that slipped past the escaping could still do nothing.

@@ -8,15 +8,17 @@ from itertools import pairwise, takewhile
 from statistics import median
 from typing import Any, Literal
 
-from doppler_engine.experiments.report.metrics import SEED, Metric, PlotPoint, estimates, grouped
-from doppler_engine.experiments.report.values import (
+from doppler_engine.experiments.report.metrics import Metric, PlotPoint, plot_points
+from doppler_engine.experiments.values import (
+    SEED,
+    Labels,
     TableRow,
     evenly,
+    grouped,
     head,
     is_number,
     number_text,
     order,
-    settings_text,
     value_text,
 )
 
@@ -63,7 +65,7 @@ def short_labels(values: Sequence[Any]) -> list[str]:
         shared = "".join(column[0] for column in columns)
         if cut := max(shared.rfind(separator) for separator in "/-_ ") + 1:
             texts = ["…" + text[cut:] for text in texts]
-    return [head(text, _LABEL_LENGTH) for text in texts]
+    return [head(text.replace("\n", "↵"), _LABEL_LENGTH) for text in texts]
 
 
 def _have_room(ticks: Sequence[tuple[float, str]]) -> bool:
@@ -150,19 +152,20 @@ class Panel:
     def __init__(self, key: str, keys: Sequence[str], rows: Sequence[TableRow]) -> None:
         self.key = key
         self.others = [other for other in keys if other not in (key, SEED)]
-        self.is_over_seeds = SEED in keys and key != SEED
+        self._labels = Labels(rows, keys)
         self._settings = grouped(rows, [key, *self.others])
         values = [row.get(key) for row in rows]
         self._axis = categorical_axis(values) if key == SEED else key_axis(values)
         combinations = [group[0] for group in grouped(rows, self.others)]
         self.is_scatter = len(combinations) > MOST_SERIES
         named = [] if self.is_scatter or len(combinations) == 1 else combinations
-        self.legend = [settings_text(row, self.others) for row in named]
+        self.legend = [self._label(row, self.others) for row in named]
         self._colours = {self._combination(row): colour for colour, row in enumerate(named)}
 
     def plots(self, metrics: Sequence[Metric]) -> list[Plot]:
-        measured = ((metric, estimates(self._settings, metric, self.is_over_seeds)) for metric in metrics)
-        return [self._plot(metric, points) for metric, points in measured if points]
+        """A constant is not plotted."""
+        measured = ((metric, plot_points(self._settings, metric)) for metric in metrics)
+        return [self._plot(metric, points) for metric, points in measured if len({each.mean for each in points}) > 1]
 
     def _plot(self, metric: Metric, points: list[PlotPoint]) -> Plot:
         # Thinning by rank keeps the best and the worst.
@@ -207,9 +210,12 @@ class Panel:
         return tuple(order(row.get(key)) for key in self.others)
 
     def _tip(self, point: PlotPoint) -> str:
-        error = "" if point.error is None else f" ± {number_text(point.error, 2)}"
-        source = f"{point.seeds} seeds" if point.seeds > 1 else f"job {point.setting['job']}"
-        return f"{number_text(point.mean)}{error} ({source})\n{settings_text(point.setting, [self.key, *self.others])}"
+        interval = f", {number_text(point.low, 3)} to {number_text(point.high, 3)}" if point.interval else ""
+        source = f"{len(point.jobs)} jobs" if point.jobs[1:] else f"job {point.jobs[0]}"
+        return f"{number_text(point.mean)}{interval} ({source})\n{self._label(point.setting, [self.key, *self.others])}"
+
+    def _label(self, row: TableRow, keys: Sequence[str]) -> str:
+        return self._labels.settings({key: row.get(key) for key in keys})
 
 
 def panels(keys: Sequence[str], complete: Sequence[TableRow]) -> list[Panel]:

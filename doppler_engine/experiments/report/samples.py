@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from doppler_engine.engine.results import Result, Score, StructuredResult
 from doppler_engine.errors import InputError
-from doppler_engine.experiments.report.metrics import SEED, grouped
-from doppler_engine.experiments.report.values import TableRow, evenly, number_text, settings_text
 from doppler_engine.experiments.store import StoredRun
+from doppler_engine.experiments.values import SEED, TableRow, evenly, grouped, number_text, settings_text
 
 MOST_TOKENS = 400
 # A span's shade is the number of these that its negative log-probability reaches.
@@ -81,7 +80,7 @@ class SampleCard:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class CardRow:
     title: str
     cards: list[SampleCard]
 
@@ -94,7 +93,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Samples:
-    comparisons: list[Comparison]
+    comparisons: list[CardRow]
     notes: list[str]
 
 
@@ -108,7 +107,7 @@ def run_samples(run: StoredRun) -> Samples:
     """A comparison for each record: its samples, or its choices."""
     records = groupby(_with_choice(_texts(run)), key=lambda pair: pair[0].id)
     comparisons = [
-        Comparison(
+        CardRow(
             f"Record {record}",
             [_card(one, chosen, f"{_identity(one).noun} {one.sample}") for one, chosen in islice(pairs, MOST_CARDS)],
         )
@@ -146,7 +145,7 @@ def sweep_samples(path: Path, keys: Sequence[str], complete: Sequence[TableRow])
             f"Showing {len(cards)} samples from the start of the results; a job has up to {most:,}. "
             "All are in each job's results.jsonl."
         )
-    return Samples([Comparison(f"Record {of.id}, {of.noun} {of.sample}", own) for of, own in cards.items()], notes)
+    return Samples([CardRow(f"Record {of.id}, {of.noun} {of.sample}", own) for of, own in cards.items()], notes)
 
 
 def _texts(run: StoredRun) -> Iterator[Text]:

@@ -26,3 +26,19 @@ function sortBy(heading) {
 for (const heading of document.querySelectorAll(".sortable th")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
+
+function filterQuestions() {
+  const column = document.querySelector("#filter-configuration").selectedIndex;
+  const questions = Array.from(document.querySelectorAll(".question"));
+  const passes = (question, state) =>
+    state === "all" || question.querySelector(".marks").children[column].dataset.states.split(" ").includes(state);
+  for (const choice of document.querySelectorAll(".filter input")) {
+    choice.nextElementSibling.textContent = questions.filter((question) => passes(question, choice.value)).length;
+    if (choice.checked) for (const question of questions) question.hidden = !passes(question, choice.value);
+  }
+}
+
+for (const filter of document.querySelectorAll(".filter")) {
+  filter.addEventListener("change", filterQuestions);
+  filterQuestions();
+}
