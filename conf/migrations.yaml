@@ -9,5 +9,6 @@ added:
   - {version: 2, key: sampling.max_reasoning_tokens, value: null}
   - {version: 2, key: sampling.tool_format, value: null}
   - {version: 2, key: kernels.fma, value: native, choices: [wgsl]}
+  - {version: 2, key: kernels.product, value: [{when: [tokens <= 16], kernel: row}, {when: [], kernel: tiled}], choices: [wgsl]}
 retired:
   - {version: 2, key: "kernels.row_product.*.variant", reason: the lanes of a sum always meet in workgroup memory}

@@ -1,4 +1,4 @@
-// Attention for generated tokens, first pass. A workgroup takes one token, one block of its keys, and a few
+// Attention for lone tokens, first pass. A workgroup takes one token, one block of its keys, and a few
 // query heads that share those keys. merge_attention.wgsl merges the blocks.
 {% include "fragments/attention.wgsl" %}
 {% include "fragments/splits.wgsl" %}
@@ -32,7 +32,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let split_count = min(batch.key_split_count, {{ max_splits }}u);
     let split = group_index(workgroup) / (HEADS / GROUP_HEADS) % split_count;
     let token = group_index(workgroup) / (HEADS / GROUP_HEADS) / split_count;
-    if token >= batch.token_count {
+    if token >= batch.lone_count {
         return;
     }
     let last = batch.tokens[token].position;

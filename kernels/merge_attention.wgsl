@@ -1,4 +1,4 @@
-// Attention for generated tokens, second pass. A workgroup merges the splits of one token and head.
+// Attention for lone tokens, second pass. A workgroup merges the splits of one token and head.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/splits.wgsl" %}
@@ -18,7 +18,7 @@ var<workgroup> staged: array<vec4<f32>, {{ staged_splits * (quads + 1) }}>;
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let token = group_index(workgroup) / HEADS;
     let head = group_index(workgroup) % HEADS;
-    if token >= batch.token_count {
+    if token >= batch.lone_count {
         return;
     }
     let split_count = batch.tokens[token].position / BLOCK_KEYS + 1u - first_split(batch.tokens[token].position);

@@ -1,4 +1,4 @@
-// Attention for prompt tokens. A workgroup takes one head and a tile of one sequence's tokens, block by block.
+// Attention for runs of tokens. A workgroup takes one head and a tile of one sequence's tokens, block by block.
 // A key that a token does not see adds an exact zero, as long as the values are finite, so the tile does not matter.
 // With two tiers, a block is read from the cold one and then from the hot one, which is the order of their positions.
 //

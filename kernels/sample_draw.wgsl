@@ -7,7 +7,7 @@
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let output = group_index(workgroup) / SLICES;
     let slice = group_index(workgroup) % SLICES;
-    if output >= batch.output_count {
+    if output >= batch.draw_count {
         return;
     }
     let source = source_token(output);

@@ -10,7 +10,7 @@
 @compute @workgroup_size(256)
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let output = group_index(workgroup);
-    if output >= batch.output_count {
+    if output >= batch.draw_count {
         return;
     }
     // The next step's filters count from zero.

@@ -11,7 +11,7 @@ var<workgroup> slice_bins: array<atomic<u32>, 256>;
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let output = group_index(workgroup) / SLICES;
     let slice = group_index(workgroup) % SLICES;
-    if output >= batch.output_count {
+    if output >= batch.draw_count {
         return;
     }
     let sampling = samplers[source_token(output).sequence];

@@ -45,7 +45,7 @@ fn adjust(raw: f32, sampling: Sampler, output: u32, id: u32, index: u32) -> f32 
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let output = group_index(workgroup) / SLICES;
     let slice = group_index(workgroup) % SLICES;
-    if output >= batch.output_count {
+    if output >= batch.draw_count {
         return;
     }
     let sequence = source_token(output).sequence;

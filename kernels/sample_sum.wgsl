@@ -8,7 +8,7 @@
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let output = group_index(workgroup) / SLICES;
     let slice = group_index(workgroup) % SLICES;
-    if output >= batch.output_count {
+    if output >= batch.draw_count {
         return;
     }
     // Other workgroups are writing their masses, so only the best logits are read.

@@ -6,11 +6,11 @@
 
 @compute @workgroup_size(256)
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
-    let output = group_index(workgroup);
+    let output = batch.draw_count + group_index(workgroup);
     if output >= batch.output_count {
         return;
     }
-    let row = batch.outputs[output] * STRIDE;
+    let row = output * STRIDE;
     var best = NOBODY;
     for (var id = thread; id < VOCABULARY; id += THREADS) {
         best = better(checked(logits[row + id], id), best);
@@ -22,7 +22,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     }
     mass = workgroup_mass(thread, mass);
     if thread == 0u {
-        let given = batch.targets[output];
+        let given = batch.targets[group_index(workgroup)];
         reports[output].is_finite = u32(best.id < VOCABULARY);
         reports[output].mass = array(mass.x, mass.y);
         reports[output].tokens[0] = Candidate(plus(logits[row + given], -best.value), given);

@@ -2,6 +2,9 @@
 name: wgsl
 requires: []
 fma: native
+product:
+  - {when: [tokens <= 16], kernel: row}
+  - {when: [], kernel: tiled}
 row_lanes:
   - {when: [], lanes: 64}
 row_product:

@@ -2,6 +2,9 @@
 name: wgsl
 requires: [subgroup]
 fma: native
+product:
+  - {when: [tokens <= 16], kernel: row}
+  - {when: [], kernel: tiled}
 row_lanes:
   - {when: [tokens == 1, outputs >= 8192], lanes: 256}
   - {when: [tokens == 1, bits <= 8], lanes: 256}

@@ -1,14 +1,11 @@
 """The most that a plan is ever asked to hold, and how its cache is laid out."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from doppler_engine.arrays import ceil_div
 
-# Prompt tokens and generated tokens run on different kernels, so a step holds one class.
-TokenClass = Literal["prompt", "generated"]
-TOKEN_CLASSES: tuple[TokenClass, ...] = ("prompt", "generated")
 CacheFormat = Literal["f16", "f32", "int8", "int4"]
 CACHE_BITS: dict[CacheFormat, int] = {"f32": 32, "f16": 16, "int8": 8, "int4": 4}
 
@@ -59,7 +56,7 @@ class Capacity:
     compression: Compression | None
     top_logprobs: int
     generates: bool
-    scores: bool  # a scoring step gives the log-probabilities of its `targets`, and draws nothing
+    scores: bool  # its steps may have `targets`
     traced: bool  # steps then time each of their kernels
 
     @classmethod
@@ -84,23 +81,22 @@ class Capacity:
         )
 
     @property
-    def token_classes(self) -> tuple[TokenClass, ...]:
-        return TOKEN_CLASSES if self.generates else ("prompt",)
+    def draws(self) -> int:
+        """The most outputs that a step draws a token from."""
+        return self.generates * self.sequences * (1 + self.draft_tokens * (1 + self.draft_siblings))
 
-    def parts(self) -> dict[bool, "Capacity"]:
-        """For the steps that generate, and under True for those that score. Only their working buffers differ."""
-        kinds = [False] * self.generates + [True] * self.scores
-        return {scoring: replace(self, generates=not scoring, scores=scoring) for scoring in kinds}
+    @property
+    def outputs(self) -> int:
+        return self.draws + self.scores * self.prompt_tokens
 
-    def tokens(self, token_class: TokenClass) -> int:
-        # After a sibling is accepted, it is computed again in its proper place.
-        again = self.sequences if self.draft_siblings else 0
-        return self.prompt_tokens if token_class == "prompt" else self.outputs("generated") + again
+    @property
+    def decode_span(self) -> int:
+        """The most tokens of one decoding sequence in a step. An accepted sibling is computed again in its place."""
+        return 1 + self.draft_tokens * (1 + self.draft_siblings) + bool(self.draft_siblings)
 
-    def outputs(self, token_class: TokenClass) -> int:
-        if token_class == "generated":
-            return self.sequences * (1 + self.draft_tokens * (1 + self.draft_siblings))
-        return self.prompt_tokens if self.scores else min(self.prompt_tokens, self.sequences)
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.generates * self.sequences * self.decode_span
 
     def tiers(self, window: int | None) -> tuple[Tier, ...]:
         """Of a layer with that window, the oldest keys first."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, Words
-from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import Sampler
 
 NOWHERE = -1
@@ -37,22 +37,24 @@ class Drafting:
 class Step:
     """Flat arrays over one token axis. A sequence's tokens lie together, at consecutive positions.
 
-    Only drafted siblings break that order. They come last, and no token but themselves sees them.
+    Only drafted siblings break that order. They come last in their sequence, and no token but themselves sees them.
     """
 
-    token_class: TokenClass
     token_ids: Ints
     positions: Ints
     sequences: Ints  # of each token, the sequence's place in `page_tables`
     page_tables: Ints  # [sequence, pool, page]
-    outputs: Ints  # the tokens from whose logits a token is drawn or scored
-    targets: Ints  # when scoring, the token that follows each output; otherwise empty
+    outputs: Ints  # the tokens from whose logits a token is drawn, and then those by whose logits one is scored
+    targets: Ints  # the tokens that are scored, one for each of the last outputs
     new_samplers: dict[int, Sampler]  # by sequence, for those that draw their first token in this step
     masks: dict[int, Words]  # by row of `outputs`, where constrained: a bit for each token that it may draw
     states: StateSlots | None
     drafting: Drafting | None
     adaptations: dict[int, bytes]  # by sequence, for those that have one: the digest of one that the plan holds
-    scoring: bool = False  # its prompt tokens have `targets`, and the head runs on all of them
+
+    @property
+    def draws(self) -> int:
+        return len(self.outputs) - len(self.targets)
 
     def cache_slots(self, capacity: Capacity) -> Ints:
         """As [token, pool]."""
@@ -75,6 +77,18 @@ class Step:
         """The start and stop of each sequence's tokens."""
         edges = [0, *(np.flatnonzero(np.diff(self.sequences)) + 1).tolist(), len(self.sequences)]
         return list(pairwise(edges))
+
+    def attention_tiles(self, capacity: Capacity, size: int) -> tuple[int, list[tuple[int, int]]]:
+        """How many of the first tokens attend one by one, and the first token and length of each tile of the rest.
+
+        Both ways give the same bits. The first suits short spans, and is the only one that knows of siblings.
+        """
+        spans = self.spans()
+        short = next((index for index, (start, stop) in enumerate(spans) if stop - start > capacity.decode_span), None)
+        if short is None:
+            return len(self.sequences), []
+        firsts = ((first, stop) for start, stop in spans[short:] for first in range(start, stop, size))
+        return spans[short][0], [(first, min(size, stop - first)) for first, stop in firsts]
 
 
 @dataclass(frozen=True)

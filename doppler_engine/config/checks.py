@@ -70,7 +70,7 @@ def _kernels_suit_backend(fields: Fields) -> Iterator[Fault]:
 
 
 def _rules_are_usable(fields: Fields) -> Iterator[Fault]:
-    for name in ("row_lanes", "row_product", "tiled_product") if fields["kernels.name"] == "wgsl" else ():
+    for name in ("product", "row_lanes", "row_product", "tiled_product") if fields["kernels.name"] == "wgsl" else ():
         rules = fields[f"kernels.{name}"]
         if rules[-1]["when"]:
             yield Fault(f"kernels.{name}", "the last rule must have `when: []`, so that some rule always matches")

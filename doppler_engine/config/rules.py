@@ -4,11 +4,17 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from doppler_engine.config.sections import RowLanesRuleConfig, RowRuleConfig, TiledRuleConfig
+from doppler_engine.config.sections import (
+    ProductRuleConfig,
+    RowLanesRuleConfig,
+    RowRuleConfig,
+    TiledRuleConfig,
+    WgslKernelsConfig,
+)
 
-R = TypeVar("R", bound=RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig)
+R = TypeVar("R", bound=ProductRuleConfig | RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig)
 _OPERATORS = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -42,9 +48,14 @@ class MatrixFacts(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def counts_by_rule(rules: tuple[Any, ...], matrix: MatrixFacts, most_tokens: int) -> dict[Any, frozenset[int]]:
-    """Each rule that wins for this matrix at some number of a step's tokens, with those numbers."""
-    counts = defaultdict(set)
+def counts_by_form(
+    kernels: WgslKernelsConfig, matrix: MatrixFacts, most_tokens: int
+) -> dict[RowRuleConfig | TiledRuleConfig, frozenset[int]]:
+    """Each form of the product that this matrix gets at some number of a step's tokens, with those numbers."""
+    counts: dict[RowRuleConfig | TiledRuleConfig, set[int]] = defaultdict(set)
     for tokens in range(1, most_tokens + 1):
-        counts[matrix.match(rules, tokens)].add(tokens)
+        if matrix.match(kernels.product, tokens).kernel == "row":
+            counts[matrix.match(kernels.row_product, tokens)].add(tokens)
+        else:
+            counts[matrix.match(kernels.tiled_product, tokens)].add(tokens)
     return {rule: frozenset(tokens) for rule, tokens in counts.items()}

@@ -43,6 +43,11 @@ class AutoKernelsConfig:
     name: Literal["auto"]
 
 @dataclass(frozen=True)
+class ProductRuleConfig:
+    when: tuple[str, ...]
+    kernel: Literal["row", "tiled"]
+
+@dataclass(frozen=True)
 class RowLanesRuleConfig:
     when: tuple[str, ...]
     lanes: int
@@ -78,6 +83,7 @@ class WgslKernelsConfig:
     name: Literal["wgsl"]
     requires: tuple[Literal["subgroup"], ...]
     fma: Literal["native", "software"]
+    product: tuple[ProductRuleConfig, ...]
     row_lanes: tuple[RowLanesRuleConfig, ...]
     row_product: tuple[RowRuleConfig, ...]
     tiled_product: tuple[TiledRuleConfig, ...]

@@ -9,6 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from doppler_engine.arrays import Floats
 from doppler_engine.backends.interface import Memory, Plan
 from doppler_engine.backends.step import Draws
@@ -247,7 +249,7 @@ class EngineCore:
             oldest = self._in_flight.popleft()
             self._settle(oldest, self.plans[0].collect())
             self.scheduler.complete(oldest)
-            stats.add_seconds(oldest.step.token_class, time.perf_counter() - started)
+            stats.add_seconds(oldest.kind, time.perf_counter() - started)
         return oldest
 
     def _top_up(self) -> None:
@@ -273,21 +275,22 @@ class EngineCore:
                 return
             if sequence.sampler and not sequence.is_fed:
                 sequence.drawn.append(int(draws.token_ids[row]))
-                self.stats.count_draw(step.token_class)
+                self.stats.count_draw(scheduled.kind)
             if columns := self.observer.logits:
                 output.logits.append(observations.readback[step.outputs[row], columns])
             output.accept(draws, row)
             if output.result is not None:
                 self._end(sequence)
 
+        first, tokens = 0, None
         if self._verifier and step.drafting:
-            tokens = step.outputs[self._verifier.settle(accept, self.stats)]
-        else:
-            tokens = None
-            for row, sequence in enumerate(scheduled.drawing):
-                if not sequence.has_ended:
-                    accept(row)
-        self.stats.count_step(step, self.capacity)
+            right = step.outputs[self._verifier.settle(accept, self.stats)]
+            first = int(np.count_nonzero(step.outputs < scheduled.generated))
+            tokens = np.concatenate([right, np.arange(scheduled.generated, len(step.positions))])
+        for row in range(first, len(scheduled.drawing)):
+            if not scheduled.drawing[row].has_ended:
+                accept(row)
+        self.stats.count_step(scheduled, self.capacity)
         for sequence, finding in self.observer.see(scheduled, observations, outputs.keys(), tokens).items():
             self._fail(outputs[sequence], finding)
 

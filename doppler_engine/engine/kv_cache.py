@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,13 +13,11 @@ from doppler_engine.backends.capacity import Capacity, first_visible
 from doppler_engine.backends.interface import SavedPages
 
 
-def prefix_keys(prompt: Sequence[int], page_size: int, adapters_digest: bytes) -> list[bytes]:
-    """A key for each whole page of a prompt. It covers the adapters, and all tokens up to the page's end."""
-    keys, running = [], hashlib.sha256(adapters_digest.ljust(32))
-    for start in range(0, len(prompt) - page_size + 1, page_size):
-        running.update(struct.pack(f"<{page_size}I", *prompt[start : start + page_size]))
-        keys.append(running.digest())
-    return keys
+def prefix_keys(tokens: Sequence[int], page_size: int, before: bytes) -> Iterator[bytes]:
+    """A key for each whole page. It covers the key `before` it, which for a first page is the adapters' digest."""
+    for start in range(0, len(tokens) - page_size + 1, page_size):
+        page = struct.pack(f"<32s{page_size}I", before, *tokens[start : start + page_size])
+        yield (before := hashlib.sha256(page).digest())
 
 
 class PagePool:
@@ -149,7 +147,8 @@ class _PoolTables:
             self.held[slot] = range(first, held.stop)
 
     def publish(self, slot: int, index: int, key: bytes) -> None:
-        self.pool.publish(int(self._table[slot, index]), key)
+        if index in self.held[slot]:
+            self.pool.publish(int(self._table[slot, index]), key)
 
     def empty(self, slot: int) -> None:
         self.pool.release(self.pages_of(slot).tolist())
@@ -213,7 +212,7 @@ class BlockManager:
             pool.slide(slot, position)
 
     def publish(self, slot: int, span: range, keys: Sequence[bytes]) -> None:
-        """Offer the prompt pages that this span completes to later sequences."""
+        """Offer the pages that this span completes to later sequences, unless they were given back."""
         for index in range(span.start // self._page_size, min(span.stop // self._page_size, len(keys))):
             for pool in self._pools:
                 pool.publish(slot, index, keys[index])

@@ -60,14 +60,21 @@ class RequestOutput(ABC, Generic[R]):
 
 
 class Scoring(RequestOutput[list[Token]]):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, is_probed: bool = False) -> None:
+        """The head runs only for the scored tokens, unless probes may want to see it at the others."""
         tokens = request.prompt.token_ids
-        super().__init__(request, Sequence(tokens[:-1], None, 0, tokens[-request.scored :], request.prompt.adaptation))
+        targets = tokens[1:] if is_probed else tokens[-request.scored :]
+        super().__init__(request, Sequence(tokens[:-1], None, 0, targets, request.prompt.adaptation))
+        self._only_probed = len(targets) - request.scored
 
     def __str__(self) -> str:
         return f"record {self.request.prompt.id!r}, window {self.request.window}"
 
     def accept(self, draws: Draws, row: int) -> None:
+        if self._only_probed:
+            self._only_probed -= 1
+            self.logits.clear()
+            return
         self.tokens.append(self._token(draws, row, ""))
         if len(self.tokens) == self.request.scored:
             self.result = self.tokens
@@ -179,4 +186,8 @@ def start_output(model: ResolvedModel, request: Request) -> RequestOutput[Any]:
         return request.constraint.completion(model, request)
     if request.sampling and (tools := request.prompt.tools) and tools.grammars:
         return tools.grammars.completion(model, request)
-    return Completion(model, request) if request.sampling else Scoring(request)
+    return (
+        Completion(model, request)
+        if request.sampling
+        else Scoring(request, request.is_probed or bool(model.config.probes))
+    )

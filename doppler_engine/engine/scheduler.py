@@ -1,11 +1,11 @@
-"""Continuous batching with chunked prefill, in plain integers. It never needs to see a generated token."""
+"""Continuous batching with chunked prefill, in plain integers. It never waits for a generated token."""
 
 import heapq
 from collections import Counter, deque
 from collections.abc import Sequence as Items
 from itertools import count
 
-from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.step import LAST_DRAWN
 from doppler_engine.engine.kv_cache import BlockManager, PageHolder, Snapshots, prefix_keys
 from doppler_engine.engine.sequence import Chunk, ScheduledStep, Sequence, build_step
@@ -26,17 +26,21 @@ class Scheduler:
         self._turns: dict[object, int] = {}  # of each client: when it came, or last got a slot
         self._clock = count()
         self._live = Counter[object]()  # each client's sequences that have not ended
-        self._prompts_went_last = False
+        self._prompts_went_alone = False
         self.cached_tokens = 0  # all that the prefix cache has spared
         self.parkings = 0
 
     def add(self, sequence: Sequence) -> None:
         if self._prefix_cache and not sequence.is_probed:
-            adapters_digest = sequence.adaptation.digest if sequence.adaptation else b""
-            sequence.page_keys = prefix_keys(sequence.prompt, self.capacity.page_size, adapters_digest)
+            sequence.is_cached, sequence.page_keys = True, []
+            self._add_keys(sequence, sequence.prompt)
         self.waiting.append(sequence)
         self._live[sequence.client] += 1
         self._turns.setdefault(sequence.client, next(self._clock))
+
+    def _add_keys(self, sequence: Sequence, tokens: list[int]) -> None:
+        keys, adapters_digest = sequence.page_keys, sequence.adaptation.digest if sequence.adaptation else b""
+        keys += list(prefix_keys(tokens, self.capacity.page_size, keys[-1] if keys else adapters_digest))
 
     def end(self, sequence: Sequence) -> None:
         """Schedule it no more. Its pages and slot come back once its steps in flight have ended."""
@@ -53,18 +57,51 @@ class Scheduler:
     def complete(self, scheduled: ScheduledStep) -> None:
         for sequence in scheduled.members:
             sequence.steps_in_flight -= 1
+            if sequence.is_cached and sequence.drawn:
+                self._publish_generated(sequence)
             self._release_if_idle(sequence)
 
-    def next_step(self) -> ScheduledStep | None:
-        return self.prompt_step() or self._generated_step()
+    def _publish_generated(self, sequence: Sequence) -> None:
+        """A page gets its key once the host has seen its tokens. The last one drawn may never be computed."""
+        size = self.capacity.page_size
+        span = range(len(sequence.page_keys) * size, min(sequence.known - 1, sequence.scheduled))
+        if len(span) >= size:
+            self._add_keys(sequence, (sequence.prompt + sequence.drawn)[span.start : span.stop])
+            self.paging.publish(sequence.slot, span, sequence.page_keys)
 
-    def prompt_step(self) -> ScheduledStep | None:
-        """One client's prompts come first, so that its batch fills up. Among several, they take every second step."""
-        if self._prompts_went_last and len(self._live) > 1 and self._can_decode():
-            return None
+    def next_step(self) -> ScheduledStep | None:
+        decoding, prompts = self.select()
+        chunks = [
+            self._chunk(each, range(each.scheduled, stop), each.drawn[-1:] if each.is_fed else [LAST_DRAWN], 1)
+            for each, stop in decoding
+        ]
+        self.start(chunks := chunks + prompts)
+        return self.build(chunks) if chunks else None
+
+    def select(self) -> tuple[list[tuple[Sequence, int]], list[Chunk]]:
+        """The next step's decoding sequences, each with the position up to which it has pages, and its prompts."""
+        active, is_shared = self._active(), len(self._live) > 1
+        # A mask or a draft follows from the token before it. All wait, as a split batch would read the weights twice.
+        must_wait = any(
+            each.steps_in_flight and (each.mask is not None or self.capacity.draft_tokens) for each in active
+        )
+        if must_wait and is_shared and self._prompts_went_alone and self._can_decode(active):
+            return [], []
+        prompts = self._prompt_chunks()
+        # A lone client's batch fills up first, so that its sequences decode together.
+        is_filling = not is_shared and all(each.scheduled == len(each.prompt) for each in active)
+        if must_wait or (prompts and (is_filling or not self._can_decode(active))):
+            decoding = []
+        else:
+            decoding = self._make_room(active)
+        if prompts or decoding:
+            self._prompts_went_alone = not decoding
+        return decoding, prompts
+
+    def _prompt_chunks(self) -> list[Chunk]:
         unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
         chunks, room = list[Chunk](), self.capacity.prompt_tokens
-        while room and (sequence := unfinished.popleft() if unfinished else self._admit(chunks)):
+        while room and (sequence := unfinished.popleft() if unfinished else self._admit()):
             span = range(sequence.scheduled, sequence.scheduled + min(room, sequence.prompt_left))
             self.paging.grow(sequence.slot, span.stop)
             # Later sequences can share these at once: each layer writes the step's keys before it attends.
@@ -74,46 +111,22 @@ class Scheduler:
             chunks[-1].state_copies = self._snapshots_in(sequence, span)
             room -= len(span)
         self._snapshots.finish_step()
-        self._prompts_went_last |= bool(chunks)
-        return self._start("prompt", chunks)
-
-    def _generated_step(self) -> ScheduledStep | None:
-        chunks = [
-            self._chunk(
-                sequence, range(sequence.scheduled, stop), sequence.drawn[-1:] if sequence.is_fed else [LAST_DRAWN], 1
-            )
-            for sequence, stop in self.decoding()
-        ]
-        return self._start("generated", chunks)
+        return chunks
 
     def _chunk(self, sequence: Sequence, span: range, token_ids: list[int], outputs: int) -> Chunk:
         return Chunk(sequence, span, token_ids, outputs, sequence.state, self.capacity.own_state(sequence.slot, 0), {})
 
-    def _start(self, token_class: TokenClass, chunks: list[Chunk]) -> ScheduledStep | None:
+    def start(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             chunk.sequence.steps_in_flight += 1
             self.advance(chunk.sequence, chunk.positions[-1] + 1, chunk.final_state)
-        return self.build(token_class, chunks) if chunks else None
 
-    def build(self, token_class: TokenClass, chunks: list[Chunk]) -> ScheduledStep:
-        return build_step(token_class, chunks, self.paging.tables, self._has_state)
+    def build(self, chunks: list[Chunk]) -> ScheduledStep:
+        return build_step(chunks, self.paging.tables, self._has_state)
 
     def advance(self, sequence: Sequence, position: int, state: int) -> None:
         sequence.scheduled, sequence.state = position, state
         self.paging.slide(sequence.slot, position)
-
-    def decoding(self) -> list[tuple[Sequence, int]]:
-        """The sequences of the next generated step, each with the position up to which it holds pages for drafts."""
-        active = self._active()
-        # A mask or a draft follows from the token before it. All wait, as a split batch would read the weights twice.
-        if any(each.steps_in_flight and (each.mask is not None or self.capacity.draft_tokens) for each in active):
-            return []
-        try:
-            ready = self._make_room(active)
-        except RunError as error:
-            raise MigrationError(str(error)) from error
-        self._prompts_went_last &= not ready
-        return ready
 
     def _active(self) -> list[Sequence]:
         active = (each for each in self.running if len(each.prompt) <= each.scheduled < each.positions)
@@ -122,12 +135,18 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> int:
         return min(max(sequence.scheduled + 1, sequence.known) + self.capacity.draft_tokens, sequence.positions)
 
-    def _can_decode(self) -> bool:
+    def _can_decode(self, active: list[Sequence]) -> bool:
         """Without parking. A sequence that made way for a younger one's prompt might never get its pages back."""
-        stops = {each.slot: self._stop(each) for each in self._active()}
+        stops = {each.slot: self._stop(each) for each in active}
         return bool(stops) and self.paging.can_grow(stops)
 
     def _make_room(self, active: list[Sequence]) -> list[tuple[Sequence, int]]:
+        try:
+            return self._grow_or_park(active)
+        except RunError as error:
+            raise MigrationError(str(error)) from error
+
+    def _grow_or_park(self, active: list[Sequence]) -> list[tuple[Sequence, int]]:
         """When pages run out, the youngest sequences are parked on the host. They come back oldest first."""
         ready, paging = [], self.paging
         for sequence in active:
@@ -144,13 +163,11 @@ class Scheduler:
             ready.append((sequence, stop))
         return ready
 
-    def _admit(self, step: list[Chunk]) -> Sequence | None:
+    def _admit(self) -> Sequence | None:
         """Start the sequence whose turn it is, if there are pages for its prompt."""
         if not self.waiting or not self._free_slots:
             return None
         sequence, page_size = self._next_in_line(), self.capacity.page_size
-        if step and bool(step[0].sequence.targets) != bool(sequence.targets):
-            return None  # a step either scores or generates
         # A token whose logits are wanted is always computed.
         keys = sequence.page_keys[: sequence.first_output // page_size]
         resumable = self.paging.resumable(keys)

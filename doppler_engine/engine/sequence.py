@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Literal
 
 import numpy as np
 
 from doppler_engine.arrays import Ints, Words
-from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
 from doppler_engine.graph.adaptation import Adaptation
+
+# For speeds: a step with any prompt token counts as prefill, and one with only generated tokens as decode.
+StepKind = Literal["prompt", "generated"]
 
 
 @dataclass(eq=False)
@@ -31,7 +34,8 @@ class Sequence:
     is_probed: bool = False  # every token must be computed, so it takes nothing from the prefix cache
     client: object = None  # whose it is: a call, or a request to the server. Clients take turns.
     slot: int = -1
-    page_keys: list[bytes] = field(default_factory=list)
+    page_keys: list[bytes] = field(default_factory=list)  # for the prefix cache, as far as its tokens are known
+    is_cached: bool = False  # its pages enter the prefix cache
     scheduled: int = 0  # positions that are cached or in a step
     settled: int = 0  # drawn tokens that the device counts already
     state: int = -1  # the slot with its recurrent state after the scheduled positions
@@ -73,42 +77,50 @@ class ScheduledStep:
     step: Step
     members: list[Sequence]
     drawing: list[Sequence]  # in the order of the step's outputs
+    generated: int  # how many of its first tokens come after their prompts
+
+    @property
+    def kind(self) -> StepKind:
+        return "generated" if self.generated == len(self.step.positions) else "prompt"
 
 
 def flat(parts: Iterable[Iterable[int]]) -> Ints:
     return np.fromiter(chain.from_iterable(parts), np.int64)
 
 
-def build_step(token_class: TokenClass, chunks: list[Chunk], page_tables: Ints, has_state: bool) -> ScheduledStep:
+def build_step(chunks: list[Chunk], page_tables: Ints, has_state: bool) -> ScheduledStep:
+    """The chunks of generated tokens come first."""
     slots: list[int] = []
-    outputs: list[int] = []
     targets: list[int] = []
-    drawing: list[Sequence] = []
+    drawn: list[tuple[int, Sequence]] = []
+    scored: list[tuple[int, Sequence]] = []
+    samplers, generated = {}, 0
     for chunk in chunks:
         sequence = chunk.sequence
         slots += [sequence.slot] * len(chunk.positions)
-        if chunk.outputs:
-            outputs += range(len(slots) - chunk.outputs, len(slots))
-            drawing += [sequence] * chunk.outputs
+        outputs = scored if sequence.targets else drawn
+        outputs += [(token, sequence) for token in range(len(slots) - chunk.outputs, len(slots))]
+        if chunk.positions[0] >= len(sequence.prompt):
+            generated = len(slots)
+        elif chunk.outputs and sequence.sampler:
+            samplers[sequence.slot] = sequence.sampler
+        elif chunk.outputs:
             targets += sequence.targets[: chunk.positions[-1] + 1 - sequence.first_output][-chunk.outputs :]
-    starting = drawing if token_class == "prompt" else ()
     members = [chunk.sequence for chunk in chunks]
     step = Step(
-        token_class=token_class,
         token_ids=flat(chunk.token_ids for chunk in chunks),
         positions=flat(chunk.positions for chunk in chunks),
         sequences=np.array(slots, np.int64),
         page_tables=page_tables[: max(slots) + 1],
-        outputs=np.array(outputs, np.int64),
+        outputs=np.array([token for token, _ in drawn + scored], np.int64),
         targets=np.array(targets, np.int64),
-        new_samplers={sequence.slot: sequence.sampler for sequence in starting if sequence.sampler},
-        masks={row: sequence.mask for row, sequence in enumerate(drawing) if sequence.mask is not None},
+        new_samplers=samplers,
+        masks={row: sequence.mask for row, (_, sequence) in enumerate(drawn) if sequence.mask is not None},
         states=_state_slots(chunks) if has_state else None,
         drafting=None,
         adaptations={each.slot: each.adaptation.digest for each in members if each.adaptation},
-        scoring=bool(members[0].targets),
     )
-    return ScheduledStep(step, members, drawing)
+    return ScheduledStep(step, members, [sequence for _, sequence in drawn + scored], generated)
 
 
 def _state_slots(chunks: list[Chunk]) -> StateSlots:

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
-from doppler_engine.backends.capacity import TOKEN_CLASSES, Capacity, Tier, TokenClass
+from doppler_engine.backends.capacity import Capacity, Tier
 from doppler_engine.backends.interface import Memory
-from doppler_engine.backends.step import Step
+from doppler_engine.engine.sequence import ScheduledStep, StepKind
 from doppler_engine.graph.graph import Graph
 
 
@@ -16,8 +16,8 @@ from doppler_engine.graph.graph import Graph
 class StepStats:
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
-    first_tokens: int = 0
-    decode_tokens: int = 0
+    generated_tokens: int = 0
+    decode_tokens: int = 0  # those drawn in steps without a prompt token, of which the next three also tell
     decode_steps: int = 0
     decode_rows: int = 0
     keys_read: Counter[Tier] = field(default_factory=Counter)  # in one layer that has the tier
@@ -25,33 +25,32 @@ class StepStats:
     accepted_tokens: int = 0
     parkings: int = 0
     first_token_seconds: float | None = None
-    seconds: dict[TokenClass, float] = field(default_factory=lambda: dict.fromkeys(TOKEN_CLASSES, 0.0))
+    seconds: dict[StepKind, float] = field(default_factory=lambda: dict.fromkeys(get_args(StepKind), 0.0))
 
-    def count_draw(self, token_class: TokenClass) -> None:
-        if token_class == "prompt":
-            self.first_tokens += 1
-        else:
-            self.decode_tokens += 1
+    def count_draw(self, kind: StepKind) -> None:
+        self.generated_tokens += 1
+        self.decode_tokens += kind == "generated"
 
-    def add_seconds(self, token_class: TokenClass, seconds: float) -> None:
-        self.seconds[token_class] += seconds
-        if self.first_tokens and self.first_token_seconds is None:
+    def add_seconds(self, kind: StepKind, seconds: float) -> None:
+        self.seconds[kind] += seconds
+        if self.generated_tokens and self.first_token_seconds is None:
             self.first_token_seconds = sum(self.seconds.values())
 
-    def count_step(self, step: Step, capacity: Capacity) -> None:
-        if step.token_class == "prompt":
-            self.prompt_tokens += len(step.token_ids)
-            return
-        self.decode_steps += 1
-        self.decode_rows += len(places := step.positions.tolist())
-        for tier in capacity.all_tiers:
-            self.keys_read[tier] += sum(len(tier.visible(place, place)) for place in places)
+    def count_step(self, scheduled: ScheduledStep, capacity: Capacity) -> None:
+        positions = scheduled.step.positions
+        self.prompt_tokens += len(positions) - scheduled.generated
+        if scheduled.kind == "generated":
+            self.decode_steps += 1
+            self.decode_rows += len(positions)
+            for tier in capacity.all_tiers:
+                ends = (positions + 1).clip(tier.youngest, tier.window)
+                self.keys_read[tier] += int(ends.sum()) - len(ends) * tier.youngest
 
     def counts(self) -> dict[str, int]:
         return {
             "prompt_tokens": self.prompt_tokens,
             "cached_prompt_tokens": self.cached_prompt_tokens,
-            "generated_tokens": self.first_tokens + self.decode_tokens,
+            "generated_tokens": self.generated_tokens,
             "drafted_tokens": self.drafted_tokens,
             "accepted_tokens": self.accepted_tokens,
             "parkings": self.parkings,

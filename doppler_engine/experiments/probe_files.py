@@ -122,6 +122,6 @@ def _events(step: TracedStep, origin: int) -> Iterator[dict[str, Any]]:
         times = {"ts": (start - origin) / 1000, "dur": (end - start) / 1000}
         return {"name": name, "ph": "X", "pid": 1, "tid": track, **times, "args": {"step": step.number, **details}}
 
-    yield event(1, f"{step.token_class} tokens", step.timings[0].start, step.timings[-1].end, tokens=step.tokens)
+    yield event(1, f"{step.kind} tokens", step.timings[0].start, step.timings[-1].end, tokens=step.tokens)
     for timing in step.timings:
         yield event(2, timing.label, timing.start, timing.end, variant=timing.variant)

@@ -1,7 +1,7 @@
-"""Passes over a graph: fusing ops, assigning buffers, adding observers, and moving the head for scoring."""
+"""Passes over a graph: fusing ops, assigning buffers, and adding observers."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -25,8 +25,8 @@ class Fused(ops.Op):
         return [value for op in parts for value in op.inputs if not any(value is part.out for part in parts)]
 
 
-def fuse(graph: Graph, norm_axes: Collection[Axis]) -> list[Fused]:
-    """Norms merge into products only on `norm_axes`. An observed value that was merged away is computed again."""
+def fuse(graph: Graph) -> list[Fused]:
+    """An observed value that was merged away is computed again."""
     readers: dict[Value, list[ops.Op]] = defaultdict(list)
     for op in graph.ops:
         for value in () if isinstance(op, ops.Observe) else op.inputs:
@@ -34,7 +34,7 @@ def fuse(graph: Graph, norm_axes: Collection[Axis]) -> list[Fused]:
     leading = {
         op.out: op
         for op in graph.each(ops.Normalize)
-        if op.out.axis in norm_axes and not op.norm.bias and readers[op.out]
+        if not op.norm.bias and readers[op.out]
         if all(isinstance(reader, ops.MatMul) for reader in readers[op.out])
     }
     followed = {
@@ -80,18 +80,3 @@ def with_observers(graph: Graph, observers: Iterable[Observe]) -> Graph:
     for observer in observers:
         of_value[observer.x].append(observer)
     return replace(graph, ops=tuple(each for op in graph.ops for each in (op, *of_value[op.out])))
-
-
-def for_scoring(graph: Graph) -> Graph:
-    """With logits for every token. It shares its caches, and all ops before the head, with `graph`."""
-    moved: dict[Value, Value] = {}
-    kept: list[Op] = []
-    for op in graph.ops:
-        if isinstance(op, ops.SelectOutputs):
-            moved[op.out] = op.x
-        elif op.out.axis == "outputs":
-            moved[op.out] = replace(op.out, axis="tokens")
-            kept.append(replace(op, **{key: moved[each] for key, each in vars(op).items() if isinstance(each, Value)}))
-        else:
-            kept.append(op)
-    return replace(graph, ops=tuple(kept), logits=moved.get(graph.logits, graph.logits))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.artifacts.random_checkpoint import random_matrix
-from doppler_engine.backends.capacity import Capacity, Compression, TokenClass
+from doppler_engine.backends.capacity import Capacity, Compression
 from doppler_engine.backends.interface import Backend
 from doppler_engine.backends.step import Step
 from doppler_engine.config.root import Config, decided
@@ -69,15 +69,14 @@ def measure_ratio(config: Config[Any]) -> float:
     """FLOP/s of the tiled product over bytes/s of the row product. A process measures each device once."""
     if (key := (config.backend, config.kernels)) not in _measured:
         with closing(open_backend(config)) as backend:
-            _measured[key] = float(f"{_rate(backend, 'prompt') / _rate(backend, 'generated'):.3g}")
+            _measured[key] = float(f"{_rate(backend, _PROMPT_TOKENS) / _rate(backend, 1):.3g}")
     return _measured[key]
 
 
-def _rate(backend: Backend, token_class: TokenClass) -> float:
-    tokens = _PROMPT_TOKENS if token_class == "prompt" else 1
+def _rate(backend: Backend, tokens: int) -> float:
     capacity = Capacity.for_one_sequence(tokens, positions=tokens)
     places, none, tables = np.arange(tokens), np.empty(0, np.int64), np.zeros((1, 1, 1), np.int64)
-    step = Step(token_class, places, places, np.zeros_like(places), tables, none, none, {}, {}, None, None, {})
+    step = Step(places, places, np.zeros_like(places), tables, none, none, {}, {}, None, None, {})
     for side in _SIDES:
         matrix, graph = random_matrix(side, side), Builder()
         x = graph.emit(ops.Embed(graph.value("x", side), matrix, 1.0, False))
@@ -91,7 +90,7 @@ def _rate(backend: Backend, token_class: TokenClass) -> float:
                 plan.submit(step)
                 plan.collect()
                 times.append(time.perf_counter() - started)
-            work = 2 * tokens * side * side if token_class == "prompt" else plan.memory.weight_bytes
+            work = 2 * tokens * side * side if tokens > 1 else plan.memory.weight_bytes
         if min(times) >= _ENOUGH_SECONDS:
             break
     return _PRODUCTS * work / min(times)

@@ -7,10 +7,10 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Memory
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.results import Result, Row, Score, StructuredResult
+from doppler_engine.engine.sequence import StepKind
 from doppler_engine.engine.stats import acceptance
 from doppler_engine.tasks.intervals import Estimate, Mean
 from doppler_engine.tasks.outcomes import outcome_of_scores, token_values
@@ -33,7 +33,7 @@ SPEEDS = (
 )
 _PRINTED = ("perplexity", "accuracy", "accuracy_per_byte", "kl_divergence", "top1_agreement")
 _SHARES = ("accuracy", "accuracy_per_byte", "stop_rate", "valid_rate")
-_RATES: dict[str, TokenClass] = {
+_RATES: dict[str, StepKind] = {
     "prefill_tokens_per_second": "prompt",
     "decode_tokens_per_second": "generated",
     "decode_gb_per_second": "generated",
@@ -89,9 +89,9 @@ def work_metrics(cores: Sequence[EngineCore]) -> dict[str, Any]:
     """Counts, speeds and memory over all cores, and the load on the first one's experts if it has any."""
     counts = [core.stats.counts() for core in cores]
     found: dict[str, Any] = {name: sum(each[name] for each in counts) for name in counts[0]}
-    for name, token_class in _RATES.items():
-        amount = sum((core.speeds(core.stats)[name] or 0) * core.stats.seconds[token_class] for core in cores)
-        found[name] = amount / sum(core.stats.seconds[token_class] for core in cores) if amount else None
+    for name, kind in _RATES.items():
+        amount = sum((core.speeds(core.stats)[name] or 0) * core.stats.seconds[kind] for core in cores)
+        found[name] = amount / sum(core.stats.seconds[kind] for core in cores) if amount else None
     firsts = (core.stats.first_token_seconds for core in cores)
     found["time_to_first_token_seconds"] = min(filter(None, firsts), default=None)
     seconds, is_reused = sum(core.load_seconds for core in cores), all(core.placement.weights_reused for core in cores)

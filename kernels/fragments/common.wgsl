@@ -28,6 +28,8 @@ struct Span {
 struct Batch {
     token_count: u32,
     output_count: u32,
+    draw_count: u32,
+    lone_count: u32,
     query_tile_count: u32,
     key_split_count: u32,
     span_count: u32,

@@ -9,6 +9,8 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.backends.cpu.backend import CpuBackend
+from doppler_engine.engine.outputs import start_output
+from doppler_engine.engine.request import Prompt, Request
 from doppler_engine.experiments.run import Watcher, run_anew
 from doppler_engine.loading.model_cache import ModelCache
 from tests.support import tiny
@@ -218,3 +220,28 @@ def test_the_receipt_has_the_draft_models_kernels(configure, checkpoints, monkey
     monkeypatch.setattr(CpuBackend, "compile", compile_apart)
     run = de.run(configure("speculative=draft", f"speculative.draft.source='{checkpoints('linear')}'"))
     assert [*json.loads((run.dir / "receipt.json").read_text())["kernels"]] == ["kernel of plan 0", "kernel of plan 1"]
+
+
+@pytest.mark.parametrize("has_drafts", [False, True])
+def test_prompts_scores_and_generated_tokens_share_steps_and_keep_their_bits(backend, has_drafts, checkpoints, drafts):
+    changes = [backend, *COMMON, "sampling.stop_token_ids=[]", "scheduler.prefill_chunk=8", "kv_cache.page_size=4"]
+    config = tiny.config(checkpoints("qwen3"), *changes, TEMPERATURES[1], *([*drafts["qwen3"], *TREE] * has_drafts))
+    with de.Engine(config) as engine:
+        core = engine._core
+        prompts = [Prompt(number, each["token_ids"], None) for number, each in enumerate(PROMPTS)]
+        requests = [Request(prompts[0], 0, core.model.sampling), Request(prompts[3], 0, scored=30)]
+        requests.append(Request(prompts[4], 0, core.model.sampling))
+        alone = [next(core.results([request])) for request in requests]
+        core.rebuild()
+        outputs = [start_output(core.model, request) for request in requests]
+        for client, output in enumerate(outputs):
+            core.add(output, client)
+        steps = list(iter(core.step, None))
+        assert [output.result for output in outputs] == alone
+        assert any(each.generated and len(each.step.targets) for each in steps)
+
+        # The next turn finds the whole answer cached, and scores it as it was drawn.
+        cached, tokens = core.stats.cached_prompt_tokens, [*prompts[0].token_ids, *alone[0].token_ids]
+        [[scored]] = core.results([Request(Prompt(0, tokens, None), 0, scored=1)])
+        assert scored.logprob == alone[0].logprobs[-1]
+        assert core.stats.cached_prompt_tokens - cached >= 16

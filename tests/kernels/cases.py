@@ -46,13 +46,13 @@ def embedded(table):
     return graph, graph.emit(ops.Embed(graph.value("x", table.shape[1]), table, 1.0, False))
 
 
-def single_tokens(graph, token_class, tokens):
+def single_tokens(graph, tokens):
     each = range(tokens)
-    steps = [step(token_class, each, [0] * tokens, each, [[[0]]] * tokens, dict.fromkeys(each, GREEDY))]
+    steps = [step(each, [0] * tokens, each, [[[0]]] * tokens, dict.fromkeys(each, GREEDY))]
     return graph.graph(), capacity(sequences=tokens, prompt_tokens=tokens), steps
 
 
-def sequences(graph, token_class, lengths, chunk, page_size, **settings):
+def sequences(graph, lengths, chunk, page_size, **settings):
     """They are prefilled in chunks, side by side, on shuffled pages. Then each gets two more tokens."""
     positions, count = max(lengths) + 2, len(lengths)
     pages, rows = count * -(-positions // page_size), max(chunk, count)
@@ -65,13 +65,13 @@ def sequences(graph, token_class, lengths, chunk, page_size, **settings):
         [np.random.default_rng(pool).permutation(pages).reshape(count, -1) for pool in range(len(sizes.pools))], axis=1
     )
     prompt = [(sequence, position) for sequence, length in enumerate(lengths) for position in range(length)]
-    batches = [("prompt", prompt[start : start + chunk]) for start in range(0, len(prompt), chunk)]
-    batches += [(token_class, [(sequence, length + n) for sequence, length in enumerate(lengths)]) for n in range(2)]
+    batches = [prompt[start : start + chunk] for start in range(0, len(prompt), chunk)]
+    batches += [[(sequence, length + n) for sequence, length in enumerate(lengths)] for n in range(2)]
     steps = []
-    for kind, batch in batches:
+    for batch in batches:
         owners, places = np.array(batch).T
         token_ids = (places * places + 7 * owners) % 97
-        steps.append(step(kind, token_ids, places, owners, tables, dict.fromkeys(range(count), GREEDY)))
+        steps.append(step(token_ids, places, owners, tables, dict.fromkeys(range(count), GREEDY)))
     return graph.graph(), sizes, steps
 
 
@@ -89,7 +89,7 @@ class ProductCase:
     magnitude: float = 1.0
     tolerance = 1e-5
 
-    def build(self, token_class):
+    def build(self):
         table = matrix(1, self.tokens, self.inputs, "f32" if self.magnitude != 1 else self.format, self.magnitude)
         graph, source = embedded(table)
         x = graph.normalize("normed", source, norm(2, self.inputs, self.norm == "layer")) if self.norm else source
@@ -105,7 +105,7 @@ class ProductCase:
             kind = ops.Gate if self.epilogue == "gate" else ops.Activate
             y = graph.emit(kind(graph.value("active", self.outputs), y, self.function))
         graph.select_outputs("out", y)
-        return single_tokens(graph, token_class, self.tokens)
+        return single_tokens(graph, self.tokens)
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class ExpertsCase:
     all_tied: bool = False  # then every token goes to the same few experts
     tolerance = 1e-5
 
-    def build(self, token_class):
+    def build(self):
         graph, source = embedded(tensor(uniform(1, self.tokens, self.hidden)))
         x = graph.normalize("normed", source, norm(2, self.hidden))
         router = Projection(tensor(uniform(3, self.experts, self.hidden) * (not self.all_tied) / 4), None)
@@ -138,7 +138,7 @@ class ExpertsCase:
         outputs = graph.product("outputs", active, stacks((4,), self.hidden, self.width), choices)
         mixed = graph.emit(ops.MixExperts(graph.like("mixed", x), outputs, choices))
         graph.select_outputs("out", graph.add("sum", source, mixed, 2.0))
-        return single_tokens(graph, token_class, self.tokens)
+        return single_tokens(graph, self.tokens)
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class AttentionCase:
         # A key that differs in its last bit may round to the neighbouring f16, which is 2**-10 away at most.
         return 2**-10 if self.cache_dtype == "f16" else 1e-5 * self.sharpness
 
-    def build(self, token_class):
+    def build(self):
         graph, x = embedded(tensor(uniform(1, 97, 20)))
         cache, positions = KvCache("cache", self.kv_heads, self.head_dim, self.window), max(self.lengths) + 2
         widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)]
@@ -179,7 +179,7 @@ class AttentionCase:
         scale, out = self.sharpness * self.head_dim**-0.5, graph.value("attended", widths[0])
         graph.select_outputs("out", graph.emit(ops.Attention(out, rotated, cache, scale, self.cap, sinks, gate)))
         settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,)}
-        return sequences(graph, token_class, self.lengths, self.chunk, self.page_size, **settings)
+        return sequences(graph, self.lengths, self.chunk, self.page_size, **settings)
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class TieredCase:
         codes[..., 1] = largest
         return (codes / largest * (uniform(seed + 2, 97, 2, 1) * 3)).reshape(97, -1)
 
-    def build(self, token_class):
+    def build(self):
         _, keys, values = self.compression
         parts = np.hstack([uniform(0, 97, 4 * self.head_dim), self._heads(1, keys), self._heads(4, values)])
         graph, x = embedded(tensor(parts))
@@ -210,7 +210,7 @@ class TieredCase:
         out = graph.value("attended", 4 * self.head_dim)
         graph.select_outputs("out", graph.emit(ops.Attention(out, rotated, cache, 0.5, None, None, None)))
         settings = {"cache_dtype": self.cache_dtype, "windows": (self.window,), "compression": self.compression}
-        return sequences(graph, token_class, (2, 150), 45, 7, **settings)
+        return sequences(graph, (2, 150), 45, 7, **settings)
 
 
 @dataclass(frozen=True)
@@ -221,13 +221,13 @@ class ConvolutionCase:
     chunk: int = 7
     tolerance = 1e-5
 
-    def build(self, token_class):
+    def build(self):
         graph, x = embedded(tensor(uniform(1, 97, 3 * self.channels)))
         before, after, signal = x.split(*[self.channels] * 3)
         taps, bias = tensor(uniform(2, self.channels, 1, self.taps)), tensor(uniform(3, self.channels))
         out, state = graph.value("mixed", self.channels), RecurrentState("history", (self.taps - 1, self.channels))
         graph.select_outputs("out", graph.emit(ops.Convolve(out, signal, taps, bias, before, after, state)))
-        return sequences(graph, token_class, self.lengths, self.chunk, 64)
+        return sequences(graph, self.lengths, self.chunk, 64)
 
 
 @dataclass(frozen=True)
@@ -240,7 +240,7 @@ class DeltaCase:
     chunk: int
     tolerance = 1e-5
 
-    def build(self, token_class):
+    def build(self):
         inner = self.heads * self.value_dim
         widths = [2 * self.key_heads * self.key_dim + inner, inner, self.heads, self.heads]
         graph, x = embedded(tensor(uniform(1, 97, sum(widths)) * 3))
@@ -253,4 +253,4 @@ class DeltaCase:
         graph.emit(ops.DeltaScan(core, mixed, strengths, steps, rates, bias, self.key_heads, memory))
         gated = ops.GatedHeadNorm(graph.like("gated", core), core, gate, norm(4, self.value_dim))
         graph.select_outputs("out", graph.emit(gated))
-        return sequences(graph, token_class, self.lengths, self.chunk, 64)
+        return sequences(graph, self.lengths, self.chunk, 64)

@@ -7,16 +7,20 @@ from doppler_engine.backends.capacity import Compression
 from doppler_engine.config import sections
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, SoftCap
 from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase, TieredCase
-from tests.support.plans import KERNEL_SETS
+from tests.support.plans import KERNEL_SETS, with_product
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
     case: object
-    token_class: str
-    kernels: sections.WgslKernelsConfig
+    product: str
+    rules: sections.WgslKernelsConfig
     limits: dict = field(default_factory=dict)
+
+    @property
+    def kernels(self):
+        return with_product(self.rules, self.product)
 
 
 def only(kernels, **rules):
@@ -55,7 +59,7 @@ ATTENTIONS = {
     "peaked": AttentionCase(heads=8, kv_heads=1, head_dim=8, lengths=(140, 2), chunk=64, page_size=16, sharpness=100.0),
 }
 _SMALL = AttentionCase(heads=4, kv_heads=2, head_dim=16, lengths=(2, 150), chunk=45, page_size=7)
-# No form of a kernel changes these, so the sets and the classes of token take turns.
+# No form of a kernel changes these, so the sets and the kernels of a product take turns.
 BLOCK_CASES = {
     "layer_norm": ProductCase(inputs=1203, outputs=9, tokens=3, norm="layer"),
     "sandwich": ProductCase(inputs=77, outputs=77, tokens=3, epilogue="sandwich"),
@@ -93,48 +97,48 @@ LOW_LIMITS = {"max_binding_bytes": 320_000, "max_workgroups": 16, "max_submit_gf
 
 
 def _entries():
-    for token_class, rules_name in (("generated", "row_product"), ("prompt", "tiled_product")):
+    for product, rules_name in (("row", "row_product"), ("tiled", "tiled_product")):
         for number, (rule, kernels) in enumerate(distinct_forms(rules_name)):
             # Every form meets a long ragged sum, and the epilogues take turns.
             for name in ("store", ("add", "swiglu")[number % 2]):
-                yield Entry(f"{rules_name}-{form_name(rule)}-{name}", PRODUCTS[name], token_class, kernels)
+                yield Entry(f"{rules_name}-{form_name(rule)}-{name}", PRODUCTS[name], product, kernels)
     for set_name, kernels in KERNEL_SETS.items():
-        for token_class in ("prompt", "generated"):
+        for product in ("tiled", "row"):
             for name in ("one", "huge_activations", "widest_ffn"):
-                yield Entry(f"{set_name}-{token_class}-{name}", PRODUCTS[name], token_class, kernels)
+                yield Entry(f"{set_name}-{product}-{name}", PRODUCTS[name], product, kernels)
             split = ProductCase(inputs=1100, outputs=301, tokens=37, epilogue="gate", norm="rms", bias=True)
-            yield Entry(f"{set_name}-{token_class}-low_limits", split, token_class, kernels, LOW_LIMITS)
+            yield Entry(f"{set_name}-{product}-low_limits", split, product, kernels, LOW_LIMITS)
         for lanes in kernels.row_lanes:
             yield Entry(
                 f"{set_name}-lanes-{lanes.lanes}-{len(lanes.when)}",
                 PRODUCTS["swiglu"],
-                "generated",
+                "row",
                 only(kernels, row_lanes=lanes),
             )
         for name, case in ATTENTIONS.items():
-            yield Entry(f"{set_name}-attention-{name}", case, "generated", kernels)
+            yield Entry(f"{set_name}-attention-{name}", case, "row", kernels)
         split = AttentionCase(
             heads=24, kv_heads=4, head_dim=32, lengths=(9, 20), chunk=4, page_size=3, cache_dtype="f16"
         )
         yield Entry(
-            f"{set_name}-attention-low_limits", split, "generated", kernels, LOW_LIMITS | {"max_binding_bytes": 36_000}
+            f"{set_name}-attention-low_limits", split, "row", kernels, LOW_LIMITS | {"max_binding_bytes": 36_000}
         )
-    turns = [(kernels, token_class) for kernels in KERNEL_SETS.values() for token_class in ("generated", "prompt")]
+    turns = [(kernels, product) for kernels in KERNEL_SETS.values() for product in ("row", "tiled")]
     for number, (name, case) in enumerate(BLOCK_CASES.items()):
-        kernels, token_class = turns[number % 4]
-        yield Entry(name, case, token_class if isinstance(case, ProductCase | ExpertsCase) else "generated", kernels)
+        kernels, product = turns[number % 4]
+        yield Entry(name, case, product if isinstance(case, ProductCase | ExpertsCase) else "row", kernels)
     for number, format in enumerate(BLOCKS):
-        for kernels, token_class in turns[number % 2 * 2 :][:2]:
+        for kernels, product in turns[number % 2 * 2 :][:2]:
             case = ProductCase(
                 inputs=600, outputs=35, tokens=5, format=format, other_format=format, epilogue="gate", norm="rms"
             )
-            yield Entry(f"{format}-{token_class}", case, token_class, kernels)
-    for (kernels, token_class), format in zip(turns, ("mxfp4", "q4_k", "bf16", "f16"), strict=True):
+            yield Entry(f"{format}-{product}", case, product, kernels)
+    for (kernels, product), format in zip(turns, ("mxfp4", "q4_k", "bf16", "f16"), strict=True):
         split = replace(EXPERTS, format=format, hidden=300, width=70, tokens=3)
         yield Entry(
-            f"experts-{format}-{token_class}-low_limits",
+            f"experts-{format}-{product}-low_limits",
             split,
-            token_class,
+            product,
             kernels,
             LOW_LIMITS | {"max_binding_bytes": 100_000},
         )
@@ -150,13 +154,13 @@ def _entries():
         prefill_attention=sections.PrefillAttentionConfig(20, 96),
     )
     wide = replace(ATTENTIONS["f16"], head_dim=72, cache_dtype="f32")
-    yield Entry("attention-smallest_tiles", wide, "generated", smallest)
-    yield Entry("attention-largest_tiles", ATTENTIONS["grouped"], "generated", largest)
-    yield Entry("attention-long_context", LONG_CONTEXT, "generated", portable)
+    yield Entry("attention-smallest_tiles", wide, "row", smallest)
+    yield Entry("attention-largest_tiles", ATTENTIONS["grouped"], "row", largest)
+    yield Entry("attention-long_context", LONG_CONTEXT, "row", portable)
     yield Entry(
         "public_encoding",
         ATTENTIONS["grouped"],
-        "generated",
+        "row",
         portable,
         {"encoding": "public", "max_submit_gflop": 1e-9},
     )
@@ -167,7 +171,7 @@ def _entries():
     )
     for workgroups in (65535, 65536, 65537):
         case = ProductCase(inputs=8, outputs=2 * workgroups, tokens=1)
-        yield Entry(f"{workgroups}_workgroups", case, "generated", one_pair_each, {"max_workgroups": 65535})
+        yield Entry(f"{workgroups}_workgroups", case, "row", one_pair_each, {"max_workgroups": 65535})
 
 
 TABLE = list(_entries())

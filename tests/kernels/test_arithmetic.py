@@ -12,7 +12,7 @@ from doppler_engine.graph.parts import Activation, KvCache, Projection, SoftCap
 from tests.kernels.cases import ProductCase, embedded, norm, sequences, single_tokens
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE
 from tests.support.marks import hardware, thorough
-from tests.support.plans import COMPILED, KERNEL_SETS, logits_of, on_gpu, tensor
+from tests.support.plans import COMPILED, KERNEL_SETS, logits_of, on_gpu, tensor, with_product
 from tests.support.tiny import uniform
 
 elementwise = pytest.importorskip("doppler_engine.backends.cpu.llvm.elementwise")
@@ -70,7 +70,7 @@ def test_the_cpus_functions_are_the_definitions():
 
 
 def test_the_callers_subnormals_survive_a_step():
-    logits_of(COMPILED, *PRODUCTS["one"].build("generated"))
+    logits_of(COMPILED, *PRODUCTS["one"].build())
     assert np.float32(2.0**-126) / np.float32(4) > 0
     with MATH.flushing():
         assert np.float32(2.0**-126) / np.float32(4) == 0
@@ -85,7 +85,7 @@ def test_the_cpus_norm_and_product_are_the_definitions(kind, columns, magnitude)
         y = graph.normalize("normed", y, own := norm(2, columns, kind == "layer"))
         x = arithmetic.normalize(x, own.gains(), own.bias.whole() if own.bias else None, own.eps)
     graph.select_outputs("out", graph.linear("y", y, Projection(tensor(weights), None)))
-    found = logits_of(COMPILED, *single_tokens(graph, "generated", 3))
+    found = logits_of(COMPILED, *single_tokens(graph, 3))
     np.testing.assert_array_equal(found, arithmetic.dot(x[:, None], weights))
 
 
@@ -97,7 +97,7 @@ def test_the_cpus_attention_is_the_definitions(window, cap, sink):
     graph.emit(ops.RopeAndCache(rotated, x, None, None, cache))
     attention = ops.Attention(graph.value("out", 8), rotated, cache, 0.7, cap, sink and tensor(sink), None)
     graph.select_outputs("out", graph.emit(attention))
-    work = sequences(graph, "generated", (140,), 50, 16, windows=(window,))
+    work = sequences(graph, (140,), 50, 16, windows=(window,))
     found = logits_of(COMPILED, *work)
     queries, keys, values = np.split(table[np.concatenate([step.token_ids for step in work[2]])], 3, axis=1)
     for last in (0, 63, 64, 139, 141):
@@ -111,17 +111,15 @@ CASES["underflow"] = ProductCase(inputs=40, outputs=40, tokens=9, format="f32", 
 IN_CI = ("swiglu", "layer_norm", "short_window", "delta_net", "gelu", "convolution", "underflow")
 
 
-def assert_the_cpus_bits(case, token_class, kernels, adapter, **limits):
+def assert_the_cpus_bits(case, kernels, adapter, **limits):
     config = on_gpu(replace(kernels, fma="software" if adapter.is_software else "native"), **limits)
-    np.testing.assert_array_equal(
-        logits_of(config, *case.build(token_class)), logits_of(COMPILED, *case.build("prompt"))
-    )
+    np.testing.assert_array_equal(logits_of(config, *case.build()), logits_of(COMPILED, *case.build()))
 
 
 @pytest.mark.parametrize("name", [thorough(name) if name in IN_CI else hardware(name) for name in CASES])
 def test_wgsl_gives_the_cpus_bits(name, adapter):
-    for token_class in ("generated", "prompt"):
-        assert_the_cpus_bits(CASES[name], token_class, KERNEL_SETS["portable"], adapter)
+    for product in ("row", "tiled"):
+        assert_the_cpus_bits(CASES[name], with_product(KERNEL_SETS["portable"], product), adapter)
 
 
 @pytest.mark.hardware
@@ -129,11 +127,11 @@ def test_wgsl_gives_the_cpus_bits(name, adapter):
 def test_every_form_of_a_kernel_gives_the_cpus_bits(entry, adapter, require_kernels):
     for feature in entry.kernels.requires:
         require_kernels(feature)
-    assert_the_cpus_bits(entry.case, entry.token_class, entry.kernels, adapter, **entry.limits)
+    assert_the_cpus_bits(entry.case, entry.kernels, adapter, **entry.limits)
 
 
 @pytest.mark.thorough
 def test_a_software_adapter_needs_the_software_fma(adapter):
-    work = PRODUCTS["swiglu"].build("generated")
+    work = PRODUCTS["swiglu"].build()
     is_same = np.array_equal(logits_of(on_gpu(KERNEL_SETS["portable"]), *work), logits_of(COMPILED, *work))
     assert is_same != adapter.is_software

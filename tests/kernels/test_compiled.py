@@ -33,18 +33,18 @@ CASES |= {
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_a_kernel_matches_numpy(case):
     """Those that attend begin with prompt tokens. The others have one kernel for both classes of token."""
-    expected, found = (logits_of(config, *case.build("generated")) for config in (STOCK, COMPILED))
+    expected, found = (logits_of(config, *case.build()) for config in (STOCK, COMPILED))
     np.testing.assert_allclose(found, expected, rtol=0, atol=case.tolerance * np.abs(expected).max(), equal_nan=False)
 
 
 @pytest.mark.parametrize("name", ["grouped", "short_window", "long_window"])
 def test_attention_bits_do_not_depend_on_chunks_or_pages(name):
     cases = (replace(CASES[name], chunk=chunk, page_size=page) for chunk, page in ((45, 7), (1, 64), (200, 1)))
-    assert len({logits_of(COMPILED, *case.build("generated")).tobytes() for case in cases}) == 1
+    assert len({logits_of(COMPILED, *case.build()).tobytes() for case in cases}) == 1
 
 
 def test_no_tile_or_number_of_threads_changes_a_bit():
-    work = CASES["even_bf16"].build("prompt")
+    work = CASES["even_bf16"].build()
     configs = (
         replace(
             STOCK, kernels=CompiledKernelsConfig("compiled", *tiles), backend=replace(STOCK.backend, threads=threads)
@@ -56,7 +56,7 @@ def test_no_tile_or_number_of_threads_changes_a_bit():
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only there can a CPU run the code of an older one")
 def test_code_for_narrow_registers_gives_the_same_bits(monkeypatch):
-    works = [CASES[name].build("generated") for name in ("even_bf16", "even_f16", "head_norms")]
+    works = [CASES[name].build() for name in ("even_bf16", "even_f16", "head_norms")]
     expected = [logits_of(COMPILED, *work).tobytes() for work in works]
     monkeypatch.setattr(jit, "host", lambda: jit.Processor("haswell", frozenset({"avx2", "fma", "f16c"}), ""))
     assert [logits_of(COMPILED, *work).tobytes() for work in works] == expected

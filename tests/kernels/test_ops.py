@@ -12,7 +12,18 @@ from doppler_engine.bundled import KERNELS
 from tests.kernels.cases import ProductCase, embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms
 from tests.support.marks import hardware, thorough
-from tests.support.plans import GREEDY, KERNEL_SETS, STOCK, capacity, compiled, dispatches_of, logits_of, on_gpu, step
+from tests.support.plans import (
+    GREEDY,
+    KERNEL_SETS,
+    STOCK,
+    capacity,
+    compiled,
+    dispatches_of,
+    logits_of,
+    on_gpu,
+    step,
+    with_product,
+)
 
 # Between them, these have every kernel.
 QUICK = re.compile(
@@ -26,7 +37,7 @@ QUICK = re.compile(
 def test_kernel_matches_numpy(entry, require_kernels):
     for feature in entry.kernels.requires:
         require_kernels(feature)
-    work = entry.case.build(entry.token_class)
+    work = entry.case.build()
     expected = logits_of(STOCK, *work)
     found = logits_of(on_gpu(entry.kernels, **entry.limits), *work)
     assert np.isfinite(expected).all()
@@ -34,23 +45,23 @@ def test_kernel_matches_numpy(entry, require_kernels):
 
 
 def test_the_table_covers_every_kernel_of_a_model():
-    graphs = [(*entry.case.build(entry.token_class)[:2], entry) for entry in TABLE if entry.name in BLOCK_CASES]
+    graphs = [(*entry.case.build()[:2], entry) for entry in TABLE if entry.name in BLOCK_CASES]
     used = {
         dispatch.shader.kernel
         for graph, sizes, entry in graphs
-        for dispatch in dispatches_of(graph, sizes, entry.kernels, entry.token_class)
+        for dispatch in dispatches_of(graph, sizes, entry.kernels)
     }
     used |= {
         dispatch.shader.kernel
-        for dispatch in dispatches_of(*ATTENTIONS["grouped"].build("prompt")[:2], KERNEL_SETS["portable"], "prompt")
+        for dispatch in dispatches_of(*ATTENTIONS["grouped"].build()[:2], KERNEL_SETS["portable"])
     }
     tested_elsewhere = {"score", "record", "check_finite", "shrink", "merge_logits"}
     assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_elsewhere
 
 
 def test_a_plan_prints_its_kernels(adapter):
-    with compiled(on_gpu(KERNEL_SETS["portable"]), *ATTENTIONS["grouped"].build("generated")[:2]) as plan:
-        assert re.search(r"generated tokens:.*attended: merge_attention\.[0-9a-f]{8}", str(plan), re.DOTALL)
+    with compiled(on_gpu(KERNEL_SETS["portable"]), *ATTENTIONS["grouped"].build()[:2]) as plan:
+        assert re.search(r"attended: merge_attention\.[0-9a-f]{8}", str(plan), re.DOTALL)
 
 
 @pytest.mark.thorough
@@ -59,29 +70,29 @@ def test_a_plan_prints_its_kernels(adapter):
 )
 def test_all_forms_of_a_product_give_the_same_bits(case, require_kernels):
     require_kernels("subgroup")
-    forms = [("generated", kernels) for _, kernels in distinct_forms("row_product")]
-    forms += [("prompt", kernels) for _, kernels in distinct_forms("tiled_product")]
-    outputs = {logits_of(on_gpu(kernels), *case.build(token_class)).tobytes() for token_class, kernels in forms}
+    forms = [with_product(kernels, "row") for _, kernels in distinct_forms("row_product")]
+    forms += [with_product(kernels, "tiled") for _, kernels in distinct_forms("tiled_product")]
+    outputs = {logits_of(on_gpu(kernels), *case.build()).tobytes() for kernels in forms}
     assert len(forms) > 5
     assert len(outputs) == 1
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("format", BLOCKS)
-@pytest.mark.parametrize("token_class", ["generated", "prompt"])
+@pytest.mark.parametrize("product", ["row", "tiled"])
 @pytest.mark.parametrize("kernels", KERNEL_SETS.values(), ids=KERNEL_SETS)
-def test_a_quantised_product_gives_the_same_bits_in_any_batch(kernels, token_class, format, require_kernels):
+def test_a_quantised_product_gives_the_same_bits_in_any_batch(kernels, product, format, require_kernels):
     for feature in kernels.requires:
         require_kernels(feature)
-    graph, _, _ = ProductCase(512, 24, 9, format).build(token_class)
+    graph, _, _ = ProductCase(512, 24, 9, format).build()
 
     def in_batches_of(size):
         sizes, slots = capacity(sequences=size, prompt_tokens=size), range(size)
         steps = [
-            step(token_class, tokens, [0] * size, slots, [[[0]]] * size, dict.fromkeys(slots, GREEDY))
+            step(tokens, [0] * size, slots, [[[0]]] * size, dict.fromkeys(slots, GREEDY))
             for tokens in np.arange(9).reshape(-1, size)
         ]
-        return logits_of(on_gpu(kernels), graph, sizes, steps).tobytes()
+        return logits_of(on_gpu(with_product(kernels, product)), graph, sizes, steps).tobytes()
 
     assert in_batches_of(1) == in_batches_of(3) == in_batches_of(9)
 
@@ -94,8 +105,8 @@ def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapt
         prefill_attention=replace(kernels.prefill_attention, queries=8),
         decode_attention=replace(kernels.decode_attention, heads=1),
     )
-    first = logits_of(on_gpu(kernels), *case.build("generated"))
-    second = logits_of(on_gpu(small_tiles), *replace(case, chunk=19, page_size=64).build("generated"))
+    first = logits_of(on_gpu(kernels), *case.build())
+    second = logits_of(on_gpu(small_tiles), *replace(case, chunk=19, page_size=64).build())
     assert first.tobytes() == second.tobytes()
 
 
@@ -103,7 +114,7 @@ def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapt
 def test_an_embedding_above_the_binding_limit_is_split_and_decoded_exactly(format, adapter):
     graph, x = embedded(table := matrix(0, 100, 300, format, 1.0))
     graph.select_outputs("out", x)
-    steps = [step("generated", [row], [0], [0], [[[0]]], {0: GREEDY}) for row in range(100)]
+    steps = [step([row], [0], [0], [[[0]]], {0: GREEDY}) for row in range(100)]
     config = on_gpu(KERNEL_SETS["portable"], max_binding_bytes=max(8200, 45 * table.row_bytes))
     np.testing.assert_array_equal(logits_of(config, graph.graph(), capacity(), steps), table.whole())
 

@@ -43,7 +43,6 @@ def draw(device, logits, samplers, steps=1, top_logprobs=0, allowed=()):
             for position in range(steps):
                 plan.submit(
                     step(
-                        "generated",
                         zeros,
                         [position] * len(batch),
                         list(batch),

@@ -67,7 +67,7 @@ def test_each_strategy_follows_its_formula(backend, width, configure):
     each, zeros = np.arange(len(cases)), np.zeros(len(cases), np.int64)
     tables = np.zeros((len(cases), 1, capacity.pages_per_sequence), np.int64)
     samplers = dict.fromkeys(each.tolist(), LIKELIEST)
-    step = Step("generated", zeros, zeros, each, tables, each, zeros[:0], samplers, {}, None, None, {})
+    step = Step(zeros, zeros, each, tables, each, zeros[:0], samplers, {}, None, None, {})
     with (
         closing(open_backend(setup.config)) as opened,
         closing(opened.merger(Seating(3 * len(cases), vocabulary, width), capacity)) as merger,

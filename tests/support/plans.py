@@ -11,7 +11,7 @@ from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.gpu.lowering.context import StepContext
 from doppler_engine.backends.gpu.lowering.lower import lower
-from doppler_engine.backends.gpu.readout import SamplingReadout
+from doppler_engine.backends.gpu.readout import GpuReadout
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
 from doppler_engine.config import sections
@@ -53,16 +53,16 @@ def compiled(config, graph, sizes):
         yield plan
 
 
-def dispatches_of(graph, sizes, kernels, token_class):
+def dispatches_of(graph, sizes, kernels):
     """What a plan would run, found without a device."""
     return lower(
-        StepContext(graph, token_class, sizes, kernels, 2**31),
-        SamplingReadout(graph.logits.width, sizes, kernels.sampling_slice),
+        StepContext(graph, sizes, kernels, 2**31),
+        GpuReadout(graph.logits.width, sizes, kernels.sampling_slice),
         (),
     )
 
 
-def step(token_class, token_ids, positions, sequences, page_tables, samplers, masks=()):
+def step(token_ids, positions, sequences, page_tables, samplers, masks=()):
     """A step in which every token is an output."""
     arrays = (
         np.array(values, np.int64)
@@ -70,7 +70,6 @@ def step(token_class, token_ids, positions, sequences, page_tables, samplers, ma
     )
     owners = np.array([owner for owner, _ in groupby(sequences)])
     return Step(
-        token_class,
         *arrays,
         samplers,
         dict(masks),
@@ -88,3 +87,8 @@ def logits_of(config, graph, sizes, steps):
             plan.collect()
             rows.append(plan.read_logits())
     return np.concatenate(rows)
+
+
+def with_product(kernels, kernel):
+    """The set with every matrix on the `row` kernel, or on the `tiled` one."""
+    return replace(kernels, product=(sections.ProductRuleConfig((), kernel),))

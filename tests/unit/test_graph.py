@@ -24,7 +24,7 @@ def shaped(shape):
 
 def test_a_layer_fuses_into_four_products_and_attention(configure):
     layer = ["rotated", "attn_out", "post_attn", "ffn_act", "layer_out"]
-    assert [op.out.name for op in fuse(resolved(configure()).graph(256), ("tokens", "outputs"))] == [
+    assert [op.out.name for op in fuse(resolved(configure()).graph(256))] == [
         "embedded",
         *(f"{n}.{name}" for n in (0, 1) for name in layer),
         "outputs",
@@ -36,12 +36,12 @@ def test_a_value_with_two_readers_is_not_fused_away():
     graph, x = embedded(tensor(uniform(0, 4, 8)))
     y = graph.linear("y", x, projection(0, 8, 8, "f32"))
     graph.add("twice", graph.add("once", x, y, 1.0), y, 1.0)
-    assert [type(op.main) for op in fuse(graph.graph(), ())] == [ops.Embed, ops.MatMul, ops.Add, ops.Add]
+    assert [type(op.main) for op in fuse(graph.graph())] == [ops.Embed, ops.MatMul, ops.Add, ops.Add]
 
 
 def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
     graph = shaped("135m").graph(256)
-    fused = fuse(graph, ())
+    fused = fuse(graph)
     buffers, holds = assign_buffers(fused, graph.logits), {}
     for op in fused:
         holds[buffers[op.out]] = op.out
@@ -56,16 +56,13 @@ def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
 )
 def test_bundled_kernels_fit_their_stated_limits_at_real_shapes(shape, per_token, name, threads, shared_bytes):
     setup = shaped(shape)
-    for token_class in ("prompt", "generated"):
-        dispatches = dispatches_of(
-            setup.graph(setup.config.kv_cache.max_seq_len), tiny.capacity(setup), KERNEL_SETS[name], token_class
-        )
-        shaders = {dispatch.shader for dispatch in dispatches}
-        assert max(shader.threads for shader in shaders) <= threads
-        assert max(shader.workgroup_bytes for shader in shaders) <= shared_bytes
-        assert max(len(shader.bindings) for shader in shaders) <= 8
-        assert len(shaders) < 60, "layers should share their shaders"
-    greedy_token = StepShape(1, 1, 0, 1, 1, False, False, False)
+    dispatches = dispatches_of(setup.graph(setup.config.kv_cache.max_seq_len), tiny.capacity(setup), KERNEL_SETS[name])
+    shaders = {dispatch.shader for dispatch in dispatches}
+    assert max(shader.threads for shader in shaders) <= threads
+    assert max(shader.workgroup_bytes for shader in shaders) <= shared_bytes
+    assert max(len(shader.bindings) for shader in shaders) <= 8
+    assert len(shaders) < 90, "layers should share their shaders"
+    greedy_token = StepShape(1, 1, draws=1, lone_tokens=1, key_splits=1, spans=1)
     assert sum(dispatch.workgroups(greedy_token) > 0 for dispatch in dispatches) == per_token + 6
 
 

@@ -101,21 +101,24 @@ def run_at_random(seed):
         if scheduled:
             in_flight.append(scheduled)
             step, owners = scheduled.step, {member.slot: member for member in scheduled.members}
-            assert len(step.token_ids) <= sizes.tokens(step.token_class)
+            assert len(step.token_ids) <= sizes.tokens
             tokens = [(owners[slot], position) for slot, position in zip(step.sequences, step.positions, strict=True)]
-            for (owner, position), token in zip(tokens, step.token_ids, strict=True):
-                assert (position >= len(owner.prompt)) == (step.token_class == "generated") == (token == LAST_DRAWN)
+            for index, ((owner, position), token) in enumerate(zip(tokens, step.token_ids, strict=True)):
+                assert (position >= len(owner.prompt)) == (index < scheduled.generated) == (token == LAST_DRAWN)
                 assert token in (LAST_DRAWN, histories[owner][position])
             device.run(step, tokens, histories)
             for owner, output in zip(scheduled.drawing, step.outputs, strict=True):
                 assert tokens[output] == (owner, len(histories[owner]) - 1)
-                histories[owner].append(choose.randint(2, 10**6))
+                histories[owner].append(
+                    choose.choice([0] * 5 + [1, 2])
+                )  # so that later prompts share generated pages too
         elif in_flight:
-            scheduler.complete(oldest := in_flight.popleft())
+            oldest = in_flight.popleft()
             for owner in (owner for owner in oldest.drawing if not owner.has_ended):
                 owner.drawn.append(histories[owner][owner.known])
                 if len(owner.drawn) == wanted[owner]:
                     scheduler.end(owner)
+            scheduler.complete(oldest)
         else:
             break
 
@@ -199,27 +202,48 @@ def test_pages_stay_taken_until_the_steps_in_flight_have_ended():
 
 
 def take_step(scheduler):
-    scheduler.complete(scheduled := scheduler.next_step())
+    scheduled = scheduler.next_step()
     for each in scheduled.drawing:
         each.drawn.append(0)
         if len(each.drawn) == each.max_draws:
             scheduler.end(each)
+    scheduler.complete(scheduled)
     return scheduled
 
 
 @pytest.mark.parametrize(("prompt_tokens", "arrivals"), [(10, 1), (400, 0)], ids=["many short", "one long"])
-def test_a_stream_gets_every_second_step_while_other_clients_prompts_keep_coming(prompt_tokens, arrivals):
+def test_a_stream_shares_every_step_while_other_clients_prompts_keep_coming(prompt_tokens, arrivals):
     scheduler = Scheduler(capacity(sequences=4, prompt_tokens=8, positions=512, pages=512), False, False, [])
     scheduler.add(stream := sequence([1], 100, "stream"))
     take_step(scheduler)
     scheduler.add(sequence([2] * prompt_tokens, 1, "first"))
-    classes = []
     for number in range(40):
         for _ in range(arrivals):
             scheduler.add(sequence([2] * prompt_tokens, 1, number))
-        classes.append(take_step(scheduler).step.token_class)
-    assert classes == ["generated", "prompt"] * 20
-    assert len(stream.drawn) == 21
+        scheduled = take_step(scheduler)
+        assert (scheduled.generated, len(scheduled.step.positions)) == (1, 9)
+    assert len(stream.drawn) == 41
+
+
+def test_a_constrained_stream_lets_only_one_step_of_prompts_run_ahead():
+    scheduler = Scheduler(capacity(sequences=2, prompt_tokens=8, positions=512, pages=512), False, False, [])
+    scheduler.add(stream := sequence([1], 100, "stream"))
+    stream.mask = np.array([5], np.uint32)
+    take_step(scheduler)
+    scheduler.add(sequence([2] * 400, 1, "other"))
+    assert [scheduler.next_step().generated for _ in range(2)] == [1, 0]
+    assert scheduler.next_step() is None
+
+
+@pytest.mark.parametrize(("drawn", "cached"), [(6, 4), (7, 8), (11, 12)])
+def test_generated_pages_enter_the_prefix_cache(drawn, cached):
+    scheduler = Scheduler(capacity(prompt_tokens=32, positions=32, pages=8), True, False, [])
+    scheduler.add(first := sequence([1, 1], drawn))
+    while not first.has_ended:
+        take_step(scheduler)
+    scheduler.add(sequence([1, 1] + [0] * 20, 1))
+    take_step(scheduler)
+    assert scheduler.cached_tokens == cached
 
 
 def test_a_request_behind_one_with_many_samples_takes_the_next_free_slot_and_starves_none():
@@ -230,7 +254,7 @@ def test_a_request_behind_one_with_many_samples_takes_the_next_free_slot_and_sta
     scheduler.add(short := sequence([2], 1, "short"))
     while not short.drawn:
         take_step(scheduler)
-    assert [each.max_draws for each in (*scheduler.running, scheduler.waiting[0])] == [4, 5, 6, 7]
+    assert [each.max_draws for each in (*scheduler.running, scheduler.waiting[0])] == [5, 6, 7]
     for number in range(1000):
         scheduler.add(sequence([2], 1, number))
         take_step(scheduler)

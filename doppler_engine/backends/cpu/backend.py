@@ -80,7 +80,7 @@ class CpuPlan(Plan):
         self._graph = graph
         self._capacity = capacity
         self._program = Program(graph, capacity, backend.kernels)
-        self._buffers = {scoring: assign_buffers(own.ops, own.logits) for scoring, own in self._program.graphs.items()}
+        self._buffers = assign_buffers(graph.ops, graph.logits)
         self._readout = CpuReadout(capacity, backend.kernels)
         self._logits = np.empty((0, graph.logits.width), np.float32)
         self._draws: list[Draws] = []
@@ -95,11 +95,11 @@ class CpuPlan(Plan):
     @memory_errors("a step; lower scheduler.prefill_chunk or scheduler.max_batch")
     def submit(self, step: Step) -> None:
         token_ids = np.where(step.token_ids == LAST_DRAWN, self._readout.last_drawn[step.sequences], step.token_ids)
-        frame = Frame(step, token_ids, self._capacity, self._buffers[step.scoring], self._graph.readback_width)
+        frame = Frame(step, token_ids, self._capacity, self._buffers, self._graph.readback_width)
         timings = []
         workers, math = self._backend.workers, self._backend.kernels.math
         with workers.blas_lock, workers.single_threaded_blas(), np.errstate(all="ignore"), math.flushing():
-            for op, compute in self._program.steps[step.scoring]:
+            for op, compute in self._program.steps:
                 if op.out.axis == "outputs" and not len(step.outputs):
                     frame[op.out] = np.empty((0, op.out.width), np.float32)
                     continue
@@ -107,9 +107,7 @@ class CpuPlan(Plan):
                 frame[op.out] = compute(frame)
                 if self._capacity.traced:
                     timings.append(Timing(op.out.name, type(op).__name__, started, time.perf_counter_ns()))
-            self._logits = frame[self._program.graphs[step.scoring].logits]
-            if step.scoring:
-                self._logits = self._logits[step.outputs]
+            self._logits = frame[self._graph.logits]
             started = time.perf_counter_ns()
             self._draws.append(self._readout.draw(step, self._logits))
             if self._capacity.traced:
@@ -120,7 +118,7 @@ class CpuPlan(Plan):
         return self._draws.pop(0)
 
     def hold(self, adaptations: Sequence[Adaptation]) -> None:
-        products = list(dict.fromkeys(op for graph in self._program.graphs.values() for op in graph.each(ops.MatMul)))
+        products = self._graph.each(ops.MatMul)
         kernels, held = self._backend.kernels, self._program.adaptations
         with memory_errors("the adapters"), kernels.workers.blas_lock, kernels.workers.single_threaded_blas():
             self._program.adaptations = {

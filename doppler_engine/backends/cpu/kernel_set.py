@@ -9,7 +9,7 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.tensor import Tensor
-from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.cpu.threads import ThreadPool
@@ -22,8 +22,8 @@ T = TypeVar("T")
 M = TypeVar("M", bound="HeldMatrix")
 Compute = Callable[["Frame"], Floats]
 Tensors = tuple[Tensor, ...]
-# A LoRA update, b @ a @ x, for tokens at some positions.
-Update = Callable[[Floats, Ints, TokenClass], Floats]
+# A LoRA update, b @ a @ x.
+Update = Callable[[Floats], Floats]
 
 
 class Values:
@@ -47,7 +47,7 @@ class Frame(Values):
         self, step: Step, token_ids: Ints, capacity: Capacity, buffers: dict[Value, int], readback_width: int
     ) -> None:
         super().__init__(buffers)
-        self.step = step
+        self.step, self.capacity = step, capacity
         self.token_ids = token_ids
         self.cache_slots = step.cache_slots(capacity)
         self.readback = np.zeros((len(token_ids), readback_width), np.float32)

@@ -1,7 +1,7 @@
 """A graph as a list of functions, with the caches, recurrent states and adapters that they use."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +20,6 @@ from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.parts import Value, stacked_bias
-from doppler_engine.graph.passes import for_scoring
 
 
 class HeldAdaptation:
@@ -38,13 +37,13 @@ class AdaptedTokens:
     """Those of a step's tokens that have one adaptation."""
 
     def __init__(self, held: HeldAdaptation, tokens: Ints, step: Step) -> None:
-        self._held, self._step = held, step
+        self._held = held
         self._tokens = tokens if len(tokens) < len(step.positions) else slice(None)
 
     def add_updates(self, op: ops.MatMul, x: Floats, y: Floats) -> None:
         own = self._tokens
         for outputs, update in self._held.updates[op]:
-            y[own, outputs] += update(x[own], self._step.positions[own], self._step.token_class)
+            y[own, outputs] += update(x[own])
 
 
 def adapted_tokens(step: Step, held: dict[bytes, HeldAdaptation]) -> list[AdaptedTokens]:
@@ -60,8 +59,7 @@ class Program:
         self._kernels = kernels
         self._workers, self._math = kernels.workers, kernels.math
         self._rotations = {op.out: op.rotation for op in graph.each(ops.RopeAndCache)}
-        self.graphs = {scoring: for_scoring(graph) if scoring else graph for scoring in capacity.parts()}
-        self._readback = {value: place for each in self.graphs.values() for value, place in each.readback.items()}
+        self._readback = graph.readback
         self._stores = {
             each: [Store(each, tier, capacity, self._math) for tier in capacity.tiers(each.window)]
             for each in graph.caches
@@ -71,8 +69,7 @@ class Program:
         self.adaptations: dict[bytes, HeldAdaptation] = {}
         self._workers.each(weight_stacks(graph.ops), kernels.matrix)
         with self._workers.blas_lock, self._workers.single_threaded_blas():
-            compiled = cache(self._compile)
-            self.steps = {scoring: [(op, compiled(op)) for op in each.ops] for scoring, each in self.graphs.items()}
+            self.steps = [(op, self._compile(op)) for op in graph.ops]
 
     def stores(self) -> list[Store]:
         return [store for tiers in self._stores.values() for store in tiers]

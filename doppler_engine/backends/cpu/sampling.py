@@ -141,8 +141,8 @@ class CpuReadout:
 
         def draw_row(row: int) -> None:
             logits, source = rows[row], step.outputs[row]
-            if step.scoring:
-                token = int(step.targets[row])
+            if row >= step.draws:
+                token = int(step.targets[row - step.draws])
             else:
                 sequence = int(step.sequences[source])
                 sampler, position = self._samplers[sequence], int(step.positions[source]) + 1

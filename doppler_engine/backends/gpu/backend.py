@@ -3,17 +3,17 @@
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import Capacity, Seating, TokenClass
-from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded
+from doppler_engine.backends.capacity import Capacity, Seating
+from doppler_engine.backends.gpu.dispatch import Dispatch, StepShape, padded
 from doppler_engine.backends.gpu.lowering.context import StepContext, readback_buffer, tier_buffer
 from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.programs import Gpu, Programs
-from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout, SamplingReadout, ScoringReadout
+from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout
 from doppler_engine.backends.gpu.training.trainer import GpuTrainer
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter, refuse_forked
 from doppler_engine.backends.gpu.wgpu.device import TIMESTAMPS, gpu_errors, read_pages, write_pages
@@ -26,9 +26,9 @@ from doppler_engine.errors import refuse
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.passes import for_scoring
 
 _REMEMBERED_SHAPES = 256
+_STEP = "a step"
 
 
 class GpuBackend(Backend):
@@ -56,35 +56,19 @@ class GpuBackend(Backend):
         self.gpu.close()
 
 
-class _Pass(NamedTuple):
-    """One kind of step: prompt tokens, generated tokens, or scored tokens."""
-
-    context: StepContext
-    readout: GpuReadout
-    readback: BufferSpec
-
-
-def _kind(token_class: TokenClass, scoring: bool) -> str:
-    return "scored" if scoring else token_class
-
-
 class GpuPlan(Plan):
     """Steps with adapters run on programs of their own, over the same buffers, so the others pay nothing."""
 
     def __init__(self, gpu: Gpu, graph: Graph, capacity: Capacity, run_ahead: int) -> None:
         self._gpu = gpu
         self._device = gpu.device
-        self._vocabulary = vocabulary = graph.logits.width
+        self._vocabulary = graph.logits.width
         self._is_traced = capacity.traced
         if capacity.traced and TIMESTAMPS not in self._device.adapter.features:
             raise refuse("diagnostics.trace", f"{self._device.adapter.name} has no timestamp queries")
-        self._passes: dict[str, _Pass] = {}
-        for scoring, part in capacity.parts().items():
-            own, length = for_scoring(graph) if scoring else graph, gpu.kernels.sampling_slice
-            readout = ScoringReadout(vocabulary, part) if scoring else SamplingReadout(vocabulary, part, length)
-            for token_class in part.token_classes:
-                context = StepContext(own, token_class, part, gpu.kernels, gpu.max_binding_bytes)
-                self._passes[_kind(token_class, scoring)] = _Pass(context, readout, readback_buffer(own, part))
+        self._context = StepContext(graph, capacity, gpu.kernels, gpu.max_binding_bytes)
+        self._readout = GpuReadout(graph.logits.width, capacity, gpu.kernels.sampling_slice)
+        self._readback = readback_buffer(graph, capacity)
         self._paged = [
             (
                 capacity.pools.index(tier.window),
@@ -98,26 +82,25 @@ class GpuPlan(Plan):
         self.max_in_flight = run_ahead
         self.device = gpu.info
         self._ring: list[Any] = []
-        self._submissions: dict[tuple[str, StepShape, bool, bool], list[Any]] = {}
+        self._submissions: dict[tuple[StepShape, bool, bool], list[Any]] = {}
         self._in_flight: deque[Step] = deque()
         self._queue = StepQueue(self._device, ())
-        self._last = next(iter(self._passes.values())).context, 0
+        self._last_outputs = 0
         self._adapted: Programs[str] | None = None
         self._adaptation_numbers: dict[bytes, int] = {}
         self._base = Programs(gpu, self._lowered(()))
         self.kernel_digests, self.memory = self._base.kernel_digests, self._base.memory
         try:
             with gpu_errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
-                size = max(each.readout.reports.size + each.readback.size for each in self._passes.values())
                 for _ in range(run_ahead):
-                    self._ring.append(self._device.create_readable(size))
+                    self._ring.append(self._device.create_readable(self._readout.reports.size + self._readback.size))
                 self._queue = self._open_queue()
         except BaseException:
             self.close()
             raise
 
     def _lowered(self, adaptations: Sequence[Adaptation]) -> dict[str, list[Dispatch]]:
-        return {kind: lower(each.context, each.readout, adaptations) for kind, each in self._passes.items()}
+        return {_STEP: lower(self._context, self._readout, adaptations)}
 
     def _open_queue(self) -> StepQueue:
         if not self._is_traced:
@@ -128,11 +111,9 @@ class GpuPlan(Plan):
         return TracedQueue(self._device, self._ring, 2 * max(map(len, self._base.dispatches.values())))
 
     def __str__(self) -> str:
-        lines = []
-        for kind, program in (self._adapted or self._base).dispatches.items():
-            lines.append(f"{kind} tokens:")
-            lines += [f"  {dispatch.label}: {dispatch.shader.variant}" for dispatch in program]
-        return "\n".join(lines)
+        return "\n".join(
+            f"{each.label}: {each.shader.variant}" for each in (self._adapted or self._base).dispatches[_STEP]
+        )
 
     def hold(self, adaptations: Sequence[Adaptation]) -> None:
         self._flush()
@@ -146,8 +127,7 @@ class GpuPlan(Plan):
             earlier.close()
 
     def submit(self, step: Step) -> None:
-        context, readout, readback = self._passes[kind := _kind(step.token_class, step.scoring)]
-        layout, base = context.layout, self._base
+        readout, layout, base = self._readout, self._context.layout, self._base
         with gpu_errors("running a step"):
             words, counts = layout.encode(step, self._adaptation_numbers)
             uploads = chain(readout.uploads(step), [(layout.buffer, 0, words)])
@@ -155,18 +135,18 @@ class GpuPlan(Plan):
             shape = StepShape._make((*counts, *readout.needs(step)))
             copies = [(base.buffers[readout.reports], readout.reports.size)]
             if self._readback_width:
-                copies.append((base.buffers[readback], 4 * shape.tokens * self._readback_width))
-            self._queue.submit(writes, self._submissions_for(kind, step, shape), copies)
+                copies.append((base.buffers[self._readback], 4 * shape.tokens * self._readback_width))
+            self._queue.submit(writes, self._submissions_for(step, shape), copies)
         self._in_flight.append(step)
-        self._last = context, len(step.outputs)
+        self._last_outputs = len(step.outputs)
 
-    def _submissions_for(self, kind: str, step: Step, shape: StepShape) -> list[Any]:
+    def _submissions_for(self, step: Step, shape: StepShape) -> list[Any]:
         is_idle = not self._in_flight
-        if (key := (kind, shape, is_idle, bool(step.adaptations))) not in self._submissions:
+        if (key := (shape, is_idle, bool(step.adaptations))) not in self._submissions:
             if len(self._submissions) == _REMEMBERED_SHAPES:
                 self._submissions.clear()
             programs = self._adapted if self._adapted and step.adaptations else self._base
-            batches = programs.submissions(kind, shape, is_idle)
+            batches = programs.submissions(_STEP, shape, is_idle)
             self._submissions[key] = [self._queue.prepare(batch) for batch in batches]
         return self._submissions[key]
 
@@ -177,7 +157,7 @@ class GpuPlan(Plan):
     def collect(self) -> Draws:
         with gpu_errors("reading a step's result"):
             data, step = self._queue.collect(), self._in_flight.popleft()
-        readout = self._passes[_kind(step.token_class, step.scoring)].readout
+        readout = self._readout
         readback = np.frombuffer(data, np.float32, offset=readout.reports.size)
         self.observations = Observations(
             readback.reshape(len(step.positions), self._readback_width), self._queue.timings()
@@ -186,14 +166,14 @@ class GpuPlan(Plan):
 
     def read_logits(self) -> Floats:
         self._flush()
-        context, outputs = self._last
+        context, outputs = self._context, self._last_outputs
         data = self._base.read(context.buffer(context.graph.logits))
         stride = padded(self._vocabulary)
         return np.frombuffer(data, np.float32, outputs * stride).reshape(outputs, stride)[:, : self._vocabulary]
 
     def logits_in_place(self) -> DeviceLogits:
         self._flush()
-        context = self._last[0]
+        context = self._context
         return DeviceLogits(self._base.buffers[context.buffer(context.graph.logits)], self._vocabulary)
 
     def _buffers_of(self, pool: int) -> list[tuple[Any, int]]:

@@ -39,12 +39,14 @@ class StepShape(NamedTuple):
 
     tokens: int
     outputs: int
-    query_tiles: int
-    key_splits: int
-    spans: int
-    is_random: bool
-    has_top_k: bool
-    has_top_p: bool
+    draws: int = 0  # the first outputs; the others are scored
+    lone_tokens: int = 0  # the first tokens, which attend one by one; the others attend in tiles
+    query_tiles: int = 0
+    key_splits: int = 0
+    spans: int = 0
+    is_random: bool = False
+    has_top_k: bool = False
+    has_top_p: bool = False
 
     def rows(self, axis: Axis) -> int:
         return self.tokens if axis == "tokens" else self.outputs

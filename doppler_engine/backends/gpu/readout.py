@@ -1,8 +1,7 @@
 """The end of a step: the kernels that sample from or score the logits, and the small report that they leave."""
 
 import struct
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, get_args
 
@@ -24,47 +23,6 @@ from doppler_engine.backends.step import Draws, Step
 Upload = tuple[BufferSpec, int, NDArray[Any]]
 
 
-class GpuReadout(ABC):
-    def __init__(self, vocabulary: int, capacity: Capacity) -> None:
-        self._vocabulary = vocabulary
-        self._outputs = max(map(capacity.outputs, capacity.token_classes))
-        self._top_logprobs = capacity.top_logprobs
-        # This follows kernels/fragments/report.wgsl.
-        token = [("gap", "<f4"), ("id", "<u4")]
-        self._report = np.dtype(
-            [("is_finite", "<u4"), ("mass", "<u8"), ("tokens", token, (1 + capacity.top_logprobs,))]
-        )
-        self.reports = working_buffer("reports", self._outputs * self._report.itemsize, "lower scheduler.max_batch")
-        self.last_drawn = working_buffer("last drawn tokens", 4 * capacity.sequences, "lower scheduler.max_batch")
-
-    @abstractmethod
-    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]: ...
-
-    def uploads(self, step: Step) -> Iterable[Upload]:
-        """What these kernels need on the device before the step runs."""
-        return ()
-
-    def needs(self, step: Step) -> list[bool]:
-        """Whether any of the step's outputs is drawn at random, has top-k, and has top-p."""
-        return [False, False, False]
-
-    def read(self, data: bytes, outputs: int) -> Draws:
-        reports = np.frombuffer(data, self._report, outputs)
-        ids = reports["tokens"]["id"].astype(np.int64)
-        with np.errstate(all="ignore"):
-            logprobs = arithmetic.logprobs(reports["tokens"]["gap"], reports["mass"])
-        return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)
-
-
-class ScoringReadout(GpuReadout):
-    def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
-        sizes = {"vocabulary": self._vocabulary, "stride": padded(self._vocabulary), "top_logprobs": self._top_logprobs}
-        buffers = {"batch": layout.buffer, "logits": logits, "reports": self.reports}
-        return [
-            Dispatch("score", specialise("score", batch=layout.bounds, **sizes), buffers, lambda shape: shape.outputs)
-        ]
-
-
 # These follow kernels/fragments/sampling.wgsl.
 _THREADS = 256
 _ROUNDS = 4
@@ -72,9 +30,16 @@ _SLICE_BYTES = 40
 _SAMPLER = struct.Struct("<2I2f4I4f")
 
 
-class SamplingReadout(GpuReadout):
+class GpuReadout:
     def __init__(self, vocabulary: int, capacity: Capacity, slice_length: int) -> None:
-        super().__init__(vocabulary, capacity)
+        self._vocabulary, self._capacity = vocabulary, capacity
+        # This follows kernels/fragments/report.wgsl.
+        token = [("gap", "<f4"), ("id", "<u4")]
+        self._report = np.dtype(
+            [("is_finite", "<u4"), ("mass", "<u8"), ("tokens", token, (1 + capacity.top_logprobs,))]
+        )
+        self.reports = working_buffer("reports", capacity.outputs * self._report.itemsize, "lower scheduler.max_batch")
+        self.last_drawn = working_buffer("last drawn tokens", 4 * capacity.sequences, "lower scheduler.max_batch")
         self._slice_length = max(slice_length, ceil_div(vocabulary, _THREADS))
         self._slices = ceil_div(vocabulary, self._slice_length)
         self._mask_words = 1 + ceil_div(vocabulary, 32)
@@ -90,7 +55,7 @@ class SamplingReadout(GpuReadout):
         }
         self._buffers = {
             name: working_buffer(f"sampling {name}", size * rows, "lower scheduler.max_batch")
-            for sizes, rows in ((by_sequence, capacity.sequences), (by_output, self._outputs))
+            for sizes, rows in ((by_sequence, capacity.sequences), (by_output, capacity.draws))
             for name, size in sizes.items()
         }
         self._buffers |= {"last_drawn": self.last_drawn, "reports": self.reports}
@@ -98,18 +63,22 @@ class SamplingReadout(GpuReadout):
 
     def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
         available = self._buffers | {"batch": layout.buffer, "logits": logits}
-        common = {
-            "batch": layout.bounds,
-            "vocabulary": self._vocabulary,
-            "stride": padded(self._vocabulary),
-            "slice_length": self._slice_length,
-            "max_logit_gap": MAX_LOGIT_GAP,
-        }
+        sizes = {"batch": layout.bounds, "vocabulary": self._vocabulary, "stride": padded(self._vocabulary)}
+        dispatches = self._sampling(available, sizes) if self._capacity.generates else []
+        if self._capacity.scores:
+            shader = specialise("score", **sizes, top_logprobs=self._capacity.top_logprobs)
+            buffers = {name: available[name] for name in shader.bindings}
+            dispatches.append(Dispatch("score", shader, buffers, lambda shape: shape.outputs - shape.draws))
+        return dispatches
+
+    def _sampling(self, available: dict[str, BufferSpec], sizes: dict[str, Any]) -> list[Dispatch]:
+        common = sizes | {"slice_length": self._slice_length, "max_logit_gap": MAX_LOGIT_GAP}
+        top_logprobs = self._capacity.top_logprobs
 
         def stage(kernel: str, groups: int, runs: Callable[[StepShape], bool], **parameters: Any) -> Dispatch:
             shader = specialise(kernel, **common, **parameters)
             buffers = {name: available[name] for name in shader.bindings}
-            return Dispatch(kernel, shader, buffers, lambda shape: shape.outputs * groups * runs(shape))
+            return Dispatch(kernel, shader, buffers, lambda shape: shape.draws * groups * runs(shape))
 
         filters: dict[str, Callable[[StepShape], bool]] = {
             "top_k": lambda shape: shape.has_top_k,
@@ -124,12 +93,11 @@ class SamplingReadout(GpuReadout):
                 for number in range(_ROUNDS)
             ),
             stage("sample_draw", self._slices, lambda shape: shape.is_random),
-            stage(
-                "sample_finish", 1, lambda shape: True, top_logprobs=self._top_logprobs, counts_draws=self._counts_draws
-            ),
+            stage("sample_finish", 1, lambda shape: True, top_logprobs=top_logprobs, counts_draws=self._counts_draws),
         ]
 
     def uploads(self, step: Step) -> Iterator[Upload]:
+        """What these kernels need on the device before the step runs."""
         for sequence, sampler in step.new_samplers.items():
             yield from self._begin(sequence, sampler)
         for sequence, tokens in step.drafting.settled.items() if step.drafting else ():
@@ -173,7 +141,15 @@ class SamplingReadout(GpuReadout):
             yield self._buffers["counts"], sequence * counts.nbytes, counts
 
     def needs(self, step: Step) -> list[bool]:
-        return [any(column) for column in self._needs[step.sequences[step.outputs]].T.tolist()]
+        """Whether any of the step's draws is random, has top-k, and has top-p."""
+        return [any(column) for column in self._needs[step.sequences[step.outputs[: step.draws]]].T.tolist()]
+
+    def read(self, data: bytes, outputs: int) -> Draws:
+        reports = np.frombuffer(data, self._report, outputs)
+        ids = reports["tokens"]["id"].astype(np.int64)
+        with np.errstate(all="ignore"):
+            logprobs = arithmetic.logprobs(reports["tokens"]["gap"], reports["mass"])
+        return Draws(ids[:, 0], logprobs[:, 0], ids[:, 1:], logprobs[:, 1:], reports["is_finite"] != 0)
 
 
 _PROGRAM = "an ensemble's merge"
@@ -192,8 +168,8 @@ class GpuMerger(Merger):
     def __init__(self, seating: Seating, capacity: Capacity, gpu: Gpu) -> None:
         self._device = gpu.device.handle
         self._seat_bytes = 4 * padded(seating.widest)
-        self._layout = StepLayout("generated", capacity, gpu.kernels)
-        self._sampling = SamplingReadout(seating.vocabulary, capacity, gpu.kernels.sampling_slice)
+        self._layout = StepLayout(capacity, gpu.kernels)
+        self._sampling = GpuReadout(seating.vocabulary, capacity, gpu.kernels.sampling_slice)
         sizes = {
             "merges": capacity.sequences * _MERGE.itemsize,
             "terms": seating.seats * _TERM.itemsize,

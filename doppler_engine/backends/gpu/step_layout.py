@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from doppler_engine.arrays import Words, ceil_div
+from doppler_engine.arrays import Words, ceil_div, round_up
 from doppler_engine.backends.arithmetic import BLOCK_KEYS
-from doppler_engine.backends.capacity import Capacity, TokenClass
+from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.gpu.dispatch import working_buffer
 from doppler_engine.backends.step import NOWHERE, Step
 from doppler_engine.backends.training import Batch
 from doppler_engine.config.sections import WgslKernelsConfig
 
-_LEAST_ROWS = 128
+_ROWS_UNIT = 128
 _MOST_QUERIES = 48  # their weights for a block then fit any device's workgroup memory
 
 
@@ -36,9 +36,9 @@ class BatchStruct:
     def __init__(
         self, label: str, most_tokens: int, pools: int, table_words: int, drafts: tuple[bool, bool], fma: str
     ) -> None:
-        rows = 1 << (max(_LEAST_ROWS, most_tokens) - 1).bit_length()
+        rows = round_up(most_tokens, _ROWS_UNIT)
         self.bounds = BatchBounds(rows, pools, *drafts, fma)
-        sizes = [5, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
+        sizes = [7, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
         self._words = np.zeros(sum(sizes) + table_words, np.uint32)
         self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
             self._words, np.cumsum(sizes)
@@ -58,21 +58,21 @@ class TrainingLayout(BatchStruct):
         tokens[:, 2] = np.repeat(np.arange(len(starts)), stops - starts)
         self._spans[: len(starts), 0], self._spans[: len(starts), 1] = starts, stops - starts
         self._outputs[: len(outputs)], self._targets[: len(outputs)] = outputs, batch.targets[chunk]
-        self._counts[:] = len(tokens), len(outputs), 0, 0, len(starts)
+        self._counts[:] = len(tokens), len(outputs), 0, 0, 0, 0, len(starts)
         return self._words
 
 
 class StepLayout(BatchStruct):
-    def __init__(self, token_class: TokenClass, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
+    def __init__(self, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
         self._capacity = capacity
-        self._tile = query_tile(kernels) if token_class == "prompt" else None
-        most_tokens, pools = max(map(capacity.tokens, capacity.token_classes)), len(capacity.pools)
+        self._tile = query_tile(kernels)
+        pools = len(capacity.pools)
         table_words = capacity.sequences * pools * capacity.pages_per_sequence
         drafts = capacity.draft_tokens > 0, capacity.draft_siblings > 0
-        super().__init__(f"{token_class} step", most_tokens, pools, table_words, drafts, kernels.fma)
+        super().__init__("a step", capacity.tokens, pools, table_words, drafts, kernels.fma)
 
     def encode(self, step: Step, adaptation_numbers: dict[bytes, int]) -> tuple[Words, tuple[int, ...]]:
-        """The words to upload, and the counts of tokens, outputs, query tiles, key splits and spans."""
+        """The words to upload, and the counts with which a `StepShape` begins."""
         tokens = self._tokens[: len(step.token_ids)]
         tokens[:, 0], tokens[:, 1], tokens[:, 2] = step.token_ids, step.positions, step.sequences
         tokens[:, 5:] = step.cache_slots(self._capacity)
@@ -85,16 +85,13 @@ class StepLayout(BatchStruct):
         if self.bounds.has_drafts:
             self._parents[: len(step.outputs)] = step.drafting.parents if step.drafting else np.array(NOWHERE)
         self._tables[: step.page_tables.size] = step.page_tables.ravel()
-        tiles, spans = [], []
-        if size := self._tile:
-            tiles = [
-                (first, min(size, stop - first)) for start, stop in step.spans() for first in range(start, stop, size)
-            ]
+        (lone, tiles), spans = step.attention_tiles(self._capacity, self._tile), []
+        if tiles:
             self._tiles[: len(tiles)] = tiles
         if step.states:
             spans = [(start, stop - start) for start, stop in step.spans()]
             self._spans[: len(spans)] = np.column_stack([spans, step.states.sources, step.states.finals])
             tokens[:, 3] = step.states.copies
         key_splits = ceil_div(int(step.positions.max()) + 1, BLOCK_KEYS)
-        self._counts[:] = counts = len(tokens), len(step.outputs), len(tiles), key_splits, len(spans)
+        self._counts[:] = counts = len(tokens), len(step.outputs), step.draws, lone, len(tiles), key_splits, len(spans)
         return self._words[: len(self._words) - len(self._tables) + step.page_tables.size], counts

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from doppler_engine.arrays import Words, all_bits, only_bit
-from doppler_engine.backends.capacity import Seating, TokenClass
+from doppler_engine.backends.capacity import Seating
 from doppler_engine.backends.step import Step
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.ensembles.sample import LIKELIEST, EnsembleSample, fit_together
+from doppler_engine.engine.sequence import StepKind
 from doppler_engine.errors import RunError
 
 
@@ -57,11 +58,11 @@ class EnsembleRunner:
         for row, sample in enumerate(running.values()):
             if not draws.finite[row]:
                 raise RunError(f"{sample.output}: the merged logits are infinite; raise the ensemble's temperature")
-            token_class: TokenClass = "generated" if sample.drawn else "prompt"
+            kind: StepKind = "generated" if sample.drawn else "prompt"
             stats = sample.members[0].core.stats
             if sample.output.sequence.sampler:
-                stats.count_draw(token_class)
-            stats.add_seconds(token_class, seconds)
+                stats.count_draw(kind)
+            stats.add_seconds(kind, seconds)
             sample.drawn.append(int(draws.token_ids[row]))
             sample.output.accept(draws, row)
 
@@ -69,7 +70,6 @@ class EnsembleRunner:
         """A token to be scored is the only one that its mask allows. A mask leaves log-probabilities as they are."""
         samples, capacity = running.values(), self._capacity
         return Step(
-            token_class="generated",
             token_ids=np.zeros(len(samples), np.int64),
             positions=np.array([sample.position for sample in samples], np.int64),
             sequences=np.array(list(running), np.int64),

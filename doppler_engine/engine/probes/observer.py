@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.interface import Observations, Timing
 from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.sections import ProbeConfig
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.probes.probes import Catch, Reading, find_taps, record_of
-from doppler_engine.engine.sequence import ScheduledStep, Sequence
+from doppler_engine.engine.sequence import ScheduledStep, Sequence, StepKind
 from doppler_engine.graph.graph import Graph, Stage
 from doppler_engine.graph.ops import CheckFinite, TopKRouter
 from doppler_engine.graph.parts import Value
@@ -73,7 +72,7 @@ def _loss(counts: list[int]) -> float:
 
 class TracedStep(NamedTuple):
     number: int
-    token_class: TokenClass
+    kind: StepKind
     tokens: int
     timings: list[Timing]
 
@@ -105,7 +104,7 @@ class Observer:
         """Looks only at those members and, if given, only at those tokens. Returns what the guard found."""
         step, readback = scheduled.step, observations.readback
         if observations.timings:
-            self.trace.append(TracedStep(self._steps, step.token_class, len(step.positions), observations.timings))
+            self.trace.append(TracedStep(self._steps, scheduled.kind, len(step.positions), observations.timings))
         self._steps += 1
         if not readback.size:
             return {}
@@ -116,7 +115,7 @@ class Observer:
         findings = {}
         for member in members if self._taps or self._checks else ():
             rows = tokens[step.sequences[tokens] == member.slot]
-            with_logits = np.flatnonzero(np.isin(rows, step.outputs) | step.scoring)
+            with_logits = np.flatnonzero(np.isin(rows, step.outputs))
             own = readback[rows], step.positions[rows], with_logits
             if self._taps and member.is_probed:
                 self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(self.graph, *own)

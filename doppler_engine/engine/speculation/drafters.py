@@ -28,7 +28,7 @@ class Drafter(ABC):
         """For each sequence, a chain of at most that many tokens."""
 
     def prefill(self, step: Step) -> None:
-        """Sees each step of prompt tokens."""
+        """Sees the prompt tokens of each step."""
         return
 
     def accepted(self, counts: dict[Sequence, int]) -> None:
@@ -105,9 +105,7 @@ class ModelDrafter(Drafter):
 
     def prefill(self, step: Step) -> None:
         # Scored tokens enter the prefix cache too, so this model's cache needs them. Their logits it does not.
-        self._submit(
-            replace(step, scoring=False, outputs=step.outputs[:0], targets=step.targets[:0]) if step.scoring else step
-        )
+        self._submit(replace(step, outputs=step.outputs[: step.draws], targets=step.targets[:0]))
         self._plan.collect()
 
     def _chunk(self, sequence: Sequence, depth: int, token: int, outputs: int) -> Chunk:
@@ -126,7 +124,7 @@ class ModelDrafter(Drafter):
                 self._collect(in_flight.popleft())
             in_flight.append([sequence for sequence, count in wanted.items() if depth < count])
             chunks = [self._chunk(sequence, depth, LAST_DRAWN, 1) for sequence in in_flight[-1]]
-            self._submit(self._scheduler.build("generated", chunks).step)
+            self._submit(self._scheduler.build(chunks).step)
         while in_flight:
             self._collect(in_flight.popleft())
         return self._drafts
@@ -148,4 +146,4 @@ class ModelDrafter(Drafter):
             if count and count == len(self._drafts[sequence].chain)
         ]
         if chunks:
-            self.prefill(self._scheduler.build("generated", chunks).step)
+            self.prefill(self._scheduler.build(chunks).step)

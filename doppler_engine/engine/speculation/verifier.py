@@ -34,21 +34,23 @@ class Verifier:
         self._trees: dict[Sequence, list[_Node]] = {}
 
     def next_step(self) -> ScheduledStep | None:
-        if scheduled := self._scheduler.prompt_step():
-            self._drafter.prefill(scheduled.step)
-            return scheduled
-        if not (ready := self._scheduler.decoding()):
-            return None
+        ready, prompts = self._scheduler.select()
+        self._scheduler.start(prompts)
+        if prompts:
+            self._drafter.prefill((scheduled := self._scheduler.build(prompts)).step)
+        if not ready:
+            return scheduled if prompts else None
         drafts = self._drafter.propose({sequence: stop - sequence.known for sequence, stop in ready})
         self._trees = {sequence: self._tree(sequence, draft) for sequence, draft in drafts.items()}
         chunks = [self._chunk(sequence, tree) for sequence, tree in self._trees.items()]
-        scheduled = self._scheduler.build("generated", chunks)
+        scheduled = self._scheduler.build(chunks + prompts)
         nodes = [node for tree in self._trees.values() for node in tree]
         spare_slots = np.full(len(scheduled.step.positions), NOWHERE)
-        siblings = scheduled.step.outputs[[node.is_sibling for node in nodes]]
+        siblings = scheduled.step.outputs[: len(nodes)][[node.is_sibling for node in nodes]]
         spare_slots[siblings] = np.arange(len(siblings))
         roots = [row for row, node in enumerate(nodes) if not node.depth]
-        parents = flat(
+        parents = np.full(len(scheduled.step.outputs), NOWHERE)
+        parents[: len(nodes)] = flat(
             [root + node.depth - 1 if node.depth else NOWHERE for node in tree]
             for root, tree in zip(roots, self._trees.values(), strict=True)
         )
@@ -57,6 +59,7 @@ class Verifier:
             sequence.steps_in_flight += 1
             sequence.settled = len(sequence.drawn)
         masks = {row: node.mask for row, node in enumerate(nodes) if node.mask is not None}
+        masks |= {row: mask for row, mask in scheduled.step.masks.items() if row >= len(nodes)}
         step = replace(scheduled.step, masks=masks, drafting=Drafting(parents, spare_slots, settled))
         return replace(scheduled, step=step)
 

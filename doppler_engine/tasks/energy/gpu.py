@@ -69,7 +69,7 @@ def _words(layout: str, *values: float) -> Words:
 
 _FLOPS_PER_CELL = 32  # roughly, in one kernel
 # These dispatches have the same size at every step.
-_NO_TOKENS = StepShape(0, 0, 0, 0, 0, is_random=False, has_top_k=False, has_top_p=False)
+_NO_TOKENS = StepShape(0, 0)
 
 _Program = Literal["step", "row sums"]
 

@@ -4,20 +4,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, get_args
 
-from doppler_engine.backends.capacity import TOKEN_CLASSES, TokenClass
 from doppler_engine.config.load import revalidated
 from doppler_engine.config.root import Config
 from doppler_engine.config.tree import Tree, to_tree
 from doppler_engine.config.yaml_io import dump_yaml
 from doppler_engine.engine.core import load_core
 from doppler_engine.engine.results import Row
+from doppler_engine.engine.sequence import StepKind
 from doppler_engine.errors import ConfigError
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text, writing
 from doppler_engine.tasks.task import FinishedRun, InferenceTask, Loaded, RunContext
-from doppler_engine.tasks.tune.candidates import TOKEN_CLASS_OF, Timed, Times, best_kernels, candidates, measure
+from doppler_engine.tasks.tune.candidates import KIND_OF, Timed, Times, best_kernels, candidates, measure
 from doppler_engine.tasks.tune.config import TuneConfig
 
 TUNED = "kernels/tuned.yaml"
@@ -56,18 +56,18 @@ class TuneTask(InferenceTask[TuneConfig]):
         # A choice needs all the times, whichever lines are wanted.
         trials = []
         for number, changes in enumerate(self._candidates):
-            token_classes = {TOKEN_CLASS_OF[field] for field in changes} or TOKEN_CLASSES
+            kinds = {KIND_OF[field] for field in changes} or get_args(StepKind)
             try:
-                times, refusal = self._times(changes, token_classes, traced=True), None
+                times, refusal = self._times(changes, kinds, traced=True), None
             except ConfigError as error:
                 times, refusal = {}, error.faults[0].problem
             trials.append(Timed(changes, times))
             if number in wanted:
                 yield Trial(number, 0, changes, refusal)
         best = best_kernels(self._kernels, trials[0].times, trials[1:], self.config.task.min_gain)
-        before, after = (self._times(changes, TOKEN_CLASSES, traced=False) for changes in ({}, best))
-        for name, token_class in (("prefill", "prompt"), ("decode", "generated")):
-            steps = [each for each in before if each.token_class == token_class]
+        before, after = (self._times(changes, get_args(StepKind), traced=False) for changes in ({}, best))
+        for name, kind in (("prefill", "prompt"), ("decode", "generated")):
+            steps = [each for each in before if each.kind == kind]
             self._metrics[f"{name}_speedup"] = geometric_mean(before[step] / after[step] for step in steps)
         self._metrics["trials"] = [{str(what): time for what, time in trial.times.items()} for trial in trials]
         if folder:
@@ -80,9 +80,9 @@ class TuneTask(InferenceTask[TuneConfig]):
         diagnostics = config.diagnostics if traced else replace(config.diagnostics, trace=None)
         return replace(self.model, config=replace(config, diagnostics=diagnostics))
 
-    def _times(self, changes: Tree, token_classes: Iterable[TokenClass], traced: bool) -> Times:
+    def _times(self, changes: Tree, kinds: Iterable[StepKind], traced: bool) -> Times:
         core = load_core(self._model_with(changes, traced), self.context.models, self.options(), reuses=False)
-        return measure(core, self.config.task, token_classes)
+        return measure(core, self.config.task, kinds)
 
     def metrics(self, rows: Iterable[Trial]) -> dict[str, Any]:
         return self._metrics | {"load_seconds": self.core.load_seconds}

@@ -1,7 +1,6 @@
 """The compiled kernel set. Each op calls its kernel, passing the arguments in the order in which that declares them."""
 
 from collections.abc import Callable
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -32,18 +31,14 @@ class _CacheSlots:
     """The KV cache slots that a step's tokens write and read."""
 
     def __init__(self, frame: Frame) -> None:
-        self._step = frame.step
+        self.lone_tokens, tiles = frame.step.attention_tiles(frame.capacity, tile_lanes())
+        self.tile_starts = np.array([*(first for first, _ in tiles), len(frame.token_ids)], np.int64)
         self.positions = np.ascontiguousarray(frame.step.positions, np.int64)
         self.own_slots = np.ascontiguousarray(frame.cache_slots.T, np.int64)  # as [pool, token]
         self.reach = int(self.positions.max()) + 1
         sequences, self.owners = np.unique(frame.step.sequences, return_inverse=True)
         self._page_tables = frame.step.page_tables[sequences].astype(np.int64, copy=False)
         self._slots: dict[int, Ints] = {}
-
-    @cached_property
-    def tile_starts(self) -> Ints:
-        starts = [first for span in self._step.spans() for first in range(*span, tile_lanes())]
-        return np.array([*starts, len(self.positions)], np.int64)
 
     def slots(self, store: Store) -> Ints:
         """The slot of every position, as [owner, position]. An owner is one of the step's sequences."""
@@ -83,7 +78,7 @@ class LlvmKernelSet(KernelSet[Panels]):
         expand = Panels(len(b), b.shape[1], "f32", self.settings, 1)
         shrink.fill(0, a)
         expand.fill(0, b)
-        return lambda x, positions, token_class: expand.times(shrink.times(x, self._pool), self._pool)
+        return lambda x: expand.times(shrink.times(x, self._pool), self._pool)
 
     def normalize(self, op: ops.Normalize) -> Compute:
         kernel = compile_kernel(rowwise.normalize, rowwise.norm_shape(op.norm))
@@ -136,12 +131,11 @@ class LlvmKernelSet(KernelSet[Panels]):
                 tiers += [places.slots(store), places.own_slots[store.pool], places.reach]
                 tiers += [store.tier.youngest, store.tier.window or places.reach, *store.arrays]
             operands = frame[op.rotated], out, places.positions, places.owners, heads, *settings, *tiers
-            work = 2 * out.size * places.reach
-            if frame.step.token_class == "prompt":
-                starts = places.tile_starts
-                self._pool.run(prefill, (len(starts) - 1) * heads * shape.group, work, *operands, starts, order)
-            else:
-                self._pool.run(decode, len(out) * heads, work, *operands)
+            work, lone, starts = 2 * op.out.width * places.reach, places.lone_tokens, places.tile_starts
+            if lone:
+                self._pool.run(decode, lone * heads, lone * work, *operands)
+            if tiles := len(starts) - 1:
+                self._pool.run(prefill, tiles * heads * shape.group, (len(out) - lone) * work, *operands, starts, order)
             return out
 
         return compute

@@ -6,17 +6,15 @@ from functools import partial
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import TokenClass
 from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.numpy.attention import PagedAttention, TokenSlots
-from doppler_engine.backends.cpu.numpy.matmul import BLOCK_ROWS, Matrix, Tiling, alike_rows, by_blocks, by_tiles
+from doppler_engine.backends.cpu.numpy.matmul import Matrix
 from doppler_engine.backends.cpu.recurrent import delta_scan
 from doppler_engine.backends.cpu.rowwise import RopeAngles
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
 from doppler_engine.backends.step import Step
-from doppler_engine.config.root import decided
 from doppler_engine.config.sections import NumpyKernelsConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import Axis
@@ -47,31 +45,10 @@ class NumpyKernelSet(KernelSet[Matrix]):
         return out
 
     def product(self, matrix: Matrix, axis: Axis) -> Callable[[Floats, Frame], Floats]:
-        row_tile, tile = decided(self.settings.row_tile), self.settings.tile_tokens
-        of_prompts = alike_rows(matrix.tile_shapes, tile, by_tiles) if axis == "tokens" else ()
-        of_rows = alike_rows([(BLOCK_ROWS, matrix.rows.shape[1])], row_tile, by_blocks) if row_tile > 1 else ()
-
-        def times(x: Floats, frame: Frame) -> Floats:
-            step = frame.step
-            is_tiled = of_prompts and step.token_class == "prompt"
-            if not (classes := of_prompts if is_tiled else of_rows):
-                return matrix.times_rows(x, self.workers)
-            own = slice(None) if axis == "tokens" else step.outputs
-            tiling = frame.once((classes, axis), lambda: Tiling(step.positions[own], classes))
-            return (matrix.times_tiles if is_tiled else matrix.times_row_tiles)(x, tiling, self.workers)
-
-        return times
+        return lambda x, frame: matrix.times_rows(x, self.workers)
 
     def update(self, a: Floats, b: Floats) -> Update:
-        classes = alike_rows([(len(each), each.shape[1]) for each in (a, b)], self.settings.tile_tokens, by_tiles)
-
-        def times(x: Floats, positions: Ints, token_class: TokenClass) -> Floats:
-            if token_class == "generated":
-                return (b @ (a @ x[:, :, None]))[:, :, 0]
-            tiling = Tiling(positions, classes)
-            return tiling.gather(tiling.times(b, tiling.times(a, tiling.scatter(x))))
-
-        return times
+        return lambda x: (b @ (a @ x[:, :, None]))[:, :, 0]
 
     def by_tokens(self, op: ops.Op, compute: Callable[..., Floats], *inputs: Floats) -> Floats:
         return self.workers.by_rows(compute, self.settings.tile_tokens, op.out.width, *inputs)
@@ -113,8 +90,6 @@ class NumpyKernelSet(KernelSet[Matrix]):
 
         def attend(frame: Frame) -> Floats:
             queries, step = frame[op.rotated][:, : op.out.width] * np.float32(op.scale), frame.step
-            if step.token_class == "prompt":
-                return attention.of_prompt(queries, step)
             return attention.of_generated(queries, frame.once(TokenSlots, lambda: TokenSlots(step, frame.cache_slots)))
 
         return attend

@@ -59,19 +59,20 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
     def splits(shape: StepShape) -> int:
         return min(shape.key_splits, most_splits)
 
-    def flops(shape: StepShape) -> float:
-        return 4.0 * shape.tokens * splits(shape) * BLOCK_KEYS * op.out.width
+    def flops(tokens: int, shape: StepShape) -> float:
+        return 4.0 * tokens * splits(shape) * BLOCK_KEYS * op.out.width
 
-    if context.token_class == "prompt":
-        keys = 1 << min(kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
-        operands |= given(tile_tokens=query_tile(kernels), lanes=keys // 4)
-        yield context.dispatch(
-            op.out.name, "prefill_attention", operands, lambda shape: shape.query_tiles * heads, flops
-        )
-        return
+    keys = 1 << min(kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
+    yield context.dispatch(
+        op.out.name,
+        "prefill_attention",
+        operands | given(tile_tokens=query_tile(kernels), lanes=keys // 4),
+        lambda shape: shape.query_tiles * heads,
+        lambda shape: flops(shape.tokens - shape.lone_tokens, shape),
+    )
 
     group = max(count for count in range(1, kernels.decode_attention.heads + 1) if heads // op.cache.heads % count == 0)
-    size = capacity.tokens("generated") * heads * most_splits * (op.cache.head_dim + 4) * 4
+    size = capacity.sequences * capacity.decode_span * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
     operands |= given(splits=partial_sums, max_splits=most_splits, group_heads=group)
     operands |= given(threads=min(kernels.decode_attention.keys, BLOCK_KEYS))
@@ -79,7 +80,7 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
         f"{op.out.name} splits",
         "decode_attention",
         operands,
-        lambda shape: shape.tokens * splits(shape) * heads // group,
-        flops,
+        lambda shape: shape.lone_tokens * splits(shape) * heads // group,
+        lambda shape: flops(shape.lone_tokens, shape),
     )
-    yield context.dispatch(op.out.name, "merge_attention", operands, lambda shape: shape.tokens * heads)
+    yield context.dispatch(op.out.name, "merge_attention", operands, lambda shape: shape.lone_tokens * heads)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, TokenClass, head_words
+from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, head_words
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.packing import vector_buffer
 from doppler_engine.backends.gpu.shaders import specialise
@@ -22,6 +22,7 @@ from doppler_engine.graph.parts import Axis, Columns, KvCache, RecurrentState, V
 from doppler_engine.graph.passes import assign_buffers, fuse
 
 Dispatches = Iterator[Dispatch]
+SMALLER_STEPS = "lower scheduler.prefill_chunk or scheduler.max_batch"
 
 
 @dataclass(frozen=True)
@@ -90,35 +91,24 @@ class Context(ABC):
 class StepContext(Context):
     layout: StepLayout
 
-    def __init__(
-        self,
-        graph: Graph,
-        token_class: TokenClass,
-        capacity: Capacity,
-        kernels: WgslKernelsConfig,
-        max_binding_bytes: int,
-    ) -> None:
+    def __init__(self, graph: Graph, capacity: Capacity, kernels: WgslKernelsConfig, max_binding_bytes: int) -> None:
         self.graph = graph
-        self.token_class = token_class
         self.capacity = capacity
         self.kernels = kernels
         self.max_binding_bytes = max_binding_bytes
-        self.row_axes: tuple[Axis, ...] = ("outputs",) if token_class == "prompt" else ("tokens", "outputs")
-        # A row product reads its whole input anyway. A tiled one would repeat the norm for each tile.
-        self.ops = fuse(graph, self.row_axes)
+        self.ops = fuse(graph)
         self._buffer_numbers = assign_buffers(self.ops, graph.logits)
-        self.layout = StepLayout(token_class, capacity, kernels)
+        self.layout = StepLayout(capacity, kernels)
         # For a value whose columns a kernel leaves in another order: the one that stands at each place.
         self.column_orders: dict[Value, Ints] = {}
 
     def most_tokens(self, axis: Axis) -> int:
-        return (self.capacity.tokens if axis == "tokens" else self.capacity.outputs)(self.token_class)
+        return self.capacity.tokens if axis == "tokens" else self.capacity.outputs
 
     def buffer(self, value: Value) -> BufferSpec:
-        setting = "max_batch" if value.axis in self.row_axes else "prefill_chunk"
         size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
-        label = f"{self.token_class} activations {self._buffer_numbers[value]}"
-        return working_buffer(label, size, f"lower scheduler.{setting}")
+        label = f"activations {self._buffer_numbers[value]}"
+        return working_buffer(label, size, SMALLER_STEPS)
 
     def cache(self, cache: KvCache, heads: int) -> Operands:
         need_quads(cache.head_dim)
@@ -146,7 +136,7 @@ class StepContext(Context):
     def readback(self, op: ops.Op, *details: int) -> Operands:
         """The op's first column goes in a buffer, ahead of any `details`, so that layers share a shader."""
         words = np.array([self.graph.readback[op.out].start, *details], np.uint32)
-        place = vector_buffer((op, self.token_class), f"{op.out.name} place", words, "")
+        place = vector_buffer((op, "place"), f"{op.out.name} place", words, "")
         return given(
             readback=readback_buffer(self.graph, self.capacity), place=place, readback_width=self.graph.readback_width
         )
@@ -159,5 +149,5 @@ def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:
 
 
 def readback_buffer(graph: Graph, capacity: Capacity) -> BufferSpec:
-    size = max(map(capacity.tokens, capacity.token_classes)) * graph.readback_width * 4
+    size = capacity.tokens * graph.readback_width * 4
     return working_buffer("the readback", size, "lower scheduler.prefill_chunk, or probe less")

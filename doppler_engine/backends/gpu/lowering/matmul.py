@@ -13,9 +13,17 @@ from doppler_engine.backends import arithmetic
 from doppler_engine.backends.arithmetic import CHUNK
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.lowering.attention import rope_operands
-from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, Operands, StepContext, constants, given
+from doppler_engine.backends.gpu.lowering.context import (
+    SMALLER_STEPS,
+    Context,
+    Dispatches,
+    Operands,
+    StepContext,
+    constants,
+    given,
+)
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
-from doppler_engine.config.rules import MatrixFacts, counts_by_rule
+from doppler_engine.config.rules import MatrixFacts, counts_by_form
 from doppler_engine.config.sections import RowRuleConfig, TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
@@ -42,16 +50,17 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
         yield update.shrink(_input(context, op, matrix, fused.before))
     operands |= update.operands if update else given(update_parts=None)
 
-    rules = context.kernels.row_product if op.x.axis in context.row_axes else context.kernels.tiled_product
     facts = matrix.facts(op.out.depth)
-    for rule, counts in counts_by_rule(rules, facts, context.most_tokens(op.x.axis)).items():
+    forms = counts_by_form(context.kernels, facts, context.most_tokens(op.x.axis))
+    norm, normed = fused.before, None
+    if norm and (apart := [counts for rule, counts in forms.items() if not _fuses_norm(facts, rule)]):
+        norming, normed = _norm_apart(context, norm, frozenset().union(*apart))
+        yield norming
+    for rule, counts in forms.items():
         form = operands | _form(context, facts, rule, max(counts)) | given(is_one_tile=max(counts) <= rule.tokens)
-        if fused.before and not _fuses_norm(facts, rule):
-            norming, normed = _norm_apart(context, fused.before, counts)
-            yield norming
-            form |= _input(context, op, matrix, None, normed)
-        else:
-            form |= _input(context, op, matrix, fused.before)
+        form |= (
+            _input(context, op, matrix, norm) if _fuses_norm(facts, rule) else _input(context, op, matrix, None, normed)
+        )
         if not op.choices:
             form |= given(tiling="dense")
         elif rule.tokens == 1:
@@ -83,13 +92,17 @@ def _input(
 
 def _fuses_norm(matrix: MatrixFacts, rule: Rule) -> bool:
     """Whether a norm in every workgroup costs less than a dispatch of its own. Both give the same bits."""
-    return rule.tokens == 1 and (matrix.bits > 8 or matrix.inputs * matrix.outputs < _LARGE_MATRIX)
+    return (
+        isinstance(rule, RowRuleConfig)
+        and rule.tokens == 1
+        and (matrix.bits > 8 or matrix.inputs * matrix.outputs < _LARGE_MATRIX)
+    )
 
 
 def _norm_apart(context: StepContext, op: ops.Normalize, counts: Collection[int]) -> tuple[Dispatch, BufferSpec]:
     axis = op.x.axis
     size = context.most_tokens(axis) * padded(op.x.width) * 4
-    out = working_buffer(f"{context.token_class} normed {axis}", size, "lower scheduler.max_batch")
+    out = working_buffer(f"normed {axis}", size, SMALLER_STEPS)
     operands = norm_operands(context, op) | given(out=out, added_scale=None)
     label = f"{op.out.name} at {min(counts)} to {max(counts)} {axis}"
     return context.dispatch(label, "normalize", operands, lambda shape: (n := shape.rows(axis)) * (n in counts)), out
@@ -181,7 +194,7 @@ def _group_tokens(
     members = context.layout.bounds.rows * op.out.depth
     size = 4 + 12 * members + 4 * members  # follows kernels/fragments/groups.wgsl
     groups = given(
-        groups=working_buffer(f"{context.token_class} expert groups", size, "lower scheduler.prefill_chunk"),
+        groups=working_buffer("expert groups", size, SMALLER_STEPS),
         experts=len(op.stacks),
         chosen=op.out.depth,
         tile_tokens=tile_tokens,
@@ -208,7 +221,7 @@ class _LoraUpdate:
         self._context, self._op, self._matrix, self._ranks = context, op, matrix, ranks
         self._parts = op.stacks[0]
         self._lows = len(self._parts) * max(ranks.values())  # of one token
-        self._low_floats = self._lows * max(map(context.capacity.tokens, context.capacity.token_classes))
+        self._low_floats = self._lows * context.capacity.tokens
         floats_per_rank = len(self._parts) * padded(matrix.columns) + matrix.rows
         sizes = (rank * floats_per_rank for rank in ranks.values())
         *self._starts, floats = accumulate(sizes, initial=4 * len(ranks) + self._low_floats)

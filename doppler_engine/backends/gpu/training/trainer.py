@@ -290,4 +290,4 @@ class GpuTrainer(Trainer):
 
 
 def _shape(tokens: int, outputs: int, spans: int) -> StepShape:
-    return StepShape(tokens, outputs, 0, 0, spans, False, False, False)
+    return StepShape(tokens, outputs, spans=spans)
