@@ -10,5 +10,10 @@ added:
   - {version: 2, key: sampling.tool_format, value: null}
   - {version: 2, key: kernels.fma, value: native, choices: [wgsl]}
   - {version: 2, key: kernels.product, value: [{when: [tokens <= 16], kernel: row}, {when: [], kernel: tiled}], choices: [wgsl]}
+  - {version: 2, key: task.data, value: null, choices: [score]}
+  - {version: 2, key: task.context, value: null, choices: [score]}
+  - {version: 2, key: task.text, value: null, choices: [score]}
+  - {version: 2, key: task.words, value: null, choices: [score]}
+  - {version: 2, key: task.bytes, value: null, choices: [score]}
 retired:
   - {version: 2, key: "kernels.row_product.*.variant", reason: the lanes of a sum always meet in workgroup memory}

@@ -10,7 +10,19 @@ if TYPE_CHECKING:
     from doppler_engine.config.root import GENERATING_SECTIONS, SCORING_SECTIONS, Config, TaskSpec, config_class
     from doppler_engine.engine.api import Engine
     from doppler_engine.engine.results import Result, Row, Score, StructuredResult
-    from doppler_engine.experiments.api import Replay, Run, Sweep, compare, load, replay, report, resume, run, sweep
+    from doppler_engine.experiments.api import (
+        Replay,
+        Run,
+        Sweep,
+        compare,
+        load,
+        replay,
+        report,
+        rescore,
+        resume,
+        run,
+        sweep,
+    )
     from doppler_engine.experiments.comparison import Comparison, Ranking
     from doppler_engine.tasks.intervals import Mean
     from doppler_engine.tasks.outcomes import Outcome
@@ -22,7 +34,19 @@ _HOMES = {
     "config.root": ("GENERATING_SECTIONS", "SCORING_SECTIONS", "Config", "TaskSpec", "config_class"),
     "engine.api": ("Engine",),
     "engine.results": ("Result", "Row", "Score", "StructuredResult"),
-    "experiments.api": ("Replay", "Run", "Sweep", "compare", "load", "replay", "report", "resume", "run", "sweep"),
+    "experiments.api": (
+        "Replay",
+        "Run",
+        "Sweep",
+        "compare",
+        "load",
+        "replay",
+        "report",
+        "rescore",
+        "resume",
+        "run",
+        "sweep",
+    ),
     "experiments.comparison": ("Comparison", "Ranking"),
     "tasks.intervals": ("Mean",),
     "tasks.outcomes": ("Outcome",),
@@ -33,7 +57,7 @@ __all__ = [
     "GENERATING_SECTIONS", "SCORING_SECTIONS", "Comparison", "Config", "ConfigError", "DopplerError", "Engine", "Fault",
     "InferenceTask", "InputError", "Mean", "Outcome", "Ranking", "Replay", "Result", "Row", "Run", "RunError", "Score",
     "Section", "StructuredResult", "Sweep", "Task", "TaskSpec", "__version__", "compare", "config_class",
-    "load", "load_config", "replay", "report", "resume", "run", "sweep",
+    "load", "load_config", "replay", "report", "rescore", "resume", "run", "sweep",
 ]  # fmt: skip
 
 

@@ -36,6 +36,7 @@ FORMATS = {
     "training_checkpoint": Format("training_checkpoint.json"),
     "diagnostics": Format(None),
     "row": Format(None),
+    "evaluation": Format(None),
     "result": Format(None, (_result_1_to_2,)),
 }
 

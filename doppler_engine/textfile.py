@@ -1,9 +1,12 @@
 """The one way in which users' text files are read."""
 
 import codecs
+import gzip
 import io
 import json
 import os
+import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,20 +27,22 @@ _PIECE_CHARACTERS = 1 << 20
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
+def _opened(path: Path, *, unzips: bool = False) -> Iterator[TextIO]:
     """A UTF-8 file, or any Unicode file with a byte-order mark. Line ends become LF."""
     with reading(path):
         try:
             # A file is read more than once, and a pipe would be empty the second time.
             if path.exists() and not path.is_file() and not path.is_dir():
                 raise InputError(f"cannot read {path}: it is a pipe or a device; save the text as a file")
-            with path.open("rb") as raw:
+            with gzip.open(path) if unzips and path.suffix.lower() == ".gz" else path.open("rb") as raw:
                 head = raw.peek(4)
                 encoding = next(
                     (name for mark, name in _ENCODING_BY_MARK.items() if head.startswith(mark)), "utf-8-sig"
                 )
                 with io.TextIOWrapper(raw, encoding, errors="surrogateescape") as file:
                     yield file
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{path}: this is not a whole gzip file ({error})") from error
         except UnicodeError as error:
             raise InputError(f"{path}: damaged text ({error}); save the file as UTF-8") from error
 
@@ -47,7 +52,8 @@ def _is_text(text: str) -> bool:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    with _opened(path) as file:
+    """Of a file that may be gzipped."""
+    with _opened(path, unzips=True) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS + 1), ""), start=1):
             if not _is_text(line):
                 raise InputError(f"{path}, line {number}: this is not UTF-8 text; save the file as UTF-8")
@@ -56,17 +62,26 @@ def read_lines(path: Path) -> Iterator[str]:
             yield line
 
 
+def read_pieces(path: Path) -> Iterator[str]:
+    """The text of a file that may be gzipped, or have very long lines."""
+    with _opened(path, unzips=True) as file:
+        yield from _pieces(path, file)
+
+
+def _pieces(path: Path, file: TextIO) -> Iterator[str]:
+    """Piece by piece, so that a large binary file is refused at once."""
+    while piece := file.read(_PIECE_CHARACTERS):
+        if not _is_text(piece):
+            deque(read_lines(path), maxlen=0)  # which names the line
+            raise InputError(f"{path}: this is not UTF-8 text; save the file as UTF-8")
+        yield piece
+
+
 def read_text(path: Path, most_bytes: int = MAX_FILE_BYTES) -> str:
     with _opened(path) as file:
         if path.stat().st_size > most_bytes:
             raise InputError(f"{path} is larger than {most_bytes:,} bytes, the limit for a file of its kind")
-        pieces = []
-        # Piece by piece, so that a large binary file is refused at once.
-        while piece := file.read(_PIECE_CHARACTERS):
-            if not _is_text(piece):
-                return "".join(read_lines(path))  # which names the line
-            pieces.append(piece)
-    return "".join(pieces)
+        return "".join(_pieces(path, file))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

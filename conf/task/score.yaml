@@ -5,6 +5,19 @@ defaults:
 name: score
 prompts:
   - The capital of France is Paris, which lies on the river Seine.
+data:
+  source: null
+  subset: null
+  split: null
+  revision: auto
+  where: null
+  shuffle: false
+  limit: null
+  id: row.get('id')
+context: null
+text: null
+words: null
+bytes: null
 window: 1024
 stride: 512
 reference: null

@@ -55,7 +55,7 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
         raise refuse("model.source", problem) from error
     except Exception as error:  # the hub's HTTP client has errors of its own
         reason = str(error).strip().partition("\n")[0]
-        if refusal := _http_refusal(repository, error):
+        if refusal := http_refusal(repository, error):
             raise refusal from error
         if isinstance(error, OSError) and error.errno in _UNWRITABLE:
             raise RunError(
@@ -78,7 +78,7 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
     return folder
 
 
-def _http_refusal(repository: str, error: BaseException | None) -> DopplerError | None:
+def http_refusal(repository: str, error: BaseException | None) -> DopplerError | None:
     """The hub's client reports most HTTP errors as a bad connection, and keeps the real one as the cause."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__

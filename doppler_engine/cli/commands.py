@@ -27,6 +27,7 @@ COMMANDS = {
     "serve": "doppler_engine.cli.commands:run_serve",
     "chat": "doppler_engine.cli.commands:run_chat",
     "replay": "doppler_engine.cli.commands:run_replay",
+    "rescore": "doppler_engine.cli.commands:run_rescore",
     "diff": "doppler_engine.cli.commands:run_diff",
     "compare": "doppler_engine.cli.commands:run_compare",
     "report": "doppler_engine.cli.commands:run_report",
@@ -144,8 +145,9 @@ def run_check(options: argparse.Namespace) -> bool:
             from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
 
             resolve_device(config, Decisions(), ONLY_RANK)
-    check_input(configs, lambda path: resolve_name("doppler_engine.experiments.store:StoredRun")(path))
+    previews = check_input(configs, lambda path: resolve_name("doppler_engine.experiments.store:StoredRun")(path))
     print("---\n".join(map(config_yaml, configs)), end="")
+    sys.stderr.writelines(f"\n{preview}\n" for preview in previews)
     return True
 
 
@@ -175,6 +177,16 @@ def run_replay(options: argparse.Namespace) -> bool:
         print(verdict, flush=True)
         holds &= verdict.holds
     return holds
+
+
+def run_rescore(options: argparse.Namespace) -> bool:
+    from doppler_engine.cli.run_display import RunDisplay
+    from doppler_engine.experiments.rescore import rescore
+
+    run = rescore(options.folder, options.overrides)
+    print(f"run folder: {run.path}\n", file=sys.stderr)
+    RunDisplay(run.config).summarise(run)
+    return True
 
 
 def run_diff(options: argparse.Namespace) -> bool:

@@ -11,7 +11,8 @@ log = logging.getLogger(__name__)
 
 # Fields of prose. In a path or a regular expression, a backslash means something else.
 _TEXT_KEY = re.compile(
-    r"(.+\.)?((prompts|stop|choices)\.\d+|system|template|embedding|reasoning\.end|chat_variables\..+)"
+    r"(.+\.)?((prompts?|stop|choices)\.\d+|system|template|embedding|reasoning\.end|chat_variables\..+"
+    r"|task\.(prompt|target|choices|context|text|fewshot\.(answer|separator)))"
 )
 _SWEPT = ("sweep.grid.", "sweep.paired.")
 _ESCAPE = re.compile(r"(\\u[0-9A-Fa-f]{4})+|\\(x[0-9A-Fa-f]{2}|U[0-9A-Fa-f]{8}|[^$])")  # \$ belongs to interpolation

@@ -1,6 +1,7 @@
 """Relative paths: against the file that states them, or against the working directory on the command line."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ _PATHS = (
     "hot_swap.trusted_signers.*.public_key",
     "server.api_key_file",
 )
+_SURELY_A_PATH = re.compile(r"^[.~/]|\*|\.(jsonl?|[ct]sv|txt|parquet|gz)$", re.IGNORECASE)
 ORIGIN = "\0origin"
 
 
@@ -26,20 +28,22 @@ def mark_origins(node: Any, folder: Path, is_swept: bool = False) -> None:
     for key, child in children(node):
         if key != "defaults":
             mark_origins(child, folder, is_swept=key in ("grid", "paired") and isinstance(child, dict))
-        if is_swept or (isinstance(node, dict) and isinstance(child, str)):
+        if is_swept or (
+            isinstance(node, dict) and (isinstance(child, str) or (key == "source" and isinstance(child, list)))
+        ):
             node[key + ORIGIN] = str(folder)
 
 
 def make_absolute(tree: Tree, spec: TaskSpec, origins: dict[str, str], cwd: Path) -> None:
     for prefix, node, field in _paths(tree, spec):
-        node[field] = absolute(field, node[field], _origin_of(prefix + field, origins) or cwd)
+        node[field] = absolute(str(field), node[field], _origin_of(f"{prefix}{field}", origins) or cwd)
 
 
 def make_edits_absolute(tree: Tree, spec: TaskSpec, cwd: Path) -> None:
     """For a config that was loaded before, whose hub ids stay that even if `cwd` has a folder of the same name."""
     for _, node, field in _paths(tree, spec):
-        if not Path(node[field]).is_absolute() and (field != "source" or node[field].startswith((".", "~"))):
-            node[field] = absolute(field, node[field], cwd)
+        if not Path(node[field]).is_absolute() and not _may_name_hub_id(field, node[field]):
+            node[field] = absolute(str(field), node[field], cwd)
 
 
 def follow_move(tree: Tree, spec: TaskSpec, old: Path, new: Path) -> None:
@@ -51,9 +55,14 @@ def follow_move(tree: Tree, spec: TaskSpec, old: Path, new: Path) -> None:
                     node[field] = moved
 
 
-def _paths(tree: Tree, spec: TaskSpec) -> Iterator[tuple[str, Tree, str]]:
+def _paths(tree: Tree, spec: TaskSpec) -> Iterator[tuple[str, Any, str | int]]:
+    """What holds each path, with its own dotted key and the path's key or index in it."""
     for key in (*_PATHS, *(f"task.{key}" for key in spec.paths)):
-        yield from (found for found in holders(tree, key) if isinstance(found[1].get(found[2]), str))
+        for prefix, node, field in holders(tree, key.removesuffix(".*")):
+            if not key.endswith(".*") and isinstance(node.get(field), str):
+                yield prefix, node, field
+            elif key.endswith(".*") and isinstance(paths := node.get(field), list):
+                yield from ((f"{prefix}{field}.", paths, index) for index in range(len(paths)))
 
 
 def _origin_of(key: str, origins: dict[str, str]) -> Path | None:
@@ -63,9 +72,13 @@ def _origin_of(key: str, origins: dict[str, str]) -> Path | None:
     return Path(origins[key]) if key else None
 
 
+def _may_name_hub_id(field: str | int, value: str) -> bool:
+    return field == "source" and not _SURELY_A_PATH.search(value)
+
+
 def absolute(field: str, value: str, folder: Path) -> str:
     path = folder / os.path.expanduser(value)  # noqa: PTH111
-    may_be_hub_id = field == "source" and not value.startswith((".", "~", "/")) and not os.path.exists(path)  # noqa: PTH110
+    may_be_hub_id = _may_name_hub_id(field, value) and not os.path.exists(path)  # noqa: PTH110
     if may_be_hub_id or (field, value) == ("dir", "auto") or (field == "manifest" and is_url(value)):
         return value
     # Links stay as they are: the name of a file in the hub's cache is a link's name.

@@ -44,6 +44,8 @@ class TaskSpec:
     checks: tuple[Callable[["Fields"], Iterable[Fault]], ...] = ()  # of what the schema cannot see
     # Checks its files without a model. It is given its section, and a function that opens a run folder.
     check_input: Callable[[Any, Any], object] | None = None
+    # The same for a task whose rows follow from the whole config. It returns the first, for `doppler check` to show.
+    preview: Callable[[Any], str] | None = None
     # Makes its runs comparable. It is given its section and a run's rows, and gives an `Outcome` for each attempt.
     outcomes: Callable[[Any, Iterable[Any]], Iterable[Any]] | None = None
     lower_is_better: tuple[str, ...] = ()  # those of its outcomes' metrics of which that is true

@@ -6,5 +6,5 @@ from doppler_engine.config.schema import load_schema
 for _key, _section in load_schema("config.json")["properties"].items():
     if _key != "task":
         define(__name__, _section, _key)
-for _reference in ("sweep_settings.json", "task.generate.json#/properties/shard"):
+for _reference in ("sweep_settings.json", "task.generate.json#/properties/shard", "data.json"):
     define(__name__, {"$ref": _reference}, "")

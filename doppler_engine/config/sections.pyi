@@ -332,3 +332,14 @@ class SweepConfig:
 class ShardConfig:
     index: int
     count: int
+
+@dataclass(frozen=True)
+class DataConfig:
+    source: str | tuple[str, ...] | None
+    subset: str | None
+    split: str | None
+    revision: str | None
+    where: str | None
+    shuffle: bool | int
+    limit: int | None
+    id: str | None

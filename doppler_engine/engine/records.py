@@ -80,6 +80,8 @@ class RecordKind:
         fields = {key: value for key, value in given.items() if value is not None or key not in known}
         if "messages" in known and fields.get("conversations") is not None and not fields.keys() & self._shape_keys:
             fields["messages"] = _sharegpt_messages(fields.pop("conversations"))
+        if "messages" in known:
+            _adopt_layouts(fields, has_answers="completion" in known)
         if not self._has_shape(fields):  # its unknown keys may be misspelt, and are refused as such
             return fields
         options = tuple(known - self._shape_keys - {"id", "metadata"})
@@ -106,6 +108,33 @@ def _seems_meant_to_act(key: str, options: tuple[str, ...]) -> bool:
 @lru_cache  # so that it is said once, and not for each record
 def _notice_further(keys: tuple[str, ...]) -> None:
     log.info("these fields of the records do not act, and are kept as metadata: %s", ", ".join(map(ascii, keys)))
+
+
+def _adopt_layouts(fields: dict[str, Any], *, has_answers: bool) -> None:
+    """Alpaca's instruction, input and output, and TRL's prompts and completions that are lists of messages."""
+    if isinstance(fields.get("instruction"), str) and not fields.keys() & {"prompt", "messages", "token_ids", "text"}:
+        if not isinstance(addition := fields.pop("input", None) or "", str) or fields.get("history"):
+            raise InputError("an `instruction` can have a text as its `input`, and no `history`; or give `messages`")
+        fields["prompt"] = "\n\n".join(filter(None, [fields.pop("instruction"), addition]))
+        if has_answers and fields.get("output") is not None:
+            fields["completion"] = fields.pop("output")
+        if system := fields.pop("system", None):
+            turns = {"system": system, "user": fields["prompt"]}
+            fields["prompt"] = [{"role": role, "content": content} for role, content in turns.items()]
+    if "messages" in fields:
+        if has_answers and "prompt" in fields and "completion" not in fields:
+            del fields["prompt"]  # as in UltraChat, it repeats the first message
+    elif isinstance(asked := fields.get("prompt"), list) and all(isinstance(turn, dict) for turn in asked):
+        if not has_answers:
+            fields["messages"] = fields.pop("prompt")
+        elif "completion" in fields:
+            answer = fields.pop("completion")
+            context = [
+                turn | {"weight": 0} if turn.get("role") == "assistant" else turn for turn in fields.pop("prompt")
+            ]
+            fields["messages"] = context + (
+                answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+            )
 
 
 def _sharegpt_messages(turns: Any) -> Any:
@@ -150,8 +179,8 @@ SCORE_RECORD = RecordKind(
 TRAINING_RECORD = RecordKind(
     "training_record.json",
     (("text",), ("prompt", "completion"), ("messages",)),
-    ("text", "completion"),
-    ("id", "prompt"),
+    ("text", "completion", "instruction"),
+    ("id", "prompt", "input", "output", "system"),
 )
 
 

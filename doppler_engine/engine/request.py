@@ -75,7 +75,7 @@ def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record,
     if offered(record) and not ("messages" in record or ("prompt" in record and options.chat)):
         raise InputError("`tools` go through the chat template; give `messages`, or a `prompt` with task.chat=true")
     tools = tools_of(model, record)
-    text, token_ids = _rendered(model, options, record)
+    text, token_ids = rendered_prompt(model, options, record)
     if not token_ids:
         raise InputError("the prompt has no tokens")
     model.refuse_foreign(token_ids)
@@ -93,7 +93,7 @@ def refuse_tools_with_form(record: Record, constraint: "Constraint | None") -> N
         raise InputError("`tools` cannot go with a structured output, whose form leaves no room for a call")
 
 
-def _rendered(model: ResolvedModel, options: PromptOptions, record: Record) -> tuple[str, list[int]]:
+def rendered_prompt(model: ResolvedModel, options: PromptOptions, record: Record) -> tuple[str, list[int]]:
     if "token_ids" in record:
         token_ids = [int(token) for token in record["token_ids"]]
         return model.tokenizer.decode(token_ids), token_ids

@@ -57,13 +57,12 @@ class Scorer:
     def items(self, record: Record, number: int) -> Iterator[ScoreItem]:
         """For a checked record. `number` is its id if it has none."""
         name, answer = record.get("id", number), answer_of(record)
+        has_context = bool(record.get("context"))
         for choice, (text, token_ids, first_scored) in enumerate(self._tokenised(record)):
             if first_scored >= len(token_ids):
                 raise InputError(f"{text!r} leaves no token to score: a sequence's first token has no probability")
-            if len(token_ids) > self._window and ("context" in record or not self._stride):
-                what, cure = (
-                    ("context and continuation have", "") if "context" in record else ("it has", "; give a stride")
-                )
+            if len(token_ids) > self._window and (has_context or not self._stride):
+                what, cure = ("context and continuation have", "") if has_context else ("it has", "; give a stride")
                 raise InputError(f"{what} {len(token_ids)} tokens, more than {self._window_key}={self._window}{cure}")
             self._model.refuse_foreign(token_ids)
             is_answer = None if answer is None else choice == answer

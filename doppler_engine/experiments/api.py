@@ -14,6 +14,7 @@ from doppler_engine.config.root import Config
 from doppler_engine.engine.api import Engine, parts_of
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError
+from doppler_engine.experiments import rescore as rescoring
 from doppler_engine.experiments import resume as resuming
 from doppler_engine.experiments.comparison import Comparison, Ranking, compare_folders
 from doppler_engine.experiments.question_table import CompareOptions
@@ -193,6 +194,11 @@ def compare(
     questions that some run lacks.
     """
     return compare_folders(_path(a), None if b is None else _path(b), CompareOptions(metric, cluster, common))
+
+
+def rescore(folder: Folder, overrides: Iterable[str] = ()) -> Run:
+    """Grade a finished run again into a new folder, with overrides such as `task.grader=number`. No model is loaded."""
+    return _run_of(rescoring.rescore(_path(folder), override_list(overrides)))
 
 
 def report(folder: Folder, *, metric: str | None = None, cluster: str | None = None) -> Path:

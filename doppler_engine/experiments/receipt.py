@@ -46,7 +46,7 @@ def open_receipt(requested: Config[Any], task: Task[Any], loaded: Loaded) -> Rec
         "outputs": dict.fromkeys(task.outputs, ""),
         "files": described_files(loaded.files | dict.fromkeys(task.inputs, "input"), task.context.models),
         "kernels": dict(sorted(loaded.kernel_digests.items())),
-        "packages": _packages(type(task).__module__.partition(".")[0]),
+        "packages": _packages(type(task).__module__.partition(".")[0]) | task.packages(task.config.task),
         "device": {"name": loaded.device.name, "driver": loaded.device.driver, "platform": platform.platform()},
         "decisions": task.context.decisions.made,
     }

@@ -209,6 +209,11 @@ class StoredRun:
         with reading(path := self.path / RESULTS):
             return bool(file_sha256(path) != self.receipt["results_sha256"])
 
+    def refuse_other_inputs(self, files: Iterable[Path]) -> None:
+        digests = {file["sha256"] for file in self.receipt["files"] if file["role"] == "input"}
+        if changed := [path for path in files if file_sha256(path) not in digests]:
+            raise InputError(f"{changed[0]} has changed since the run in {self.path}")
+
     def edited_files(self) -> list[str]:
         """Those of the folder's own files that no longer match the receipt."""
         digests: dict[str, tuple[str | None, str | None]] = {

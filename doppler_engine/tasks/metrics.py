@@ -111,14 +111,14 @@ def loading_metrics(seconds: float, weights_reused: bool, memory: Memory) -> dic
 
 def quality_lines(metrics: dict[str, Any], headlines: Sequence[str]) -> list[str]:
     """The shared metrics that are worth printing, after a task's own headlines."""
-    lines = []
-    for name in (*(name for name in headlines if name not in HEADLINES), *_PRINTED):
-        if isinstance(value := metrics.get(name), int | float):
-            form = ".3e" if name == "kl_divergence" else ".4f"
-            low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
-            interval = "" if low is None else f" (95% interval {low:{form}} to {high:{form}})"
-            lines.append(f"{name} {value:{form}}{interval}")
-    return lines
+    names = (*(name for name in headlines if name not in HEADLINES), *_PRINTED)
+    return [quality_line(metrics, name) for name in names if isinstance(metrics.get(name), int | float)]
+
+
+def quality_line(metrics: dict[str, Any], name: str) -> str:
+    form = ".3e" if name == "kl_divergence" else ".4f"
+    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
+    return f"{name} {metrics[name]:{form}}" + ("" if low is None else f" (95% interval {low:{form}} to {high:{form}})")
 
 
 def measured(metrics: dict[str, Any], shown: Iterable[tuple[str, str, float]]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from doppler_engine.config.load import Source, load
 from doppler_engine.config.root import Config, TaskRegistry
 
-BUNDLED = ("generate", "structured", "score", "bench", "network", "evolve", "energy", "tune", "train")
+BUNDLED = ("generate", "structured", "score", "evaluate", "bench", "network", "evolve", "energy", "tune", "train")
 TASKS = TaskRegistry("doppler_engine.tasks", {name: f"doppler_engine.tasks.{name}:SPEC" for name in BUNDLED})
 
 
@@ -19,8 +19,12 @@ def load_config(file: Source = None, overrides: Iterable[str] = ()) -> Config[An
     return load(TASKS, file, overrides)
 
 
-def check_input(configs: Iterable[Config[Any]], open_run: Callable[[Path], object]) -> None:
-    """Read each different task's files, without touching a model."""
-    for task in dict.fromkeys(config.task for config in configs):
+def check_input(configs: Iterable[Config[Any]], open_run: Callable[[Path], object]) -> list[str]:
+    """Read each different task's files, without touching a model. Returns what they give as previews."""
+    previews = []
+    for task, config in {config.task: config for config in configs}.items():
         if task.spec.check_input:
             task.spec.check_input(task, open_run)
+        if task.spec.preview:
+            previews.append(task.spec.preview(config))
+    return list(filter(None, dict.fromkeys(previews)))

@@ -41,6 +41,8 @@ class FinishedRun(Protocol):
 
     def edited_files(self) -> list[str]: ...
 
+    def refuse_other_inputs(self, files: Iterable[Path]) -> None: ...
+
     def changed_model_files(self, roles: dict[Path, str], models: ModelCache) -> list[str]: ...
 
 
@@ -75,6 +77,7 @@ class Task(ABC, Generic[T]):
     headlines: ClassVar[tuple[str, ...]] = HEADLINES  # the metrics of a sweep's table; the first three that it has
     unit: ClassVar[str] = "samples"
     shows_text: ClassVar[bool] = False
+    grading_keys: ClassVar[tuple[str, ...]] = ()  # those that `regraded` can change without the model
 
     sample_count: int  # the rows that it gives
     inputs: tuple[Path, ...] = ()  # the files that it reads, whose digests go in the receipt
@@ -117,6 +120,16 @@ class Task(ABC, Generic[T]):
     def metrics(self, rows: Iterable[Any]) -> dict[str, Any]:
         """All of them, once it has run."""
         return self.quality(rows)
+
+    @classmethod
+    def regraded(cls, run: FinishedRun, config: Config[T]) -> Iterator[Row]:
+        """The rows of a finished run, as they would be with a config that differs in `grading_keys`."""
+        raise NotImplementedError
+
+    @classmethod
+    def packages(cls, settings: T) -> dict[str, str]:
+        """The versions of any further packages on which its results depend, for the receipt."""
+        return {}
 
     @classmethod
     def row_class(cls, settings: T) -> type[Row]:

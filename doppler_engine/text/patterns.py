@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from doppler_engine import limits
@@ -24,14 +24,26 @@ class Pattern:
         self._compiled = _compiled(source)
 
     def is_found_in(self, text: str) -> bool:
-        return self._within_time(self._compiled.search, text)
+        return bool(self._within_time(self._compiled.search, text))
 
     def matches_all_of(self, text: str) -> bool:
-        return self._within_time(self._compiled.fullmatch, text)
+        return bool(self._within_time(self._compiled.fullmatch, text))
 
-    def _within_time(self, match: Any, text: str) -> bool:
+    def captures(self, text: str) -> list[str]:
+        """For each match, the first of its groups that holds anything, or all of it if the pattern has no group."""
+        found = self._within_time(self._compiled.findall, text)
+        return [each if isinstance(each, str) else next(filter(None, each), "") for each in found]
+
+    def replace(self, text: str, replacement: str) -> str:
+        # Each match adds the replacement, in which a reference may stand for all of the text.
+        matches = len(self._within_time(self._compiled.findall, text))
+        if matches * len(replacement) + len(text) * replacement.count("\\") > limits.MAX_TEMPLATE_VALUE:
+            raise InputError(f"the replacement makes more than {limits.MAX_TEMPLATE_VALUE:,} characters")
+        return str(self._within_time(partial(self._compiled.sub, replacement), text))
+
+    def _within_time(self, match: Any, text: str) -> Any:
         try:
-            return bool(match(text, timeout=limits.MAX_REGEX_SECONDS))
+            return match(text, timeout=limits.MAX_REGEX_SECONDS)
         except TimeoutError as error:
             raise InputError(
                 f"the regular expression {self._source!r:.80} takes more than {limits.MAX_REGEX_SECONDS:g} s "

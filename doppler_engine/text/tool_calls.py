@@ -174,8 +174,12 @@ class ExpectedCalls:
         return [json.dumps([call._asdict() for call in self.calls], ensure_ascii=False)]
 
     def are(self, calls: Sequence[Call]) -> bool:
-        """In any order. 1 equals 1.0, but not true."""
-        return sorted(map(_canonical, calls)) == sorted(map(_canonical, self.calls))
+        return canonical_calls(calls) == canonical_calls(self.calls)
+
+
+def canonical_calls(calls: Sequence[Call]) -> str:
+    """The same text for the same calls in any order. 1 equals 1.0, but not true."""
+    return f"[{', '.join(sorted(map(_canonical, calls)))}]"
 
 
 def _canonical(call: Call) -> str:

@@ -12,7 +12,7 @@ from doppler_engine.config.schema import find_faults
 from doppler_engine.engine.records import PROMPT_RECORD
 from doppler_engine.experiments.run import Watcher
 from doppler_engine.loading import model_cache
-from doppler_engine.tasks.data import read_records
+from doppler_engine.tasks.data.records import read_records
 from tests.support.adapters import using, write_peft
 from tests.support.runs import run_watched
 from tests.support.tiny import write_records

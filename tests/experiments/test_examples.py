@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 from doppler_engine.bundled import CONF
+from tests.support.benchmarks import BENCHMARKS
 from tests.support.sweeps import column
 
 EXAMPLES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.plugins] * ("optuna" in path.read_text()))
     for path in sorted((CONF / "experiment").glob("*.yaml"))
+    if path.stem not in BENCHMARKS  # whose data is on the hub; tests/evaluate/test_hub.py runs them
 ]
 
 

@@ -2,7 +2,7 @@ import pytest
 
 import doppler_engine as de
 from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, TRAINING_RECORD, expected_of
-from doppler_engine.tasks.data import read_records
+from doppler_engine.tasks.data.records import read_records
 
 TEXT = "${HOME}, ??? é 東京 \u2028 =1+1"
 

@@ -12,7 +12,7 @@ from doppler_engine.config.root import Config
 from doppler_engine.config.schema import find_faults
 from doppler_engine.engine.records import RecordKind, located
 from doppler_engine.errors import InputError, RunError, refuse
-from doppler_engine.tasks.data import read_records
+from doppler_engine.tasks.data.records import read_records
 from doppler_engine.tasks.energy.config import DescentConfig, EnergyConfig, LoopConfig, RowHeadConfig, StateDtype
 from doppler_engine.tasks.energy.relaxation import STORED_AS, L2Rows, RelaxationSpec, State
 from doppler_engine.tasks.energy.report import ScoredRow

@@ -1,7 +1,7 @@
 """task=generate: complete prompts."""
 
 from doppler_engine.config.root import GENERATING_SECTIONS, TaskSpec
-from doppler_engine.tasks.data import check_prompts
+from doppler_engine.tasks.data.records import check_prompts
 from doppler_engine.tasks.generate.config import GenerateConfig
 from doppler_engine.tasks.outcomes import shared_outcomes
 

@@ -18,7 +18,7 @@ from doppler_engine.engine.request import (
     refuse_tools_with_form,
 )
 from doppler_engine.engine.results import Result, Row
-from doppler_engine.tasks.data import prompt_source
+from doppler_engine.tasks.data.records import prompt_source
 from doppler_engine.tasks.task import InferenceTask, RunContext
 
 

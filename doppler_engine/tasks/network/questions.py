@@ -7,7 +7,7 @@ from typing import Any
 
 from doppler_engine.engine.records import SCORE_RECORD, Record, answer_of, continuations_of, located
 from doppler_engine.errors import InputError
-from doppler_engine.tasks.data import RecordSource, prompt_source
+from doppler_engine.tasks.data.records import RecordSource, prompt_source
 from doppler_engine.tasks.network.config import ExpertConfig, NetworkConfig
 from doppler_engine.text.chat import Message
 from doppler_engine.text.conversation import is_continued

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from doppler_engine.config.checks import Fields
 from doppler_engine.config.root import GENERATING_SECTIONS, TaskSpec, shared_fields
 from doppler_engine.errors import Fault
-from doppler_engine.tasks.data import check_prompts
+from doppler_engine.tasks.data.records import check_prompts
 from doppler_engine.tasks.outcomes import shared_outcomes
 from doppler_engine.tasks.structured.config import StructuredConfig
 

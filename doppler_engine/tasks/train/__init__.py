@@ -3,7 +3,7 @@
 from doppler_engine.config.root import TaskSpec
 from doppler_engine.engine.records import TRAINING_RECORD
 from doppler_engine.errors import InputError
-from doppler_engine.tasks.data import checked_records
+from doppler_engine.tasks.data.records import checked_records
 from doppler_engine.tasks.train.config import TrainConfig
 
 

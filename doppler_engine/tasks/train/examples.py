@@ -12,7 +12,7 @@ from doppler_engine.backends.training import Batch
 from doppler_engine.engine.records import TRAINING_RECORD, Record, located
 from doppler_engine.errors import InputError
 from doppler_engine.loading.model import ResolvedModel
-from doppler_engine.tasks.data import checked_records
+from doppler_engine.tasks.data.records import checked_records
 from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.text.chat import Message
 from doppler_engine.text.conversation import Marked

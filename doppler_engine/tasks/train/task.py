@@ -23,6 +23,7 @@ from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
 from doppler_engine.loading.model_cache import MAIN
 from doppler_engine.loading.resolve import resolve
+from doppler_engine.tasks.data.files import matching_files
 from doppler_engine.tasks.metrics import loading_metrics
 from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, Task
 from doppler_engine.tasks.train import files
@@ -55,7 +56,8 @@ class TrainTask(Task[TrainConfig]):
     def __init__(self, config: Config[TrainConfig], context: RunContext) -> None:
         super().__init__(config, context)
         task, reader = self.config.task, ExampleReader(self._model, self.config.task)
-        self.inputs = tuple(Path(path) for path in (task.data, task.validation) if isinstance(path, str))
+        named = {"task.data": task.data, "task.validation": task.validation}
+        self.inputs = sum((matching_files(key, [path]) for key, path in named.items() if isinstance(path, str)), ())
         records, held = reader.read("task.data", task.data), list[list[Example]]()
         if isinstance(task.validation, str):
             held = reader.read("task.validation", task.validation)

@@ -1,0 +1,38 @@
+name: evaluate
+data:
+  source: ???
+  subset: null
+  split: null
+  revision: auto
+  where: null
+  shuffle: false
+  limit: null
+  id: row.get('id')
+prompt: ???
+target: ???
+choices: null
+system: null
+chat: false
+chat_date: auto
+chat_variables: {}
+tools: null
+fewshot:
+  count: 0
+  source: null
+  subset: null
+  split: null
+  revision: auto
+  where: null
+  shuffle: false
+  same: null
+  answer: null
+  separator: "\n\n"
+  as_turns: false
+truncate: false
+samples: 1
+extract: null
+occurrence: last
+grader: exact
+by: null
+cluster: null
+shard: null
