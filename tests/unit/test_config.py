@@ -71,6 +71,7 @@ def test_removing_any_one_field_is_refused_by_name(choices, from_text):
 )
 def test_every_bundled_choice_loads_and_survives_saving(path, from_text):
     needs = {"structured": ["task.schema={type: array, items: {enum: [1, a]}}"], "train": ["task.data=data.jsonl"]}
+    needs["evaluate"] = ["task.data.source=[a.csv,b.csv]", "task.prompt='{{ a }}'", "task.target=0"]
     needs["evolve"] = ["task.prompts=data.jsonl"]
     needs["energy_head"] = ["task.problem={manifest: head.json, data: rows.jsonl}"]
     needed = needs.get(path.stem, [])

@@ -15,7 +15,7 @@ from doppler_engine.config.sections import DataConfig, ShardConfig
 from doppler_engine.engine.records import located
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.loading.devices import Decisions
-from doppler_engine.tasks.data.files import Columns, located_rows, matching_files
+from doppler_engine.tasks.data.files import TableLayout, located_rows, matching_files
 from doppler_engine.tasks.data.hub import fetch_split, local_split
 from doppler_engine.tasks.data.records import count_unique, shard_span
 from doppler_engine.tasks.data.templates import RowTemplate
@@ -81,7 +81,7 @@ class Dataset:
         self._where = RowTemplate.of_expression(f"{key}.where", data.where) if data.where else None
         self._id = RowTemplate.of_expression(f"{key}.id", data.id) if data.id else None
         self._seed = None if data.shuffle is False else seed if data.shuffle is True else data.shuffle
-        self._columns = Columns({*names, *(self._where.names if self._where else ())})
+        self._columns = TableLayout({*names, *(self._where.names if self._where else ())})
 
     def __iter__(self) -> Iterator[DataRow]:
         rows = self._in_file_order() if self._seed is None else _shuffled(self._in_file_order(), self._seed)

@@ -26,7 +26,7 @@ _SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True)
-class Columns:
+class TableLayout:
     """How to read a table. Its header is the first line that has one of the `expected` columns, in any case."""
 
     expected: Collection[str]
@@ -71,12 +71,12 @@ def _matches(pattern: str) -> list[Path]:
     return sorted(path for path in map(Path, glob.glob(wildcard)) if path.is_file())  # noqa: PTH207 (it is absolute)
 
 
-def read_rows(path: Path, columns: Columns) -> Numbered:
+def read_rows(path: Path, columns: TableLayout) -> Numbered:
     """Each with the number of its line, or in Parquet of its row. A row of a text file is a text."""
     return _READERS[suffix_of(path)](path, columns)
 
 
-def located_rows(files: Sequence[Path], columns: Columns) -> Iterator[tuple[str, Any]]:
+def located_rows(files: Sequence[Path], columns: TableLayout) -> Iterator[tuple[str, Any]]:
     """Each with where it stands."""
     for path in files:
         place = f"{path}, {'row' if suffix_of(path) == '.parquet' else 'line'}"
@@ -88,7 +88,7 @@ def _lines(path: Path) -> Iterator[str]:
     return (line.removeprefix("\ufeff") for line in read_lines(path))
 
 
-def _read_txt(path: Path, columns: Columns) -> Numbered:
+def _read_txt(path: Path, columns: TableLayout) -> Numbered:
     for number, line in enumerate(_lines(path), start=1):
         if line.strip():
             yield number, line.removesuffix("\n")
@@ -105,7 +105,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def _read_jsonl(path: Path, columns: Columns) -> Numbered:
+def _read_jsonl(path: Path, columns: TableLayout) -> Numbered:
     for number, line in _read_txt(path, columns):
         try:
             row = _JSON.decode(line)
@@ -139,7 +139,8 @@ class _JsonStream:
                 return self._text[self._at : self._at + 1]
 
     def takes(self, character: str) -> bool:
-        self._at += (is_next := self.peek() == character)
+        is_next = self.peek() == character
+        self._at += is_next
         return is_next
 
     def value(self) -> Any:
@@ -156,7 +157,7 @@ class _JsonStream:
                 return value
 
 
-def _read_json(path: Path, columns: Columns) -> Numbered:
+def _read_json(path: Path, columns: TableLayout) -> Numbered:
     """An array, each of whose rows has the line on which it begins. JSON Lines go by this suffix too."""
     if not (stream := _JsonStream(path)).takes("["):
         yield from _read_jsonl(path, columns)
@@ -172,7 +173,7 @@ def _read_json(path: Path, columns: Columns) -> Numbered:
         raise InputError(f"{path}, line {stream.line}: expected a JSON array of records ({error})") from error
 
 
-def _read_csv(path: Path, columns: Columns) -> Numbered:
+def _read_csv(path: Path, columns: TableLayout) -> Numbered:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     skipped, dialect, header = _find_header(path, columns)
     with located(f"{path}, line {skipped}"):
@@ -188,7 +189,7 @@ def _read_csv(path: Path, columns: Columns) -> Numbered:
         raise InputError(f"{path}, line {number}: {error}") from error
 
 
-def _find_header(path: Path, columns: Columns) -> tuple[int, dict[str, Any], list[str]]:
+def _find_header(path: Path, columns: TableLayout) -> tuple[int, dict[str, Any], list[str]]:
     """The header's line, dialect and columns. Only titles, which fill one cell, may stand above it."""
     # A header of one column shows no delimiter, and gets the first.
     delimiters = "\t,;" if suffix_of(path) == ".tsv" else _DELIMITERS
@@ -218,7 +219,7 @@ def _find_header(path: Path, columns: Columns) -> tuple[int, dict[str, Any], lis
     return max(first, key=lambda reading: len(reading[2]))
 
 
-def _csv_row(header: list[str], row: list[str], columns: Columns) -> dict[str, Any]:
+def _csv_row(header: list[str], row: list[str], columns: TableLayout) -> dict[str, Any]:
     if any(cell.strip() for cell in row[len(header) :]):
         raise ValueError(
             f"{len(row)} cells under {len(header)} columns; put quotes around text that holds the delimiter"
@@ -228,7 +229,7 @@ def _csv_row(header: list[str], row: list[str], columns: Columns) -> dict[str, A
     return columns.row({name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name})
 
 
-def _read_parquet(path: Path, columns: Columns) -> Numbered:
+def _read_parquet(path: Path, columns: TableLayout) -> Numbered:
     try:
         import pyarrow.parquet
     except ImportError as error:
@@ -258,7 +259,7 @@ def _as_json(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else str(value)
 
 
-_READERS: dict[str, Callable[[Path, Columns], Numbered]] = {
+_READERS: dict[str, Callable[[Path, TableLayout], Numbered]] = {
     ".jsonl": _read_jsonl,
     ".csv": _read_csv,
     ".txt": _read_txt,

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 from doppler_engine.config.sections import ShardConfig
 from doppler_engine.engine.records import PROMPT_RECORD, Record, RecordKind, expected_of, located
 from doppler_engine.errors import InputError
-from doppler_engine.tasks.data.files import Columns, Numbered, located_rows, matching_files, read_rows
+from doppler_engine.tasks.data.files import Numbered, TableLayout, located_rows, matching_files, read_rows
 
 
 @dataclass(frozen=True)
-class RecordColumns(Columns):
-    """Columns that the kind of record does not know become metadata."""
+class RecordLayout(TableLayout):
+    """TableLayout that the kind of record does not know become metadata."""
 
     kind: RecordKind
 
     @classmethod
-    def of(cls, kind: RecordKind) -> "RecordColumns":
+    def of(cls, kind: RecordKind) -> "RecordLayout":
         return cls(kind.text_columns, kind)
 
     @property
@@ -55,7 +55,7 @@ class RecordColumns(Columns):
 def read_records(path: Path, kind: RecordKind, key: str = "task.prompts") -> Numbered:
     """Each record of one file, with the number of its line. `key` is the setting that names the file."""
     [path] = matching_files(key, [str(path)])
-    return read_rows(path, RecordColumns.of(kind))
+    return read_rows(path, RecordLayout.of(kind))
 
 
 def count_unique(ids: Callable[[], Iterable[tuple[str, str | int]]], cure: str = "") -> int:
@@ -117,7 +117,7 @@ class RecordSource:
 
     def _unchecked(self) -> Iterator[tuple[str, Any]]:
         if self.files:
-            return located_rows(self.files, RecordColumns.of(self._kind))
+            return located_rows(self.files, RecordLayout.of(self._kind))
         return ((f"task.prompts.{index}", text) for index, text in enumerate(self._prompts))
 
 
@@ -132,7 +132,7 @@ def check_prompts(task: Any, open_run: object) -> None:
 
 def checked_records(key: str, pattern: str, kind: RecordKind) -> Iterator[tuple[str, Record]]:
     """Each with where it stands. `key` is the setting that names the files."""
-    for origin, record in located_rows(matching_files(key, [pattern]), RecordColumns.of(kind)):
+    for origin, record in located_rows(matching_files(key, [pattern]), RecordLayout.of(kind)):
         with located(origin):
             checked = kind.checked(record)
         yield origin, checked

@@ -10,7 +10,7 @@ from doppler_engine.errors import Fault, InputError
 from doppler_engine.tasks.data.templates import template_faults
 from doppler_engine.tasks.evaluate.config import EvaluateConfig
 from doppler_engine.tasks.evaluate.graders import TOOL_CALLS, grader_named
-from doppler_engine.tasks.evaluate.questions import Questions
+from doppler_engine.tasks.evaluate.questions import QuestionSet
 from doppler_engine.tasks.evaluate.rows import outcome_of
 from doppler_engine.tasks.outcomes import Outcome
 from doppler_engine.text.patterns import Pattern
@@ -66,7 +66,7 @@ def _chat_is_on(fields: Fields) -> Iterator[Fault]:
 
 
 def _preview(config: Config[EvaluateConfig]) -> str:
-    questions = iter(Questions(config.task, config.seed))
+    questions = iter(QuestionSet(config.task, config.seed))
     first = next(questions, None)
     deque(questions, maxlen=0)  # which checks the others
     return first.description() if first else ""

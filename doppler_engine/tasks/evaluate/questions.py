@@ -14,7 +14,7 @@ from doppler_engine.tasks.data.dataset import DataRow, Dataset
 from doppler_engine.tasks.data.templates import DataFields, RowTemplate
 from doppler_engine.tasks.evaluate.config import EvaluateConfig, FewshotConfig
 from doppler_engine.tasks.evaluate.graders import TOOL_CALLS
-from doppler_engine.tasks.evaluate.rows import Key, Label, check_target, listed
+from doppler_engine.tasks.evaluate.rows import AnswerKey, Label, check_target, listed
 from doppler_engine.text.chat import Message
 
 Asked = str | list[Message]
@@ -22,12 +22,12 @@ _AFTER_SYSTEM = "\n\n"
 
 
 @dataclass(frozen=True)
-class Question:
+class EvalQuestion:
     origin: str
     id: str | int
     records: list[Record]  # prompt records: one, or one for each choice
     choices: list[str] | None
-    key: Key
+    key: AnswerKey
 
     def description(self) -> str:
         """What `doppler check` shows."""
@@ -41,7 +41,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class _Parts:
+class _Rendered:
     prompts: list[Asked]
     choices: list[str] | None
     target: Any
@@ -66,7 +66,7 @@ class _Templates:
         setting = getattr(self._task, key)
         return values if isinstance(setting, tuple) else values[0] if values else setting
 
-    def parts(self, row: DataFields) -> _Parts:
+    def parts(self, row: DataFields) -> _Rendered:
         prompt = self._value("prompt", self._prompt, row)
         is_conversation = isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt)
         if is_conversation and not self._task.chat:
@@ -79,12 +79,12 @@ class _Templates:
             if is_listed:
                 raise InputError("task.prompt gives a list, which is one prompt for each of task.choices; that is null")
             check_target(target, self._task.grader)
-            return _Parts(prompts, None, target)
+            return _Rendered(prompts, None, target)
         choices = self._choice_texts(self._value("choices", self._choices, row), len(prompts) if is_listed else None)
         right = sorted({index for each in listed(target) for index in self._indices(each, choices)})
         if not right:
             raise InputError("task.target gives an empty list")
-        return _Parts(prompts, choices, right if len(right) > 1 else right[0])
+        return _Rendered(prompts, choices, right if len(right) > 1 else right[0])
 
     def _choice_texts(self, given: Any, prompts: int | None) -> list[str]:
         if prompts is not None and not isinstance(given, list):
@@ -171,7 +171,7 @@ class _Examples:
     def _is_full(self, pool: list[tuple[str, tuple[str, str]]]) -> bool:
         return len(pool) - max(Counter(identity for identity, _ in pool).values(), default=0) >= self._count
 
-    def _shown(self, parts: _Parts, row: DataFields) -> tuple[str, str]:
+    def _shown(self, parts: _Rendered, row: DataFields) -> tuple[str, str]:
         """Its prompt, and its answer."""
         right = listed(parts.target)[:1]
         prompt = parts.prompts[right[0] if len(parts.prompts) > 1 else 0]
@@ -183,7 +183,7 @@ class _Examples:
             raise InputError(f"an example for task.grader={TOOL_CALLS} needs task.fewshot.answer")
         return prompt, parts.choices[right[0]] if parts.choices else " " * bool(prompt[-1:].strip()) + str(right[0])
 
-    def for_question(self, parts: _Parts, row: DataFields) -> list[tuple[str, str]]:
+    def for_question(self, parts: _Rendered, row: DataFields) -> list[tuple[str, str]]:
         label, own = _label(self._same, row), parts.identity
         if len(found := [shown for identity, shown in self._pools[label] if identity != own]) < self._count:
             which = f" for {label!r}" * bool(self._same)
@@ -191,7 +191,7 @@ class _Examples:
         return found[: self._count]
 
 
-class Questions:
+class QuestionSet:
     """Those of a run's shard. Each pass reads and renders them again, and refuses a row that cannot be used."""
 
     def __init__(self, task: EvaluateConfig, seed: int) -> None:
@@ -210,24 +210,24 @@ class Questions:
     def __len__(self) -> int:
         return len(self._span)
 
-    def __iter__(self) -> Iterator[Question]:
+    def __iter__(self) -> Iterator[EvalQuestion]:
         return self.starting_at(0)
 
-    def starting_at(self, first: int) -> Iterator[Question]:
+    def starting_at(self, first: int) -> Iterator[EvalQuestion]:
         for row in self._dataset.rows(self._span[first:]):
             with located(row.origin):
                 question = self._question(row)
             yield question
 
-    def _question(self, row: DataRow) -> Question:
+    def _question(self, row: DataRow) -> EvalQuestion:
         parts = self._templates.parts(fields := row.fields)
         examples = self._examples.for_question(parts, fields) if self._examples else []
         system = "".join(template.text(fields) for template in self._system)
         records = [self._record(system, examples, prompt) for prompt in parts.prompts]
         for template in self._tools:
             records[0] = PROMPT_RECORD.checked({**records[0], "tools": template.value(fields)})
-        key = Key(parts.target, _label(self._by, fields), _label(self._cluster, fields))
-        return Question(row.origin, row.id, records, parts.choices, key)
+        key = AnswerKey(parts.target, _label(self._by, fields), _label(self._cluster, fields))
+        return EvalQuestion(row.origin, row.id, records, parts.choices, key)
 
     def _record(self, system: str, examples: list[tuple[str, str]], prompt: Asked) -> Record:
         settings = self._task.fewshot

@@ -16,7 +16,7 @@ Label = str | int | float | None
 
 
 @dataclass(frozen=True)
-class Key:
+class AnswerKey:
     """What grading needs to know of a question, and the model never sees."""
 
     target: Any  # with choices: the right one's index, or a list of them
@@ -79,7 +79,7 @@ def check_target(target: Any, grader: str | None) -> None:
 
 
 def graded_choice(
-    name: str | int, prompt: str | list[str], choices: list[str], logprobs: list[float], key: Key
+    name: str | int, prompt: str | list[str], choices: list[str], logprobs: list[float], key: AnswerKey
 ) -> GradedChoice:
     answer = logprobs.index(max(logprobs))
     is_right = answer in listed(key.target)
@@ -88,7 +88,7 @@ def graded_choice(
     )
 
 
-def graded_sample(task: EvaluateConfig, sample: Result, key: Key) -> GradedSample:
+def graded_sample(task: EvaluateConfig, sample: Result, key: AnswerKey) -> GradedSample:
     """`sample` may have been graded before."""
     assert task.grader
     grader, targets = grader_named(task.grader), target_texts(key.target, task.grader)

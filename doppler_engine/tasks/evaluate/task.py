@@ -20,11 +20,11 @@ from doppler_engine.tasks.data.dataset import pinned
 from doppler_engine.tasks.evaluate.config import EvaluateConfig
 from doppler_engine.tasks.evaluate.graders import grader_named
 from doppler_engine.tasks.evaluate.metrics import evaluation_metrics
-from doppler_engine.tasks.evaluate.questions import Question, Questions, examples_data
+from doppler_engine.tasks.evaluate.questions import EvalQuestion, QuestionSet, examples_data
 from doppler_engine.tasks.evaluate.rows import (
+    AnswerKey,
     GradedChoice,
     GradedSample,
-    Key,
     check_target,
     graded_choice,
     graded_sample,
@@ -39,7 +39,7 @@ _MOST_PRINTED_GROUPS = 60
 
 
 class _ChoiceRequests(NamedTuple):
-    question: Question
+    question: EvalQuestion
     prompts: list[str]
     requests: list[Request]
 
@@ -53,7 +53,7 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
         super().__init__(config, context)
         task = self.config.task
         self._options = PromptOptions(task.chat, task.chat_date, task.chat_variables, None)
-        self._questions = Questions(task, config.seed)
+        self._questions = QuestionSet(task, config.seed)
         self.inputs = self._questions.files
         if task.choices is None:
             self._lacks_room, prompts = False, map(self._prompt, self._questions)
@@ -90,7 +90,7 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
             raise InputError(f"the question has {needed}, more than kv_cache.max_seq_len={limit}; {cure}")
         return [start + tokens[len(start) + excess :] for tokens in sequences]
 
-    def _prompt(self, question: Question) -> Prompt:
+    def _prompt(self, question: EvalQuestion) -> Prompt:
         [record], model = question.records, self.model
         with located(question.origin):
             text, tokens = rendered_prompt(model, self._options, record)
@@ -110,7 +110,7 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
         fitted = self._fitted(joined, 0, first)
         return context, [(tokens, len(whole) - first) for tokens, whole in zip(fitted, joined, strict=True)]
 
-    def _choice_requests(self, question: Question) -> _ChoiceRequests:
+    def _choice_requests(self, question: EvalQuestion) -> _ChoiceRequests:
         assert question.choices
         parts = [question.choices] if len(question.records) == 1 else [[choice] for choice in question.choices]
         with located(question.origin):
@@ -153,17 +153,17 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
     def regraded(cls, run: FinishedRun, config: Config[EvaluateConfig]) -> Iterator[Row]:
         task, before = config.task, run.config.task
         if any(getattr(task, name) != getattr(before, name) for name in _FROM_THE_DATA):
-            questions = Questions(task, config.seed)
+            questions = QuestionSet(task, config.seed)
             run.refuse_other_inputs(questions.files)
             if task.target != before.target:
-                for old, new in zip(Questions(before, config.seed), questions, strict=True):
+                for old, new in zip(QuestionSet(before, config.seed), questions, strict=True):
                     if old.records != new.records:
                         raise refuse("task.target", "also changes the examples, so the model must be asked again")
-            keys: Iterator[Key] | None = (each.key for each in questions for _ in range(task.samples))
+            keys: Iterator[AnswerKey] | None = (each.key for each in questions for _ in range(task.samples))
         else:
             keys = None
         for row in run.results():
-            key = next(keys) if keys else Key(row.target, row.group, row.cluster)
+            key = next(keys) if keys else AnswerKey(row.target, row.group, row.cluster)
             with located(f"{run.path}, id {row.id!r}"):
                 if isinstance(row, GradedChoice):
                     regraded: Row = graded_choice(row.id, row.prompt, row.choices, row.choice_logprobs, key)

@@ -19,7 +19,7 @@ class CountedScore(Score):
 
 
 def counted(score: Score, counts: dict[str, int]) -> CountedScore:
-    return CountedScore(**vars(score), **sizes_of(score) | counts)
+    return CountedScore(**vars(score) | sizes_of(score) | counts)
 
 
 def sizes_of(score: Score) -> dict[str, int]:
