@@ -19,7 +19,8 @@ class CountedScore(Score):
 
 
 def counted(score: Score, counts: dict[str, int]) -> CountedScore:
-    return CountedScore(**vars(score) | sizes_of(score) | counts)
+    sizes = sizes_of(score) | counts
+    return CountedScore(**vars(score), words=sizes["words"], bytes=sizes["bytes"])
 
 
 def sizes_of(score: Score) -> dict[str, int]:
