@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from doppler_engine.config.root import Config, decided
+from doppler_engine.config.schema import load_schema
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.records import Record, located
 from doppler_engine.engine.request import Prompt, PromptOptions, Request, count_and_warn_of_repeats, rendered_prompt
@@ -16,6 +17,7 @@ from doppler_engine.engine.results import Row
 from doppler_engine.engine.scoring import continued
 from doppler_engine.engine.tools import tools_of
 from doppler_engine.errors import InputError, refuse
+from doppler_engine.loading.devices import resolve_device
 from doppler_engine.tasks.data.dataset import pinned
 from doppler_engine.tasks.evaluate.config import EvaluateConfig
 from doppler_engine.tasks.evaluate.graders import grader_named
@@ -35,6 +37,7 @@ from doppler_engine.tasks.task import FinishedRun, InferenceTask, RunContext, Se
 log = logging.getLogger(__name__)
 
 _FROM_THE_DATA = ("target", "by", "cluster")
+_MOST_PAGES = load_schema("kv_cache.paged.json")["properties"]["num_pages"]["maximum"]
 _MOST_PRINTED_GROUPS = 60
 
 
@@ -70,7 +73,25 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
             config = pinned(config, "task.fewshot", examples_data(task), decisions)
         elif task.fewshot and task.fewshot.revision == "auto" and not task.fewshot.source:
             config = decisions.apply(config, "task.fewshot.revision", None, "it has no source of its own")
-        return super().resolve(config)
+        return super().resolve(self._with_small_pages(config) if task.choices else config)
+
+    def _with_small_pages(self, config: Config[EvaluateConfig]) -> Config[EvaluateConfig]:
+        """Only whole pages are shared. On a GPU, keeping account of a page can cost more than computing its tokens."""
+        decisions = self.context.decisions
+        config = resolve_device(config, decisions, self.context.models.rank)
+        cache = config.kv_cache
+        if (
+            config.backend.name == "numpy"
+            and cache
+            and cache.name == "paged"
+            and cache.prefix_cache
+            and cache.page_size > 1
+        ):
+            config = decisions.apply(config, "kv_cache.page_size", 1, "so that choices share all of their context")
+            config = decisions.apply(
+                config, "kv_cache.num_pages", min(cache.num_pages * cache.page_size, _MOST_PAGES), "as many tokens"
+            )
+        return config
 
     def options(self) -> CoreOptions:
         return super().options() if self.config.task.choices is None else CoreOptions(False, True, 1)
