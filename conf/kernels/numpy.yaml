@@ -1,5 +1,1 @@
 name: numpy
-row_tile: auto
-row_band_bytes: 786432
-tile_tokens: 64
-tile_rows: 384

@@ -39,6 +39,4 @@ wgsl:
     - {queries: 32, keys: 64}
 numpy:
   row_tile: [1, 2, 4, 8]
-  row_band_bytes: [196608, 393216, 1572864]
   tile_tokens: [32, 128]
-  tile_rows: [192, 768]

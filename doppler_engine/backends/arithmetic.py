@@ -153,20 +153,29 @@ def dot(a: Floats, b: Floats) -> Floats:
     return total
 
 
+def inverse_rms(x: Floats, eps: float) -> Floats:
+    return inverse_root(fma(dot(x, x), 1 / x.shape[-1], eps))[..., None]
+
+
 def normalize(x: Floats, gains: Floats, bias: Floats | None, eps: float) -> Floats:
     """RMSNorm over the last axis or, with a bias, LayerNorm."""
     if bias is not None:
         x = plus(x, -times(dot(x, np.ones_like(x)), 1 / x.shape[-1])[..., None])
-    y = times(times(x, inverse_root(fma(dot(x, x), 1 / x.shape[-1], eps))[..., None]), gains)
+    y = times(times(x, inverse_rms(x, eps)), gains)
     return y if bias is None else plus(y, bias)
+
+
+def scores_of(queries: Floats, keys: Floats, scale: float, cap: float | None) -> Floats:
+    """In base 2."""
+    products = chain(queries, keys)
+    return times(soft_cap(times(products, scale), cap), LOG2_E) if cap else times(products, scale * LOG2_E)
 
 
 def attend(
     query: Floats, keys: Floats, values: Floats, first: int, scale: float, cap: float | None, sink: Floats | None
 ) -> Floats:
     """One head of one token, over the keys that it sees, which begin at position `first`."""
-    products = chain(query, keys)
-    scores = times(soft_cap(times(products, scale), cap), LOG2_E) if cap else times(products, scale * LOG2_E)
+    scores = scores_of(query, keys, scale, cap)
     # The weights' own sum goes along as the sum over a last column of ones.
     values = np.column_stack([values, np.ones(len(values), np.float32)])
     peak, sums = flushed(LOWEST), np.zeros(values.shape[1], np.float32)

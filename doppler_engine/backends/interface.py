@@ -11,12 +11,13 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.sampler import Merge
 from doppler_engine.backends.step import Draws, Step
-from doppler_engine.backends.training import AdamStep, Batch, Slot, TrainingCapacity
+from doppler_engine.backends.training import AdamStep, Batch, TrainingCapacity
 from doppler_engine.config.rules import MatrixFacts
 from doppler_engine.config.sections import KernelsConfig, WgslKernelsConfig
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.lora import Slot
 
 # For each of a pool's arrays, a row for each page.
 SavedPages = list[NDArray[Any]]

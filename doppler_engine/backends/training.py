@@ -1,22 +1,49 @@
 """What passes between task=train and a backend."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from doppler_engine.arrays import Ints
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.arithmetic import logprobs
+from doppler_engine.backends.capacity import Capacity
+from doppler_engine.backends.step import Step
 from doppler_engine.graph.gradients import Phase
+from doppler_engine.graph.graph import Graph
 
-# The optimiser's arrays, with a float for every parameter. `means` and `squares` are AdamW's two moments.
-Slot = Literal["parameters", "gradients", "means", "squares"]
-SLOTS: tuple[Slot, ...] = ("parameters", "gradients", "means", "squares")
+NORM_PARTS = 16384  # in which a device adds up the gradient's squares
 # As in PyTorch, this is added to the norm that clipping divides by.
-CLIP_EPS = 1e-6
+_CLIP_EPS = 1e-6
 
 
 class TrainingCapacity(NamedTuple):
+    examples: int
     tokens: int
+    positions: int
     outputs: int  # of one chunk of the loss
+
+    def of_steps(self, graph: Graph) -> Capacity:
+        """A batch runs as a step that scores. Each token has a page of the cache to itself."""
+        return Capacity(
+            sequences=self.examples,
+            prompt_tokens=self.tokens,
+            draft_tokens=0,
+            draft_siblings=0,
+            positions=self.positions,
+            page_size=1,
+            pages=self.tokens,
+            snapshots=0,
+            windows=tuple(cache.window for cache in graph.caches),
+            cache_dtype="f32",
+            compression=None,
+            top_logprobs=0,
+            generates=False,
+            scores=True,
+            traced=False,
+        )
 
 
 @dataclass(frozen=True)
@@ -29,15 +56,51 @@ class Batch:
     outputs: Ints  # the tokens whose next token counts
     targets: Ints  # those next tokens
 
-    def phases(self, learns: bool, chunk: int) -> Iterator[tuple[Phase, slice]]:
-        """The phases in running order, each with its chunk of the outputs."""
-        yield "forward", slice(0)
-        for first in range(0, len(self.outputs), chunk):
-            yield "loss", slice(first, first + chunk)
-            if learns:
-                yield "loss gradient", slice(first, first + chunk)
+    def step(self, capacity: Capacity) -> Step:
+        starts, stops = np.transpose(self.spans)
+        pages = np.minimum(starts[:, None] + np.arange(capacity.positions), stops[:, None] - 1)
+        return Step(
+            token_ids=self.token_ids,
+            positions=self.positions,
+            sequences=np.repeat(np.arange(len(starts)), stops - starts),
+            page_tables=np.repeat(pages[:, None], len(capacity.pools), axis=1),
+            outputs=self.outputs,
+            targets=self.targets,
+            new_samplers={},
+            masks={},
+            states=None,
+            drafting=None,
+            adaptations={},
+        )
+
+
+def phases(step: Step, learns: bool, chunk: int) -> Iterator[tuple[Phase, Step]]:
+    """The phases in running order. Those of the loss get a chunk of the outputs at a time."""
+    yield "forward", step
+    for first in range(0, len(step.outputs), chunk):
+        part = replace(step, outputs=step.outputs[first : first + chunk], targets=step.targets[first : first + chunk])
+        yield "loss", part
         if learns:
-            yield "backward", slice(0)
+            yield "loss gradient", part
+    if learns:
+        yield "backward", step
+
+
+def mass_parts(mass: int) -> tuple[int, int, int]:
+    """A softmax's denominator in parts that are exact as floats: its whole number, and two of its fraction."""
+    return mass >> 40, mass >> 16 & 0xFFFFFF, mass & 0xFFFF
+
+
+def losses_of(readback: Floats) -> Floats:
+    """From the rows that CrossEntropy wrote. They are the negated log-probabilities that scoring gives."""
+    with np.errstate(all="ignore"):
+        masses = readback[:, 1:].astype(np.int64) @ [1 << 40, 1 << 16, 1]
+        return np.where(masses > 0, 0 - logprobs(readback[:, :1], masses)[:, 0], np.float32("nan"))
+
+
+def without_negative_zeros(values: Floats) -> Floats:
+    """A copy. The arithmetic leaves the sign of a zero open, so it must not reach a file."""
+    return values + np.float32(0)
 
 
 class AdamStep(NamedTuple):
@@ -54,3 +117,8 @@ class AdamStep(NamedTuple):
     eps: float
     kept: float
     step_size: float
+
+    def norm_and_clipping(self, partial_squares: Floats) -> tuple[float, float]:
+        """The scaled gradient's norm, and the factor that clips it."""
+        norm = math.sqrt(math.fsum(partial_squares.tolist()))
+        return norm, min(1.0, self.max_norm / (norm + _CLIP_EPS)) if self.max_norm else 1.0

@@ -65,8 +65,6 @@ def _kernels_suit_backend(fields: Fields) -> Iterator[Fault]:
     backend, kernels = fields["backend.name"], fields["kernels.name"]
     if "auto" not in (backend, kernels) and backend != BACKEND_OF_KERNELS[kernels]:
         yield Fault("kernels.name", f"{kernels} kernels do not run on backend={backend}; use kernels=auto")
-    if kernels == "compiled" and fields.spec.trains:
-        yield Fault("kernels.name", "compiled kernels cannot train; use kernels=auto")
 
 
 def _rules_are_usable(fields: Fields) -> Iterator[Fault]:

@@ -7,6 +7,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, Literal
 
+from doppler_engine.config.migrate import retired_attributes
 from doppler_engine.config.schema import load_schema
 from doppler_engine.config.tree import get_at
 
@@ -25,7 +26,8 @@ def define(module: str, schema: dict[str, Any], name: str, bases: tuple[type, ..
     elif "properties" in schema:
         fields = [(key, define(module, field, f"{name}_{key}")) for key, field in schema["properties"].items()]
         if not (found := _classes.get(id(schema))):
-            found = _classes[id(schema)] = make_dataclass(name, fields, bases=bases, frozen=True)
+            retired = retired_attributes(name)
+            found = _classes[id(schema)] = make_dataclass(name, fields, bases=bases, namespace=retired, frozen=True)
             found.__module__ = module
     elif values := schema.get("enum") or ([schema["const"]] if "const" in schema else None):
         found = Literal[tuple(values)] if isinstance(values[0], str) else type(values[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 from doppler_engine.bundled import CONF
 from doppler_engine.config.schema import load_schema
-from doppler_engine.config.tree import Tree, children, holders, take_marks
+from doppler_engine.config.tree import Tree, children, from_tree, holders, take_marks
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import refuse
 
@@ -28,7 +28,7 @@ def migrate(tree: Tree, to: int = VERSION) -> None:
     if (version := _stated_version(tree)) and version < to:
         _fill(tree, lambda prefix, added_in: version < added_in <= to)
         tree["schema_version"] = to
-        drop_retired(tree)
+        drop_retired(tree, logging.INFO)  # nobody can take them out of a stored config
 
 
 def mark_version(tree: Tree) -> None:
@@ -53,13 +53,25 @@ def migrate_override(tree: Tree, key: str) -> None:
     _fill(tree, lambda prefix, added_in: prefix.startswith(f"{key}."))
 
 
-def drop_retired(tree: Tree) -> None:
+def drop_retired(tree: Tree, level: int = logging.WARNING) -> None:
+    stated: dict[str, dict[str, None]] = {}
     for change in changes()["retired"]:
-        stated = [(node, name) for _, node, name in holders(tree, change["key"]) if name in node]
-        for node, name in stated:
-            del node[name]
-        if stated:
-            log.warning("%s no longer has an effect: %s", change["key"], change["reason"])
+        for _, node, name in holders(tree, change["key"]):
+            if name in node and _applies(change, node):
+                del node[name]
+                stated.setdefault(change["reason"], {})[change["key"]] = None
+    for reason, keys in stated.items():
+        log.log(level, "%s no longer %s an effect: %s", ", ".join(keys), "has" if len(keys) == 1 else "have", reason)
+
+
+def retired_attributes(config_class: str) -> dict[str, Any]:
+    """They stay readable, for programs that were written when they acted."""
+    own = (change for change in changes()["retired"] if change.get("class") == config_class)
+    return {change["key"].rpartition(".")[2]: from_tree(object, change["value"]) for change in own}
+
+
+def _applies(change: Tree, section: Tree) -> bool:
+    return "choices" not in change or section.get("name") in change["choices"]
 
 
 def _stated_version(tree: Tree) -> int | None:
@@ -81,8 +93,7 @@ def _mark(node: Any, version: int) -> None:
 def _fill(tree: Tree, predates: Callable[[str, int], bool]) -> None:
     for change in changes()["added"]:
         for prefix, node, name in holders(tree, change["key"]):
-            applies = "choices" not in change or node.get("name") in change["choices"]
-            if applies and name not in node and predates(prefix, change["version"]):
+            if _applies(change, node) and name not in node and predates(prefix, change["version"]):
                 node[name] = deepcopy(change["value"])
                 log.info(
                     "%s%s = %s (new in schema_version %d)", prefix, name, json.dumps(node[name]), change["version"]

@@ -51,7 +51,6 @@ class TaskSpec:
     lower_is_better: tuple[str, ...] = ()  # those of its outcomes' metrics of which that is true
     serves: bool = False  # an Engine or a server takes `chat`, `samples` and `match` from its section
     constrains: bool = False  # its section has an output format: `schema`, `regex` or `choices`
-    trains: bool = False  # it needs kernels for gradients
     # Its keys that only a run can honour, each with what it does. An Engine refuses a config that sets one.
     needs_run: Mapping[str, str] = field(default_factory=dict, hash=False)
 

@@ -94,10 +94,6 @@ class WgslKernelsConfig:
 @dataclass(frozen=True)
 class NumpyKernelsConfig:
     name: Literal["numpy"]
-    row_tile: int | Literal["auto"]
-    row_band_bytes: int
-    tile_tokens: int
-    tile_rows: int
 
 @dataclass(frozen=True)
 class CompiledKernelsConfig:

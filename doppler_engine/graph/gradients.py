@@ -1,4 +1,4 @@
-"""Turns an inference graph into a training graph: no KV cache, a LoRA adapter, and reverse-mode gradients."""
+"""Turns an inference graph into a training graph: the same ops, a LoRA adapter, and reverse-mode gradients."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +8,7 @@ from doppler_engine.graph import ops
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lora import Parameters
-from doppler_engine.graph.parts import Activation, SoftCap, Value
-from doppler_engine.graph.passes import assign_buffers
+from doppler_engine.graph.parts import Activation, Columns, KvCache, SoftCap, Value
 
 # For a batch: "forward"; for each chunk of its outputs, "loss" and "loss gradient"; then "backward".
 Phase = Literal["forward", "loss", "loss gradient", "backward"]
@@ -17,11 +16,8 @@ Phase = Literal["forward", "loss", "loss gradient", "backward"]
 
 @dataclass(frozen=True)
 class TrainingGraph:
+    whole: Graph  # with the ops of all phases
     phases: dict[Phase, list[ops.Op]]
-    parameters: Parameters
-
-    def buffers(self) -> dict[Value, int]:
-        return assign_buffers([op for phase in self.phases.values() for op in phase], None)
 
 
 def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
@@ -44,27 +40,28 @@ def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
         "loss gradient": [*through_head.ops, training.Scatter(at_tokens, at_outputs)],
         "backward": through_layers.ops,
     }
-    return TrainingGraph(phases, parameters)
+    every_op = tuple(op for phase in phases.values() for op in phase)
+    return TrainingGraph(Graph(every_op, graph.logits, {}, trained_floats=parameters.count), phases)
 
 
 def _for_training(graph: Graph, parameters: Parameters) -> Iterator[ops.Op]:
-    rotated: dict[Value, Value] = {}
+    """Keys and values are needed only until their layer's attention has run, so layers of one shape share a cache."""
+    caches: dict[tuple[int, int, int | None], KvCache] = {}
     for op in graph.ops:
         match op:
-            case ops.MatMul(choices=None):
-                low = None
-                if lora := parameters.of_matmul.get(op):
-                    low = replace(op.out, name=f"{op.out.name} low", width=lora.a.rows)
-                    yield training.Shrink(low, op.x, lora)
-                yield training.LoraMatMul(op.out, op.x, op.stacks[0], low, lora)
-            case ops.RopeAndCache() if op.rotation and not op.rotation.is_interleaved:
-                rotated[op.out] = replace(op.out, width=op.x.width)
-                heads = training.Heads.of(op.x.width, op.cache)
-                yield training.Rope(rotated[op.out], op.x, training.RopeParams(heads, op.norms, op.rotation))
-            case ops.Attention(sinks=None, gate=None) if op.rotated in rotated:
-                heads = training.Heads.of(rotated[op.rotated].width, op.cache)
-                attention = training.AttentionParams(heads, op.cache.window, op.scale, op.cap)
-                yield training.SelfAttention(op.out, rotated[op.rotated], attention)
+            case ops.MatMul() if lora := parameters.of_matmul.get(op):
+                frozen = replace(op.out, name=f"{op.out.name} frozen")
+                low = replace(op.out, name=f"{op.out.name} low", width=lora.a.rows)
+                # As in inference, a bias is added after the update.
+                adapted, stack = {part.module for part in lora.parts}, op.stacks[0]
+                rest = (
+                    replace(each, bias=None) if each.site and each.site.module in adapted else each for each in stack
+                )
+                yield training.Shrink(low, lora, op.x)
+                yield replace(op, out=frozen, stacks=(tuple(rest),))
+                yield training.Expand(op.out, lora, frozen, low, stack)
+            case ops.RopeAndCache(cache=cache) | ops.Attention(cache=cache):
+                yield replace(op, cache=caches.setdefault((cache.heads, cache.head_dim, cache.window), cache))
             case _:
                 yield op
 
@@ -113,26 +110,36 @@ class _Backward:
 
     def _rule(self, op: ops.Op, dy: Value) -> Iterator[tuple[Value, Value]]:
         """The gradient rules. Yields each varying input of the op, with its contribution to that input's gradient."""
-        recompute, dlow = self._recompute, None
+        recompute = self._recompute
         if isinstance(op, ops.Add) and op.scale == 1:
             yield from ((value, dy) for value in op.inputs if value in self._varying)
             return
-        if isinstance(op, training.LoraMatMul) and op.lora and op.low:
-            dlow = self._emit(
-                training.LoraGradient(_gradient_of(op.low), dy, recompute(op.x), recompute(op.low), op.lora)
-            )
+        if isinstance(op, training.Expand):
+            [x], low = self._producers[op.low].inputs, op.low
+            yield op.frozen, dy
+            yield low, self._emit(training.LoraGradient(_gradient_of(low), op.lora, dy, recompute(x), recompute(low)))
+            return
         if (x := op.inputs[0]) not in self._varying:
             return
         dx = _gradient_of(x)
         match op:
-            case training.LoraMatMul():
-                self._emit(training.MatMulGradient(dx, dy, op.stack, dlow, op.lora))
+            case ops.MatMul(choices=None):
+                self._emit(training.MatMulGradient(dx, dy, tuple(part.weight for part in op.stacks[0])))
+            case training.Shrink():
+                self._emit(training.ShrinkGradient(dx, op.lora, dy))
             case ops.Normalize() if not op.norm.bias:
                 self._emit(training.NormGradient(dx, dy, recompute(x), op.norm))
-            case training.Rope():
-                self._emit(training.RopeGradient(dx, dy, recompute(x), op.params))
-            case training.SelfAttention():
-                self._emit(training.AttentionGradient(dx, dy, recompute(x), recompute(op.out), op.attention))
+            case ops.RopeAndCache():
+                self._emit(training.RopeGradient(dx, dy, recompute(x), op))
+            case ops.Attention(sinks=None, gate=None):
+                # The values come through the cache, and their gradient goes back beside that of `rotated`.
+                rope = self._producers[x]
+                assert isinstance(rope, ops.RopeAndCache)
+                values = Columns(recompute(rope.x), x.width, op.cache.heads * op.cache.head_dim)
+                dx = replace(dx, width=x.width + values.width)
+                self._emit(
+                    training.AttentionGradient(dx, dy, recompute(x), values, recompute(op.out), rope.rotation, op)
+                )
             case ops.Gate(function=Activation() as activation):
                 self._emit(training.GateGradient(dx, dy, recompute(x), activation))
             case ops.Activate(function=SoftCap() as softcap):

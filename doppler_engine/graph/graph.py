@@ -26,6 +26,7 @@ class Graph:
     logits: Value
     stages: dict[Stage, Columns]
     unused_tensors: tuple[str, ...] = ()  # patterns for the parts of the checkpoint that never run
+    trained_floats: int = 0
 
     def each(self, kind: type[T]) -> list[T]:
         return [op for op in self.ops if isinstance(op, kind)]
@@ -36,7 +37,7 @@ class Graph:
 
     @property
     def caches(self) -> list[KvCache]:
-        return [op.cache for op in self.each(ops.Attention)]
+        return list(dict.fromkeys(op.cache for op in self.each(ops.Attention)))
 
     @property
     def states(self) -> list[RecurrentState]:
@@ -47,8 +48,7 @@ class Graph:
         """The columns of the readback that each op writes, by its `out`."""
         places, start = {}, 0
         for op in self.ops:
-            if isinstance(op, ops.Observe | ops.TopKRouter):
-                width = op.out.width // 2 if isinstance(op, ops.TopKRouter) else op.out.width
+            if width := op.readback_width:
                 places[op.out] = slice(start, start + width)
                 start += width
         return places

@@ -3,11 +3,15 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from doppler_engine.arrays import Floats
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
+
+# The optimiser's arrays, with a float for every parameter. `means` and `squares` are AdamW's two moments.
+Slot = Literal["parameters", "gradients", "means", "squares"]
+SLOTS: tuple[Slot, ...] = ("parameters", "gradients", "means", "squares")
 
 
 class Block(NamedTuple):

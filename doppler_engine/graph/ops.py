@@ -17,6 +17,11 @@ class Op:
         fields = (field.value if isinstance(field, parts.Columns) else field for field in vars(self).values())
         return [field for field in fields if isinstance(field, parts.Value) and field is not self.out]
 
+    @property
+    def readback_width(self) -> int:
+        """The floats that it sends to the host for each token."""
+        return 0
+
 
 @dataclass(frozen=True, eq=False)
 class Embed(Op):
@@ -108,6 +113,10 @@ class TopKRouter(Op):
     logits: parts.Value
     normalize: bool
 
+    @property
+    def readback_width(self) -> int:
+        return self.out.width // 2
+
 
 @dataclass(frozen=True, eq=False)
 class MixExperts(Op):
@@ -160,6 +169,10 @@ class Observe(Op):
     """A probe. Its `out` goes to the readback, which the host receives with the step. It never affects fusion."""
 
     x: parts.Value
+
+    @property
+    def readback_width(self) -> int:
+        return self.out.width
 
 
 @dataclass(frozen=True, eq=False)

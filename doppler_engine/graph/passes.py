@@ -50,6 +50,11 @@ def fuse(graph: Graph) -> list[Fused]:
     return [fused(op) for op in graph.ops if op.out not in absorbed]
 
 
+def unfused(graph: Graph) -> list[Fused]:
+    """Every op has a kernel of its own, which gives the same bits."""
+    return [Fused(op.out, None, op, None) for op in graph.ops]
+
+
 def _can_follow(op: ops.Op, reader: ops.Op) -> bool:
     if isinstance(reader, ops.Add):
         return reader.x is op.out and isinstance(op, ops.MatMul | ops.Normalize | ops.MixExperts | ops.Embed)

@@ -55,7 +55,6 @@ class LocalRank(NamedTuple):
     has_reserved_gpu: bool = False  # by its launcher
 
 
-_AVX_512_BUILDS = ("skylakex", "cooperlake", "sapphirerapids")
 ONLY_RANK = LocalRank(0, 1)
 
 
@@ -76,9 +75,7 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
             reason = "one per usable core" if rank.of == 1 else f"the usable cores, over {rank.of} workers"
             threads = decisions.note("backend.threads", max(1, usable_cores() // rank.of), reason)
             backend = replace(backend, threads=threads)
-        return replace(
-            config, backend=backend, kernels=kernels and _cpu_kernels(kernels, config.spec.trains, decisions)
-        )
+        return replace(config, backend=backend, kernels=kernels and _cpu_kernels(kernels, decisions))
 
     adapter = _adapter(backend)
     if backend.adapter == "auto":
@@ -104,17 +101,19 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
     return replace(config, backend=backend, kernels=kernels)
 
 
-def _cpu_kernels(kernels: sections.KernelsConfig, trains: bool, decisions: Decisions) -> sections.KernelsConfig:
+def _cpu_kernels(kernels: sections.KernelsConfig, decisions: Decisions) -> sections.KernelsConfig:
     if kernels.name == "auto":
-        obstacle = "they cannot train" if trains else obstacle_to_compiling()
+        obstacle = obstacle_to_compiling()
         choice, reason = ("numpy", f"not compiled ones: {obstacle}") if obstacle else ("compiled", "this CPU runs them")
         kernels = bundled_choice("kernels", decisions.note("kernels", choice, reason), sections.KernelsConfig)
     elif kernels.name == "compiled" and (obstacle := obstacle_to_compiling()):
         raise refuse("kernels", f"compiled kernels cannot run here: {obstacle}; use kernels=numpy")
-    assert isinstance(kernels, sections.NumpyKernelsConfig | sections.CompiledKernelsConfig)
-    if kernels.row_tile != "auto":
+    if not isinstance(kernels, sections.CompiledKernelsConfig) or kernels.row_tile != "auto":
         return kernels
-    return replace(kernels, row_tile=decisions.note("kernels.row_tile", *_row_tile(kernels.name)))
+    from doppler_engine.backends.cpu.llvm.jit import tile_lanes
+
+    reason = "so many fit this CPU's registers"
+    return replace(kernels, row_tile=decisions.note("kernels.row_tile", tile_lanes() // 4, reason))
 
 
 def obstacle_to_compiling() -> str | None:
@@ -123,18 +122,6 @@ def obstacle_to_compiling() -> str | None:
     from doppler_engine.backends.cpu.llvm.jit import obstacle
 
     return obstacle()
-
-
-def _row_tile(kernels: str) -> tuple[int, str]:
-    if kernels == "compiled":
-        from doppler_engine.backends.cpu.llvm.jit import tile_lanes
-
-        return tile_lanes() // 4, "so many fit this CPU's registers"
-    from doppler_engine.backends.cpu.threads import blas_build
-
-    if blas_build().lower().endswith(_AVX_512_BUILDS):
-        return 4, "this BLAS has kernels for small matrices"
-    return 1, "this BLAS is quickest with one token at a time"
 
 
 def open_backend(config: Config[Any]) -> Backend:

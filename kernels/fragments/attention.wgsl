@@ -13,14 +13,7 @@ fn query_start(token: u32, head: u32) -> u32 {
     return token * {{ queries_stride // 4 }}u + head * QUADS;
 }
 
-// In base 2.
-fn score_of(product: f32) -> f32 {
-{% if cap %}
-    return times(soft_cap(times(product, f32({{ scale }})), f32({{ cap }}), f32({{ 2 / cap }})), LOG2_E);
-{% else %}
-    return times(product, f32({{ scale * arithmetic.LOG2_E }}));
-{% endif %}
-}
+{% include "fragments/scores.wgsl" %}
 
 fn slot_of(sequence: u32, pool: u32, position: u32) -> u32 {
     let table = sequence * {{ batch.pools }}u + pool;

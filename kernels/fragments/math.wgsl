@@ -95,12 +95,13 @@ fn soft_cap(x: f32, cap: f32, two_over_cap: f32) -> f32 {
 }
 
 // The derivative of soft_cap, given its output.
-fn soft_cap_slope(capped: f32, cap: f32) -> f32 {
-    return 1.0 - (capped / cap) * (capped / cap);
+fn soft_cap_slope(capped: f32, inverse_cap: f32) -> f32 {
+    let ratio = times(capped, inverse_cap);
+    return plus(1.0, -times(ratio, ratio));
 }
 
-// The derivative of x * sigmoid(z).
-fn times_sigmoid_slope(x: f32, z: f32, z_slope: f32) -> f32 {
-    let sigmoid = times_sigmoid(1.0, z);
-    return sigmoid * fma(x * z_slope, 1.0 - sigmoid, 1.0);
+// x * sigmoid(z), and its derivative.
+fn times_sigmoid_and_slope(x: f32, z: f32, z_slope: f32) -> vec2<f32> {
+    let sigmoid = reciprocal(plus(exponential(-z), 1.0));
+    return vec2(times(x, sigmoid), times(sigmoid, plus(times(times(x, z_slope), plus(1.0, -sigmoid)), 1.0)));
 }

@@ -1,9 +1,18 @@
-// What the row and tiled matmuls share. Rows are finished in pairs: the host orders them so that a pair
+// What the row, tiled and transposed matmuls share. Rows are finished in pairs: the host orders them so that a pair
 // is what an epilogue needs together, such as a gate and its up row, or the two elements that RoPE rotates.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/matrix.wgsl" %}
+{% if is_transposed is defined %}
+// x @ weights, for a gradient. What is called a row of a tile is then a column of the weights.
+const FIRST_OUTPUT = 0u;
+const OUTPUTS = COLUMNS;
+{% else %}
 {% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
+
+const FIRST_OUTPUT = FIRST_ROW;
+const OUTPUTS = ROWS;
+{% endif %}
 
 const TILE_TOKENS = {{ tile_tokens }}u;
 const TILE_ROWS = {{ tile_rows }}u;
@@ -38,10 +47,10 @@ fn plus_pairs(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
 }
 
 fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>) {
-    if place >= tile.members || tile.first_row + even_row >= ROWS {
+    if place >= tile.members || tile.first_row + even_row >= OUTPUTS {
         return;
     }
-    let pair = (FIRST_ROW + tile.first_row + even_row) / 2u;
+    let pair = (FIRST_OUTPUT + tile.first_row + even_row) / 2u;
     var sums = vec2(pinned(plain.x), pinned(plain.y));
 {% if update_parts %}
     sums = plus_pairs(sums, update_of(out_row(tile, place), pair));

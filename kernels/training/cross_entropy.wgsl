@@ -1,7 +1,8 @@
-// An output's loss, which is stored at its token, and the gradient at its logits. A workgroup takes one output.
-{% include "fragments/softmax.wgsl" %}
+// The CrossEntropy of graph/training_ops.py. A workgroup takes one output.
+{% include "fragments/logits.wgsl" %}
+{% include "fragments/readback.wgsl" %}
 
-{{ binding() }} var<storage, read_write> losses: array<f32>;
+{{ binding() }} var<storage, read> logits: array<f32>;
 {{ binding() }} var<storage, read_write> out: array<f32>;
 
 @compute @workgroup_size(256)
@@ -11,12 +12,28 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         return;
     }
     let row = output * STRIDE;
-    let softmax = softmax_of(thread, row);
+    var best = NOBODY;
+    for (var id = thread; id < VOCABULARY; id += THREADS) {
+        best = better(checked(logits[row + id], id), best);
+    }
+    best = workgroup_best(thread, best);
+    var mass = Mass();
+    for (var id = thread; id < VOCABULARY; id += THREADS) {
+        mass = add_masses(mass, mass_of(plus(logits[row + id], -best.value)));
+    }
+    mass = workgroup_mass(thread, mass);
+    let words = vec3(mass.y >> 8u, ((mass.y & 0xffu) << 16u) | (mass.x >> 16u), mass.x & 0xffffu);
+    let parts = vec3<f32>(words * u32(best.id < VOCABULARY));
+    let inverse = reciprocal(plus(parts.x, times(parts.y, 0x1p-24f)));
     let given = batch.targets[output];
     for (var id = thread; id < VOCABULARY; id += THREADS) {
-        out[row + id] = exp(logits[row + id] - softmax.best.value) / softmax.sum - f32(id == given);
+        out[row + id] = plus(times(exponential(plus(logits[row + id], -best.value)), inverse), -f32(id == given));
     }
     if thread == 0u {
-        losses[batch.outputs[output]] = log(softmax.sum) - (logits[row + given] - softmax.best.value);
+        let token = batch.outputs[output];
+        write_readback(token, 0u, plus(logits[row + given], -best.value));
+{% for part in "xyz" %}
+        write_readback(token, {{ loop.index }}u, parts.{{ part }});
+{% endfor %}
     }
 }

@@ -2,13 +2,17 @@
 {% set threads = 128 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/chunk.wgsl" %}
+{% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
 {% include "fragments/norm.wgsl" %}
-{% include "fragments/workgroup_sum.wgsl" %}
 
 {{ binding() }} var<storage, read> dy: array<Chunk>;
 {{ binding() }} var<storage, read> gain: array<Chunk>;
 {{ binding() }} var<storage, read_write> out: array<Chunk>;
+
+{% with name = "partials", count = arithmetic.lanes(columns), sums = 2 %}
+{% include "fragments/lane_sums.wgsl" %}
+{% endwith %}
 
 fn gained(row: u32, chunk: u32) -> Chunk {
     return with_gain(without_padding(dy[row * CHUNKS + chunk], chunk), gain[chunk]);
@@ -20,15 +24,20 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if row >= row_count() {
         return;
     }
-    var squares = 0.0;
-    var along = 0.0;
-    for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        let values = load_x(row, chunk);
-        squares = add_chunk_dot(squares, values, values);
-        along = add_chunk_dot(along, values, gained(row, chunk));
+    if thread < LANES {
+        var squares = zero();
+        var along = zero();
+        for (var chunk = thread; chunk < CHUNKS; chunk += LANES) {
+            let values = load_x(row, chunk);
+            squares = add_chunk_dot(squares, values, values);
+            along = add_chunk_dot(along, values, gained(row, chunk));
+        }
+        keep_partials(thread, 0u, squares);
+        keep_partials(thread, 1u, along);
     }
-    let scale = inverse_rms(workgroup_sum(thread, squares));
-    let pull = workgroup_sum(thread, along) / f32(COLUMNS) * scale * scale;
+    workgroupBarrier();
+    let scale = inverse_rms(pinned(add_partials(zero(), 0u)));
+    let pull = times(times(times(pinned(add_partials(zero(), 1u)), f32({{ 1 / columns }})), scale), scale);
     for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
         out[row * CHUNKS + chunk] = scaled(added(gained(row, chunk), scaled(load_x(row, chunk), -pull)), scale);
     }

@@ -1,24 +1,23 @@
-// The square of the gradient's norm, in as many parts as a workgroup has threads.
+// The square of the scaled gradient's norm, in parts that the host adds up. A thread takes one part.
 {% include "fragments/common.wgsl" %}
-{% include "fragments/workgroup_sum.wgsl" %}
-{% include "fragments/adam_step.wgsl" %}
 
+const PARTS = {{ parts }}u;
+
+// It begins with the gradient's scale.
+{{ binding() }} var<storage, read> adam: array<f32>;
 {{ binding() }} var<storage, read> gradients: array<f32>;
 {{ binding() }} var<storage, read_write> partial_squares: array<f32>;
 
 @compute @workgroup_size({{ threads }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
-    let part = group_index(workgroup);
-    if part >= THREADS {
+    let part = group_index(workgroup) * {{ threads }}u + thread;
+    if part >= PARTS {
         return;
     }
-    var sum = 0.0;
-    for (var at = part * THREADS + thread; at < PARAMETERS; at += THREADS * THREADS) {
-        let gradient = gradients[at] * step.gradient_scale;
-        sum = fma(gradient, gradient, sum);
+    var sum = zero();
+    for (var at = part; at < {{ count }}u; at += PARTS) {
+        let gradient = times(gradients[at], adam[0]);
+        sum = plus(sum, times(gradient, gradient));
     }
-    sum = workgroup_sum(thread, sum);
-    if thread == 0u {
-        partial_squares[part] = sum;
-    }
+    partial_squares[part] = sum;
 }

@@ -44,7 +44,7 @@ def resolve(machine):
     [
         ((), [], {"backend": "numpy", "kernels": "compiled"}),
         ((SOFTWARE,), [], {"backend": "numpy", "kernels": "compiled"}),
-        ((), ["task=train", "task.data=texts.jsonl"], {"backend": "numpy", "kernels": "numpy"}),
+        ((), ["task=train", "task.data=texts.jsonl"], {"backend": "numpy", "kernels": "compiled"}),
         ((SOFTWARE,), ["backend=wgpu"], {"backend.adapter": SOFTWARE.name, "kernels": "subgroup"}),
         ((DISCRETE, INTEGRATED), [], {"backend": "wgpu", "backend.adapter": DISCRETE.name, "kernels": "subgroup"}),
         (
@@ -72,7 +72,6 @@ def test_each_choice_is_recorded_and_saved_as_its_value(adapters, overrides, cho
         ((INTEGRATED,), ["kernels=subgroup"], "kernels.requires: Small Chip via Vulkan lacks subgroup"),
         ((INTEGRATED,), ["backend=wgpu", "backend.adapter=big"], "there are: Small Chip"),
         ((SOFTWARE,), ["kernels=portable"], "need backend=wgpu"),
-        ((), ["task=train", "task.data=texts.jsonl", "kernels=compiled"], "compiled kernels cannot train"),
     ],
 )
 def test_nothing_falls_back(adapters, overrides, words, resolve):

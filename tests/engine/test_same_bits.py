@@ -56,7 +56,7 @@ def test_a_gpu_gives_the_cpus_bytes_with_adapters(checkpoints, adapter, tmp_path
     assert_same_bytes(adapter, checkpoints("plain"), using(*adapters))
 
 
-@pytest.mark.parametrize("kernel_set", ["compiled", thorough("subgroup")], indirect=True)
+@pytest.mark.parametrize("kernel_set", ["compiled", "numpy", thorough("subgroup")], indirect=True)
 def test_scoring_a_sample_gives_its_logprobs_exactly(kernel_set, configure):
     with de.Engine(configure(*kernel_set, *SAMPLED)) as engine:
         samples = engine.generate(PROMPTS, stop_token_ids=[])

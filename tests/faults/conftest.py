@@ -30,7 +30,7 @@ def small_run(checkpoints):
         return networks.config(folder, "evolve", records, *SAMPLED, *sizes, *changes, experts=experts)
 
     def tune(*changes):
-        lists = ["task.numpy={row_tile:[1],row_band_bytes:[],tile_tokens:[],tile_rows:[]}"]
+        lists = ["task.numpy={row_tile:[1],tile_tokens:[]}"]
         return de.load_config(None, [*tiny.overrides(folder), *TUNING, *lists, "sampling.max_tokens=3", *changes])
 
     kinds = {

@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from doppler_engine.artifacts.tensor import BLOCKS
+from doppler_engine.backends.gpu.lowering.context import StepContext
 from doppler_engine.backends.gpu.programs import fold_grid
 from doppler_engine.bundled import KERNELS
+from doppler_engine.graph.passes import fuse, unfused
 from tests.kernels.cases import ProductCase, embedded, matrix
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms
 from tests.support.marks import hardware, thorough
@@ -55,8 +58,24 @@ def test_the_table_covers_every_kernel_of_a_model():
         dispatch.shader.kernel
         for dispatch in dispatches_of(*ATTENTIONS["grouped"].build()[:2], KERNEL_SETS["portable"])
     }
-    tested_elsewhere = {"score", "record", "check_finite", "shrink", "merge_logits"}
+    tested_elsewhere = {"elementwise", "score", "record", "check_finite", "shrink", "merge_logits"}
     assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_elsewhere
+
+
+FUSED = {name: PRODUCTS[name] for name in ("swiglu", "add")} | {"experts": EXPERTS, "rope": ATTENTIONS["grouped"]}
+FUSED |= {name: BLOCK_CASES[name] for name in ("sandwich", "gelu", "soft_cap", "clamped")}
+
+
+@pytest.mark.parametrize(
+    "name", [thorough(name) if name in ("add", "clamped", "rope") else hardware(name) for name in FUSED]
+)
+def test_the_unfused_plan_gives_the_fused_plans_bits(name, adapter, monkeypatch):
+    config = on_gpu(replace(KERNEL_SETS["portable"], fma="software" if adapter.is_software else "native"))
+    graph, *work = FUSED[name].build()
+    assert len(fuse(graph)) < len(unfused(graph))
+    expected = logits_of(config, graph, *work)
+    monkeypatch.setattr("doppler_engine.backends.gpu.backend.StepContext", partial(StepContext, fusion=unfused))
+    np.testing.assert_array_equal(logits_of(config, graph, *work), expected)
 
 
 def test_a_plan_prints_its_kernels(adapter):

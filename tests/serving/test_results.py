@@ -148,7 +148,7 @@ def test_the_fingerprint_follows_what_the_bits_depend_on(server, checkpoints, tm
     own, plain = server.complete(prompt="a")["system_fingerprint"], checkpoints("plain")
     assert fingerprint(shutil.copytree(plain, tmp_path / "copy"), "kv_cache.page_size=8") == own
     other = tiny.write_checkpoint(tmp_path / "other", edit=lambda tensors: tensors["model.norm.weight"].fill(1))
-    assert len({own, fingerprint(other), fingerprint(plain, "kernels=numpy", "kernels.tile_tokens=32")}) == 3
+    assert len({own, fingerprint(other), fingerprint(plain, "kernels=numpy")}) == 3
 
 
 def test_a_seed_of_zero_is_a_seed_and_n_gives_different_samples(server):

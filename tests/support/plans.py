@@ -19,7 +19,7 @@ from doppler_engine.config.load import bundled_choice
 from doppler_engine.loading.devices import open_backend
 from tests.support import tiny
 
-STOCK = load_config(None, ["backend=numpy", "backend.threads=2", "kernels=numpy", "kernels.row_tile=1"])
+STOCK = load_config(None, ["backend=numpy", "backend.threads=2", "kernels=numpy"])
 COMPILED = replace(STOCK, kernels=sections.CompiledKernelsConfig("compiled", row_tile=8, tile_tokens=96))
 GREEDY = Sampler(STOCK.sampling, (), (0, 0))
 KERNEL_SETS = {name: bundled_choice("kernels", name, sections.KernelsConfig) for name in ("subgroup", "portable")}

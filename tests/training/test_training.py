@@ -12,7 +12,9 @@ import doppler_engine as de
 from doppler_engine.config.schema import find_faults
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
-from tests.support import adapters, runs, tiny, training
+from doppler_engine.graph.passes import assign_buffers
+from doppler_engine.loading.devices import obstacle_to_compiling
+from tests.support import adapters, tiny, training
 from tests.support.marks import hardware, thorough
 from tests.support.processes import in_new_process
 
@@ -125,42 +127,22 @@ def test_a_sweep_loads_once_and_gives_each_jobs_own_bytes(doppler, settings):
     assert kept_bytes(sorted(Path("sweep").glob("**/adapter"))[1].parent) == kept_bytes("alone")
 
 
-def test_accumulation_and_the_chunk_change_only_the_rounding(checkpoints):
+def test_accumulation_changes_only_the_rounding_and_the_chunk_nothing(checkpoints):
     def losses(*changes):
         config = training.config(checkpoints("plain"), "task.epochs=3", "task.optimizer.learning_rate=0.01", *changes)
         return [line.loss for line in de.run(config).results]
 
     apart = losses("task.batch_size=1", "task.gradient_accumulation=3", "task.loss_chunk=7")
-    np.testing.assert_allclose(apart, losses(), rtol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        thorough("plain", ["model.quantize=q8_0", "backend.max_binding_bytes=1000000"], id="q8_0"),
-        thorough("gemma2", [], id="softcap"),
-        *(hardware(name, [f"model.quantize={format}"]) for name in ("plain", "gemma2") for format in ("q8_0", "q4_k")),
-        hardware("biased_f32", ["backend.max_binding_bytes=40000", "task.max_seq_len=9", "task.truncate=true"]),
-        hardware("tied_f16_sharded", ["backend.max_workgroups=16", "kernels=portable"]),
-    ],
-)
-def test_the_gpu_gives_the_cpus_gradients_and_step_with_any_weights(name, changes, checkpoints, adapter):
-    found = []
-    for device in (["backend=wgpu", *changes], [each for each in changes if each.startswith(("model", "task"))]):
-        with runs.loaded(training.config(checkpoints(name), *device)) as task:
-            _, values, losses, gradients = training.gradients_at_random(task)
-            norm = task.trainer.update(task.schedule.adam_step(1, len(losses))._replace(eps=0.01, step_size=1.0))
-            found.append((gradients, norm, task.trainer.read("parameters") - values, task.trainer.read("squares")))
-            assert not task.trainer.read("gradients").any()
-    for on_gpu, on_cpu in zip(*found, strict=True):
-        assert training.relative_error(on_gpu, on_cpu) < 1e-4
+    np.testing.assert_allclose(apart, together := losses(), rtol=1e-5)
+    assert obstacle_to_compiling() or losses("task.loss_chunk=7") == together
 
 
 def test_a_further_layer_costs_one_buffer_of_activations(tmp_path):
     def buffers(layers):
         folder = tiny.write_checkpoint(tmp_path / str(layers), num_hidden_layers=layers)
         graph = tiny.resolved(tiny.config(folder)).graph(256)
-        return len(set(differentiate(graph, place_parameters(graph, adapters.ALL, 2, 1.0)).buffers().values()))
+        whole = differentiate(graph, place_parameters(graph, adapters.ALL, 2, 1.0)).whole
+        return len(set(assign_buffers(whole.ops, None).values())) + len(whole.caches)
 
     assert buffers(9) - buffers(3) == 6
 

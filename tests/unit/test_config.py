@@ -320,3 +320,14 @@ def test_a_config_is_frozen_and_edits_are_validated():
     with pytest.raises(TypeError):
         config.sampling.logit_bias[1] = 3
     assert faults_of(de.Engine, dataclasses.replace(config, seed=-1)).keys() == {"seed"}
+
+
+def test_the_settings_of_numpy_kernels_are_retired_with_one_notice_and_stay_readable(doppler):
+    stated = ["backend=numpy", "kernels=numpy", "kernels.row_tile=4", "kernels.tile_rows=96"]
+    status, _, notices = doppler("check", *stated)
+    assert (status, notices.count("warning")) == (0, 1)
+    assert "kernels.row_tile, kernels.tile_rows no longer have an effect" in notices
+    kernels = de.load_config(None, stated).kernels
+    assert (kernels.row_tile, kernels.row_band_bytes, kernels.tile_tokens, kernels.tile_rows) == (1, 786432, 64, 384)
+    assert de.load_config(None, ["kernels=compiled", "kernels.row_tile=3"]).kernels.row_tile == 3
+    assert de.load_config(None, ["task=tune", "task.numpy.tile_rows=[96]"]).task.numpy.tile_rows == ()

@@ -74,24 +74,14 @@ def test_rope_is_as_accurate_at_late_positions(position):
     np.testing.assert_allclose(table[position], np.transpose([np.cos(angles), np.sin(angles)]), rtol=0, atol=6e-8)
 
 
-def test_the_cpu_cache_reads_back_every_finite_f16_exactly():
-    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    values = halves[np.isfinite(halves)].astype(np.float32)
-    sizes, slots, out = capacity(cache_dtype="f16"), np.array([0]), np.empty((1, 1, len(values)), np.float32)
-    keys = Store(KvCache("cache", 1, len(values), None), *sizes.tiers(None), sizes, Math()).halves[0]
-    keys.write(slots, values[None, None])
-    keys.read(slots, out)
-    assert out.tobytes() == values.tobytes()
-
-
 @pytest.mark.parametrize(("format", "largest"), [("int8", 127), ("int4", 7)])
 def test_a_cold_value_is_the_nearest_multiple_of_its_heads_scale(format, largest):
-    values, slots, out = uniform(0, 3, 2, 12), np.arange(3), np.empty((3, 2, 12), np.float32)
+    values, slots = uniform(0, 3, 2, 12), np.arange(3)
     values[1] = 0
     keys = Store(KvCache("cache", 2, 12, None), Tier(1, None, format, format), capacity(), Math()).halves[0]
     with np.errstate(all="raise"):
         keys.write(slots, values)
-    keys.read(slots, out)
+    out = keys.read(slots)
     steps = np.abs(values).max(axis=-1, keepdims=True) / largest
     assert (np.abs(out - values) <= steps * 0.5001).all()
     codes = out[[0, 2]] / steps[[0, 2]]

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.gpu import shaders
-from doppler_engine.backends.gpu.training.trainer import TrainingContext, lower
+from doppler_engine.backends.gpu.lowering.lower import lower_op
+from doppler_engine.backends.gpu.trainer import TrainingContext
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 from doppler_engine.backends.gpu.wgpu.step_queue import nanoseconds
+from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.bundled import KERNELS
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
@@ -35,9 +37,8 @@ def test_training_looks_up_no_drawn_token(configure):
     """It has no buffer with one for each example, and a read out of bounds may end the thread."""
     graph = tiny.resolved(configure()).graph(256)
     training = differentiate(graph, place_parameters(graph, ["q_proj"], 2, 1.0))
-    gpu = SimpleNamespace(kernels=KERNEL_SETS["portable"], max_binding_bytes=2**27)
-    context = TrainingContext(gpu, training, SimpleNamespace(tokens=8, outputs=8))
-    [embedding] = lower(context, training.phases["forward"][0])
+    context = TrainingContext(training.whole, TrainingCapacity(1, 8, 8, 8), KERNEL_SETS["portable"], 2**27)
+    [embedding] = lower_op(context, context.ops[0], None, ())
     assert embedding.shader.bindings == ("batch", "weights", "out")
 
 

@@ -17,7 +17,7 @@ from doppler_engine.backends.cpu.numpy.kernel_set import NumpyKernelSet
 from doppler_engine.backends.cpu.program import HeldAdaptation, Program
 from doppler_engine.backends.cpu.sampling import CpuMerger, CpuReadout
 from doppler_engine.backends.cpu.threads import ThreadPool
-from doppler_engine.backends.cpu.training.trainer import CpuTrainer
+from doppler_engine.backends.cpu.trainer import CpuTrainer
 from doppler_engine.backends.host_memory import memory_errors, refuse_excess
 from doppler_engine.backends.interface import (
     Backend,
@@ -30,12 +30,13 @@ from doppler_engine.backends.interface import (
     Trainer,
 )
 from doppler_engine.backends.step import LAST_DRAWN, Draws, Step
-from doppler_engine.backends.training import SLOTS, TrainingCapacity
+from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.config.sections import CompiledKernelsConfig, NumpyKernelsConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.lora import SLOTS
 from doppler_engine.graph.passes import assign_buffers
 
 
@@ -48,7 +49,7 @@ class CpuBackend(Backend):
 
             self.kernels = LlvmKernelSet(self.workers, kernels)
         else:
-            self.kernels = NumpyKernelSet(self.workers, kernels)
+            self.kernels = NumpyKernelSet(self.workers)
         self.device = DeviceInfo(_processor_name(), self.kernels.libraries)
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
@@ -60,11 +61,10 @@ class CpuBackend(Backend):
         return CpuMerger(seating, capacity, self.kernels)
 
     def trainer(self, graph: TrainingGraph, capacity: TrainingCapacity) -> Trainer:
-        assert isinstance(self.kernels, NumpyKernelSet)
         check_trainer_fits(graph, capacity, self.kernels)
         with memory_errors("the weights and the optimiser"):
             trainer = CpuTrainer(graph, capacity, self.kernels, self.device)
-        trainer.kernel_digests = source_digests("numpy", "training")
+        trainer.kernel_digests = source_digests(self.kernels.folder)
         return trainer
 
     def close(self) -> None:
@@ -120,7 +120,7 @@ class CpuPlan(Plan):
     def hold(self, adaptations: Sequence[Adaptation]) -> None:
         products = self._graph.each(ops.MatMul)
         kernels, held = self._backend.kernels, self._program.adaptations
-        with memory_errors("the adapters"), kernels.workers.blas_lock, kernels.workers.single_threaded_blas():
+        with memory_errors("the adapters"):
             self._program.adaptations = {
                 each.digest: held.get(each.digest) or HeldAdaptation(each, products, kernels) for each in adaptations
             }
@@ -150,10 +150,10 @@ class CpuPlan(Plan):
         self._readout.close()
 
 
-def source_digests(*folders: str) -> dict[str, str]:
-    """Of this package's own modules, and those in some of its folders."""
+def source_digests(folder: str) -> dict[str, str]:
+    """Of this package's own modules, and those in one of its folders."""
     root = Path(__file__).parent
-    paths = [path for folder in (".", *folders) for path in sorted((root / folder).glob("*.py"))]
+    paths = [path for each in (".", folder) for path in sorted((root / each).glob("*.py"))]
     return {path.relative_to(root).as_posix(): file_sha256(path) for path in paths}
 
 
@@ -168,25 +168,28 @@ def _processor_name() -> str:
 _ON_A_GPU = "or use backend=wgpu, which keeps weights as they are stored"
 
 
-def check_plan_fits(graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
+def _cache_bytes(graph: Graph, capacity: Capacity) -> int:
     pages = sum(
         capacity.cache_slots(tier.window) * tier.token_bytes(cache.heads, cache.head_dim)
         for cache in graph.caches
         for tier in capacity.tiers(cache.window)
     )
-    states = sum(4 * capacity.states * math.prod(state.shape) for state in graph.states)
-    needs = {"the weights": _weight_bytes(graph.ops, kernels), "the cache": pages + states}
+    return pages + sum(4 * capacity.states * math.prod(state.shape) for state in graph.states)
+
+
+def check_plan_fits(graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
+    needs = {"the weights": _weight_bytes(graph.ops, kernels), "the cache": _cache_bytes(graph, capacity)}
     refuse_excess(needs, f"choose a smaller model or kv_cache, {_ON_A_GPU}")
 
 
 def check_trainer_fits(graph: TrainingGraph, capacity: TrainingCapacity, kernels: KernelSet[Any]) -> None:
     buffers: dict[int, int] = {}
-    for value, number in graph.buffers().items():
+    for value, number in assign_buffers(graph.whole.ops, None).items():
         buffers[number] = max(buffers.get(number, 0), 4 * value.width * getattr(capacity, value.axis))
     needs = {
-        "the weights": _weight_bytes(graph.phases["forward"] + graph.phases["loss"], kernels),
-        "the adapter and the optimiser": 4 * len(SLOTS) * graph.parameters.count,
-        "a batch": sum(buffers.values()),
+        "the weights": _weight_bytes(graph.whole.ops, kernels),
+        "the adapter and the optimiser": 4 * len(SLOTS) * graph.whole.trained_floats,
+        "a batch": sum(buffers.values()) + _cache_bytes(graph.whole, capacity.of_steps(graph.whole)),
     }
     refuse_excess(needs, f"choose a smaller model, task.lora.rank or task.batch_size, {_ON_A_GPU}")
 

@@ -16,7 +16,6 @@ F16_OVERFLOW = 65520
 
 class _FloatCache:
     def __init__(self, format: CacheFormat, shape: tuple[int, int, int]) -> None:
-        self._is_finite_f16 = format == "f16"
         self._values = untouched_zeros(shape, np.float16 if format == "f16" else np.float32)
         self.arrays: list[NDArray[Any]] = [self._values]
 
@@ -24,19 +23,10 @@ class _FloatCache:
         """What overflows f16 is stored as NaN, which ends the run when it reaches the logits."""
         if self._values.dtype == np.float16 and not np.abs(values).max() < F16_OVERFLOW:
             values = np.where(np.abs(values) < F16_OVERFLOW, values, np.float32("nan"))
-            self._is_finite_f16 = False
         self._values[slots] = values
 
-    def read(self, slots: Ints, out: Floats) -> None:
-        stored = self._values.take(slots, 0)
-        if not self._is_finite_f16:
-            out[...] = stored
-            return
-        # Exact, and several times as fast as NumPy's cast: move the fields into place, then correct the exponent.
-        words = out.view(np.int32)
-        np.left_shift(stored.view(np.int16), 13, out=words, dtype=np.int32)
-        words &= ~0x70000000
-        out *= np.float32(2.0**112)
+    def read(self, slots: Ints) -> Floats:
+        return self._values[slots].astype(np.float32)
 
 
 class _IntegerCache:
@@ -54,13 +44,11 @@ class _IntegerCache:
         self._codes[slots] = codes if self._bits == 8 else (codes[..., ::2] & 15) | (codes[..., 1::2] << 4)
         self._scales[slots] = scales
 
-    def read(self, slots: Ints, out: Floats) -> None:
-        codes = self._codes.take(slots, 0)
-        if self._bits == 8:
-            out[...] = codes
-        else:
-            out[..., ::2], out[..., 1::2] = codes << 4 >> 4, codes >> 4
-        out *= self._scales.take(slots, 0)
+    def read(self, slots: Ints) -> Floats:
+        codes = self._codes[slots]
+        if self._bits == 4:
+            codes = np.stack([codes << 4 >> 4, codes >> 4], axis=-1).reshape(*codes.shape[:2], 2 * codes.shape[2])
+        return np.asarray(codes * self._scales[slots])
 
 
 Half = _FloatCache | _IntegerCache
@@ -71,8 +59,7 @@ class Store:
         self.tier = tier
         self.pool = capacity.pools.index(tier.window)
         self._page_size = capacity.page_size
-        self.head_shape = cache.heads, cache.head_dim
-        shape = capacity.cache_slots(tier.window), *self.head_shape
+        shape = capacity.cache_slots(tier.window), cache.heads, cache.head_dim
         self.halves: list[Half] = [
             _IntegerCache(format, shape, math) if format.startswith("int") else _FloatCache(format, shape)
             for format in (tier.keys, tier.values)
@@ -88,5 +75,4 @@ class Store:
 def copy_to_cold(cold: Store, hot: Store, slots: Ints) -> None:
     """Compresses tokens into the cold tier, from their rounded copies in the hot one. `slots` is [token, pool]."""
     for source, target in zip(hot.halves, cold.halves, strict=True):
-        # Not by `read`, which needs subnormals.
-        target.write(slots[:, cold.pool], source.arrays[0][slots[:, hot.pool]].astype(np.float32))
+        target.write(slots[:, cold.pool], source.read(slots[:, hot.pool]))

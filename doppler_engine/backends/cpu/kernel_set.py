@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import accumulate
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -15,8 +14,8 @@ from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.cpu.threads import ThreadPool
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis, Columns, Value
-from doppler_engine.graph.training_ops import LoraMatMul
+from doppler_engine.graph.parts import Columns, Value
+from doppler_engine.graph.training_ops import AttentionGradient
 
 T = TypeVar("T")
 M = TypeVar("M", bound="HeldMatrix")
@@ -26,12 +25,19 @@ Tensors = tuple[Tensor, ...]
 Update = Callable[[Floats], Floats]
 
 
-class Values:
-    """Activations by value. Values with the same buffer number replace each other, which frees the earlier one."""
+class Frame:
+    """A step's activations. Values with the same buffer number replace each other, which frees the earlier one."""
 
-    def __init__(self, buffers: dict[Value, int]) -> None:
+    def __init__(
+        self, step: Step, token_ids: Ints, capacity: Capacity, buffers: dict[Value, int], readback_width: int
+    ) -> None:
+        self.step, self.capacity = step, capacity
+        self.token_ids = token_ids
+        self.cache_slots = step.cache_slots(capacity)
+        self.readback = np.zeros((len(token_ids), readback_width), np.float32)
         self._buffers = buffers
         self._arrays: dict[int, Floats] = {}
+        self._shared: dict[Hashable, Any] = {}
 
     def __getitem__(self, part: Value | Columns) -> Floats:
         if isinstance(part, Columns):
@@ -40,18 +46,6 @@ class Values:
 
     def __setitem__(self, value: Value, array: Floats) -> None:
         self._arrays[self._buffers[value]] = np.ascontiguousarray(array)
-
-
-class Frame(Values):
-    def __init__(
-        self, step: Step, token_ids: Ints, capacity: Capacity, buffers: dict[Value, int], readback_width: int
-    ) -> None:
-        super().__init__(buffers)
-        self.step, self.capacity = step, capacity
-        self.token_ids = token_ids
-        self.cache_slots = step.cache_slots(capacity)
-        self.readback = np.zeros((len(token_ids), readback_width), np.float32)
-        self._shared: dict[Hashable, Any] = {}
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Computes something once per step, for all layers to share."""
@@ -83,14 +77,10 @@ class KernelSet(ABC, Generic[M]):
 
     def times_experts(self, experts: Sequence[M], chosen: Ints, x: Floats) -> Floats:
         """Multiplies each token by its chosen experts, giving a row for each entry of `chosen`."""
-        order, counts = np.argsort(chosen, kind="stable"), np.bincount(chosen).tolist()
-        groups = [
-            (expert, slice(stop - count, stop))
-            for expert, count, stop in zip(experts, counts, accumulate(counts), strict=False)
-            if count
-        ]
         out = np.empty((len(chosen), experts[0].height), np.float32)
-        out[order] = self._times_groups(groups, x[order // (len(chosen) // len(x))])
+        for expert in np.unique(chosen).tolist():
+            members = np.flatnonzero(chosen == expert)
+            out[members] = self.times(experts[expert], x[members // (len(chosen) // len(x))])
         return out
 
     @abstractmethod
@@ -100,11 +90,8 @@ class KernelSet(ABC, Generic[M]):
     def _load(self, stack: Tensors) -> M: ...
 
     @abstractmethod
-    def _times_groups(self, groups: list[tuple[M, slice]], x: Floats) -> Floats:
-        """Each matrix times its own rows of x."""
-
-    @abstractmethod
-    def product(self, matrix: M, axis: Axis) -> Callable[[Floats, Frame], Floats]: ...
+    def times(self, matrix: M, x: Floats) -> Floats:
+        """x @ matrix.T"""
 
     @abstractmethod
     def update(self, a: Floats, b: Floats) -> Update: ...
@@ -125,6 +112,17 @@ class KernelSet(ABC, Generic[M]):
     @abstractmethod
     def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats: ...
 
+    @abstractmethod
+    def times_transposed(self, matrix: M, dy: Floats) -> Floats:
+        """dy @ matrix"""
+
+    @abstractmethod
+    def thin_product(self, left: Floats, right: Floats, has_lanes: bool) -> Floats:
+        """left @ right, for views with any strides."""
+
+    @abstractmethod
+    def attention_gradient(self, op: AttentionGradient, order: Ints) -> Compute: ...
+
 
 def weight_stacks(program: Iterable[ops.Op]) -> list[Tensors]:
     """The stacks of weights to load, a matrix each. Largest first, so that the loading threads finish together."""
@@ -132,9 +130,8 @@ def weight_stacks(program: Iterable[ops.Op]) -> list[Tensors]:
     for op in program:
         if isinstance(op, ops.Embed):
             stacks.append((op.table,))
-        elif isinstance(op, ops.MatMul | LoraMatMul):
-            own = op.stacks if isinstance(op, ops.MatMul) else (op.stack,)
-            stacks += [tuple(part.weight for part in stack) for stack in own]
+        elif isinstance(op, ops.MatMul):
+            stacks += [tuple(part.weight for part in stack) for stack in op.stacks]
     return sorted(dict.fromkeys(stacks), key=weight_count, reverse=True)
 
 

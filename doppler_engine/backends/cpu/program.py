@@ -10,16 +10,18 @@ import numpy as np
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends import arithmetic
 from doppler_engine.backends.capacity import Capacity
-from doppler_engine.backends.cpu import rowwise
+from doppler_engine.backends.cpu import gradients, rowwise
 from doppler_engine.backends.cpu.cache import Store, copy_to_cold
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_stacks
 from doppler_engine.backends.cpu.recurrent import convolve
 from doppler_engine.backends.interface import Memory
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
+from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.graph import Graph
-from doppler_engine.graph.parts import Value, stacked_bias
+from doppler_engine.graph.lora import SLOTS
+from doppler_engine.graph.parts import KvCache, RopeTable, Value, stacked_bias
 
 
 class HeldAdaptation:
@@ -54,6 +56,10 @@ def adapted_tokens(step: Step, held: dict[bytes, HeldAdaptation]) -> list[Adapte
     return groups
 
 
+def _score_order(rotation: RopeTable | None, cache: KvCache) -> Ints:
+    return rotation.pair_order(cache.head_dim) if rotation else np.arange(cache.head_dim)
+
+
 class Program:
     def __init__(self, graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
         self._kernels = kernels
@@ -65,11 +71,11 @@ class Program:
             for each in graph.caches
         }
         self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
+        self.slots = {slot: np.zeros(graph.trained_floats, np.float32) for slot in SLOTS}
         self._share_read: dict[Tensors, float] = {}
         self.adaptations: dict[bytes, HeldAdaptation] = {}
         self._workers.each(weight_stacks(graph.ops), kernels.matrix)
-        with self._workers.blas_lock, self._workers.single_threaded_blas():
-            self.steps = [(op, self._compile(op)) for op in graph.ops]
+        self.steps = [(op, self._compile(op)) for op in graph.ops]
 
     def stores(self) -> list[Store]:
         return [store for tiers in self._stores.values() for store in tiers]
@@ -85,10 +91,11 @@ class Program:
         )
 
     def close(self) -> None:
-        for held in (self.steps, self._stores, self._states, self._share_read, self.adaptations):
+        for held in (self.steps, self._stores, self._states, self.slots, self._share_read, self.adaptations):
             held.clear()
 
     def _compile(self, op: ops.Op) -> Compute:
+        """The CPU's table of ops, for inference and training alike."""
         kernels = self._kernels
         match op:
             case ops.Embed():
@@ -103,7 +110,7 @@ class Program:
                 matrices, bias = [kernels.matrix(stack) for stack in stacks], stacked_bias(op.stacks)
                 if op.choices:
                     return partial(self._experts, op, op.choices, matrices, bias)
-                return partial(self._product, op, kernels.product(matrices[0], op.x.axis), bias)
+                return partial(self._product, op, matrices[0], bias)
             case ops.Activate():
                 return lambda frame: self._math.activate(frame[op.x], op.function)
             case ops.Gate():
@@ -115,8 +122,7 @@ class Program:
             case ops.RopeAndCache():
                 return partial(self._rope_and_cache, op, kernels.rope_and_cache(op, self._stores[op.cache][-1]))
             case ops.Attention():
-                rotation, width = self._rotations[op.rotated], op.cache.head_dim
-                order = rotation.pair_order(width) if rotation else np.arange(width)
+                order = _score_order(self._rotations[op.rotated], op.cache)
                 return partial(self._attend, op, kernels.attend(op, self._stores[op.cache], order))
             case ops.TopKRouter():
                 return lambda frame: self._note(
@@ -137,7 +143,36 @@ class Program:
                 )
             case ops.CheckFinite():
                 return lambda frame: self._note(op, frame, rowwise.not_finite(frame[op.x]))
+            case training.LoraOp():
+                return gradients.lora_products(op, self.slots, kernels)
+            case training.CrossEntropy():
+                return partial(self._cross_entropy, op)
+            case training.Zeros():
+                return lambda frame: np.zeros((len(frame.token_ids), op.out.width), np.float32)
+            case training.Scatter():
+                return partial(gradients.scatter, op)
+            case training.MatMulGradient():
+                matrix = kernels.matrix(op.weights)
+                return lambda frame: kernels.times_transposed(matrix, frame[op.dy])
+            case training.NormGradient():
+                return self._by_rows(op, gradients.norm_gradient(op.norm, self._math))
+            case training.RopeGradient():
+                return gradients.rope_gradient(op, kernels)
+            case training.AttentionGradient():
+                return kernels.attention_gradient(op, _score_order(op.rotation, op.forward.cache))
+            case training.GateGradient():
+                return self._by_rows(op, gradients.gate_gradient(op.function, self._math))
+            case training.SoftCapGradient():
+                return self._by_rows(op, gradients.soft_cap_gradient(op.function))
         raise NotImplementedError(type(op).__name__)
+
+    def _by_rows(self, op: ops.Op, compute: Callable[..., Floats]) -> Compute:
+        return lambda frame: gradients.by_rows(self._kernels, op.out.width, compute, *(frame[x] for x in op.inputs))
+
+    def _cross_entropy(self, op: training.CrossEntropy, frame: Frame) -> Floats:
+        out, notes = gradients.cross_entropy(op, self._kernels, frame)
+        self._note(op, frame, notes)
+        return out
 
     def _note(self, op: ops.Op, frame: Frame, out: Floats) -> Floats:
         place = self._readback[op.out]
@@ -153,10 +188,8 @@ class Program:
         y = self._kernels.times_experts(matrices, chosen, frame[op.x])
         return y if bias is None else y + bias[chosen]
 
-    def _product(
-        self, op: ops.MatMul, times: Callable[[Floats, Frame], Floats], bias: Floats | None, frame: Frame
-    ) -> Floats:
-        y = times(x := frame[op.x], frame)
+    def _product(self, op: ops.MatMul, matrix: Any, bias: Floats | None, frame: Frame) -> Floats:
+        y = self._kernels.times(matrix, x := frame[op.x])
         if frame.step.adaptations:
             for tokens in frame.once(adapted_tokens, lambda: adapted_tokens(frame.step, self.adaptations)):
                 tokens.add_updates(op, x, y)

@@ -38,12 +38,6 @@ def activate(x: Floats, function: Activation | SoftCap) -> Floats:
     return times_sigmoid(x, x if function.name == "silu" else x * (GELU_LINEAR + GELU_CUBIC * x * x))
 
 
-def activation_slope(x: Floats, function: Activation) -> Floats:
-    linear, cubic = (1, 0) if function.name == "silu" else (GELU_LINEAR, GELU_CUBIC * x * x)
-    sigmoid = times_sigmoid(1, x * (linear + cubic))
-    return np.asarray(sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic)))
-
-
 def gate(x: Floats, function: Activation | ClampedSwiGlu) -> Floats:
     half = x.shape[1] // 2
     if function.name != "clamped_swiglu":
@@ -71,6 +65,16 @@ class Math:
 
     def reciprocal(self, x: Floats) -> Floats:
         return np.reciprocal(x)
+
+    def root(self, x: Floats) -> Floats:
+        return np.sqrt(x)
+
+    def dot(self, a: Floats, b: Floats) -> Floats:
+        """Over the last axis, which is kept."""
+        return np.asarray((a * b).sum(axis=-1, keepdims=True))
+
+    def inverse_rms(self, x: Floats, eps: float) -> Floats:
+        return np.asarray(1 / np.sqrt(self.dot(x, x) / x.shape[-1] + eps))
 
     def softplus(self, x: Floats) -> Floats:
         return np.logaddexp(0, x)
@@ -106,29 +110,14 @@ def mix_experts(x: Floats, choices: Floats) -> Floats:
     return out
 
 
-class RopeAngles:
-    """RoPE's cosines and sines at some positions, looked up once for all layers."""
-
-    def __init__(self, positions: Ints) -> None:
-        self._positions = positions
-        self._factors: dict[RopeTable, tuple[Floats, Floats, Ints]] = {}
-
-    def rotate(self, heads: Floats, rotation: RopeTable, tokens: slice, *, backwards: bool) -> Floats:
-        """Applies RoPE, or its inverse, to `heads`, which is [token, head, element] for the given `tokens`."""
-        if rotation not in self._factors:
-            self._factors[rotation] = self._look_up(rotation, heads.shape[2])
-        own, crossed, partners = self._factors[rotation]
-        out = heads.take(partners, axis=2)
-        out *= -crossed[tokens] if backwards else crossed[tokens]
-        out += heads * own[tokens]
-        return out
-
-    def _look_up(self, rotation: RopeTable, width: int) -> tuple[Floats, Floats, Ints]:
-        """The factors of each element and of its partner in the pair, and that partner's index."""
-        first, second = rotation.pair_order(width)[: 2 * rotation.pairs].reshape(-1, 2).T
-        cos, sin = rotation.table[self._positions, None].transpose(3, 0, 1, 2)
-        own, partners = np.ones((len(self._positions), 1, width), np.float32), np.arange(width)
-        crossed = np.zeros_like(own)
-        own[..., first], crossed[..., first], partners[first] = cos, -sin, second
-        own[..., second], crossed[..., second], partners[second] = cos, sin, first
-        return own, crossed, partners
+def rotate(heads: Floats, rotation: RopeTable, positions: Ints, *, backwards: bool) -> None:
+    """Applies RoPE, or its inverse, to [token, head, element] in place."""
+    pairs, (cos, sin) = rotation.pairs, rotation.table[positions, None].transpose(3, 0, 1, 2)
+    places = (
+        (np.s_[0 : 2 * pairs : 2], np.s_[1 : 2 * pairs : 2])
+        if rotation.is_interleaved
+        else np.s_[:pairs, pairs : 2 * pairs]
+    )
+    first, second = (heads[..., place] for place in places)
+    sin = -sin if backwards else sin
+    first[...], second[...] = first * cos - second * sin, second * cos + first * sin

@@ -13,8 +13,6 @@ from typing import TypeVar
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from doppler_engine.arrays import Floats
-
 T = TypeVar("T")
 _BLAS_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
 
@@ -89,18 +87,6 @@ class ThreadPool:
         if self._process != os.getpid():  # threads do not survive a fork
             self._start_helpers()
         self._calls.put(call)
-
-    def by_rows(self, compute: Callable[..., Floats], size: int, width: int, *inputs: Floats) -> Floats:
-        """`size` rows at a time, so that intermediate results stay in cache."""
-        if len(inputs[0]) <= size:
-            return compute(*inputs)
-        out = np.empty((len(inputs[0]), width), np.float32)
-
-        def work(first: int) -> None:
-            out[first : first + size] = compute(*(rows[first : first + size] for rows in inputs))
-
-        self.each(range(0, len(out), size), work)
-        return out
 
     def close(self) -> None:
         for _ in range(self._helpers):

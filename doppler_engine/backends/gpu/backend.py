@@ -14,7 +14,7 @@ from doppler_engine.backends.gpu.lowering.context import StepContext, readback_b
 from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.programs import Gpu, Programs
 from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout
-from doppler_engine.backends.gpu.training.trainer import GpuTrainer
+from doppler_engine.backends.gpu.trainer import GpuTrainer
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter, refuse_forked
 from doppler_engine.backends.gpu.wgpu.device import TIMESTAMPS, gpu_errors, read_pages, write_pages
 from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue

@@ -1,4 +1,4 @@
-"""A step, or a batch of training, as the `Batch` struct of kernels/fragments/common.wgsl."""
+"""A step as the `Batch` struct of kernels/fragments/common.wgsl."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from doppler_engine.backends.arithmetic import BLOCK_KEYS
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.gpu.dispatch import working_buffer
 from doppler_engine.backends.step import NOWHERE, Step
-from doppler_engine.backends.training import Batch
 from doppler_engine.config.sections import WgslKernelsConfig
 
 _ROWS_UNIT = 128
@@ -30,46 +29,21 @@ class BatchBounds(NamedTuple):
     fma: str  # kernels.fma
 
 
-class BatchStruct:
+class StepLayout:
     """The struct's words, and a view of each of its fields."""
 
-    def __init__(
-        self, label: str, most_tokens: int, pools: int, table_words: int, drafts: tuple[bool, bool], fma: str
-    ) -> None:
-        rows = round_up(most_tokens, _ROWS_UNIT)
-        self.bounds = BatchBounds(rows, pools, *drafts, fma)
+    def __init__(self, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
+        self._capacity, self._tile = capacity, query_tile(kernels)
+        rows, pools = round_up(capacity.tokens, _ROWS_UNIT), len(capacity.pools)
+        self.bounds = BatchBounds(rows, pools, capacity.draft_tokens > 0, capacity.draft_siblings > 0, kernels.fma)
+        table_words = capacity.sequences * pools * capacity.pages_per_sequence
         sizes = [7, (5 + pools) * rows, 2 * rows, 4 * rows, rows, rows, rows]
         self._words = np.zeros(sum(sizes) + table_words, np.uint32)
         self._counts, *lists, self._outputs, self._targets, self._parents, self._tables = np.split(
             self._words, np.cumsum(sizes)
         )
         self._tokens, self._tiles, self._spans = (words.reshape(rows, -1) for words in lists)
-        self.buffer = working_buffer(label, self._words.nbytes, "raise kv_cache.page_size")
-
-
-class TrainingLayout(BatchStruct):
-    def __init__(self, most_tokens: int, kernels: WgslKernelsConfig) -> None:
-        super().__init__("training batch", most_tokens, 1, 1, (False, False), kernels.fma)
-
-    def encode(self, batch: Batch, chunk: slice) -> Words:
-        starts, stops = np.transpose(batch.spans)
-        tokens, outputs = self._tokens[: len(batch.token_ids)], batch.outputs[chunk]
-        tokens[:, 0], tokens[:, 1] = batch.token_ids, batch.positions
-        tokens[:, 2] = np.repeat(np.arange(len(starts)), stops - starts)
-        self._spans[: len(starts), 0], self._spans[: len(starts), 1] = starts, stops - starts
-        self._outputs[: len(outputs)], self._targets[: len(outputs)] = outputs, batch.targets[chunk]
-        self._counts[:] = len(tokens), len(outputs), 0, 0, 0, 0, len(starts)
-        return self._words
-
-
-class StepLayout(BatchStruct):
-    def __init__(self, capacity: Capacity, kernels: WgslKernelsConfig) -> None:
-        self._capacity = capacity
-        self._tile = query_tile(kernels)
-        pools = len(capacity.pools)
-        table_words = capacity.sequences * pools * capacity.pages_per_sequence
-        drafts = capacity.draft_tokens > 0, capacity.draft_siblings > 0
-        super().__init__("a step", capacity.tokens, pools, table_words, drafts, kernels.fma)
+        self.buffer = working_buffer("a step", self._words.nbytes, "raise kv_cache.page_size")
 
     def encode(self, step: Step, adaptation_numbers: dict[bytes, int]) -> tuple[Words, tuple[int, ...]]:
         """The words to upload, and the counts with which a `StepShape` begins."""

@@ -20,5 +20,4 @@ SPEC = TaskSpec(
     task=f"{__name__}.task:TrainTask",
     paths=("data", "validation"),
     check_input=_check_input,
-    trains=True,
 )

@@ -12,8 +12,8 @@ from safetensors.numpy import save
 from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.adapters import peft
 from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
-from doppler_engine.backends.training import Slot
 from doppler_engine.errors import InputError
+from doppler_engine.graph.lora import Slot
 from doppler_engine.storage import checked_stored, version_of, write_bytes, writing
 
 # The config comes last: without it, the folder is no adapter.

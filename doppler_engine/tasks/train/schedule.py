@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.backends.arithmetic import cos_and_sin, power
 from doppler_engine.backends.training import AdamStep
 from doppler_engine.errors import refuse
 from doppler_engine.graph.lora import Parameters
@@ -89,7 +90,8 @@ class Schedule:
         if step <= optimizer.warmup_steps:
             return optimizer.learning_rate * step / optimizer.warmup_steps
         done = (step - 1 - optimizer.warmup_steps) / (self.steps - optimizer.warmup_steps)
-        left = {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        cosine = cos_and_sin(np.array([math.pi * done]))[0].item()
+        left = {"none": 1.0, "linear": 1 - done, "cosine": (1 + cosine) / 2}
         return optimizer.learning_rate * left[optimizer.decay]
 
     def adam_step(self, step: int, tokens: int) -> AdamStep:
@@ -99,8 +101,8 @@ class Schedule:
             max_norm=optimizer.max_gradient_norm or 0.0,
             mean_rate=1 - optimizer.beta1,
             square_rate=1 - optimizer.beta2,
-            root_scale=1 / math.sqrt(1 - optimizer.beta2**step),
+            root_scale=1 / math.sqrt(1 - power(optimizer.beta2, step)),
             eps=optimizer.eps,
             kept=1 - rate * optimizer.weight_decay,
-            step_size=rate / (1 - optimizer.beta1**step),
+            step_size=rate / (1 - power(optimizer.beta1, step)),
         )

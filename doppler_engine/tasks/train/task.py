@@ -83,9 +83,11 @@ class TrainTask(Task[TrainConfig]):
         decoder = self._model.graph(task.max_seq_len)
         self.parameters = place_parameters(decoder, lora.target_modules, lora.rank, lora.alpha / lora.rank)
         graph = differentiate(decoder, self.parameters)
-        lengths = (sorted(each.computed for each in part) for part in (self._training, self._validation))
+        lengths = [sorted(each.computed for each in part) for part in (self._training, self._validation)]
         tokens = max(sum(part[-task.batch_size :]) for part in lengths)
-        capacity = TrainingCapacity(tokens, min(tokens, task.loss_chunk))
+        capacity = TrainingCapacity(
+            min(task.batch_size, tokens), tokens, max(chain(*lengths)), min(tokens, task.loss_chunk)
+        )
         started = time.perf_counter()
         backend, weights_reused = self.context.models.backend(MAIN, self.config)
         self.trainer = self.context.models.compiled(MAIN, None, [backend], lambda: backend.trainer(graph, capacity))
@@ -129,8 +131,7 @@ class TrainTask(Task[TrainConfig]):
     def _mean_loss(self, examples: Sequence[Example], step: int, learns: bool) -> tuple[float, int]:
         batches = in_batches(examples, self.config.task.batch_size)
         losses = np.concatenate([self.trainer.losses(batch_of(batch), learns) for batch in batches])
-        with np.errstate(all="ignore"):
-            return _finite(float(losses.mean(dtype=np.float64)), "loss", step), len(losses)
+        return _finite(math.fsum(losses.tolist()) / len(losses), "loss", step), len(losses)
 
     def _restore(self, folder: Path | None, finished: int) -> int:
         """Gives the number of steps that the trainer's state has behind it."""

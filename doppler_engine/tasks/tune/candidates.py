@@ -79,8 +79,8 @@ def _run(core: EngineCore, requests: list[Request], kind: StepKind) -> tuple[flo
 
 
 KIND_OF: dict[str, StepKind] = {
-    **dict.fromkeys(("row_lanes", "row_product", "decode_attention", "row_tile", "row_band_bytes"), "generated"),
-    **dict.fromkeys(("tiled_product", "prefill_attention", "tile_tokens", "tile_rows"), "prompt"),
+    **dict.fromkeys(("row_lanes", "row_product", "decode_attention", "row_tile"), "generated"),
+    **dict.fromkeys(("tiled_product", "prefill_attention", "tile_tokens"), "prompt"),
 }
 _PRODUCTS = ("row_product", "tiled_product")
 
@@ -92,8 +92,7 @@ class Timed(NamedTuple):
 
 def candidates(task: TuneConfig, kernels: Tree) -> list[Tree]:
     """The candidates, each as the fields of `kernels` that it replaces. A matmul's form applies to every matrix."""
-    offered = to_tree(task.wgsl if kernels["name"] == "wgsl" else task.numpy)
-    lists = {field: values for field, values in offered.items() if field in kernels}
+    lists = to_tree(task.wgsl if kernels["name"] == "wgsl" else task.numpy)
     found = [
         {"row_lanes": [{"when": [], "lanes": lanes}], "row_product": [{"when": [], **form}]}
         for lanes in lists.pop("row_lanes", ())

@@ -29,9 +29,7 @@ class WgslCandidatesConfig:
 @dataclass(frozen=True)
 class CpuCandidatesConfig:
     row_tile: tuple[int, ...]
-    row_band_bytes: tuple[int, ...]
     tile_tokens: tuple[int, ...]
-    tile_rows: tuple[int, ...]
 
 @dataclass(frozen=True)
 class TuneConfig(TaskConfig):

@@ -13,7 +13,7 @@ from doppler_engine.config.yaml_io import dump_yaml
 from doppler_engine.engine.core import load_core
 from doppler_engine.engine.results import Row
 from doppler_engine.engine.sequence import StepKind
-from doppler_engine.errors import ConfigError
+from doppler_engine.errors import ConfigError, refuse
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text, writing
 from doppler_engine.tasks.task import FinishedRun, InferenceTask, Loaded, RunContext
@@ -44,7 +44,7 @@ class TuneTask(InferenceTask[TuneConfig]):
         super().__init__(config, context)
         self._kernels: Tree = to_tree(self.config.kernels)
         self._candidates = [{}, *candidates(config.task, self._kernels)]
-        for changes in self._candidates:
+        for changes in self._candidates if self._kernels["name"] != "numpy" else ():
             self._model_with(changes, traced=True)
         self.sample_count = len(self._candidates)
         self._metrics: dict[str, Any] = {}
@@ -76,6 +76,8 @@ class TuneTask(InferenceTask[TuneConfig]):
             write_text(folder / TUNED, dump_yaml(best))
 
     def _model_with(self, changes: Tree, traced: bool) -> ResolvedModel:
+        if changes.keys() - self._kernels.keys():
+            raise refuse("kernels", "kernels=numpy has no settings to tune")
         config = revalidated(self.model.config, {"kernels": self._kernels | changes})
         diagnostics = config.diagnostics if traced else replace(config.diagnostics, trace=None)
         return replace(self.model, config=replace(config, diagnostics=diagnostics))

@@ -7,8 +7,8 @@ fn activate(x: f32) -> f32 {
     return times_sigmoid(x, times(held, pinned(mad(times(held, held), GELU_CUBIC, GELU_LINEAR))));
 }
 
-fn activation_slope(x: f32) -> f32 {
+fn activation_and_slope(x: f32) -> vec2<f32> {
     let held = clamp(x, -15.0, 15.0);
-    let cubic = held * held * GELU_CUBIC;
-    return times_sigmoid_slope(x, held * (GELU_LINEAR + cubic), fma(3.0, cubic, GELU_LINEAR));
+    let cubic = times(times(held, held), GELU_CUBIC);
+    return times_sigmoid_and_slope(x, times(held, plus(cubic, GELU_LINEAR)), plus(times(cubic, 3.0), GELU_LINEAR));
 }

@@ -3,12 +3,13 @@
 // tasks/energy/cpu.py.
 
 // A compiler cannot know that settings.zero is 0, so it can neither fuse nor reorder across these.
+// With XOR, two pins in a row would cancel.
 fn pinned(value: f32) -> f32 {
-    return bitcast<f32>(bitcast<u32>(value) ^ settings.zero);
+    return bitcast<f32>(bitcast<u32>(value) | settings.zero);
 }
 
 fn all_pinned(values: vec4<f32>) -> vec4<f32> {
-    return bitcast<vec4<f32>>(bitcast<vec4<u32>>(values) ^ vec4(settings.zero));
+    return bitcast<vec4<f32>>(bitcast<vec4<u32>>(values) | vec4(settings.zero));
 }
 
 fn plus(a: vec4<f32>, b: vec4<f32>) -> vec4<f32> {

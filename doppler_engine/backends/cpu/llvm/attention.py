@@ -27,6 +27,10 @@ class AttentionShape:
     def head_dim(self) -> int:
         return len(self.order)
 
+    def scores(self, products: Number) -> Number:
+        """In base 2."""
+        return soft_cap(products * self.scale, self.cap) * LOG2_E if self.cap else products * (self.scale * LOG2_E)
+
 
 class CachedTier:
     def __init__(self, code: Code, formats: tuple[CacheFormat, CacheFormat], width: int) -> None:
@@ -45,22 +49,17 @@ class CachedTier:
 
 class AttentionArguments:
     def __init__(self, code: Code, shape: AttentionShape) -> None:
-        self._shape = shape
+        self.shape = shape
         self._rotated, self._out, self.positions, self.owners = code.takes_arrays(F32, F32, I64, I64)
         [self.key_heads] = code.takes_integers(1)
         self._sinks = code.takes_arrays(F32)[0] if shape.has_sinks else None
         self.tiers = [CachedTier(code, formats, shape.head_dim) for formats in shape.tiers]
 
     def query(self, token: Number, head: Number) -> Array:
-        return self._rotated.after((token * self.key_heads * (self._shape.group + 1) + head) * self._shape.head_dim)
+        return self._rotated.after((token * self.key_heads * (self.shape.group + 1) + head) * self.shape.head_dim)
 
     def result(self, token: Number, head: Number) -> Array:
-        return self._out.after((token * self.key_heads * self._shape.group + head) * self._shape.head_dim)
-
-    def scores(self, products: Number) -> Number:
-        """In base 2."""
-        scale, cap = self._shape.scale, self._shape.cap
-        return soft_cap(products * scale, cap) * LOG2_E if cap else products * (scale * LOG2_E)
+        return self._out.after((token * self.key_heads * self.shape.group + head) * self.shape.head_dim)
 
     def softmax(self, head: Number, lanes: int) -> "_Softmax":
         """Before any key."""
@@ -127,7 +126,7 @@ class _DecodeQuery:
     def weigh(self, count: Number) -> None:
         """Turns the block's products with its keys into weights."""
         is_key = self._code.counting(BLOCK_KEYS).compare("<", count.cast("trunc", I32))
-        scores = is_key.choose(self._operands.scores(self.weights.vector(0, BLOCK_KEYS)), LOWEST)
+        scores = is_key.choose(self._operands.shape.scores(self.weights.vector(0, BLOCK_KEYS)), LOWEST)
         self._block_peak = scores.fold(Number.at_least).ceil()
         self.weights[0] = exp2(scores - self._block_peak)
         self._block_total = Variable(self._code.floats(0, 1))
@@ -172,7 +171,7 @@ def decode_attention(code: Code, shape: AttentionShape) -> None:
         for place in code.range(0, stop - start, LANES):
             for element in code.range(0, stride, LANES):
                 square = [keys.vector((place + key) * stride + element, LANES) for key in range(LANES)]
-                for index, column in enumerate(_transposed(square)):
+                for index, column in enumerate(transposed(square)):
                     across[(element + index) * LANES] = column
             products = [code.floats(0, LANES)] * shape.group
             for each in shape.order:
@@ -193,7 +192,7 @@ def decode_attention(code: Code, shape: AttentionShape) -> None:
         query.finish()
 
 
-def _transposed(rows: list[Number]) -> list[Number]:
+def transposed(rows: list[Number]) -> list[Number]:
     for _ in range(LANES.bit_length() - 1):
         pairs = list(zip(rows[::2], rows[1::2], strict=True))
         rows = [left.pick(range(odd, 2 * LANES, 2), right) for odd in (0, 1) for left, right in pairs]
@@ -244,7 +243,7 @@ class _PrefillTile:
                     _add_products(sums, self._queries.vector(step * lanes, lanes), own, self._stride)
                 for index, products in enumerate(sums):
                     earlier, found = self._weights.vector((key + index) * lanes, lanes), products.now
-                    scores = self._sees(tier, start + key + index).choose(self.operands.scores(found), earlier)
+                    scores = self._sees(tier, start + key + index).choose(self.operands.shape.scores(found), earlier)
                     self._weights[(key + index) * lanes], peak.now = scores, peak.now.at_least(scores)
         # A query that sees none of the block must give its keys no weight.
         offset = peak.now.compare("==", LOWEST).choose(0, peak.now.ceil())

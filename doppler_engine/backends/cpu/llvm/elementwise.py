@@ -9,7 +9,7 @@ from doppler_engine.arrays import Floats
 from doppler_engine.backends.arithmetic import MASS_BITS
 from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.llvm import math
-from doppler_engine.backends.cpu.llvm.code import F32, I32, I64, LANES, Code, Number, Variable
+from doppler_engine.backends.cpu.llvm.code import F32, I32, I64, LANES, Code, Number, Variable, fma
 from doppler_engine.backends.cpu.llvm.jit import compile_kernel
 from doppler_engine.backends.cpu.llvm.rowwise import norm_arguments, norm_shape, normalize
 from doppler_engine.backends.cpu.llvm.spin_pool import flushing_subnormals, run_alone
@@ -28,6 +28,17 @@ class CompiledMath(rowwise.Math):
 
     def reciprocal(self, x: Floats) -> Floats:
         return _apply(math.reciprocal, (), x)
+
+    def root(self, x: Floats) -> Floats:
+        return x * _apply(math.inverse_root, (), x)
+
+    def dot(self, a: Floats, b: Floats) -> Floats:
+        out = np.empty((*a.shape[:-1], 1), np.float32)
+        run_alone(compile_kernel(_dots, a.shape[-1]), out.size, np.ascontiguousarray(a), np.ascontiguousarray(b), out)
+        return out
+
+    def inverse_rms(self, x: Floats, eps: float) -> Floats:
+        return _apply(_inverse_rms, (x.shape[-1], eps), self.dot(x, x))
 
     def softplus(self, x: Floats) -> Floats:
         return _apply(math.softplus, (), x)
@@ -65,6 +76,16 @@ def _elementwise(code: Code, function: Callable[..., Number], settings: tuple[Ha
     out, *inputs = code.takes_arrays(*[F32] * (1 + count))
     for index, lanes in code.across(code.takes_integers(1)[0]):
         out[index] = function(*(each.vector(index, lanes) for each in inputs), *settings)
+
+
+def _dots(code: Code, width: int) -> None:
+    *both, out = code.takes_arrays(F32, F32, F32)
+    a, b = (each.after(code.item * width) for each in both)
+    out[code.item] = math.dot(code, width, lambda column: (a[column], b[column]))
+
+
+def _inverse_rms(squares: Number, width: int, eps: float) -> Number:
+    return math.inverse_root(fma(squares, 1 / width, eps))
 
 
 def _total_mass(code: Code) -> None:

@@ -1,16 +1,15 @@
 """The compiled kernel set. Each op calls its kernel, passing the arguments in the order in which that declares them."""
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
-from doppler_engine.arrays import Floats, Ints
-from doppler_engine.artifacts.tensor import STORAGE
+from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.artifacts.tensor import STORAGE, Format
 from doppler_engine.backends.arithmetic import lanes
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
-from doppler_engine.backends.cpu.llvm import rowwise
+from doppler_engine.backends.cpu.llvm import gradients, rowwise
 from doppler_engine.backends.cpu.llvm.attention import AttentionShape, decode_attention, prefill_attention
 from doppler_engine.backends.cpu.llvm.elementwise import CompiledMath
 from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, compiler, tile_lanes
@@ -20,9 +19,10 @@ from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
 from doppler_engine.backends.cpu.recurrent import runs
 from doppler_engine.backends.cpu.threads import ThreadPool
 from doppler_engine.backends.step import Step
+from doppler_engine.config.root import decided
 from doppler_engine.config.sections import CompiledKernelsConfig
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis
+from doppler_engine.graph.training_ops import AttentionGradient
 
 _ROWWISE_WORK = 16  # about how many multiplications of a matmul take as long as one element of these
 
@@ -67,17 +67,16 @@ class LlvmKernelSet(KernelSet[Panels]):
             first += tensor.shape[0]
         return panels
 
-    def _times_groups(self, groups: list[tuple[Panels, slice]], x: Floats) -> Floats:
-        return np.concatenate([matrix.times(x[members], self._pool) for matrix, members in groups])
+    def times(self, matrix: Panels, x: Floats) -> Floats:
+        return matrix.times(x, self._pool)
 
-    def product(self, matrix: Panels, axis: Axis) -> Callable[[Floats, Frame], Floats]:
-        return lambda x, frame: matrix.times(x, self._pool)
+    def _panels(self, matrix: Floats, lanes: int) -> Panels:
+        panels = Panels(len(matrix), matrix.shape[1], "f32", self.settings, lanes)
+        panels.fill(0, matrix)
+        return panels
 
     def update(self, a: Floats, b: Floats) -> Update:
-        shrink = Panels(len(a), a.shape[1], "f32", self.settings, lanes(a.shape[1]))
-        expand = Panels(len(b), b.shape[1], "f32", self.settings, 1)
-        shrink.fill(0, a)
-        expand.fill(0, b)
+        shrink, expand = self._panels(a, lanes(a.shape[1])), self._panels(b, 1)
         return lambda x: expand.times(shrink.times(x, self._pool), self._pool)
 
     def normalize(self, op: ops.Normalize) -> Compute:
@@ -151,3 +150,45 @@ class LlvmKernelSet(KernelSet[Panels]):
                 if stop - 1 in copies:
                     copies[stop - 1][...] = state
         return out
+
+    def times_transposed(self, matrix: Panels, dy: Floats) -> Floats:
+        return self._chains(dy, matrix.width, matrix.format, *matrix.arguments())
+
+    def thin_product(self, left: Floats, right: Floats, has_lanes: bool) -> Floats:
+        if has_lanes:
+            return self._panels(right.T, lanes(len(right))).times(left, self._pool)
+        lacking = -(width := right.shape[1]) % tile_lanes()
+        return self._chains(
+            left, width, None, np.ascontiguousarray(np.pad(right, ((0, 0), (0, lacking))) if lacking else right)
+        )
+
+    def _chains(self, left: Floats, width: int, format: Format | None, *right: Argument) -> Floats:
+        kernel = compile_kernel(gradients.chain_matmul, format, tile_lanes(), decided(self.settings.row_tile))
+        strips = ceil_div(width, tile_lanes())
+        out = np.empty((len(left), strips * tile_lanes()), np.float32)
+        items, strides = strips * ceil_div(len(left), gradients.BLOCK_ROWS), (each // 4 for each in left.strides)
+        self._pool.run(kernel, items, left.size * width, left.ctypes.data, out, *strides, *left.shape, strips, *right)
+        return out[:, :width]
+
+    def attention_gradient(self, op: AttentionGradient, order: Ints) -> Compute:
+        forward, cache = op.forward, op.forward.cache
+        heads = op.dy.width // cache.head_dim
+        shape = AttentionShape(tuple(order.tolist()), heads // cache.heads, (), forward.scale, forward.cap, False)
+        stages = [compile_kernel(gradients.attention_gradient, shape, tile_lanes(), keys) for keys in (False, True)]
+
+        def compute(frame: Frame) -> Floats:
+            tokens, positions = len(frame.token_ids), frame.step.positions
+            out, statistics = (np.empty((tokens, width), np.float32) for width in (op.out.width, 3 * heads))
+            arrays = [np.ascontiguousarray(frame[each]) for each in (op.rotated, op.values, op.dy, op.y)]
+            own = np.arange(tokens)
+            oldest = own - np.minimum(positions, (cache.window or tokens) - 1)
+            met = (oldest, own + 1), (own, np.searchsorted(oldest, own, "right"))
+            tiles, work = ceil_div(tokens, tile_lanes()), 2 * tokens * op.dy.width * int(positions.max() + 1)
+            for kernel, owned, bounds in zip(stages, (heads, cache.heads), met, strict=True):
+                padded = [np.pad(each, (0, tile_lanes())).astype(np.int32) for each in bounds]
+                self._pool.run(
+                    kernel, tiles * owned, work, *arrays, statistics, out, *padded, order, tokens, cache.heads
+                )
+            return out
+
+        return compute

@@ -20,7 +20,7 @@ _CACHE_LINE = 64
 _CHUNK = np.dtype((np.void, 4 * CHUNK))
 _PREFETCH_BYTES = 4096
 # What a panel holds for each row at a time. Two bf16 share a word, from which a shift and a mask widen them.
-_UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
+UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
     "bf16": (np.dtype("<u4"), I32),
     "f16": (np.dtype("<u2"), F16),
     "f32": (np.dtype("<u4"), F32),
@@ -29,7 +29,7 @@ _UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
 
 def held_format(stack: Sequence[Tensor]) -> Format:
     format = stack[0].format
-    is_kept = format in _UNITS and all(tensor.format == format for tensor in stack) and stack[0].shape[1] % 2 == 0
+    is_kept = format in UNITS and all(tensor.format == format for tensor in stack) and stack[0].shape[1] % 2 == 0
     return format if is_kept else "f32"
 
 
@@ -45,14 +45,14 @@ class Panels:
     """
 
     def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig, lanes: int) -> None:
-        self.height, self._width, self._format, self._block = height, width, format, settings.tile_tokens
+        self.height, self.width, self.format, self._block = height, width, format, settings.tile_tokens
         rows, self._lanes, self._rounds = tile_lanes(), lanes, ceil_div(width, lanes * CHUNK)
-        shape = ceil_div(height, rows), lanes, self._rounds, CHUNK // _per_unit(format), rows
-        self._panels = _aligned_zeros(shape, _UNITS[format][0])
+        shape = ceil_div(height, rows), lanes, self._rounds, CHUNK // per_unit(format), rows
+        self._panels = _aligned_zeros(shape, UNITS[format][0])
         self._kernel = compile_kernel(matmul, format, rows, decided(settings.row_tile))
 
     def _padded(self, matrix: NDArray[Any]) -> NDArray[Any]:
-        lacking = self._lanes * self._rounds * CHUNK - self._width
+        lacking = self._lanes * self._rounds * CHUNK - self.width
         return np.ascontiguousarray(np.pad(matrix, ((0, 0), (0, lacking))) if lacking else matrix)
 
     def fill(self, first: int, stored: NDArray[Any]) -> None:
@@ -67,40 +67,44 @@ class Panels:
     def rows_at(self, ids: Ints) -> Floats:
         panel, row = np.divmod(ids, self._panels.shape[-1])
         units = np.ascontiguousarray(self._panels[panel, ..., row].transpose(0, 2, 1, 3)).reshape(len(ids), -1)
-        return widen(units.view(STORAGE[self._format]), self._format)[:, : self._width]
+        return widen(units.view(STORAGE[self.format]), self.format)[:, : self.width]
+
+    def arguments(self) -> tuple[NDArray[Any], int, int]:
+        """For a kernel that reads them: the panels, their lanes, and the chunks in a lane."""
+        return self._panels, self._lanes, self._rounds
 
     def times(self, x: Floats, pool: SpinPool) -> Floats:
         panels, *_, rows = self._panels.shape
         out = np.empty((len(x), panels * rows), np.float32)
         items, sizes = panels * ceil_div(len(x), self._block), (panels, self._lanes, self._rounds, len(x), self._block)
         chunks = self._padded(x).view(_CHUNK).reshape(len(x), self._rounds, self._lanes).swapaxes(1, 2).copy()
-        pool.run(self._kernel, items, out.size * self._width, self._panels, chunks, out, *sizes)
+        pool.run(self._kernel, items, out.size * self.width, self._panels, chunks, out, *sizes)
         return out[:, : self.height]
 
 
 def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
     """A work item multiplies one panel by one block of tokens, whose inputs are in the panels' order."""
-    dtype, unit = _UNITS[format]
+    dtype, unit = UNITS[format]
     weights, x, out = code.takes_arrays(unit, F32, F32)
     panels, lanes, rounds, tokens, block = code.takes_integers(5)
-    per_unit, width = _per_unit(format), lanes * rounds * CHUNK
+    packed, width = per_unit(format), lanes * rounds * CHUNK
     # Items are taken from the last to the first, and memory is read quickest forwards.
     panel, token = panels - 1 - code.item % panels, Variable(code.item // panels * block)
-    weights, stop = weights.after(panel * width // per_unit * rows), (token.now + block).at_most(tokens)
-    for count in _tile_sizes(tile_tokens):
+    weights, stop = weights.after(panel * width // packed * rows), (token.now + block).at_most(tokens)
+    for count in tile_sizes(tile_tokens):
         for first in code.range(token.now, stop - (count - 1), count):
             inputs = [x.after((first + index) * width) for index in range(count)]
             totals = [Variable(code.floats(0, rows)) for _ in inputs]
             for lane in code.range(0, width, rounds * CHUNK):
                 sums = [Variable(code.floats(0, rows)) for _ in inputs]
                 for start in code.range(lane, lane + rounds * CHUNK, CHUNK):
-                    chunk, own_inputs = weights.after(start * (rows // per_unit)), [own.after(start) for own in inputs]
-                    for ahead in range(0, CHUNK // per_unit * rows * dtype.itemsize, _CACHE_LINE):
+                    chunk, own_inputs = weights.after(start * (rows // packed)), [own.after(start) for own in inputs]
+                    for ahead in range(0, CHUNK // packed * rows * dtype.itemsize, _CACHE_LINE):
                         chunk.prefetch((_PREFETCH_BYTES + ahead) // dtype.itemsize)
-                    vectors = (chunk.vector(index * rows, rows) for index in range(CHUNK // per_unit))
-                    for column, widened in enumerate(half for units in vectors for half in _widened(units, format)):
+                    vectors = (chunk.vector(index * rows, rows) for index in range(CHUNK // packed))
+                    for column, weight in enumerate(half for units in vectors for half in widened(units, format)):
                         for own, total in zip(own_inputs, sums, strict=True):
-                            total.now = fma(widened, own[column], total.now)
+                            total.now = fma(weight, own[column], total.now)
                 for total, own_sum in zip(totals, sums, strict=True):
                     total.now += own_sum.now
             for index, total in enumerate(totals):
@@ -108,16 +112,16 @@ def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
             token.now = first + count
 
 
-def _per_unit(format: Format) -> int:
-    return _UNITS[format][0].itemsize // STORAGE[format].itemsize
+def per_unit(format: Format) -> int:
+    return UNITS[format][0].itemsize // STORAGE[format].itemsize
 
 
-def _tile_sizes(most: int) -> list[int]:
+def tile_sizes(most: int) -> list[int]:
     """Whole tiles first, and then powers of two for the tokens that are left."""
     return [most, *(1 << bit for bit in reversed(range((most - 1).bit_length())))]
 
 
-def _widened(units: Number, format: Format) -> Iterator[Number]:
+def widened(units: Number, format: Format) -> Iterator[Number]:
     if format == "bf16":
         yield (units << 16).cast("bitcast", F32)
         yield (units & -0x10000).cast("bitcast", F32)

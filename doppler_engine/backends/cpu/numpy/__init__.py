@@ -1,1 +1,1 @@
-"""`kernels=numpy`: the heavy ops in NumPy alone, on weights in float32."""
+"""`kernels=numpy`: a plain fallback for machines without LLVM, on weights in float32."""

@@ -1,98 +1,100 @@
-"""The NumPy kernel set. BLAS must be limited to one thread while an op is prepared or run."""
+"""The NumPy kernel set. BLAS may add in another order for another shape, so every token is a product of its own."""
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.artifacts.tensor import row_ranges
 from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
-from doppler_engine.backends.cpu.numpy.attention import PagedAttention, TokenSlots
-from doppler_engine.backends.cpu.numpy.matmul import Matrix
+from doppler_engine.backends.cpu.numpy.attention import attend, attention_gradient
 from doppler_engine.backends.cpu.recurrent import delta_scan
-from doppler_engine.backends.cpu.rowwise import RopeAngles
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
 from doppler_engine.backends.step import Step
-from doppler_engine.config.sections import NumpyKernelsConfig
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis
+from doppler_engine.graph.training_ops import AttentionGradient
+
+_BAND_FLOATS = 2**17  # of the rows that a thread takes, which stay in its cache while the tokens pass
+
+
+class Matrix:
+    """Weight matrices stacked into one float32 array."""
+
+    def __init__(self, stack: Tensors) -> None:
+        self.height, first = sum(tensor.shape[0] for tensor in stack), 0
+        self.rows = np.empty((self.height, stack[0].shape[1]), np.float32)
+        for tensor in stack:
+            for start, stop in tensor.pieces():
+                self.rows[first + start : first + stop] = tensor.widened(start, stop)
+            first += tensor.shape[0]
+
+    def rows_at(self, ids: Ints) -> Floats:
+        return self.rows[ids]
 
 
 class NumpyKernelSet(KernelSet[Matrix]):
     folder, math = "numpy", rowwise.Math()
 
-    def __init__(self, workers: ThreadPool, settings: NumpyKernelsConfig) -> None:
+    def __init__(self, workers: ThreadPool) -> None:
         super().__init__(workers)
-        self.settings, self.libraries = settings, blas_build()
+        self.libraries = blas_build()
 
     def held_bytes(self, stack: Tensors) -> int:
         return 4 * weight_count(stack)
 
     def _load(self, stack: Tensors) -> Matrix:
-        return Matrix(stack, self.settings)
+        return Matrix(stack)
 
-    def _times_groups(self, groups: list[tuple[Matrix, slice]], x: Floats) -> Floats:
-        """Even prompt tokens go row by row, since an expert gets too few of them to fill tiles."""
-        out = np.empty((len(x), groups[0][0].height), np.float32)
+    def times(self, matrix: Matrix, x: Floats) -> Floats:
+        out = np.empty((len(x), matrix.height), np.float32)
 
-        def work(job: tuple[Matrix, slice, slice]) -> None:
-            matrix, members, band = job
-            matrix.band_times_rows(band, x[members], out[members])
+        def work(band: slice) -> None:
+            out[:, band] = (matrix.rows[band] @ x[:, :, None])[:, :, 0]
 
-        self.workers.each([(matrix, members, band) for matrix, members in groups for band in matrix.row_bands], work)
+        bands = row_ranges(0, matrix.height, max(1, _BAND_FLOATS // x.shape[1]))
+        self.workers.each([slice(*band) for band in bands], work)
         return out
-
-    def product(self, matrix: Matrix, axis: Axis) -> Callable[[Floats, Frame], Floats]:
-        return lambda x, frame: matrix.times_rows(x, self.workers)
 
     def update(self, a: Floats, b: Floats) -> Update:
         return lambda x: (b @ (a @ x[:, :, None]))[:, :, 0]
 
-    def by_tokens(self, op: ops.Op, compute: Callable[..., Floats], *inputs: Floats) -> Floats:
-        return self.workers.by_rows(compute, self.settings.tile_tokens, op.out.width, *inputs)
-
     def normalize(self, op: ops.Normalize) -> Compute:
         normalize = rowwise.normalizer(op.norm)
-        return lambda frame: self.by_tokens(op, normalize, frame[op.x])
+        return lambda frame: normalize(frame[op.x])
 
     def gate(self, op: ops.Gate) -> Compute:
-        return lambda frame: self.by_tokens(op, partial(rowwise.gate, function=op.function), frame[op.x])
+        return lambda frame: rowwise.gate(frame[op.x], op.function)
 
     def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute:
-        return partial(self._rope_and_cache, op, hot, [rowwise.normalizer(norm) for norm in op.norms or ()])
+        norms, key_heads = [rowwise.normalizer(norm) for norm in op.norms or ()], op.cache.heads
 
-    def _rope_and_cache(
-        self, op: ops.RopeAndCache, hot: Store, norms: list[Callable[[Floats], Floats]], frame: Frame
-    ) -> Floats:
-        x, cache, angles = frame[op.x], op.cache, frame.once(RopeAngles, lambda: RopeAngles(frame.step.positions))
-        out, size = np.empty((len(x), op.out.width), np.float32), self.settings.tile_tokens
-
-        def work(first: int) -> None:
-            own = slice(first, first + size)
-            heads = x[own, : op.out.width + cache.heads * cache.head_dim].reshape(len(x[own]), -1, cache.head_dim)
-            rotated, values = heads[:, : -cache.heads], heads[:, -cache.heads :]
-            if norms:
-                parts = zip(norms, np.split(rotated, [-cache.heads], axis=1), strict=True)
-                rotated = np.concatenate([normalize(part) for normalize, part in parts], axis=1)
+        def compute(frame: Frame) -> Floats:
+            x = frame[op.x][:, : op.out.width + key_heads * op.cache.head_dim]
+            heads = x.reshape(len(x), -1, op.cache.head_dim).copy()
+            queries, keys, values = np.split(heads, [-2 * key_heads, -key_heads], axis=1)
+            for normalize, part in zip(norms, (queries, keys), strict=False):
+                part[...] = normalize(part)
             if op.rotation:
-                rotated = angles.rotate(rotated, op.rotation, own, backwards=False)
-            out[own] = rotated.reshape(len(rotated), -1)
-            for half, stored in zip(hot.halves, (rotated[:, -cache.heads :], values), strict=True):
-                half.write(frame.cache_slots[own, hot.pool], stored)
+                rowwise.rotate(heads[:, :-key_heads], op.rotation, frame.step.positions, backwards=False)
+            for half, stored in zip(hot.halves, (keys, values), strict=True):
+                half.write(frame.cache_slots[:, hot.pool], stored)
+            return heads[:, :-key_heads].reshape(len(x), -1)
 
-        self.workers.each(range(0, len(x), size), work)
-        return out
+        return compute
 
     def attend(self, op: ops.Attention, stores: list[Store], order: Ints) -> Compute:
-        attention = PagedAttention(op, stores, self.workers)
-
-        def attend(frame: Frame) -> Floats:
-            queries, step = frame[op.rotated][:, : op.out.width] * np.float32(op.scale), frame.step
-            return attention.of_generated(queries, frame.once(TokenSlots, lambda: TokenSlots(step, frame.cache_slots)))
-
-        return attend
+        return partial(attend, op, stores, op.sinks.whole().reshape(op.cache.heads, -1, 1) if op.sinks else None)
 
     def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats:
         return delta_scan(x, decays, strengths, states, step, self.workers)
+
+    def times_transposed(self, matrix: Matrix, dy: Floats) -> Floats:
+        return dy @ matrix.rows
+
+    def thin_product(self, left: Floats, right: Floats, has_lanes: bool) -> Floats:
+        return left @ right
+
+    def attention_gradient(self, op: AttentionGradient, order: Ints) -> Compute:
+        return partial(attention_gradient, op)

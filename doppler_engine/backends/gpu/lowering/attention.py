@@ -26,10 +26,16 @@ def rope_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
     return operands | given(rope_table=table, rope_pairs=rotation.pairs, is_interleaved=rotation.is_interleaved)
 
 
+def whole_head_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
+    """For fragments/whole_heads.wgsl."""
+    operands = rope_operands(context, op) | given(eps=op.norms[0].eps if op.norms else None)
+    if op.norms:
+        operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in op.norms]))
+    return operands
+
+
 def rope_and_cache(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
-    assert op.norms, "without norms it is a matmul's epilogue"
-    operands = context.values(x=op.x, out=op.out) | rope_operands(context, op) | given(eps=op.norms[0].eps)
-    operands |= constants(op, "gains", np.concatenate([norm.gains() for norm in op.norms]))
+    operands = context.values_of(op) | whole_head_operands(context, op)
     heads = op.out.width // op.cache.head_dim + op.cache.heads
     yield context.dispatch(op.out.name, "norm_and_rope", operands, lambda shape: shape.tokens * heads)
 

@@ -1,7 +1,6 @@
 """What the lowering of every op needs: shaders, and the buffers of values, weights and sequences."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +12,14 @@ from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, head_wo
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.packing import vector_buffer
 from doppler_engine.backends.gpu.shaders import specialise
-from doppler_engine.backends.gpu.step_layout import BatchStruct, StepLayout
+from doppler_engine.backends.gpu.step_layout import StepLayout
 from doppler_engine.config.sections import WgslKernelsConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.lora import Slot
 from doppler_engine.graph.parts import Axis, Columns, KvCache, RecurrentState, Value
-from doppler_engine.graph.passes import assign_buffers, fuse
+from doppler_engine.graph.passes import Fused, assign_buffers, fuse
 
 Dispatches = Iterator[Dispatch]
 SMALLER_STEPS = "lower scheduler.prefill_chunk or scheduler.max_batch"
@@ -51,13 +51,36 @@ def need_quads(width: int) -> None:
         raise InputError(f"backend=wgpu needs a head width that is a multiple of 4, not {width}; use backend=numpy")
 
 
-class Context(ABC):
-    kernels: WgslKernelsConfig
-    max_binding_bytes: int
-    layout: BatchStruct
+class StepContext:
+    def __init__(
+        self,
+        graph: Graph,
+        capacity: Capacity,
+        kernels: WgslKernelsConfig,
+        max_binding_bytes: int,
+        fusion: Callable[[Graph], list[Fused]] = fuse,
+    ) -> None:
+        self.graph = graph
+        self.capacity = capacity
+        self.kernels = kernels
+        self.max_binding_bytes = max_binding_bytes
+        self.ops = fusion(graph)
+        self._buffer_numbers = assign_buffers(self.ops, graph.logits)
+        self.layout = StepLayout(capacity, kernels)
+        # For a value whose columns a kernel leaves in another order: the one that stands at each place.
+        self.column_orders: dict[Value, Ints] = {}
 
-    @abstractmethod
-    def buffer(self, value: Value) -> BufferSpec: ...
+    def most_tokens(self, axis: Axis) -> int:
+        return self.capacity.tokens if axis == "tokens" else self.capacity.outputs
+
+    def advice(self, axis: Axis) -> str:
+        """Which settings shrink a buffer along that axis."""
+        return SMALLER_STEPS
+
+    def buffer(self, value: Value) -> BufferSpec:
+        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
+        label = f"activations {self._buffer_numbers[value]}"
+        return working_buffer(label, size, self.advice(value.axis))
 
     def dispatch(
         self,
@@ -81,34 +104,15 @@ class Context(ABC):
             )
         return operands
 
+    def values_of(self, op: ops.Op) -> Operands:
+        """The op's inputs and its result, under the names of its fields."""
+        return self.values(**{name: part for name, part in vars(op).items() if isinstance(part, Value | Columns)})
+
     def addition(self, after: ops.Op | None) -> Operands:
         """For fragments/output.wgsl and the `add` epilogue."""
         if isinstance(after, ops.Add):
             return self.values(residual=after.residual) | given(added_scale=after.scale)
         return given(added_scale=None)
-
-
-class StepContext(Context):
-    layout: StepLayout
-
-    def __init__(self, graph: Graph, capacity: Capacity, kernels: WgslKernelsConfig, max_binding_bytes: int) -> None:
-        self.graph = graph
-        self.capacity = capacity
-        self.kernels = kernels
-        self.max_binding_bytes = max_binding_bytes
-        self.ops = fuse(graph)
-        self._buffer_numbers = assign_buffers(self.ops, graph.logits)
-        self.layout = StepLayout(capacity, kernels)
-        # For a value whose columns a kernel leaves in another order: the one that stands at each place.
-        self.column_orders: dict[Value, Ints] = {}
-
-    def most_tokens(self, axis: Axis) -> int:
-        return self.capacity.tokens if axis == "tokens" else self.capacity.outputs
-
-    def buffer(self, value: Value) -> BufferSpec:
-        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
-        label = f"activations {self._buffer_numbers[value]}"
-        return working_buffer(label, size, SMALLER_STEPS)
 
     def cache(self, cache: KvCache, heads: int) -> Operands:
         need_quads(cache.head_dim)
@@ -151,3 +155,7 @@ def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:
 def readback_buffer(graph: Graph, capacity: Capacity) -> BufferSpec:
     size = capacity.tokens * graph.readback_width * 4
     return working_buffer("the readback", size, "lower scheduler.prefill_chunk, or probe less")
+
+
+def slot_buffer(graph: Graph, slot: Slot) -> BufferSpec:
+    return working_buffer(f"the adapter's {slot}", 4 * graph.trained_floats, "lower task.lora.rank")

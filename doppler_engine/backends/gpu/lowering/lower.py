@@ -8,29 +8,34 @@ import numpy as np
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends import arithmetic
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, padded
-from doppler_engine.backends.gpu.lowering import attention
-from doppler_engine.backends.gpu.lowering.context import Context, Dispatches, StepContext, constants, given, need_quads
+from doppler_engine.backends.gpu.lowering import attention, gradients
+from doppler_engine.backends.gpu.lowering.context import Dispatches, StepContext, constants, given, need_quads
 from doppler_engine.backends.gpu.lowering.matmul import matmul, norm_operands
 from doppler_engine.backends.gpu.packing import PackedMatrix
 from doppler_engine.backends.gpu.readout import GpuReadout
 from doppler_engine.backends.step import LAST_DRAWN
 from doppler_engine.graph import ops
+from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.passes import Fused
 
 # The threads of a recurrent op are independent, so small workgroups spread them over more of the chip.
 _SCAN_THREADS = 32
+_STRETCH = 2048  # of a row, for a workgroup of an elementwise op
 
 
 def lower(context: StepContext, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
-    dispatches = [dispatch for op in context.ops for dispatch in _lower(context, op, readout, adaptations)]
+    dispatches = [dispatch for op in context.ops for dispatch in lower_op(context, op, readout.last_drawn, adaptations)]
     return dispatches + readout.dispatches(context.layout, context.buffer(context.graph.logits))
 
 
-def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> Dispatches:
+def lower_op(
+    context: StepContext, fused: Fused, last_drawn: BufferSpec | None, adaptations: Sequence[Adaptation]
+) -> Dispatches:
+    """The GPU's table of ops, for inference and training alike. `last_drawn` is None where no token is drawn."""
     match op := fused.main:
         case ops.Embed():
-            return embed(context, op, fused, readout.last_drawn)
+            return embed(context, op, fused, last_drawn)
         case ops.Normalize():
             return normalize(context, op, fused)
         case ops.SelectOutputs():
@@ -39,6 +44,10 @@ def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations:
             return observe(context, op)
         case ops.MatMul():
             return matmul(context, op, fused, adaptations)
+        case ops.Add():
+            return elementwise(context, op, scale=op.scale)
+        case ops.Gate() | ops.Activate() | training.GateGradient() | training.SoftCapGradient():
+            return elementwise(context, op, function=op.function)
         case ops.RopeAndCache():
             return attention.rope_and_cache(context, op)
         case ops.Attention():
@@ -53,7 +62,32 @@ def _lower(context: StepContext, fused: Fused, readout: GpuReadout, adaptations:
             return delta_scan(context, op)
         case ops.GatedHeadNorm():
             return gated_head_norm(context, op)
-    raise NotImplementedError(f"{type(op).__name__} runs only as part of the op before it")
+        case training.LoraOp():
+            return gradients.lora_products(context, op)
+        case training.CrossEntropy():
+            return gradients.cross_entropy(context, op)
+        case training.Zeros() | training.Scatter():
+            return elementwise(context, op)
+        case training.MatMulGradient():
+            return gradients.matmul_gradient(context, op)
+        case training.NormGradient():
+            return gradients.norm_gradient(context, op)
+        case training.RopeGradient():
+            return gradients.rope_gradient(context, op)
+        case training.AttentionGradient():
+            return gradients.attention_gradient(context, op)
+    raise NotImplementedError(type(op).__name__)
+
+
+def elementwise(context: StepContext, op: ops.Op, **settings: object) -> Dispatches:
+    values = context.values_of(op)
+    # It takes an element of its narrowest value at a time.
+    part = min((*op.inputs, op.out), key=lambda value: value.width)
+    operands = values | given(**settings, kind=type(op).__name__, stretch=_STRETCH)
+    operands |= given(inputs=tuple(name for name in values.buffers if name != "out"))
+    operands |= given(width=part.width, axis=part.axis, depth=part.depth)
+    groups = part.depth * ceil_div(part.width, _STRETCH)
+    yield context.dispatch(op.out.name, "elementwise", operands, lambda shape: shape.rows(part.axis) * groups)
 
 
 def convolve(context: StepContext, op: ops.Convolve) -> Dispatches:
@@ -91,8 +125,7 @@ def gated_head_norm(context: StepContext, op: ops.GatedHeadNorm) -> Dispatches:
     yield context.dispatch(op.out.name, "gated_head_norm", operands, lambda shape: shape.tokens * heads)
 
 
-def embed(context: Context, op: ops.Embed, fused: Fused, last_drawn: BufferSpec | None) -> Dispatches:
-    """`last_drawn` is None in training, which samples no tokens."""
+def embed(context: StepContext, op: ops.Embed, fused: Fused, last_drawn: BufferSpec | None) -> Dispatches:
     mark = LAST_DRAWN if last_drawn and not op.by_position else None
     operands = context.values(out=fused.out) | context.addition(fused.after)
     operands |= given(last_drawn=last_drawn, last_drawn_mark=mark, scale=op.scale, by_position=op.by_position)
@@ -100,12 +133,12 @@ def embed(context: Context, op: ops.Embed, fused: Fused, last_drawn: BufferSpec 
         yield context.dispatch(fused.out.name, "embed", operands | given(**vars(segment)), lambda shape: shape.tokens)
 
 
-def normalize(context: Context, op: ops.Normalize, fused: Fused) -> Dispatches:
+def normalize(context: StepContext, op: ops.Normalize, fused: Fused) -> Dispatches:
     operands = norm_operands(context, op) | context.values(out=fused.out) | context.addition(fused.after)
     yield context.dispatch(fused.out.name, "normalize", operands, lambda shape: shape.rows(op.x.axis))
 
 
-def select_outputs(context: Context, op: ops.SelectOutputs) -> Dispatches:
+def select_outputs(context: StepContext, op: ops.SelectOutputs) -> Dispatches:
     operands = context.values(x=op.x, out=op.out) | given(columns=op.x.width)
     yield context.dispatch(op.out.name, "select_outputs", operands, lambda shape: shape.outputs)
 

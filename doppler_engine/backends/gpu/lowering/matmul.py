@@ -15,7 +15,6 @@ from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
 from doppler_engine.backends.gpu.lowering.attention import rope_operands
 from doppler_engine.backends.gpu.lowering.context import (
     SMALLER_STEPS,
-    Context,
     Dispatches,
     Operands,
     StepContext,
@@ -108,23 +107,10 @@ def _norm_apart(context: StepContext, op: ops.Normalize, counts: Collection[int]
     return context.dispatch(label, "normalize", operands, lambda shape: (n := shape.rows(axis)) * (n in counts)), out
 
 
-def norm_operands(context: Context, op: ops.Normalize) -> Operands:
+def norm_operands(context: StepContext, op: ops.Normalize) -> Operands:
     operands = context.values(x=op.x) | constants(op, "gain", op.norm.gains())
     operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
     return operands | constants(op, "bias", op.norm.bias.whole()) if op.norm.bias else operands
-
-
-def plain_matmul(context: Context, op: ops.MatMul, most_tokens: int) -> Dispatches:
-    """A tiled matmul with nothing fused in, using the one rule that suits `most_tokens`."""
-    matrix, bias = PackedMatrix((tuple(part.weight for part in op.stacks[0]),), None), stacked_bias(op.stacks)
-    rule = matrix.facts(1).match(context.kernels.tiled_product, most_tokens)
-    operands = context.values(x=op.x, out=op.out) | _form(context, matrix.facts(1), rule, most_tokens)
-    operands |= given(axis=op.x.axis, all_rows=matrix.rows, chosen=1, x_depth=1, has_norm=False, update_parts=None)
-    operands |= given(epilogue="store", tiling="dense", is_one_tile=False, has_bias=bias is not None)
-    if bias is not None:
-        operands |= constants(op, "vectors", bias)
-    for segment in matrix.segments(context.max_binding_bytes):
-        yield _dispatch(context, op, op.out.name, operands, rule, range(1, most_tokens + 1), segment)
 
 
 def _pairing(reader: ops.Op | None) -> Pairing | None:
@@ -149,7 +135,7 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
     return given(epilogue="store")
 
 
-def _form(context: Context, matrix: MatrixFacts, rule: Rule, tokens: int) -> Operands:
+def _form(context: StepContext, matrix: MatrixFacts, rule: Rule, tokens: int) -> Operands:
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
     if isinstance(rule, TiledRuleConfig):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
@@ -161,7 +147,13 @@ def _form(context: Context, matrix: MatrixFacts, rule: Rule, tokens: int) -> Ope
 
 
 def _dispatch(
-    context: Context, op: ops.MatMul, name: str, form: Operands, rule: Rule, counts: Collection[int], segment: Segment
+    context: StepContext,
+    op: ops.MatMul,
+    name: str,
+    form: Operands,
+    rule: Rule,
+    counts: Collection[int],
+    segment: Segment,
 ) -> Dispatch:
     axis, depth, tile_rows = op.out.axis, op.out.depth, int(form.parameters["tile_rows"])
 

@@ -1,0 +1,132 @@
+"""Lowering the ops that only training has."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from doppler_engine.arrays import ceil_div, round_up
+from doppler_engine.backends import arithmetic
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
+from doppler_engine.backends.gpu.lowering.attention import whole_head_operands
+from doppler_engine.backends.gpu.lowering.context import Dispatches, StepContext, constants, given, slot_buffer
+from doppler_engine.backends.gpu.packing import PackedMatrix, Segment, vector_buffer
+from doppler_engine.backends.step import NOWHERE
+from doppler_engine.config.sections import TiledRuleConfig
+from doppler_engine.graph import training_ops as training
+from doppler_engine.graph.parts import Columns
+
+_ATTENTION_TILE = 32
+_THIN_TILE = 16
+_TOKENS = NOWHERE  # in place of a size: as many as the batch has
+
+
+class _Strided(NamedTuple):
+    """A matrix in a buffer, counted in floats."""
+
+    buffer: BufferSpec
+    start: int
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+
+
+def _strided(context: StepContext, view: training.View) -> _Strided:
+    if isinstance(part := view.source, Columns):
+        found = _Strided(context.buffer(part.value), part.start, (_TOKENS, part.width), (padded(part.value.width), 1))
+    else:
+        slot, block = part
+        found = _Strided(slot_buffer(context.graph, slot), block.start, (block.rows, block.columns), (block.columns, 1))
+    return found._replace(shape=found.shape[::-1], strides=found.strides[::-1]) if view.is_transposed else found
+
+
+def lora_products(context: StepContext, op: training.LoraOp) -> Dispatches:
+    return (_thin_matmul(context, op, product) for product in op.products())
+
+
+def _thin_matmul(context: StepContext, op: training.LoraOp, product: training.ThinProduct) -> Dispatch:
+    """The shapes go in a buffer, so that a few shaders serve them all. An addend is laid out as the result is."""
+    left, right, out = (_strided(context, view) for view in (product.left, product.right, product.out))
+    (rows, columns), terms = out.shape, left.shape[1]
+    places = [word for view in (left, right, out) for word in (view.start, *view.strides)]
+    lanes = arithmetic.lanes(terms) if product.has_lanes else 1
+    words = np.array([rows, columns, terms, lanes, *places, np.float32(product.scale).view(np.int32)], np.int32)
+    job = vector_buffer(("thin matmul", words.tobytes()), f"{op.out.name} shapes", words, "")
+    operands = given(left=left.buffer, right=right.buffer, out=out.buffer, job=job, tile=_THIN_TILE)
+    operands |= given(has_lanes=product.has_lanes, has_bias=bool(product.bias))
+    if product.addend and product.addend != product.out:
+        operands |= given(addend=_strided(context, product.addend).buffer, addend_name="addend")
+    else:
+        operands |= given(addend_name="out" if product.addend else None)
+    if product.bias:
+        operands |= constants(op, "bias", product.bias.whole(), out.start)
+
+    def workgroups(shape: StepShape) -> int:
+        return ceil_div(shape.tokens if rows == _TOKENS else rows, _THIN_TILE) * ceil_div(columns, _THIN_TILE)
+
+    return context.dispatch(op.out.name, "training/thin_matmul", operands, workgroups)
+
+
+def matmul_gradient(context: StepContext, op: training.MatMulGradient) -> Dispatches:
+    matrix = PackedMatrix((op.weights,), None)
+    facts = matrix.facts(1)._replace(inputs=op.dy.width, outputs=op.out.width)
+    rule = facts.match(context.kernels.tiled_product, context.most_tokens(op.out.axis))
+    return (_transposed_matmul(context, op, rule, segment) for segment in matrix.segments(context.max_binding_bytes))
+
+
+def _transposed_matmul(
+    context: StepContext, op: training.MatMulGradient, rule: TiledRuleConfig, segment: Segment
+) -> Dispatch:
+    axis = op.out.axis
+    # The rule's rows are columns here, which come in quads, and in whole chunks.
+    thread_rows = round_up(rule.thread_rows, 4)
+    tile_rows = round_up(rule.rows, 2 * thread_rows)
+    operands = context.values_of(op) | given(**vars(segment), axis=axis, all_rows=op.dy.width, chosen=1, x_depth=1)
+    operands |= given(tiling="dense", is_one_tile=False, epilogue="store", has_norm=False, has_bias=False)
+    operands |= given(tile_tokens=rule.tokens, tile_rows=tile_rows, depth=rule.depth, update_parts=None)
+    return context.dispatch(
+        op.out.name,
+        "training/transposed_matmul",
+        operands | given(thread_tokens=rule.thread_tokens, thread_rows=thread_rows),
+        lambda shape: ceil_div(shape.rows(axis), rule.tokens) * ceil_div(segment.columns, tile_rows),
+        lambda shape: 2.0 * shape.rows(axis) * segment.rows * segment.columns,
+    )
+
+
+def cross_entropy(context: StepContext, op: training.CrossEntropy) -> Dispatches:
+    operands = (
+        context.values_of(op) | context.readback(op) | given(vocabulary=op.out.width, stride=padded(op.out.width))
+    )
+    yield context.dispatch(op.out.name, "training/cross_entropy", operands, lambda shape: shape.outputs)
+
+
+def norm_gradient(context: StepContext, op: training.NormGradient) -> Dispatches:
+    operands = context.values_of(op) | constants(op, "gain", op.norm.gains())
+    operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis)
+    yield context.dispatch(op.out.name, "training/norm_gradient", operands, lambda shape: shape.rows(op.x.axis))
+
+
+def rope_gradient(context: StepContext, op: training.RopeGradient) -> Dispatches:
+    operands = context.values_of(op) | whole_head_operands(context, op.forward)
+    heads = op.dy.width // op.forward.cache.head_dim
+    yield context.dispatch(op.out.name, "training/rope_gradient", operands, lambda shape: shape.tokens * heads)
+
+
+def attention_gradient(context: StepContext, op: training.AttentionGradient) -> Dispatches:
+    forward, cache = op.forward, op.forward.cache
+    heads = op.dy.width // cache.head_dim
+    size = 12 * heads * context.most_tokens("tokens")
+    operands = context.values_of(op) | given(
+        statistics=working_buffer("softmax statistics", size, context.advice("tokens"))
+    )
+    operands |= given(heads=heads, kv_heads=cache.heads, head_dim=cache.head_dim, tile=_ATTENTION_TILE)
+    operands |= given(scale=forward.scale, cap=forward.cap, window=cache.window)
+
+    def stage(name: str, count: int) -> Dispatch:
+        return context.dispatch(
+            f"{op.out.name} {name}",
+            "training/attention_gradient",
+            operands | given(stage=name),
+            lambda shape: ceil_div(shape.tokens, _ATTENTION_TILE) * count,
+            lambda shape: 4.0 * shape.tokens * shape.key_splits * arithmetic.BLOCK_KEYS * op.dy.width,
+        )
+
+    yield from (stage("queries", heads), stage("keys", cache.heads))

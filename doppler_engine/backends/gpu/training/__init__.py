@@ -1,1 +1,0 @@
-"""task=train on a GPU."""
