@@ -24,6 +24,7 @@ class Form(ABC):
 
     lark: str
     breadth = 0  # how many alternatives its parser may have to keep open, beyond the usual
+    json_whitespace = 0  # the most white space in a row between the parts of any JSON in it
 
     @abstractmethod
     def value_of(self, text: str) -> Any:

@@ -1,9 +1,10 @@
 """Constrained decoding: masks of the tokens that a grammar allows next, with a bit for each row of the head."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from copy import copy
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -15,6 +16,7 @@ from doppler_engine.text.tokenizer import Tokenizer
 
 # Room in the parser for each property, since any optional one may come next.
 _ROW_ITEMS, _STEP_ITEMS = 8, 200
+_JSON_SPACE = b" \t\n\r"
 
 
 class Vocabulary:
@@ -24,7 +26,8 @@ class Vocabulary:
         if not stop_token_ids:
             raise refuse("sampling.stop_token_ids", "is empty, but a constrained output needs a token to end with")
         try:
-            self.tokens = LLTokenizer(tokenizer.definition, eos_token=list(stop_token_ids))
+            # llguidance 1.6, the last with wheels for glibc 2.28, knows one stop token. It stands for them all.
+            self.tokens = LLTokenizer(tokenizer.definition, eos_token=max(stop_token_ids))
         except ValueError as error:
             problem = "a grammar needs a byte-level or SentencePiece tokenizer that has the stop tokens"
             raise refuse("model.tokenizer", f"{problem} ({gist(str(error))})") from error
@@ -32,10 +35,26 @@ class Vocabulary:
         if ordinary := sorted(set(stop_token_ids) - special):
             problem = f"token {ordinary[0]} is ordinary text, so it could end an output half-way; name special tokens"
             raise refuse("sampling.stop_token_ids", problem)
+        self.nul, self.space = (self.tokens.tokenize_bytes(text) for text in (b"\0", b" "))
         self.special_texts = [tokenizer.decode([token]) for token in special]
         self._words = ceil_div(head_rows, 32)
         self._real = self.mask_of(range(min(head_rows, self.tokens.vocab_size)))
-        self.all_but_stops = self._real & ~self.mask_of(stop_token_ids)
+        self.stop_token_ids = stop_token_ids
+        self.stops = self._real & self.mask_of(stop_token_ids)
+        self.all_but_stops = self._real & ~self.stops
+
+    @cached_property
+    def by_last_spaces(self) -> dict[tuple[int, bool], list[int]]:
+        """Tokens by the length of the white space that they end in, and by whether that is all of them."""
+        groups = defaultdict(list)
+        for token in range(min(32 * self._words, self.tokens.vocab_size)):
+            if (ending := self.last_spaces(token))[0]:
+                groups[ending].append(token)
+        return dict(groups)
+
+    def last_spaces(self, token: int) -> tuple[int, bool]:
+        text = self.tokens.decode_bytes([token])
+        return len(text) - len(rest := text.rstrip(_JSON_SPACE)), not rest
 
     def mask_of(self, token_ids: Iterable[int]) -> Words:
         bits = np.zeros(32 * self._words, bool)
@@ -83,9 +102,14 @@ class Matcher:
     def __init__(self, grammar: Grammar) -> None:
         self._vocabulary = grammar.vocabulary
         self._matcher = grammar.start.deep_copy()
+        self._most_spaces = grammar.form.json_whitespace
+        self._spaces = 0  # at the end of the text
 
     def push(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        ends = token in self._vocabulary.stop_token_ids and self._matcher.is_accepting()
+        self._matcher.consume_token(self._vocabulary.tokens.eos_token if ends else token)
+        spaces, is_blank = self._vocabulary.last_spaces(token)
+        self._spaces = spaces + self._spaces * is_blank
 
     def masks_along(self, tokens: list[int], mask: Words) -> list[Words]:
         """The mask after each of some drafted tokens, for as long as they are allowed and the text goes on."""
@@ -112,6 +136,28 @@ class Matcher:
         # In a state of error llguidance raises nothing, and allows the stop tokens.
         if (error := self._matcher.get_error()) and not error.startswith("NoExtension"):
             raise InvalidOutputError(f"the grammar gave up: {gist(error)}")
+        if self._most_spaces and not error:
+            for token in self._dead_ends(mask):
+                mask[token // 32] &= ~np.uint32(1 << token % 32)
         if error or not mask.any():
             raise InvalidOutputError("no token leads to a text that fits")
-        return mask
+        return mask | self._vocabulary.stops if self._matcher.is_accepting() else mask
+
+    def _dead_ends(self, mask: Words) -> list[int]:
+        """The tokens that end in one space too many for a `JsonForm`, whose grammar then allows only a NUL."""
+        vocabulary, too_many = self._vocabulary, self._most_spaces + 1
+
+        def allows(*tokens: int) -> bool:
+            return self._matcher.validate_tokens(list(tokens)) == len(tokens)
+
+        if vocabulary.nul and allows(*vocabulary.nul):  # free text
+            return []
+        endings = ((too_many, False), (too_many - self._spaces, True))
+        return [
+            token
+            for ending in endings
+            for token in vocabulary.by_last_spaces.get(ending, ())
+            if mask[token // 32] >> token % 32 & 1
+            and allows(token, *vocabulary.nul)
+            and not allows(token, *vocabulary.space)
+        ]

@@ -166,11 +166,11 @@ class JsonForm(Form):
             registry=Registry(),  # an empty one retrieves nothing
             format_checker=FormatChecker(_CHECKED_FORMATS),
         )
-        spacing = (
-            {"whitespace_pattern": rf"[ \t\n\r]{{1,{max_whitespace}}}"}
-            if max_whitespace
-            else {"whitespace_flexible": False}
-        )
+        self.json_whitespace = most = max_whitespace
+        # Before 1.8, llguidance starts the pattern anew once it is used up. The second branch prevents that: one
+        # space too many then leads to a dead end, which `Matcher` keeps out of.
+        pattern = rf"[ \t\n\r]{{1,{most}}}|[ \t\n\r]{{{most + 1}}}\x00"
+        spacing = {"whitespace_pattern": pattern} if most else {"whitespace_flexible": False}
         enforced = with_real_dates(restated(schema)) | {"x-guidance": spacing}
         for _, part in subschemas(enforced):
             self.breadth += len(part.get("properties", ()))

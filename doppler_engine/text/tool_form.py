@@ -24,6 +24,8 @@ class ToolCallForm(Form):
     `lead` precedes them, after a little white space. `instead` is a text that may stand in place of it all.
     """
 
+    json_whitespace = _SPACES
+
     def __init__(
         self,
         form: ToolFormat,
