@@ -29,6 +29,13 @@ def _own_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _no_reserved_gpu(monkeypatch):
+    """In a Slurm job with a GPU, the tests on the CPU would be refused."""
+    for name in set(allocation.ALLOCATION_VARIABLES) - {allocation.VISIBLE_DEVICES}:
+        monkeypatch.delenv(name, raising=False)
+
+
 @pytest.fixture
 def adapter():
     if not adapters():

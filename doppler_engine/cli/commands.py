@@ -116,17 +116,20 @@ def run_sweep(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, reopen_sweep, run_sweep
 
     if options.resume:
-        if options.arguments or options.prompt or options.dry_run:
-            raise InputError("--resume takes only the folder: a sweep's jobs are frozen when it starts")
-        opening = reopen_sweep(options.resume)
+        if options.prompt or options.dry_run:
+            raise InputError("--resume takes neither --prompt nor --dry-run: a sweep's jobs are frozen when it starts")
+        opening = reopen_sweep(options.resume, options.arguments, options.detach)
     else:
         plan = checked_sweep(*_config_arguments(options))
         if options.dry_run:
             list_jobs(plan)
             return True
-        opening = create_sweep(plan)
+        opening = create_sweep(plan, options.detach)
     with opening as sweep, SweepDisplay() as display:
-        rows = run_sweep(sweep, display)
+        rows = run_sweep(sweep, display, options.detach)
+    if options.detach and any(row["status"] == "not run" for row in rows):
+        display.summarise_detached(rows)
+        return True
     display.summarise(rows)
     return bool(rows) and all(row["status"] == "complete" for row in rows)
 

@@ -53,7 +53,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     config_usage = "[FILE.yaml] [key=value ...] [--prompt TEXT]..."
     run = command("run", "run a config and save a run folder", f"{config_usage} | --resume DIR")
     sweep = command(
-        "sweep", "run a config at each combination of values", "[FILE.yaml] [key=a,b ...] [--dry-run] | --resume DIR"
+        "sweep",
+        "run a config at each combination of values",
+        "[FILE.yaml] [key=a,b ...] [--dry-run] [--detach] | --resume DIR [launcher.KEY=value ...] [--detach]",
     )
     check = command("check", "validate a config and print it in full; load nothing", config_usage)
     serve = command("serve", "answer OpenAI's API with a config's model", "[FILE.yaml] [key=value ...]")
@@ -76,6 +78,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     run.add_argument("--resume", type=Path, metavar="DIR", help="finish the run that broke off in this folder")
     sweep.add_argument("--dry-run", action="store_true", help="validate and list the jobs; run nothing")
     sweep.add_argument("--resume", type=Path, metavar="DIR", help="finish the sweep in this folder")
+    sweep.add_argument("--detach", action="store_true", help="submit the jobs to Slurm and leave; --resume collects")
 
     replay = command("replay", "run a run or a sweep again, and compare", "DIR [key=value ...] [--sample ID[:N]]")
     replay.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")

@@ -1,5 +1,6 @@
 """What `doppler sweep` shows while it runs, and at the end."""
 
+import shlex
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -91,6 +92,10 @@ class SweepDisplay(SweepWatcher):
         with suppress(InputError):  # its jobs cannot be compared, and `doppler compare` says why
             if len((ranking := rank_sweep(self._sweep, CompareOptions(), rows)).standings) > 1:
                 print(ranking.verdict, file=sys.stderr)
+
+    def summarise_detached(self, rows: list[SummaryRow]) -> None:
+        complete, folder = sum(row["status"] == "complete" for row in rows), shlex.quote(str(self._sweep.path))
+        print(f"{complete} of {len(rows)} complete; collect the rest: doppler sweep --resume {folder}", file=sys.stderr)
 
     def __enter__(self) -> Self:
         return self

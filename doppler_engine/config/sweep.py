@@ -12,9 +12,9 @@ from doppler_engine.config import load, sweep_space
 from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.root import Config, TaskRegistry
 from doppler_engine.config.sections import SweepConfig
-from doppler_engine.config.tree import Tree, from_tree
+from doppler_engine.config.tree import Tree, from_tree, to_tree
 from doppler_engine.config.yaml_io import read_yaml
-from doppler_engine.errors import ConfigError, Fault, did_you_mean, refuse
+from doppler_engine.errors import ConfigError, Fault, InputError, did_you_mean, refuse
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +67,18 @@ def load_sweep(tasks: TaskRegistry, source: load.Source, overrides: Iterable[str
         raise refuse("sweeper.metric", f"metrics.json has no number {metric}{did_you_mean(metric, metrics)}")
     _warn_of_equal_jobs(space, [config for _, config in jobs])
     return SweepPlan(settings, space, jobs)
+
+
+def with_launcher_values(tasks: TaskRegistry, settings: SweepConfig, overrides: Iterable[str]) -> SweepConfig:
+    """For a resume, which may ask for more time or memory. No result depends on those."""
+    if not (overrides := list(overrides)):
+        return settings
+    if not all(each.startswith("launcher.") and not each.startswith("launcher.name") for each in overrides):
+        raise InputError(
+            "--resume takes only the folder and `launcher.KEY=value`: a sweep's jobs are frozen when it starts"
+        )
+    parsed = parse_overrides(overrides, load.locate(tasks, None, ())[0])
+    return _settings(to_tree(settings), parsed.values, parsed.faults + [axis.refusal() for axis in parsed.axes])
 
 
 def _warn_of_equal_jobs(space: sweep_space.SweepSpace, configs: list[Config[Any]]) -> None:

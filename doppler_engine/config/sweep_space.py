@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import asdict, dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from doppler_engine.config.compose import SearchPath, groups
 from doppler_engine.config.load import SWEEP_SECTIONS, Composed, finish
@@ -184,11 +184,22 @@ def trial_points(space: SweepSpace) -> Iterator[Point]:
         yield from (first | dict(zip(dimension.keys, step, strict=True)) for step in each)
 
 
-def _samples(key: str, interval: str) -> list[list[Any]]:
+class Interval(NamedTuple):
+    low: float
+    high: float
+    is_integral: bool
+    is_log: bool
+
+
+def parse_interval(key: str, expression: str) -> Interval:
+    ends = [float(end) for end in re.findall(rf"[(,=]\s*({_NUMBER})\s*(?=[,)])", expression)]
+    is_integral, is_log = (bool(re.search(rf"\b{word}\b", expression)) for word in ("int", "log"))
+    if len(ends) != 2 or ends[0] >= ends[1] or (is_log and (int(ends[0]) if is_integral else ends[0]) <= 0):
+        raise refuse(key, f"{expression} must go from a lower number to a higher one, both above 0 on a log scale")
+    return Interval(ends[0], ends[1], is_integral, is_log)
+
+
+def _samples(key: str, expression: str) -> list[list[Any]]:
     """An interval's ends and, unless it is of integers, a fraction between them."""
-    ends = [float(end) for end in re.findall(rf"[(,=]\s*({_NUMBER})\s*(?=[,)])", interval)]
-    if len(ends) != 2 or ends[0] >= ends[1] or ("log" in interval and ends[0] <= 0):
-        raise refuse(key, f"{interval} must go from a lower number to a higher one, both above 0 on a log scale")
-    if "int(" in interval:
-        return [[int(end)] for end in ends]
-    return [[ends[0]], [ends[1]], [ends[0] + (ends[1] - ends[0]) / math.pi]]
+    low, high, is_integral, _ = parse_interval(key, expression)
+    return [[int(low)], [int(high)]] if is_integral else [[low], [high], [low + (high - low) / math.pi]]

@@ -146,15 +146,16 @@ def _borrowed(engine: Engine) -> Iterator[ModelCache]:
             models.free_unpinned()
 
 
-def sweep(file: Source = None, overrides: Iterable[str] = ()) -> Sweep:
+def sweep(file: Source = None, overrides: Iterable[str] = (), *, detach: bool = False) -> Sweep:
     """Run a config at each combination of values. It takes what `load_config` takes, and lists such as `seed=0,1`.
 
-    A job that fails is logged, and marked in the `summary`.
+    A job that fails is logged, and marked in the `summary`. With `detach`, the jobs are only submitted to Slurm, and
+    `resume` collects them.
     """
     from doppler_engine.experiments.sweep.sweep import checked_sweep, create_sweep, run_sweep
 
-    with create_sweep(checked_sweep(file, overrides, ())) as stored:
-        return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog()))
+    with create_sweep(checked_sweep(file, overrides, ()), detach) as stored:
+        return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog(), detach))
 
 
 def resume(folder: Folder) -> Run | Sweep:
@@ -163,8 +164,8 @@ def resume(folder: Folder) -> Run | Sweep:
         return _run_of(resuming.resume(path, resuming.saved_config(path), Watcher()))
     from doppler_engine.experiments.sweep.sweep import reopen_sweep, run_sweep
 
-    with reopen_sweep(path) as stored:
-        return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog()))
+    with reopen_sweep(path, (), detach=False) as stored:
+        return Sweep(stored.path, stored.space.keys, run_sweep(stored, _FailureLog(), detach=False))
 
 
 def load(folder: Folder) -> Run | Sweep:

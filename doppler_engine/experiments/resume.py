@@ -96,7 +96,9 @@ def unfinished_receipt(folder: Path) -> Receipt | None:
 
 
 def is_same_work(earlier: Receipt, receipt: Receipt) -> bool:
-    return all(earlier[key] == receipt[key] for key in _SAME_WORK)
+    """A job may go on at another node, whose operating system is of another build. That changes no result."""
+    first, second = (each | {"device": each["device"] | {"platform": None}} for each in (earlier, receipt))
+    return all(first[key] == second[key] for key in _SAME_WORK)
 
 
 def keep_whole_lines(folder: Path) -> int:

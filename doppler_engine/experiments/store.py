@@ -70,14 +70,15 @@ def _refuse_unusable(path: Path) -> None:
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Makes this the only writer of a run's or a sweep's folder, until the block ends or the process dies."""
-    lock = FileLock(folder / LOCK)
+    # A soft lock that a killed job left on another node would bar the folder for good.
+    lock = FileLock(folder / LOCK, fallback_to_soft=False)
     with writing(folder):
         try:
             lock.acquire(blocking=False)  # which creates the folder
         except Timeout as error:
             raise InputError(f"another process is still running in {folder}") from error
-        except (OSError, NotImplementedError) as error:
-            if isinstance(error, OSError) and error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+        except OSError as error:
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
                 raise
             log.warning("the file system of %s has no locks, so nothing keeps a second process out of it", folder)
     try:

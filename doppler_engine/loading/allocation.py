@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
-_NO_DEVICES = ("", "-1", "NoDevFiles")  # the last is Slurm's
+ALLOCATION_VARIABLES = (VISIBLE_DEVICES, "SLURM_GPUS_ON_NODE", "SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_HIDDEN_BY_USER = ("", "-1")
+_NO_DEVICES = (*_HIDDEN_BY_USER, "NoDevFiles")  # the last is Slurm's
 
 
 class Allocation(NamedTuple):
@@ -45,6 +47,11 @@ def slurm_gpus() -> int:
         return int(count)
     listed = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
     return len(listed.split(",")) if listed else 0
+
+
+def are_gpus_hidden() -> bool:
+    """Whether the user has said that this process is to use none."""
+    return os.environ.get(VISIBLE_DEVICES) in _HIDDEN_BY_USER
 
 
 def unusable_nvidia(found: tuple["GpuAdapter", ...]) -> str | None:

@@ -16,7 +16,7 @@ from doppler_engine.config.checks import BACKEND_OF_KERNELS
 from doppler_engine.config.load import bundled_choice
 from doppler_engine.config.root import Config
 from doppler_engine.errors import refuse
-from doppler_engine.loading.allocation import Allocation, allocate, slurm_gpus, unusable_nvidia
+from doppler_engine.loading.allocation import Allocation, allocate, are_gpus_hidden, slurm_gpus, unusable_nvidia
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -55,6 +55,7 @@ class LocalRank(NamedTuple):
     has_reserved_gpu: bool = False  # by its launcher
 
 
+_FOR_THE_CPU = "For the CPU, use backend=numpy and reserve no GPU, or hide it with CUDA_VISIBLE_DEVICES=-1"
 ONLY_RANK = LocalRank(0, 1)
 
 
@@ -71,6 +72,7 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
         if kernels and kernels.name != "auto" and (wanted := BACKEND_OF_KERNELS[kernels.name]) != backend.name:
             raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
     if backend.name == "numpy":
+        _refuse_idle_gpu(rank, "backend=numpy")
         if backend.threads == "auto":
             reason = "one per usable core" if rank.of == 1 else f"the usable cores, over {rank.of} workers"
             threads = decisions.note("backend.threads", max(1, usable_cores() // rank.of), reason)
@@ -82,6 +84,8 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
         # Only cards of one model, so that it cannot matter which worker gets a job.
         alike = [other for other in adapters() if other.model == adapter.model]
         adapter = alike[rank.number % len(alike)]
+    if adapter.is_software:
+        _refuse_idle_gpu(rank, adapter.name)
     if backend.adapter != adapter.name:
         reason = "the best adapter" if backend.adapter == "auto" else f"matches {backend.adapter!r}"
         backend = replace(backend, adapter=decisions.note("backend.adapter", adapter.name, f"{reason}: {adapter.kind}"))
@@ -183,9 +187,16 @@ def check_automatic_choice(rank: LocalRank) -> None:
         raise refuse("backend", f"`auto` cannot tell which adapter {allocation().limit} means, of: {known}. {cure}")
     if (rank.has_reserved_gpu or slurm_gpus()) and (unusable or backend == "numpy"):
         cause = unusable or f"{reason}. Install the GPU's Vulkan driver"
-        raise refuse("backend", f"this job reserved a GPU, but {cause}. For the CPU, set backend=numpy")
+        raise refuse("backend", f"this job reserved a GPU, but {cause}. {_FOR_THE_CPU}")
     if unusable:
         log.warning("%s", unusable)
+
+
+def _refuse_idle_gpu(rank: LocalRank, device: str) -> None:
+    """A saved config names its backend, so one from a login node would run on the CPU unnoticed."""
+    if (rank.has_reserved_gpu or slurm_gpus()) and not are_gpus_hidden():
+        problem = f"this job reserved a GPU, but {device} would run on the CPU; add backend=auto"
+        raise refuse("backend", f"{problem}. {_FOR_THE_CPU}")
 
 
 def _adapter(settings: sections.WgpuBackendConfig) -> "GpuAdapter":

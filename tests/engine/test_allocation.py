@@ -1,13 +1,9 @@
 """Shared machines: only our own cards are used, and a reserved one is never passed over for the CPU."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import doppler_engine as de
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
-from doppler_engine.experiments.sweep import hydra_plugins
-from doppler_engine.experiments.sweep import sweep as sweep_module
 from doppler_engine.loading import devices, gpu_probe
 from doppler_engine.loading.gpu_probe import Card, Cards
 from tests.engine.test_devices import INTEGRATED, SOFTWARE
@@ -84,7 +80,7 @@ def test_auto_does_not_guess(cards, environment, machine, doppler, monkeypatch):
     for backend in ("auto", "wgpu"):
         with pytest.raises(de.ConfigError, match=r"cannot tell which adapter .* means, of: Tesla.*backend\.adapter="):
             resolved(f"backend={backend}")
-    assert (card_of("backend=wgpu", "backend.adapter='#3'"), resolved("backend=numpy").name) == ("c", "numpy")
+    assert card_of("backend=wgpu", "backend.adapter='#3'") == "c"
     monkeypatch.setattr(GpuAdapter, "max_binding_bytes", 2**30)
     assert "backend=auto is refused" in doppler("devices")[1]
 
@@ -112,20 +108,14 @@ def test_an_nvidia_card_without_vulkan_is_named(machine, caplog):
     assert "NVIDIA_DRIVER_CAPABILITIES=all" in warning
 
 
-def test_a_slurm_sweep_knows_what_it_reserved(experiment, machine, monkeypatch, caplog):
-    def launch_here(settings, scratch, function, units):
-        for unit in units:
-            function(SimpleNamespace(unit=unit))
-
-    machine((SOFTWARE,))
-    monkeypatch.setattr(hydra_plugins, "launch", launch_here)
-    monkeypatch.setattr(sweep_module, "require_plugins", lambda settings: None)
-    settings = ["launcher=submitit_slurm", "sampling.max_tokens=1"]
-    automatic, on_the_cpu = de.sweep(experiment, [*settings, "backend=auto,numpy"]).summary
-    assert "this job reserved a GPU" in automatic["error"]
-    assert (on_the_cpu["status"], "leave their reserved GPU idle" in caplog.text) == ("complete", True)
-    [job] = de.sweep(experiment, [*settings, "backend=auto", "launcher.gpus_per_node=null"]).summary
-    assert job["status"] == "complete"
+@pytest.mark.parametrize("overrides", [["backend=numpy"], ["backend=wgpu", f"backend.adapter='{SOFTWARE.name}'"]])
+def test_nor_does_a_config_put_such_a_job_on_the_cpu_unless_the_gpu_is_hidden(overrides, machine):
+    machine((THREE[0], SOFTWARE), SLURM_GPUS_ON_NODE="1", **JOB)
+    de.load_config(None, overrides)  # a stored run still opens
+    with pytest.raises(de.ConfigError, match=r"reserved a GPU, but .* would run on the CPU; add backend=auto"):
+        resolved(*overrides)
+    machine((THREE[0], SOFTWARE), SLURM_GPUS_ON_NODE="1", CUDA_VISIBLE_DEVICES="-1", **JOB)
+    assert f"backend={resolved(*overrides).name}" == overrides[0]
 
 
 def test_the_probe_lists_the_cards_behind_the_vulkan_adapters(adapter):

@@ -1,4 +1,4 @@
-"""Hydra's launchers and its Optuna sweeper, for real."""
+"""Sweeps on joblib, submitit and Optuna."""
 
 import json
 import shutil
@@ -10,9 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from doppler_engine.config.load import bundled_choice
-from doppler_engine.config.sections import LauncherConfig
-from doppler_engine.experiments.sweep import hydra_plugins
+from doppler_engine.experiments.sweep import sweep as sweep_module
 from tests.support import tiny
 from tests.support.processes import in_new_process
 from tests.support.sweeps import SAMPLED, column, results, summary
@@ -50,17 +48,18 @@ def test_a_launcher_gives_the_serial_results_and_records_failures(launcher, back
 
 
 @pytest.mark.plugins
-def test_a_worker_that_dies_fails_only_what_was_running(experiment):
+@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+def test_a_worker_that_dies_fails_only_its_own_job(launcher, experiment):
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text(
         "import os, sys\n"
         "sys.addaudithook(lambda event, a: event == 'open' and '/1/results.partial' in str(a[0]) and os._exit(9))"
     )
     search_path = ":".join([str(Path("site").absolute()), *sys.path])
-    process = sweep(experiment, "seed=range(6)", "launcher=joblib", "output.dir=out", PYTHONPATH=search_path)
+    process = sweep(experiment, "seed=range(4)", f"launcher={launcher}", "output.dir=out", PYTHONPATH=search_path)
     assert process.returncode == 1
     assert "worker was lost" in column("out", "error")[1]
-    assert column("out", "status").count("complete") >= 4
+    assert column("out", "status") == ["complete", "failed", "complete", "complete"]
     assert sweep("--resume", "out").returncode == 0
 
 
@@ -77,14 +76,6 @@ def test_submitits_local_workers_see_the_gpus_that_the_sweep_sees(experiment):
     environment = {"PYTHONPATH": ":".join([str(Path("site").absolute()), *sys.path]), "CUDA_VISIBLE_DEVICES": "2,3"}
     process = sweep(experiment, "launcher=submitit_local", "output.dir=out", **environment)
     assert (process.returncode, Path("seen").read_text()) == (0, "2,3")
-
-
-@pytest.mark.plugins
-def test_the_slurm_settings_reach_hydras_launcher(tmp_path):
-    overrides = hydra_plugins._launcher_overrides(bundled_choice("launcher", "submitit_slurm", LauncherConfig))
-    launcher = hydra_plugins._compose(tmp_path, overrides)[1].hydra.launcher
-    assert (launcher.array_parallelism, launcher.gpus_per_node, launcher.mem_gb) == (64, 1, 32)
-    assert launcher.submitit_folder.startswith(str(tmp_path))
 
 
 @pytest.mark.plugins
@@ -119,6 +110,24 @@ def test_a_search_follows_its_objective_resumes_and_runs_on_joblib(doppler, expe
 
 
 @pytest.mark.plugins
+def test_a_search_that_another_optuna_began_keeps_its_trials_and_learns_from_them(doppler, experiment):
+    """Another seed in sweep.json has the same effect: the sampler no longer proposes the stored trials."""
+    space = ["task.prompts=[one,two,three]", "sampling.temperature=interval(0.05,5)", "seed=range(3)"]
+    later = {}
+    for direction in ("maximize", "minimize"):
+        doppler("sweep", experiment, *space, *SEARCH, "sweeper.trials=12", f"output.dir={direction}")
+        stored, record = results(direction), json.loads((path := Path(direction, "sweep.json")).read_text())
+        record["settings"]["sweeper"] |= {"seed": 1, "trials": 18, "direction": direction}
+        tiny.write_json(path, record)
+        shutil.rmtree(f"{direction}/3")
+        assert "18 complete (11 from before)" in doppler("sweep", "--resume", direction)[2]
+        assert (results(direction)[:12], Path(direction, "superseded").exists()) == (stored, False)
+        assert "(18 from before)" in doppler("sweep", "--resume", direction)[2]
+        later[direction] = sum(column(direction, "sampling.temperature")[12:])
+    assert later["maximize"] < later["minimize"]
+
+
+@pytest.mark.plugins
 def test_a_search_survives_failed_trials_but_not_a_missing_objective(doppler, experiment):
     status, _, err = doppler("sweep", experiment, *SEARCH, "sweeper.trials=4", "sampling.logit_bias={900:1},{901:1}")
     assert (status, "4 failed" in err) == (1, True)
@@ -126,7 +135,7 @@ def test_a_search_survives_failed_trials_but_not_a_missing_objective(doppler, ex
 
 
 @pytest.mark.plugins
-def test_the_blas_that_optuna_brings_is_not_taken_for_ours():
+def test_the_blas_that_scipy_brings_is_not_taken_for_ours():
     report = "from doppler_engine.backends.cpu.threads import blas_build; print(blas_build())"
     assert in_new_process(f"import scipy.linalg; {report}").stdout == in_new_process(report).stdout != ""
 
@@ -144,7 +153,7 @@ def test_workers_end_with_a_killed_sweep_which_then_resumes(doppler, experiment)
     settings = [experiment, *SAMPLED, "task.samples=20", "seed=range(8)"]
     command = [sys.executable, "-c", "from doppler_engine.cli.main import main; main()", "sweep", *settings]
     with psutil.Popen([*command, "launcher=joblib", "output.dir=out"], stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not all(Path(f"out/.work/{job}.started").exists() for job in (0, 1, 2)):
+        while process.poll() is None and not all(Path(f"out/{job}").exists() for job in (0, 1, 2)):
             time.sleep(0.02)
         workers = [child for child in process.children() if "LokyProcess" in " ".join(child.cmdline())]
         process.kill()
@@ -155,9 +164,23 @@ def test_workers_end_with_a_killed_sweep_which_then_resumes(doppler, experiment)
 
 
 def test_a_missing_extra_is_named(doppler, monkeypatch):
-    monkeypatch.setattr(hydra_plugins, "find_spec", lambda name: None)
+    monkeypatch.setattr(sweep_module, "find_spec", lambda name: None)
     status, _, err = doppler("sweep", "seed=1,2", "launcher=joblib")
     assert (status, "doppler-engine[joblib]" in err, list(Path.cwd().iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["launcher=submitit_slurm"], "needs Slurm's sbatch"),
+        (["--detach"], "only a sweep with launcher=submitit_slurm"),
+        (["launcher=submitit_slurm", *SEARCH, "--detach"], "a search cannot be detached"),
+    ],
+)
+def test_what_slurm_cannot_do_is_refused_before_the_folder_is_made(arguments, words, doppler, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    status, _, err = doppler("sweep", "seed=1,2", *arguments)
+    assert (status, words in err, list(Path.cwd().iterdir())) == (2, True, [])
 
 
 @pytest.mark.plugins

@@ -74,12 +74,13 @@ def test_a_run_stays_locked_until_its_receipt_is_written(start, monkeypatch):
     assert not Path("out/.lock").exists()
 
 
-def test_a_file_system_without_locks_gets_a_warning(start, monkeypatch, caplog):
-    def unsupported(*arguments, **options):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS], ids=["nfs", "lustre"])
+def test_a_file_system_without_locks_gets_a_warning(code, start, monkeypatch, caplog):
+    def unsupported(*arguments):
+        raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(FileLock, "_acquire", unsupported)
-    assert len(start("run", 1).results) == 3
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", unsupported)
+    assert len(start("sweep", 1).rows()) == 3
     assert "has no locks" in caplog.text
 
 

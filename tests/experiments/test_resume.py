@@ -141,3 +141,21 @@ def test_a_file_added_to_the_checkpoint_or_an_edited_metric_is_noticed(doppler, 
     assert "chat_template.jinja is new" in doppler("sweep", "--resume", "out")[2]
     Path("out/0/metrics.json").write_text(Path("out/0/metrics.json").read_text().replace(": -", ": "))
     assert "metrics.json was edited" in doppler("sweep", "--resume", "out")[2]
+
+
+@pytest.mark.usefixtures("interrupted")
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [("seed=1", "only the folder"), ("launcher=joblib", "only the folder"), ("launcher.mem_gb=1", "launcher.mem_gb")],
+)
+def test_a_resume_changes_nothing_but_its_launchers_settings(override, words, doppler):
+    stored = Path("out/sweep.json").read_bytes()
+    status, _, err = doppler("sweep", "--resume", "out", override)
+    assert (status, words in err, Path("out/sweep.json").read_bytes()) == (2, True, stored)
+
+
+@pytest.mark.usefixtures("interrupted")
+def test_a_job_goes_on_at_a_node_with_another_kernel(doppler, monkeypatch):
+    monkeypatch.setattr("platform.platform", lambda: "Linux-4.18.0")
+    assert doppler("sweep", "--resume", "out")[0] == 0
+    assert (results("out"), column("out", "resumed_samples")) == (results("whole"), [0, 2, 0])

@@ -14,8 +14,7 @@ import doppler_engine as de
 from doppler_engine.cli.sweep_display import SweepDisplay
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sweep import load_sweep
-from doppler_engine.experiments.sweep import sweep as sweep_module
-from doppler_engine.experiments.sweep import worker
+from doppler_engine.experiments.sweep import freeze, worker
 from doppler_engine.loading import devices, model_cache
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.tasks.registry import TASKS
@@ -144,7 +143,7 @@ def test_a_path_follows_the_file_or_the_command_line_that_states_it(tmp_path):
         (["seed=1,2", "output.dir=out${seed}"], "cannot depend on a swept key"),
         (["task=bench", "sweep.shards=2"], "reads records"),
         (["--resume", "."], "not a sweep folder"),
-        (["--resume", ".", "seed=1"], "only the folder"),
+        (["--resume", ".", "--dry-run"], "frozen when it starts"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
 )
@@ -189,11 +188,11 @@ def test_editing_the_config_while_it_runs_changes_no_job(doppler, experiment, mo
 
 
 def test_what_a_networks_experts_take_from_the_hub_is_frozen_too(monkeypatch):
-    monkeypatch.setattr(sweep_module, "locate", lambda model: [SimpleNamespace(commit="abc")])
-    monkeypatch.setattr(sweep_module, "pinned_source", lambda source: f"{source}@def")
+    monkeypatch.setattr(freeze, "locate", lambda model: [SimpleNamespace(commit="abc")])
+    monkeypatch.setattr(freeze, "pinned_source", lambda source: f"{source}@def")
     experts = [networks.adapted("plain", "owner/lora", model=networks.model("owner/other"))]
     config = networks.config("owner/base", "network", ["Hi"], experts=experts)
-    [expert] = sweep_module.Freezer("2025-01-31").job(0, {}, config).config.task.experts
+    [expert] = freeze.Freezer("2025-01-31").job(0, {}, config).config.task.experts
     assert (expert.model.revision, expert.adapters[0].source) == ("abc", "owner/lora@def")
 
 

@@ -74,7 +74,7 @@ class SweepRecord:
 
 
 class SweepWatcher:
-    """Sees a sweep as it goes, from another thread too. A unit is a job or a shard. This one shows nothing."""
+    """Sees a sweep as it goes. A unit is a job or a shard. This one shows nothing."""
 
     def started(self, sweep: SweepRecord, units: int) -> None: ...
 
