@@ -5,8 +5,11 @@ import math
 import shutil
 from collections import Counter
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 import doppler_engine as de
@@ -71,8 +74,8 @@ def test_choices_have_the_totals_of_task_score(evaluation, checkpoints):
 
 def test_lengths_leave_out_one_leading_space():
     row = graded_choice(0, "", [" a", " éé", "  bc"], [-2.0, -5.0, -5.7], AnswerKey(2, None, None))
-    assert (row.answer, row.correct, row.is_right_by(len)) == (0, False, True)
-    assert replace(row, target=1).is_right_by(lambda choice: len(choice.encode()))
+    assert row.accuracies() == {"accuracy": False, "accuracy_per_character": True, "accuracy_per_byte": False}
+    assert replace(row, target=1).accuracies()["accuracy_per_byte"]
 
 
 def test_each_choice_can_have_its_own_prompt_and_a_prompt_can_be_empty(evaluation, checkpoints):
@@ -161,6 +164,7 @@ def test_rescore_gives_what_a_new_run_would_without_the_model(evaluation, dopple
     assert results_of("again") == results_of("fresh") != results_of("first")
     assert (again.metrics["accuracy"], "groups" in again.metrics) == (fresh.metrics["accuracy"], False)
     assert de.replay("again")
+    assert de.compare("first", "again").questions == 6
 
     no_weights()
     Path("rows.jsonl").write_text('{"q": "Hi", "a": 1}\n')
@@ -218,3 +222,33 @@ def test_score_takes_a_data_set_and_gives_figures_by_word_and_byte(checkpoints):
     assert de.replay(run)
     with pytest.raises(de.ConfigError, match=r"task\.prompts=null"):
         tiny.score_config(checkpoints("plain"), *settings[1:])
+
+
+def test_examples_and_a_questions_context_are_computed_once(evaluation):
+    """Each choice computes only the context's last token again, from whose logits its first token is scored."""
+    rows = [{"q": f"{letter} is the question", "a": 0} for letter in "abcde"]
+    Path("examples.csv").write_text("q,a\nThe example,1\n")
+    task = {"prompt": "{{ q }}", "choices": ["1", "22", "333"], "fewshot": {"source": "examples.csv", "count": 1}}
+    run = de.run(evaluation(rows=rows, **task))
+    assert run.metrics["prompt_tokens"] == 1 + len("The example1\n\n") + 5 * (len(rows[0]["q"]) - 1 + 1 + 2 + 3)
+    alone = de.run(evaluation("kv_cache.prefix_cache=false", rows=rows, **task))
+    assert results_of(run.dir) == results_of(alone.dir)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["gemma3", "lfm2"])
+def test_sharing_a_context_changes_no_bit_with_windows_or_recurrent_state(family, backend, evaluation, checkpoints):
+    settings = [f"model.source={checkpoints(family)}", backend]
+    shared, alone = (de.run(evaluation(*settings, f"kv_cache.prefix_cache={on}", **CHOICES)) for on in (True, False))
+    assert shared.metrics["cached_prompt_tokens"] > 0
+    assert results_of(shared.dir) == results_of(alone.dir)
+
+
+def test_generate_reads_several_parquet_files(configure):
+    for part in range(2):
+        rows = [{"prompt": "Hi" * (part + 1), "day": date(2020, 1, 2), "weight": math.nan}]
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), f"p{part}.parquet")
+    run = de.run(configure("task.prompts=p*.parquet"))
+    metadata = {"day": "2020-01-02", "weight": None}
+    assert [(row.id, row.prompt, row.metadata) for row in run.results] == [(0, "Hi", metadata), (1, "HiHi", metadata)]
+    assert [Path(file["path"]).name for file in run.receipt["files"][-2:]] == ["p0.parquet", "p1.parquet"]

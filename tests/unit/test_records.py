@@ -147,3 +147,38 @@ def test_sharegpt_turns_are_messages():
         "id": "a",
         "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes", "weight": 0}],
     }
+
+
+def turns(*texts, roles=("user", "assistant", "user", "assistant")):
+    return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+
+
+@pytest.mark.parametrize(
+    ("given", "record"),
+    [
+        ({"instruction": "Add.", "input": "1, 2", "output": "3"}, {"prompt": "Add.\n\n1, 2", "completion": "3"}),
+        ({"instruction": "Hi", "input": "", "output": "Yes"}, {"prompt": "Hi", "completion": "Yes"}),
+        (
+            {"system": "Be brief.", "instruction": "Hi", "output": "Yes"},
+            {"messages": turns("Be brief.", "Hi", "Yes", roles=("system", "user", "assistant"))},
+        ),
+        (
+            {"prompt": turns("a", "b", "c"), "completion": turns("a", "b", "c", "d")[3:]},
+            {"messages": [turn | {"weight": 0} if turn["content"] == "b" else turn for turn in turns(*"abcd")]},
+        ),
+        ({"prompt": "a", "messages": turns("a", "b")}, {"messages": turns("a", "b")}),
+    ],
+)
+def test_alpacas_and_trls_layouts_are_training_records(given, record):
+    assert TRAINING_RECORD.checked(given) == record
+
+
+def test_those_layouts_are_prompts_too_and_may_be_a_table(tmp_path):
+    assert PROMPT_RECORD.checked({"prompt": turns("Hi")}) == {"messages": turns("Hi")}
+    assert PROMPT_RECORD.checked({"instruction": "Hi", "output": "Yes"}) == {
+        "prompt": "Hi",
+        "metadata": {"output": "Yes"},
+    }
+    (path := tmp_path / "t.csv").write_text("instruction,input,output\nHi,,Yes\n")
+    [(_, row)] = read_records(path, TRAINING_RECORD)
+    assert TRAINING_RECORD.checked(row) == {"prompt": "Hi", "completion": "Yes"}

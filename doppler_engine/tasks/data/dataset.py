@@ -8,17 +8,19 @@ from array import array
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import DataConfig, ShardConfig
 from doppler_engine.engine.records import located
 from doppler_engine.errors import InputError, refuse
-from doppler_engine.loading.devices import Decisions
 from doppler_engine.tasks.data.files import TableLayout, located_rows, matching_files
 from doppler_engine.tasks.data.hub import fetch_split, local_split
 from doppler_engine.tasks.data.records import count_unique, shard_span
 from doppler_engine.tasks.data.templates import RowTemplate
+
+if TYPE_CHECKING:
+    from doppler_engine.loading.devices import Decisions
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ def locate(key: str, data: DataConfig) -> Location:
     return Location(matching_files(f"{key}.source", list(map(str, found))), commit, has_splits=True)
 
 
-def pinned(config: Config[Any], key: str, data: DataConfig, decisions: Decisions) -> Config[Any]:
+def pinned(config: Config[Any], key: str, data: DataConfig, decisions: "Decisions") -> Config[Any]:
     """With the commit, or the files of a pattern, that the section at `key` stands for now."""
     files, commit, _ = locate(key, data)
     if data.revision != commit:

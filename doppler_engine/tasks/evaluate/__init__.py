@@ -73,7 +73,7 @@ def _preview(config: Config[EvaluateConfig]) -> str:
 
 
 def _outcomes(settings: EvaluateConfig, rows: Iterable[Any]) -> Iterator[Outcome]:
-    return (outcome_of(row, by_score=settings.grader == "f1") for row in rows)
+    return (outcome_of(settings, row) for row in rows)
 
 
 SPEC = TaskSpec(

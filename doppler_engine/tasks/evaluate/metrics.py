@@ -7,7 +7,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.tasks.evaluate.rows import GradedChoice, GradedSample, Label, outcome_of
+from doppler_engine.tasks.evaluate.rows import GradedChoice, GradedSample, Label
 from doppler_engine.tasks.intervals import Mean
 
 _KS = sorted({*(2**power for power in range(20)), 5, 10, 100, 1000})  # of pass@k, besides the number of samples
@@ -35,7 +35,7 @@ def evaluation_metrics(rows: Iterable[Any]) -> dict[str, Any]:
     overall, groups = _Figures(), defaultdict[Label, _Figures](_Figures)
     for _, lines in groupby(rows, key=lambda row: row.id):
         first, *_ = samples = list(lines)
-        values = dict(outcome_of(first).values if isinstance(first, GradedChoice) else _of_samples(samples))
+        values = first.accuracies() if isinstance(first, GradedChoice) else dict(_of_samples(samples))
         for figures in (overall, groups[first.group]):
             figures.add(values, first.cluster)
     if groups.keys() <= {None}:

@@ -51,7 +51,14 @@ class GradedChoice(Row):
 
     FORMAT = "evaluation"
 
-    def is_right_by(self, length: Callable[[str], int]) -> bool:
+    def accuracies(self) -> dict[str, float]:
+        return {
+            "accuracy": self.correct,
+            "accuracy_per_character": self._is_right_by(len),
+            "accuracy_per_byte": self._is_right_by(lambda choice: len(choice.encode())),
+        }
+
+    def _is_right_by(self, length: Callable[[str], int]) -> bool:
         """With each total divided by its choice's length. That leaves out the space that joins it to the prompt."""
         lengths = (max(1, length(choice.removeprefix(" "))) for choice in self.choices)
         means = [total / each for total, each in zip(self.choice_logprobs, lengths, strict=True)]
@@ -109,22 +116,20 @@ def _extracted(task: EvaluateConfig, sample: Result, response: str) -> str | Non
     return (found[0 if task.occurrence == "first" else -1].strip() or None) if found else None
 
 
-def outcome_of(row: GradedSample | GradedChoice, *, by_score: bool = False) -> Outcome:
-    """With `by_score`, partial credit is the main figure."""
-    values: dict[str, float] = {"accuracy": bool(row.correct)}
+def outcome_of(task: EvaluateConfig, row: GradedSample | GradedChoice) -> Outcome:
     if isinstance(row, GradedChoice):
-        values["accuracy_per_character"] = row.is_right_by(len)
-        values["accuracy_per_byte"] = row.is_right_by(lambda choice: len(choice.encode()))
+        values = row.accuracies()
         answer: str | None = row.text.strip()
         targets = [row.choices[index].strip() for index in listed(row.target)]
     else:
-        values = {"mean_score": row.score} | values if by_score else values | {"mean_score": row.score}
+        figures = [("accuracy", bool(row.correct)), ("mean_score", row.score)]
+        values = dict(reversed(figures) if task.grader == "f1" else figures)  # the main one first
         answer, targets = row.answer, row.expected or []
     return Outcome(
         row.id,
         values,
         cluster=row.cluster,
-        metadata={"group": row.group},
+        metadata={task.by.strip("{ }"): row.group} if task.by else None,
         prompt="\n".join(listed(row.prompt)),
         text=row.text,
         answer=answer,
