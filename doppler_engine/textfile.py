@@ -1,6 +1,7 @@
 """The one way in which users' text files are read."""
 
 import codecs
+import glob
 import gzip
 import io
 import json
@@ -103,6 +104,13 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def matching_paths(pattern: str) -> list[Path]:
+    """What exists at a path in which a * stands for any part of a name, in order."""
+    if os.path.exists(pattern):  # noqa: PTH110 (it never raises)
+        return [Path(pattern)]
+    return sorted(map(Path, glob.glob("*".join(map(glob.escape, pattern.split("*"))))))  # noqa: PTH207 (it is absolute)
 
 
 def as_path(given: object) -> str:

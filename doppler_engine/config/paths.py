@@ -9,6 +9,7 @@ from typing import Any
 
 from doppler_engine.config.root import TaskSpec
 from doppler_engine.config.tree import Tree, children, holders
+from doppler_engine.textfile import matching_paths
 
 MODEL_PATHS = ("model.source", "model.tokenizer", "model.chat_template", "adapters.*.source")
 _PATHS = (
@@ -28,9 +29,8 @@ def mark_origins(node: Any, folder: Path, is_swept: bool = False) -> None:
     for key, child in children(node):
         if key != "defaults":
             mark_origins(child, folder, is_swept=key in ("grid", "paired") and isinstance(child, dict))
-        if is_swept or (
-            isinstance(node, dict) and (isinstance(child, str) or (key == "source" and isinstance(child, list)))
-        ):
+        may_hold_paths = isinstance(child, str) or (key == "source" and isinstance(child, list))
+        if is_swept or (isinstance(node, dict) and may_hold_paths):
             node[key + ORIGIN] = str(folder)
 
 
@@ -49,9 +49,9 @@ def make_edits_absolute(tree: Tree, spec: TaskSpec, cwd: Path) -> None:
 def follow_move(tree: Tree, spec: TaskSpec, old: Path, new: Path) -> None:
     """A path that is gone may have moved along with the folder `old`, which is now `new`."""
     for _, node, field in _paths(tree, spec):
-        if Path(path := node[field]).is_absolute() and field != "dir" and not Path(path).exists():
+        if Path(path := node[field]).is_absolute() and field != "dir" and not matching_paths(path):
             with suppress(ValueError):  # on Windows, it was on another drive
-                if Path(moved := os.path.normpath(new / os.path.relpath(path, old))).exists():
+                if matching_paths(moved := os.path.normpath(new / os.path.relpath(path, old))):
                     node[field] = moved
 
 

@@ -18,6 +18,7 @@ def calls(*pairs):
         ("exact", "Paris\n", ["Paris"], ["paris", "Paris."]),
         ("normalized", "the U.S.A.", ["USA", " “usa”!"], ["US", "USA today"]),
         ("normalized", "A", ["a.", "(A)"], ["the", "?", "B"]),
+        ("normalized", "-1.5", ["(-1.5)."], ["15", "1.5"]),
         ("contains", "5", ["It is 5.", "(5)", "5, surely"], ["15", "5.5", "2.5", "5,000", "5th"]),
         ("contains", "New York", ["in New\nYork!"], ["New Yorker", "new york"]),
         ("contains", "C++", ["I use C++."], ["ABC++"]),

@@ -18,7 +18,7 @@ from doppler_engine.config.schema import find_faults
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.tasks.evaluate.graders import grader_named
 from doppler_engine.tasks.evaluate.rows import AnswerKey, graded_choice, graded_sample
-from tests.support import tiny
+from tests.support import tiny, tools
 
 # The model then writes only the digits 1 to 3, and x.
 DIGITS = ["sampling.logit_bias={49:60,50:60,51:60,120:60}", "sampling.temperature=3", "sampling.max_tokens=2"]
@@ -116,6 +116,7 @@ def test_calls_are_graded_against_the_expected_ones(evaluation, configure):
     assert [(row.correct, row.answer is None) for row in rows] == [(1, 0), (0, 0), (1, 0), (0, 1)]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("task", [SAMPLED, CHOICES], ids=["generated", "choices"])
 def test_resume_shards_and_replay_give_the_same_rows(task, evaluation, doppler):
     config = evaluation(*DIGITS, "output.dir=whole", data={"shuffle": True}, fewshot={"count": 2}, **task)
@@ -182,14 +183,17 @@ def test_rescore_refuses_a_target_that_was_part_of_the_prompts(evaluation):
         de.rescore(run, ["task.target='{{ a + 1 }}'"])
 
 
-def test_a_moved_project_replays(evaluation, tmp_path, monkeypatch):
+def test_a_moved_project_replays(evaluation, configure, tmp_path, monkeypatch):
     (tmp_path / "old").mkdir()
     monkeypatch.chdir("old")
     run = de.run(evaluation("output.dir=run", data={"source": "r*.jsonl"}))
     assert run.config.task.data.source == (str(tmp_path / "old/rows.jsonl"),)
+    Path("p1.txt").write_text("Hi")
+    de.run(configure("task.prompts=p*.txt", "output.dir=generated"))
     monkeypatch.chdir(tmp_path)
     shutil.move("old", "new")
     assert de.replay("new/run")
+    assert de.replay("new/generated")
 
 
 def test_an_installed_grader_is_used_and_its_version_recorded(evaluation, tmp_path, monkeypatch):
@@ -252,3 +256,22 @@ def test_generate_reads_several_parquet_files(configure):
     metadata = {"day": "2020-01-02", "weight": None}
     assert [(row.id, row.prompt, row.metadata) for row in run.results] == [(0, "Hi", metadata), (1, "HiHi", metadata)]
     assert [Path(file["path"]).name for file in run.receipt["files"][-2:]] == ["p0.parquet", "p1.parquet"]
+
+
+def test_a_chat_shows_the_rows_tools_and_scores_choices_after_the_answers_opening(evaluation, configure):
+    Path("t.jinja").write_text(tools.TEMPLATE)
+    chat = ["model.chat_template=t.jinja", "sampling.tool_format=hermes", "kv_cache.dtype=f32"]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    row, task = (
+        {"q": "Hi", "a": [], "tools": [tools.tool()]},
+        {"chat": True, "system": "Be brief.", "prompt": "{{ q }}"},
+    )
+    [graded] = de.run(evaluation(*chat, rows=[row], tools="{{ tools }}", grader="tool_calls", **task)).results
+    offered, plain = tiny.generate(
+        configure(*chat), [{"messages": messages, "tools": row["tools"]}, {"messages": messages}]
+    )
+    assert (graded.prompt_token_ids, graded.answer, graded.correct) == (offered.prompt_token_ids, "[]", True)
+    [chosen] = de.run(evaluation(*chat, rows=[row], choices=["!", "?"], target=0, **task)).results
+    with de.Engine(configure(*chat)) as engine:
+        [score] = engine.score([{"token_ids": [*plain.prompt_token_ids, ord("!")]}])
+    assert (chosen.prompt, chosen.choice_logprobs[0]) == (plain.prompt, score.logprobs[-1])

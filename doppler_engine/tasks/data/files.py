@@ -1,7 +1,6 @@
 """The rows of a data file, one at a time: JSON Lines, a JSON array, CSV, TSV, text or Parquet."""
 
 import csv
-import glob
 import json
 import math
 import re
@@ -15,7 +14,7 @@ from typing import Any
 from doppler_engine.engine.records import located
 from doppler_engine.errors import InputError, reading
 from doppler_engine.limits import MAX_LINE_CHARACTERS
-from doppler_engine.textfile import read_lines, read_pieces
+from doppler_engine.textfile import matching_paths, read_lines, read_pieces
 
 Numbered = Iterator[tuple[int, Any]]
 
@@ -53,7 +52,7 @@ def matching_files(key: str, patterns: Sequence[str]) -> tuple[Path, ...]:
     """The files that paths, or patterns with a *, name. `key` is the setting that gives them."""
     files: list[Path] = []
     for pattern in patterns:
-        if not (found := _matches(pattern)):
+        if not (found := [path for path in matching_paths(pattern) if path.is_file()]):
             cure = "; for text, use a list or --prompt" * (key == "task.prompts")
             raise InputError(f"{key}: {pattern} is not an existing {', '.join(_READERS)} file{cure}")
         files += found
@@ -64,11 +63,6 @@ def matching_files(key: str, patterns: Sequence[str]) -> tuple[Path, ...]:
         if count > 1:
             raise InputError(f"{key} names {path} twice")
     return tuple(files)
-
-
-def _matches(pattern: str) -> list[Path]:
-    wildcard = "*".join(map(glob.escape, pattern.split("*")))
-    return sorted(path for path in map(Path, glob.glob(wildcard)) if path.is_file())  # noqa: PTH207 (it is absolute)
 
 
 def read_rows(path: Path, columns: TableLayout) -> Numbered:

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
 from typing import Any
 
 import jinja2
@@ -17,6 +18,8 @@ from doppler_engine.text.sandbox import Sandbox, budgeted
 
 DataFields = Mapping[str, Any]
 _WHOLE_ROW = "row"
+_TEXT_FILTERS = ("capitalize", "lower", "regex_replace", "replace", "string", "title", "trim", "upper")
+_CURE_FOR_NULL = "give a default, as in {{ hint or '' }}, or leave such rows out with task.data.where"
 
 
 class _MissingField(jinja2.StrictUndefined):
@@ -35,6 +38,21 @@ class _LacksFieldError(Exception):
 
 
 class _RowSandbox(Sandbox):
+    """Where Jinja would turn a null into the text `None`, this refuses it."""
+
+    def __init__(self, finalize: Callable[..., Any]) -> None:
+        super().__init__(undefined=_MissingField, keep_trailing_newline=True, finalize=finalize)
+        self.filters |= {"regex_replace": _regex_replace, "fromjson": json.loads, "tojson": _to_json}
+        self.filters |= {name: _refusing_null(self.filters[name]) for name in _TEXT_FILTERS}
+
+    def parse(self, *arguments: Any, **options: Any) -> nodes.Template:
+        tree = super().parse(*arguments, **options)
+        for joined in list(tree.find_all(nodes.Concat)):
+            joined.nodes = [
+                nodes.Filter(part, "string", [], [], None, None, lineno=part.lineno) for part in joined.nodes
+            ]
+        return tree.set_environment(self)  # type: ignore[return-value]
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A field called `items` or `values` comes before the mapping's method."""
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
@@ -52,8 +70,7 @@ class RowTemplate:
             self._written.append(_plain(value))
             return self._written[-1]
 
-        sandbox = _RowSandbox(undefined=_MissingField, keep_trailing_newline=True, finalize=note)
-        sandbox.filters |= {"regex_replace": _regex_replace, "fromjson": json.loads, "tojson": _to_json}
+        sandbox = _RowSandbox(note)
         try:
             self._template = sandbox.bounded_template(source)
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
@@ -77,7 +94,6 @@ class RowTemplate:
         try:
             with budgeted():
                 text = self._template.render({_WHOLE_ROW: row, **row})
-            text.encode()
         except _LacksFieldError as error:
             [name] = error.args
             problem = f"the row has no field {name!r}; its fields are {', '.join(row)}{did_you_mean(name, row)}"
@@ -103,8 +119,7 @@ class RowTemplate:
         return str(value)
 
     def _null(self) -> InputError:
-        cure = "give a default, as in {{ hint or '' }}, or leave such rows out with task.data.where"
-        return InputError(f"{self.key} writes a value that is null; {cure}")
+        return InputError(f"{self.key} writes a value that is null; {_CURE_FOR_NULL}")
 
 
 def _plain(value: Any) -> Any:
@@ -113,6 +128,8 @@ def _plain(value: Any) -> Any:
         value._fail_with_undefined_error()
     if isinstance(value, float) and not math.isfinite(value):
         return None
+    if isinstance(value, str):
+        value.encode()  # JSON can spell half a character, which no tokenizer takes
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, dict):
@@ -122,9 +139,19 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it writes a {type(value).__name__}" + "; call it with ()" * callable(value))
 
 
+def _refusing_null(function: Callable[..., Any]) -> Callable[..., Any]:
+    subject = int(hasattr(function, "jinja_pass_arg"))
+
+    @wraps(function)
+    def refusing(*arguments: Any, **named: Any) -> Any:
+        if arguments[subject] is None:
+            raise TypeError(f"a value that is null would become a text; {_CURE_FOR_NULL}")
+        return function(*arguments, **named)
+
+    return refusing
+
+
 def _regex_replace(text: Any, pattern: str, replacement: str) -> str:
-    if text is None:
-        raise TypeError("regex_replace was given a null")
     return Pattern(pattern).replace(str(text), replacement)
 
 

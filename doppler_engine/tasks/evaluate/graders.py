@@ -31,6 +31,7 @@ _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)])[-\u2212][$€£¥]?)?(?P<top>(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}(?!\d))?)"
     rf"(?:/(?P<bottom>(?=[0.,]*[1-9])(?:{_DIGITS})))?"
 )
+_SIGN_OR_POINT = re.compile(r"((?<!\w)-|(?<=\d)[./])(?=\d)")
 _MOST_DIGITS = 1000
 
 
@@ -47,9 +48,11 @@ def _comparing(canonical: Callable[[str], str | None], check: Callable[[str], ob
 
 
 def normalized(text: str) -> str:
-    """As SQuAD does it, with Unicode's punctuation too. An answer such as `A` or `+` is kept."""
+    """As in SQuAD, but a number keeps its sign and point, and an answer such as `A` or `+` is kept."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    words = "".join(each for each in folded if not _is_punctuation(each)).split() or folded.split()
+    numeric = {mark.start() for mark in _SIGN_OR_POINT.finditer(folded)}
+    kept = "".join(each for at, each in enumerate(folded) if at in numeric or not _is_punctuation(each))
+    words = kept.split() or folded.split()
     return " ".join([word for word in words if word not in _ARTICLES] or words)
 
 
