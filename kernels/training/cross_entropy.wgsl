@@ -22,9 +22,9 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         mass = add_masses(mass, mass_of(plus(logits[row + id], -best.value)));
     }
     mass = workgroup_mass(thread, mass);
-    let words = vec3(mass.y >> 8u, ((mass.y & 0xffu) << 16u) | (mass.x >> 16u), mass.x & 0xffffu);
-    let parts = vec3<f32>(words * u32(best.id < VOCABULARY));
-    let inverse = reciprocal(plus(parts.x, times(parts.y, 0x1p-24f)));
+    let words = vec4(0u, mass.y >> 8u, ((mass.y & 0xffu) << 16u) | (mass.x >> 16u), mass.x & 0xffffu);
+    let parts = vec4<f32>(words * u32(best.id < VOCABULARY));
+    let inverse = reciprocal(plus(parts.y, times(parts.z, 0x1p-24f)));
     let given = batch.targets[output];
     for (var id = thread; id < VOCABULARY; id += THREADS) {
         out[row + id] = plus(times(exponential(plus(logits[row + id], -best.value)), inverse), -f32(id == given));
@@ -32,7 +32,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if thread == 0u {
         let token = batch.outputs[output];
         write_readback(token, 0u, plus(logits[row + given], -best.value));
-{% for part in "xyz" %}
+{% for part in "yzw" %}
         write_readback(token, {{ loop.index }}u, parts.{{ part }});
 {% endfor %}
     }

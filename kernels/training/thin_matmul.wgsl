@@ -1,5 +1,6 @@
 // A ThinProduct of graph/training_ops.py, on strided views that may be transposed. A workgroup takes a square of the
 // result, and a thread one element of it. As tiled_matmul.wgsl does, it walks through the chunks lane by lane.
+// Without `lanes`, a sum is one chain.
 {% include "fragments/common.wgsl" %}
 
 struct Place {
@@ -8,12 +9,11 @@ struct Place {
     column_stride: u32,
 }
 
-// A size of NOWHERE is the number of tokens. With one lane, a sum is a chain.
+// A size of NOWHERE is the number of tokens.
 struct Job {
     rows: u32,
     columns: u32,
     terms: u32,
-    lanes: u32,
     left: Place,
     right: Place,
     out: Place,
@@ -34,6 +34,10 @@ struct Job {
 const TILE = {{ tile }}u;
 // The odd stride avoids bank conflicts.
 const STRIDE = TILE + 1u;
+{% if lanes %}
+const LANES = {{ lanes }}u;
+const LANE_TERMS = {{ lane_terms }}u;
+{% endif %}
 
 var<workgroup> staged_left: array<f32, {{ tile * (tile + 1) }}>;
 var<workgroup> staged_right: array<f32, {{ tile * (tile + 1) }}>;
@@ -48,13 +52,17 @@ fn cell_to_read(place: Place, cell: vec2<u32>) -> vec2<u32> {
 }
 
 // The term at that place of the walk. It is past the end if the last lane is.
-fn walked(place: u32, lane_terms: u32) -> u32 {
-{% if has_lanes %}
-    let lane = place / lane_terms;
-    return select(NOWHERE, (place % lane_terms / 8u * job.lanes + lane) * 8u + place % 8u, lane < job.lanes);
+fn walked(place: u32) -> u32 {
+{% if lanes %}
+    let lane = place / LANE_TERMS;
+    return select(NOWHERE, (place % LANE_TERMS / 8u * LANES + lane) * 8u + place % 8u, lane < LANES);
 {% else %}
     return place;
 {% endif %}
+}
+
+fn size_of(given: u32) -> u32 {
+    return select(given, batch.token_count, given == NOWHERE);
 }
 
 {% for side in ("left", "right") %}
@@ -66,47 +74,44 @@ fn read_{{ side }}(cell: vec2<u32>, shape: vec2<u32>) -> f32 {
 {% endfor %}
 {% macro read_both(first) %}
 vec2(
-        read_left(vec2(corner.x + left_cell.x, walked({{ first }} + left_cell.y, lane_terms)), sizes.xz),
-        read_right(vec2(walked({{ first }} + right_cell.x, lane_terms), corner.y + right_cell.y), sizes.zy),
+        read_left(vec2(corner.x + left_cell.x, walked({{ first }} + left_cell.y)), vec2(rows, terms)),
+        read_right(vec2(walked({{ first }} + right_cell.x), corner.y + right_cell.y), vec2(terms, job.columns)),
     );
 {% endmacro %}
 @compute @workgroup_size({{ tile * tile }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
-    let given = vec3(job.rows, job.columns, job.terms);
-    let sizes = select(given, vec3(batch.token_count), given == vec3(NOWHERE));
-    let across = (sizes.y + TILE - 1u) / TILE;
+    let rows = size_of(job.rows);
+    let terms = size_of(job.terms);
+    let across = (job.columns + TILE - 1u) / TILE;
     let corner = vec2(group_index(workgroup) / across, group_index(workgroup) % across) * TILE;
     let cell = vec2(thread / TILE, thread % TILE);
     let left_cell = cell_to_read(job.left, cell);
     let right_cell = cell_to_read(job.right, cell);
-    let lane_terms = (sizes.z + 8u * job.lanes - 1u) / (8u * job.lanes) * 8u;
 
     var sum = zero();
-{% if has_lanes %}
+{% if lanes %}
     var total = zero();
-    var lane_end = lane_terms;
 {% endif %}
     var next = {{ read_both("0u") }}
-    for (var first = 0u; first < job.lanes * lane_terms; first += TILE) {
+    for (var first = 0u; first < {{ "LANES * LANE_TERMS" if lanes else "terms" }}; first += TILE) {
         staged_left[left_cell.x * STRIDE + left_cell.y] = next.x;
         staged_right[right_cell.x * STRIDE + right_cell.y] = times(next.y, job.scale);
         workgroupBarrier();
         next = {{ read_both("first + TILE") }}
 {% for term in range(tile) %}
         sum = mad(staged_left[cell.x * STRIDE + {{ term }}u], staged_right[{{ term }}u * STRIDE + cell.y], sum);
-{% if has_lanes and term % 8 == 7 %}
-        if first + {{ term + 1 }}u == lane_end {
+{% if lanes and term % 8 == 7 %}
+        if (first + {{ term + 1 }}u) % LANE_TERMS == 0u {
             total = plus(total, pinned(sum));
             sum = zero();
-            lane_end += lane_terms;
         }
 {% endif %}
 {% endfor %}
         workgroupBarrier();
     }
-    if corner.x + cell.x < sizes.x && corner.y + cell.y < sizes.y {
+    if corner.x + cell.x < rows && corner.y + cell.y < job.columns {
         let at = index_in(job.out, corner + cell);
-        var result = pinned({{ "total" if has_lanes else "sum" }});
+        var result = pinned({{ "total" if lanes else "sum" }});
 {% if addend_name %}
         result = plus({{ addend_name }}[at], result);
 {% endif %}

@@ -67,7 +67,7 @@ FUSED |= {name: BLOCK_CASES[name] for name in ("sandwich", "gelu", "soft_cap", "
 
 
 @pytest.mark.parametrize(
-    "name", [thorough(name) if name in ("add", "clamped", "rope") else hardware(name) for name in FUSED]
+    "name", [thorough(name) if name in ("sandwich", "gelu", "clamped", "rope") else hardware(name) for name in FUSED]
 )
 def test_the_unfused_plan_gives_the_fused_plans_bits(name, adapter, monkeypatch):
     config = on_gpu(replace(KERNEL_SETS["portable"], fma="software" if adapter.is_software else "native"))

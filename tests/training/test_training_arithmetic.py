@@ -29,6 +29,7 @@ DIGESTS = {
 }
 OPTIMIZER = [f"task.optimizer.{each}" for each in ("learning_rate=0.02", "warmup_steps=1", "weight_decay=0.1")]
 THREE_STEPS = [*OPTIMIZER, "task.epochs=3", "task.gradient_accumulation=2", "task.validation=0.2"]
+LARGE_TILE = "{when:[],tokens:64,rows:64,depth:16,thread_tokens:8,thread_rows:8}"
 
 
 def on_gpu(adapter):
@@ -77,6 +78,7 @@ def test_fifty_steps_give_the_same_adapter_on_a_gpu(name, checkpoints, adapter):
             ],
             id="segments",
         ),
+        hardware("qwen3", ["kernels=portable", f"kernels.tiled_product=[{LARGE_TILE}]"]),
         hardware("tied_f16_sharded", ["backend.max_workgroups=16", "kernels=portable"]),
     ],
 )

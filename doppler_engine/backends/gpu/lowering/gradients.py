@@ -47,11 +47,13 @@ def _thin_matmul(context: StepContext, op: training.LoraOp, product: training.Th
     left, right, out = (_strided(context, view) for view in (product.left, product.right, product.out))
     (rows, columns), terms = out.shape, left.shape[1]
     places = [word for view in (left, right, out) for word in (view.start, *view.strides)]
-    lanes = arithmetic.lanes(terms) if product.has_lanes else 1
-    words = np.array([rows, columns, terms, lanes, *places, np.float32(product.scale).view(np.int32)], np.int32)
+    words = np.array([rows, columns, terms, *places, np.float32(product.scale).view(np.int32)], np.int32)
     job = vector_buffer(("thin matmul", words.tobytes()), f"{op.out.name} shapes", words, "")
     operands = given(left=left.buffer, right=right.buffer, out=out.buffer, job=job, tile=_THIN_TILE)
-    operands |= given(has_lanes=product.has_lanes, has_bias=bool(product.bias))
+    operands |= given(lanes=None, has_bias=bool(product.bias))
+    if product.has_lanes:
+        lanes = arithmetic.lanes(terms)
+        operands |= given(lanes=lanes, lane_terms=round_up(ceil_div(terms, lanes), arithmetic.CHUNK))
     if product.addend and product.addend != product.out:
         operands |= given(addend=_strided(context, product.addend).buffer, addend_name="addend")
     else:
