@@ -15,7 +15,9 @@ if TYPE_CHECKING:
         Run,
         Sweep,
         compare,
+        export,
         load,
+        pack,
         replay,
         report,
         rescore,
@@ -39,7 +41,9 @@ _HOMES = {
         "Run",
         "Sweep",
         "compare",
+        "export",
         "load",
+        "pack",
         "replay",
         "report",
         "rescore",
@@ -57,7 +61,7 @@ __all__ = [
     "GENERATING_SECTIONS", "SCORING_SECTIONS", "Comparison", "Config", "ConfigError", "DopplerError", "Engine", "Fault",
     "InferenceTask", "InputError", "Mean", "Outcome", "Ranking", "Replay", "Result", "Row", "Run", "RunError", "Score",
     "Section", "StructuredResult", "Sweep", "Task", "TaskSpec", "__version__", "compare", "config_class",
-    "load", "load_config", "replay", "report", "rescore", "resume", "run", "sweep",
+    "export", "load", "load_config", "pack", "replay", "report", "rescore", "resume", "run", "sweep",
 ]  # fmt: skip
 
 

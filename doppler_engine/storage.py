@@ -34,6 +34,7 @@ FORMATS = {
     "metrics": Format("metrics.json"),
     "sweep": Format("sweep.json"),
     "training_checkpoint": Format("training_checkpoint.json"),
+    "pack": Format("pack.json"),
     "diagnostics": Format(None),
     "row": Format(None),
     "evaluation": Format(None),
@@ -54,12 +55,18 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    with drafted(path) as draft:
+        draft.write_bytes(data)
+
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` if the block ends well."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}.tmp")
     with writing(path):
         try:
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
+            yield draft
+            with draft.open("r+b") as file:
                 os.fsync(file.fileno())
             draft.replace(path)
         finally:

@@ -31,6 +31,8 @@ COMMANDS = {
     "diff": "doppler_engine.cli.commands:run_diff",
     "compare": "doppler_engine.cli.commands:run_compare",
     "report": "doppler_engine.cli.commands:run_report",
+    "export": "doppler_engine.cli.commands:run_export",
+    "pack": "doppler_engine.cli.commands:run_pack",
     "devices": "doppler_engine.cli.commands:run_devices",
     "convert": "doppler_engine.cli.artifacts:run_convert",
     "manifest": "doppler_engine.cli.artifacts:run_manifest",
@@ -216,6 +218,27 @@ def run_report(options: argparse.Namespace) -> bool:
     from doppler_engine.experiments.report.page import write_report
 
     print(write_report(options.folder, options.metric, options.cluster))
+    return True
+
+
+def run_export(options: argparse.Namespace) -> bool:
+    from doppler_engine.experiments.export import export_rows
+    from doppler_engine.experiments.values import counted
+
+    print(f"{options.file}: {counted(export_rows(options.folder, options.file), 'row')}")
+    return True
+
+
+def run_pack(options: argparse.Namespace) -> bool:
+    from doppler_engine.experiments.pack import write_pack
+    from doppler_engine.experiments.values import counted
+
+    pack = write_pack(options.folder, options.file, with_model=options.with_model)
+    print(f"{pack.path}: {pack.path.stat().st_size:,} bytes, with {counted(len(pack.inputs), 'input file')}")
+    for name in dict.fromkeys(f"{file['repository']} at {file['commit']}" for file in pack.hub):
+        print(f"a replay downloads {name}", file=sys.stderr)
+    for model in pack.left_out:
+        print(f"warning: {model} is left out; add --with-model, or name a copy when replaying", file=sys.stderr)
     return True
 
 

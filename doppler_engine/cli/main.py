@@ -81,7 +81,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     sweep.add_argument("--detach", action="store_true", help="submit the jobs to Slurm and leave; --resume collects")
 
     replay = command("replay", "run a run or a sweep again, and compare", "DIR [key=value ...] [--sample ID[:N]]")
-    replay.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")
+    replay.add_argument("folder", type=Path, metavar="DIR", help="a run folder, a sweep folder or a pack")
     replay.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as backend=numpy")
     replay.add_argument("--sample", metavar="ID[:N]", help="only the results with this id, or only its sample N")
     replay.add_argument("--tolerance", type=_tolerance, help="how far a log-probability may move on another device")
@@ -103,6 +103,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for each in (compare, report):
         each.add_argument("--metric", metavar="NAME", help="rank by this, in place of the task's main metric")
         each.add_argument("--cluster", metavar="FIELD", help="questions that share this field are not independent")
+    export = command("export", "write the rows of a run or a sweep as one table", "DIR FILE")
+    pack = command(
+        "pack", "zip a run or a sweep with its inputs, for a replay elsewhere", "DIR FILE.zip [--with-model]"
+    )
+    for each in (export, pack):
+        each.add_argument("folder", type=Path, metavar="DIR", help="a run folder or a sweep folder")
+    export.add_argument("file", type=Path, metavar="FILE", help="ending in .csv, .jsonl or .parquet")
+    pack.add_argument("file", type=Path, metavar="FILE.zip")
+    pack.add_argument("--with-model", action="store_true", help="hold local models too; the hub's are only named")
     convert = command("convert", "write a checkpoint as an RDRR artifact", "SOURCE DEST [model.KEY=value ...]")
     manifest = command("manifest", "record the digests of safetensors or GGUF files, beside them", "SOURCE")
     verify = command("verify", "hash an artifact's files and check them", "ARTIFACT [model.revision=REVISION]")

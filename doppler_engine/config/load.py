@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from doppler_engine.config.compose import BASE, STOCK, SearchPath, groups, mark_
 from doppler_engine.config.interpolate import check_interpolations, escaped, interpolate, plain_tree
 from doppler_engine.config.migrate import drop_retired, migrate, migrate_marked
 from doppler_engine.config.overrides import apply_values, parse_overrides
-from doppler_engine.config.paths import ORIGIN, make_absolute, make_edits_absolute
+from doppler_engine.config.paths import ORIGIN, make_absolute, make_edits_absolute, relocate
 from doppler_engine.config.root import GENERATING_SECTIONS, SERVING_SECTIONS, Config, TaskConfig, TaskRegistry, TaskSpec
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.tree import Tree, dotted, from_tree, leaves, take_marks, to_tree, type_hints
@@ -201,6 +201,12 @@ def revalidated(config: C, changes: Mapping[str, Any] | None = None) -> C:
         raise ConfigError(faults)
     make_edits_absolute(tree, config.spec, Path.cwd())
     return cast(C, _config(tree, config.spec))
+
+
+def relocated(config: Config[Any], locate: Callable[[str], str]) -> Config[Any]:
+    """With each local input at the path that `locate` gives for it."""
+    relocate(tree := to_tree(config), config.spec, locate)
+    return _config(tree, config.spec)
 
 
 def bundled_choice(group: str, choice: str, kind: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -46,13 +46,32 @@ def make_edits_absolute(tree: Tree, spec: TaskSpec, cwd: Path) -> None:
             node[field] = absolute(str(field), node[field], cwd)
 
 
-def follow_move(tree: Tree, spec: TaskSpec, old: Path, new: Path) -> None:
-    """A path that is gone may have moved along with the folder `old`, which is now `new`."""
+def input_paths(tree: Tree, spec: TaskSpec) -> dict[str, str]:
+    """The local files and folders that a loaded config reads, each with the last part of its key."""
+    return {node[field]: str(field) for _, node, field in _paths(tree, spec) if _is_input(node[field], field)}
+
+
+def relocate(tree: Tree, spec: TaskSpec, locate: Callable[[str], str]) -> None:
     for _, node, field in _paths(tree, spec):
-        if Path(path := node[field]).is_absolute() and field != "dir" and not matching_paths(path):
-            with suppress(ValueError):  # on Windows, it was on another drive
-                if matching_paths(moved := os.path.normpath(new / os.path.relpath(path, old))):
-                    node[field] = moved
+        if _is_input(node[field], field):
+            node[field] = locate(node[field])
+
+
+def _is_input(path: str, field: object) -> bool:
+    return Path(path).is_absolute() and field != "dir"
+
+
+def carried(path: str, old: Path, new: Path) -> str:
+    """Where it would be, had it moved along with the folder `old`, which is now `new`."""
+    return os.path.normpath(new / os.path.relpath(path, old))
+
+
+def follow_move(path: str, old: Path, new: Path) -> str:
+    """A path that is gone may have been carried along."""
+    with suppress(ValueError):  # on Windows, it was on another drive
+        if not matching_paths(path) and matching_paths(moved := carried(path, old, new)):
+            return moved
+    return path
 
 
 def _paths(tree: Tree, spec: TaskSpec) -> Iterator[tuple[str, Any, str | int]]:

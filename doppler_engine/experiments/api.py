@@ -17,6 +17,8 @@ from doppler_engine.errors import InputError
 from doppler_engine.experiments import rescore as rescoring
 from doppler_engine.experiments import resume as resuming
 from doppler_engine.experiments.comparison import Comparison, Ranking, compare_folders
+from doppler_engine.experiments.export import export_rows, flattened
+from doppler_engine.experiments.pack import Pack, write_pack
 from doppler_engine.experiments.question_table import CompareOptions
 from doppler_engine.experiments.replay import ReplayOptions, Verdict, replay_folder
 from doppler_engine.experiments.run import Watcher, run_anew
@@ -60,7 +62,7 @@ class Run:
 
     def rows(self) -> list[dict[str, Any]]:
         """A flat dict for each of them, ready for pandas. A record's `metadata` gives `metadata.KEY`."""
-        return [dict(_flattened(vars(row))) for row in self.results]
+        return [dict(flattened(vars(row))) for row in self.results]
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ def load(folder: Folder) -> Run | Sweep:
 def replay(
     folder: Folder, overrides: Iterable[str] = (), *, sample: str | int | None = None, tolerance: float | None = None
 ) -> Replay:
-    """Run a run or a sweep again, and compare. `sample` is ID or `ID:N`; `tolerance` applies on another device."""
+    """Run a run, a sweep or a pack again. `sample` is ID or `ID:N`; `tolerance` applies on another device."""
     if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
         raise InputError(f"tolerance must be a number >= 0, not {tolerance!r}")
     options = ReplayOptions(override_list(overrides), None if sample is None else str(sample), tolerance)
@@ -209,6 +211,16 @@ def report(folder: Folder, *, metric: str | None = None, cluster: str | None = N
     return write_report(_path(folder), metric, cluster)
 
 
+def export(folder: Folder, file: Folder) -> int:
+    """Write the `rows` of a run or a sweep as .csv, .jsonl or .parquet, and return their number."""
+    return export_rows(_path(folder), _path(file))
+
+
+def pack(folder: Folder, file: Folder, *, with_model: bool = False) -> Pack:
+    """Write a zip file that `replay` takes on another machine: the folder and its local inputs."""
+    return write_pack(_path(folder), _path(file), with_model=with_model)
+
+
 def _path(folder: Folder | Run | Sweep) -> Path:
     return folder.dir if isinstance(folder, Run | Sweep) else home_path(folder).absolute()
 
@@ -217,11 +229,3 @@ def _run_of(stored: StoredRun) -> Run:
     finished = Run(stored.path, stored.metrics)
     vars(finished)["_stored"] = stored  # which may hold its config already
     return finished
-
-
-def _flattened(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in row.items():
-        if value and isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

@@ -12,7 +12,7 @@ from doppler_engine.errors import InputError
 from doppler_engine.experiments.question_table import CompareOptions, QuestionId, QuestionTable, read_table
 from doppler_engine.experiments.significance import PerQuestion, against_best, paired_test
 from doppler_engine.experiments.store import StoredRun
-from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord, is_sweep, summary_row
+from doppler_engine.experiments.sweep.record import SummaryRow, SweepRecord, is_sweep, job_run, summary_row
 from doppler_engine.experiments.values import (
     SEED,
     Labels,
@@ -263,13 +263,6 @@ def rank_sweep(sweep: SweepRecord, options: CompareOptions, rows: Sequence[Summa
     effects.sort(key=lambda effect: -effect.size)
     ordered = replace(table, columns=columns)
     return Ranking(**_compared(table, notes), keys=keys, standings=standings, effects=effects, table=ordered)
-
-
-def job_run(sweep: SweepRecord, number: int) -> StoredRun:
-    """Of a job that its summary row calls complete. Its config is known, and slow to load again."""
-    run = StoredRun(sweep.folder(job := sweep.jobs[number]))
-    run.config = job.config
-    return run
 
 
 class _Ranker:

@@ -94,12 +94,12 @@ def altered_files(files: Iterable[File], models: ModelCache) -> list[str]:
     return changes
 
 
-def changes_on_disk(receipt: Receipt, models: ModelCache) -> list[str]:
-    """Its altered files, and any that its checkpoint has gained."""
-    recorded = {Path(file["path"]): file for file in receipt["files"]}
+def changes_on_disk(files: list[File], models: ModelCache) -> list[str]:
+    """Those of a run's files that are altered, and any that its checkpoint has gained."""
+    recorded = {Path(file["path"]): file for file in files}
     folders = [path.parent for path, file in recorded.items() if (file["role"], path.name) == ("model", "config.json")]
     gained = [folder / name for folder in folders for name in SMALL_FILES if folder / name not in recorded]
-    return altered_files(receipt["files"], models) + [f"{path} is new" for path in gained if path.is_file()]
+    return altered_files(files, models) + [f"{path} is new" for path in gained if path.is_file()]
 
 
 def file_changes(old: list[File], new: list[File]) -> list[str]:

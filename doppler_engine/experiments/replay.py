@@ -1,29 +1,28 @@
-"""`doppler replay`: hash a run's inputs again, run it again, and compare. It writes nothing."""
+"""`doppler replay`: hash a run's inputs again, run it again, and compare. It leaves nothing behind."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from doppler_engine.bundled import CONF
-from doppler_engine.config.load import stored_config
-from doppler_engine.config.paths import follow_move
+from doppler_engine.config.load import relocated
 from doppler_engine.config.root import Config
-from doppler_engine.config.tree import to_tree
 from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import ConfigError, DopplerError, InputError
 from doppler_engine.experiments import diff
+from doppler_engine.experiments.pack import unpacked
 from doppler_engine.experiments.probe_files import ProbeDigest
-from doppler_engine.experiments.receipt import changes_on_disk, earlier_release, file_changes
+from doppler_engine.experiments.receipt import IS_MISSING, changes_on_disk, earlier_release, file_changes
 from doppler_engine.experiments.run import Ready, get_ready
 from doppler_engine.experiments.store import CONFIG, StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, mismatch
 from doppler_engine.loading.devices import adapters
 from doppler_engine.loading.model_cache import ModelCache
-from doppler_engine.tasks.registry import TASKS, load_config
+from doppler_engine.tasks.registry import load_config
 
 
 @dataclass(frozen=True)
@@ -45,20 +44,28 @@ class ReplayOptions:
 
 
 def replay_folder(path: Path, options: ReplayOptions) -> Iterator[Verdict]:
-    """The verdict on a run, or on each job of a sweep."""
-    with closing(ModelCache(hash_afresh=True)) as models:
-        yield from (
-            _replay_jobs(models, path, options) if is_sweep(path) else [_replay(models, StoredRun(path), options)]
-        )
+    """The verdict on a run, or on each job of a sweep. `path` is its folder, or a pack."""
+    with ExitStack() as held:
+        open_run: Callable[[Path], StoredRun] = StoredRun
+        if path.is_file():
+            pack = held.enter_context(unpacked(path))
+            path, open_run = pack.folder, pack.open_run
+        models = held.enter_context(closing(ModelCache(hash_afresh=True)))
+        if is_sweep(path):
+            yield from _replay_jobs(models, path, options, open_run)
+        else:
+            yield _replay(models, open_run(path), options)
 
 
-def _replay_jobs(models: ModelCache, path: Path, options: ReplayOptions) -> Iterator[Verdict]:
+def _replay_jobs(
+    models: ModelCache, path: Path, options: ReplayOptions, open_run: Callable[[Path], StoredRun]
+) -> Iterator[Verdict]:
     sweep = SweepRecord.open(path)
     if not sweep.jobs:
         raise InputError(f"the sweep in {path} has no jobs yet")
     for job in sweep.jobs:
         try:
-            reason = mismatch(run := StoredRun(sweep.folder(job)), job.sha256)
+            reason = mismatch(run := open_run(sweep.folder(job)), job.sha256)
             verdict = Verdict(False, "differs", [reason]) if reason else _replay(models, run, options)
         except DopplerError as error:
             if options.overrides and isinstance(error, ConfigError):  # the command is at fault, and not the job
@@ -89,9 +96,10 @@ def _replay(models: ModelCache, run: StoredRun, options: ReplayOptions) -> Verdi
             notes.append("what the probes saved was not compared")
     except DopplerError as error:
         # A changed file may be the very reason why nothing loads.
-        if not (changed := changed or changes_on_disk(run.receipt, models)):
+        if not (changed := changed or changes_on_disk(run.located_files(), models)):
             raise
-        return Verdict(False, "differs", [*changed, f"it could not run again: {error}"])
+        summary = "cannot replay" if any(change.endswith(IS_MISSING) for change in changed) else "differs"
+        return Verdict(False, summary, [*changed, f"it could not run again: {error}"])
 
     if changed or agreement.differing:
         outputs = str(agreement) if agreement.differing else "the results themselves agree"
@@ -111,8 +119,7 @@ def _config(run: StoredRun, overrides: Iterable[str]) -> Config[Any]:
     is_saved = backend == run.config.backend
     if backend.name == "wgpu" and is_saved and backend.adapter not in (adapter.name for adapter in adapters()):
         config = load_config(run.path / CONFIG, ["backend=auto", *overrides])  # the verdict names both devices
-    follow_move(tree := to_tree(config), config.spec, Path(run.config.output.dir), run.path.resolve())
-    return stored_config(TASKS, tree)
+    return relocated(config, run.locate)
 
 
 def _tolerance(run: StoredRun, ready: Ready, given: float | None) -> float | None:

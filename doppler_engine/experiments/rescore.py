@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.load import config_sha256, config_yaml, stored_config
-from doppler_engine.config.paths import follow_move
+from doppler_engine.config.load import config_sha256, config_yaml, relocated, stored_config
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import OutputConfig
 from doppler_engine.config.tree import get_at, set_at, to_tree
@@ -44,9 +43,7 @@ def rescore(folder: Path, overrides: list[str]) -> store.StoredRun:
 
 
 def _config(run: store.StoredRun, overrides: list[str]) -> Config[Any]:
-    config = load_config(run.path / store.CONFIG, overrides)
-    follow_move(tree := to_tree(config), config.spec, Path(run.config.output.dir), run.path.resolve())
-    return stored_config(TASKS, tree)
+    return relocated(load_config(run.path / store.CONFIG, overrides), run.locate)
 
 
 def _refuse_other_changes(old: Config[Any], new: Config[Any], allowed: tuple[str, ...]) -> None:
@@ -80,6 +77,7 @@ def _write(run: store.StoredRun, config: Config[Any], path: Path) -> None:
         "started": started,
         "config_sha256": digest,
         "requested_sha256": digest,
+        "files": run.located_files(),
         "packages": run.receipt["packages"] | task.packages(config.task),
         "decisions": [*run.receipt["decisions"], origin],
     }

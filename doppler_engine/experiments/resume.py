@@ -4,11 +4,12 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.load import config_sha256, saved_tree
+from doppler_engine.config.load import config_sha256, relocated, saved_tree
+from doppler_engine.config.paths import follow_move
 from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import store
@@ -38,7 +39,12 @@ def saved_config(folder: Path) -> Config[Any]:
                 raise InputError(f"the run in {folder} broke off before it began; delete the folder and start again")
     if unfinished_receipt(folder) is None:
         raise InputError(f"{folder} holds no unfinished run")
-    return load_config(folder / store.CONFIG)
+    return _followed(folder)
+
+
+def _followed(folder: Path) -> Config[Any]:
+    config = load_config(folder / store.CONFIG)
+    return relocated(config, lambda path: follow_move(path, Path(config.output.dir), folder.resolve()))
 
 
 def resume(folder: Path, config: Config[Any], watcher: Watcher) -> store.StoredRun:
@@ -49,15 +55,15 @@ def resume(folder: Path, config: Config[Any], watcher: Watcher) -> store.StoredR
         if (earlier := unfinished_receipt(folder)) is None:
             raise InputError(f"{folder} holds no unfinished run")
         changes, release = file_changes(earlier["files"], receipt["files"]), earlier_release(earlier)
-        # An older config has another digest once it is migrated, so its own is checked against its text.
-        digest = config_sha256(saved_tree(folder / store.CONFIG)) if release else receipt["config_sha256"]
+        # A config has another digest once it is migrated or moved, so its own is checked against its text.
+        digest = config_sha256(saved_tree(folder / store.CONFIG))
         changes += [f"its {store.CONFIG} was edited"] * (earlier["config_sha256"] != digest)
         if release and not changes:
             receipt["decisions"] = earlier["decisions"]
             return _start_over(folder, release)
-        if not is_same_work(earlier, receipt):
+        if not is_same_work(earlier, receipt, folder):
             changes += surroundings_changes(earlier, receipt) * (not release)
-            raise InputError(f"{folder} cannot be resumed: {'; '.join(changes) or 'its files have moved'}")
+            raise InputError(f"{folder} cannot be resumed: {'; '.join(changes) or 'its config now resolves otherwise'}")
         if config.probes:
             raise InputError(f"{folder} cannot be resumed: what its probes saved is not in step with its results")
         receipt.update({key: earlier[key] for key in _INHERITED})
@@ -95,10 +101,21 @@ def unfinished_receipt(folder: Path) -> Receipt | None:
     return None
 
 
-def is_same_work(earlier: Receipt, receipt: Receipt) -> bool:
-    """A job may go on at another node, whose operating system is of another build. That changes no result."""
-    first, second = (each | {"device": each["device"] | {"platform": None}} for each in (earlier, receipt))
-    return all(first[key] == second[key] for key in _SAME_WORK)
+def is_same_work(earlier: Receipt, receipt: Receipt, folder: Path) -> bool:
+    """Its inputs may have moved along with its folder, and it may go on at a node with another build of the system."""
+
+    def work(of: Receipt) -> list[Any]:
+        files = sorted((file["role"], file["sha256"]) for file in of["files"])
+        portable = of | {"config_sha256": None, "files": files, "device": of["device"] | {"platform": None}}
+        return [portable[key] for key in _SAME_WORK]
+
+    if work(earlier) != work(receipt):
+        return False
+    digests = [earlier["config_sha256"], receipt["config_sha256"]]
+    with suppress(InputError):
+        if digests[0] != digests[1]:
+            return digests == [config_sha256(saved_tree(folder / store.CONFIG)), config_sha256(_followed(folder))]
+    return digests[0] == digests[1]
 
 
 def keep_whole_lines(folder: Path) -> int:

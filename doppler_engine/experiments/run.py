@@ -51,7 +51,7 @@ def get_ready(models: ModelCache, config: Config[Any]) -> Ready:
     if config.server:
         raise refuse("server", "is for `doppler serve`; remove it, or add the override '~server'")
     models.begin_run()
-    task = task_class(config).create(config, RunContext(models, Decisions(), store.StoredRun))
+    task = task_class(config).create(config, RunContext(models, Decisions(), store.open_moved))
     loaded = task.load()
     return Ready(task, loaded.observer, open_receipt(config, task, loaded))
 

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
@@ -18,11 +18,12 @@ from filelock import FileLock, Timeout
 
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.artifacts.manifest import inside_name
-from doppler_engine.config.load import config_sha256, saved_tree
+from doppler_engine.config.load import config_sha256, relocated, saved_tree
+from doppler_engine.config.paths import follow_move
 from doppler_engine.config.root import Config
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import InputError, reading, refuse
-from doppler_engine.experiments.receipt import Receipt, described_files, file_changes, now
+from doppler_engine.experiments.receipt import File, Receipt, described_files, file_changes, now
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import DRAFTS, read_stored, upgraded, version_of, writing
 from doppler_engine.tasks.registry import load_config
@@ -202,6 +203,17 @@ class StoredRun:
         """Those that its rows were stored without, and the values that they get."""
         return upgraded({}, self._row_class.FORMAT, self.receipt["formats"].get("results", 1), self.path / RESULTS)
 
+    def locate(self, path: str) -> str:
+        """Where a path in its config or its receipt leads now."""
+        return path if Path(path).exists() else follow_move(path, self._origin, self.path.resolve())
+
+    @cached_property
+    def _origin(self) -> Path:
+        return Path(saved_tree(self.path / CONFIG)["output"]["dir"])
+
+    def located_files(self) -> list[File]:
+        return [file | {"path": self.locate(file["path"])} for file in self.receipt["files"]]
+
     def changed_model_files(self, roles: dict[Path, str], models: ModelCache) -> list[str]:
         own = (self.receipt["files"], described_files(roles, models))
         return file_changes(*([file for file in files if file["role"] in _MODEL_ROLES] for files in own))
@@ -227,3 +239,20 @@ class StoredRun:
             path = self.path / inside_name(name, self.path / RECEIPT)
             digests[name] = file_sha256(path) if path.is_file() else None, digest
         return [name for name, (now, then) in digests.items() if now != then]
+
+
+def open_moved(path: Path) -> StoredRun:
+    """For a task that loads another run's model, which may have moved along with that run."""
+    run = StoredRun(path)
+    run.config = relocated(run.config, run.locate)
+    return run
+
+
+def refuse_to_replace(target: Path, folder: Path, runs: Sequence[StoredRun]) -> None:
+    """A file that a command is told to write may replace an earlier one, but no evidence and no input."""
+    own = [folder / name for name in ("summary.csv", "summary.jsonl")]
+    for run in runs if target.exists() else ():
+        own += [run.path / name for name in (RESULTS, PROBE_RECORDS, *run.receipt["outputs"])]
+        own += [Path(file["path"]) for file in run.located_files()]
+    if target.exists() and any(path.exists() and path.samefile(target) for path in own):
+        raise InputError(f"{target} is a result or an input of {folder}, and would be lost; name another file")

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from doppler_engine.experiments.comparison import Ranking, Standing, job_run
+from doppler_engine.experiments.comparison import Ranking, Standing
 from doppler_engine.experiments.question_table import QuestionId, outcomes_of
-from doppler_engine.experiments.sweep.record import SweepRecord
+from doppler_engine.experiments.sweep.record import SweepRecord, job_run
 from doppler_engine.experiments.values import evenly, head, shared_ends, tail
 from doppler_engine.tasks.outcomes import Outcome
 

@@ -13,14 +13,14 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from doppler_engine.config.load import config_yaml
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import values
-from doppler_engine.experiments.comparison import job_run, p_text, rank_sweep
+from doppler_engine.experiments.comparison import p_text, rank_sweep
 from doppler_engine.experiments.question_table import CompareOptions, NothingToCompareError
 from doppler_engine.experiments.report.metrics import Described, has_intervals, metrics_of
 from doppler_engine.experiments.report.plots import curve_plot, panels
 from doppler_engine.experiments.report.ranking import RankingView
 from doppler_engine.experiments.report.samples import SHADE_BOUNDS, run_samples, sweep_samples
 from doppler_engine.experiments.store import StoredRun
-from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, summary_row
+from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, job_run, summary_row
 from doppler_engine.experiments.values import Labels, TableRow, grouped, is_number
 from doppler_engine.storage import write_text
 from doppler_engine.tasks.task import Section, task_class

@@ -134,15 +134,24 @@ def summary_row(sweep: SweepRecord, job: Job) -> SummaryRow:
         return row
 
 
+def job_run(sweep: SweepRecord, number: int) -> StoredRun:
+    """Of a job that its summary row calls complete. Its config is known, and slow to load again."""
+    run = StoredRun(sweep.folder(job := sweep.jobs[number]))
+    run.config = job.config
+    return run
+
+
 def write_summary(sweep: SweepRecord, rows: list[SummaryRow]) -> None:
     write_text(sweep.path / "summary.jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
     columns = list(dict.fromkeys(name for row in rows for name in row))
     table = io.StringIO()
-    csv.writer(table).writerows([map(_cell, columns), *([_cell(row.get(name)) for name in columns] for row in rows)])
+    csv.writer(table).writerows(
+        [map(csv_cell, columns), *([csv_cell(row.get(name)) for name in columns] for row in rows)]
+    )
     write_text(sweep.path / "summary.csv", table.getvalue())
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from taking text for a formula."""
     if isinstance(value, str):
         return f"'{value}" if value.startswith(_FORMULA_STARTS) or value.lstrip().startswith(_FORMULA_STARTS) else value

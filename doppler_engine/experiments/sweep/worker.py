@@ -89,7 +89,7 @@ def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None
         return [str(error)]
     if reason := mismatch(run, requested):
         reasons.append(reason)
-    return reasons + changes_on_disk(run.receipt, process_models())
+    return reasons + changes_on_disk(run.located_files(), process_models())
 
 
 @contextmanager
@@ -99,7 +99,12 @@ def _claim(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> 
         with locked(folder):
             earlier = unfinished_receipt(folder)
             # What probes saved is not in step with the results, so such a job starts over.
-            if earlier and is_same_work(earlier, receipt) and not config.probes and (kept := keep_whole_lines(folder)):
+            if (
+                earlier
+                and is_same_work(earlier, receipt, folder)
+                and not config.probes
+                and (kept := keep_whole_lines(folder))
+            ):
                 yield kept
                 return
         set_aside(sweep, folder)  # unlocked, as Windows moves no folder with an open file
