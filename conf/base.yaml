@@ -17,6 +17,8 @@ defaults:
   - _self_
 
 schema_version: 2
+notes: null
+tags: []
 seed: 0
 output:
   dir: auto

@@ -17,7 +17,15 @@ from doppler_engine.config.interpolate import check_interpolations, escaped, int
 from doppler_engine.config.migrate import drop_retired, migrate, migrate_marked
 from doppler_engine.config.overrides import apply_values, parse_overrides
 from doppler_engine.config.paths import ORIGIN, make_absolute, make_edits_absolute, relocate
-from doppler_engine.config.root import GENERATING_SECTIONS, SERVING_SECTIONS, Config, TaskConfig, TaskRegistry, TaskSpec
+from doppler_engine.config.root import (
+    GENERATING_SECTIONS,
+    SERVING_SECTIONS,
+    UNHASHED,
+    Config,
+    TaskConfig,
+    TaskRegistry,
+    TaskSpec,
+)
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.tree import Tree, dotted, from_tree, leaves, take_marks, to_tree, type_hints
 from doppler_engine.config.yaml_io import UNSET, SizeCounter, dump_yaml, read_yaml
@@ -219,9 +227,8 @@ def config_yaml(config: Config[Any]) -> str:
 
 
 def config_sha256(config: Config[Any] | Tree) -> str:
-    """The config's hash. It leaves out `output`, since where a run is saved changes no result."""
-    tree = to_tree(config)
-    tree.pop("output", None)
+    """The config's hash. It leaves out where a run is saved and what is noted of it, which change no result."""
+    tree = {key: node for key, node in to_tree(config).items() if key not in UNHASHED}
     if isinstance(task := tree.get("task"), dict) and isinstance(task.get("schema"), dict):
         task["schema"] = json.dumps(task["schema"])  # an output has its properties in the schema's order
     return hashlib.sha256(json.dumps(tree, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

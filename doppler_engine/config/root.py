@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 SCORING_SECTIONS = ("model", "adapters", "kernels", "kv_cache", "scheduler", "diagnostics")
 GENERATING_SECTIONS = (*SCORING_SECTIONS, "sampling", "speculative")
 SERVING_SECTIONS = ("hot_swap", "server")
+UNHASHED = ("output", "notes", "tags")  # no part of what a run is
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,10 @@ class Config(Generic[T_co]):
     output: sections.OutputConfig
     hot_swap: sections.HotSwapConfig | None
     server: sections.ServerConfig | None
-    OMITS_NONE: ClassVar[bool] = True
+    # Programs written before these existed do not pass them.
+    notes: str | None = field(default=None, kw_only=True)
+    tags: tuple[object, ...] = field(default=(), kw_only=True)
+    OMITS_NONE: ClassVar[tuple[str, ...]] = (*GENERATING_SECTIONS, *SERVING_SECTIONS)
 
     @property
     def spec(self) -> TaskSpec:

@@ -109,7 +109,9 @@ def set_at(node: Any, path: KeyPath, value: Any) -> None:
 def to_tree(view: Any) -> Any:
     if is_dataclass(view):
         tree = {field.name: to_tree(getattr(view, field.name)) for field in fields(view)}
-        return {key: node for key, node in tree.items() if node is not None or not hasattr(view, "OMITS_NONE")}
+        return {
+            key: node for key, node in tree.items() if node is not None or key not in getattr(view, "OMITS_NONE", ())
+        }
     if isinstance(view, Mapping):
         return {str(key): to_tree(value) for key, value in view.items()}
     if isinstance(view, tuple | list):

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from doppler_engine.config.load import config_sha256
-from doppler_engine.config.root import Config
+from doppler_engine.config.root import UNHASHED, Config
 from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.results import Result, Row, Score
 from doppler_engine.experiments.receipt import Receipt, file_changes
@@ -37,7 +37,7 @@ def tree_changes(old: Any, new: Any, key: str = "") -> list[str]:
 
 
 def config_changes(old: Config[Any], new: Config[Any]) -> list[str]:
-    changes = tree_changes(to_tree(old) | {"output": None}, to_tree(new) | {"output": None})
+    changes = tree_changes(to_tree(old) | dict.fromkeys(UNHASHED), to_tree(new) | dict.fromkeys(UNHASHED))
     is_reordered = not changes and config_sha256(old) != config_sha256(new)
     return ["task.schema: its keys are in another order"] if is_reordered else changes
 

@@ -47,7 +47,7 @@ def replay_folder(path: Path, options: ReplayOptions) -> Iterator[Verdict]:
     """The verdict on a run, or on each job of a sweep. `path` is its folder, or a pack."""
     with ExitStack() as held:
         open_run: Callable[[Path], StoredRun] = StoredRun
-        if path.is_file():
+        if path.is_file() or (path.suffix == ".zip" and not path.exists()):
             pack = held.enter_context(unpacked(path))
             path, open_run = pack.folder, pack.open_run
         models = held.enter_context(closing(ModelCache(hash_afresh=True)))

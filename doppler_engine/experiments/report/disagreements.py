@@ -1,7 +1,9 @@
 """The questions on which a sweep's configurations disagree, with what each was asked and what it said."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from typing import NamedTuple
 
 import numpy as np
@@ -9,20 +11,15 @@ import numpy as np
 from doppler_engine.experiments.comparison import Ranking, Standing
 from doppler_engine.experiments.question_table import QuestionId, outcomes_of
 from doppler_engine.experiments.sweep.record import SweepRecord, job_run
-from doppler_engine.experiments.values import evenly, head, shared_ends, tail
+from doppler_engine.experiments.values import evenly, shared_ends, tail
 from doppler_engine.tasks.outcomes import Outcome
 
 MOST_QUESTIONS = 100
 MOST_CONFIGURATIONS = 12
 _PROMPT_END = 600
-_CONTEXT = 60
+_CONTEXT = 200
+_WORDS = re.compile(r"\S+\s*|\s+")
 _PREVIEW = 160
-
-
-class PromptParts(NamedTuple):
-    before: str
-    own: str
-    after: str
 
 
 @dataclass
@@ -33,7 +30,7 @@ class Attempts:
     shown: Outcome | None = None
     count: int = 0
     states: set[str] = field(default_factory=set)  # of right, wrong and unanswered
-    prompt: PromptParts | None = None  # None where all were given the same
+    prompt: list[tuple[str, bool]] = field(default_factory=list)  # in pieces, of which some differ; or empty if none do
 
     def add(self, outcome: Outcome, metric: str) -> None:
         value, self.count = outcome.values[metric], self.count + 1
@@ -90,13 +87,20 @@ def _described(found: dict[QuestionId, list[Attempts]]) -> Iterator[Disagreement
     start, end = shared_ends(asked) if len(set(asked)) > 1 else (0, 0)
     for (name, attempts), outcomes, question in zip(found.items(), shown.values(), asked, strict=True):
         prompts = [outcome.prompt for outcome in outcomes]
-        is_shared = len(set(prompts)) == 1
-        before, after = shared_ends(prompts)
-        for each, prompt in () if is_shared else zip(attempts, prompts, strict=True):
-            stop = len(prompt) - after
-            own = prompt[before:stop]
-            own = own if len(own) <= _PROMPT_END else head(own, _PROMPT_END // 3) + own[-2 * _PROMPT_END // 3 :]
-            each.prompt = PromptParts(tail(prompt[:before], _CONTEXT), own, tail(prompt[stop:], _PROMPT_END // 2))
+        other = next((prompt for prompt in prompts if prompt != prompts[0]), None)
+        for each, prompt in zip(attempts, prompts, strict=True) if other is not None else ():
+            each.prompt = list(_marked(prompt, str(other) if prompt == prompts[0] else prompts[0]))
         preview = tail(" ".join(question[start : len(question) - end].split()), _PREVIEW)
-        shared = tail(prompts[0], _PROMPT_END) if is_shared else ""
+        shared = tail(prompts[0], _PROMPT_END) if other is None else ""
         yield Disagreement(name, preview, shared, outcomes[0].target, attempts)
+
+
+def _marked(prompt: str, other: str) -> Iterator[tuple[str, bool]]:
+    """Its pieces, each with whether `other` lacks it. Long ones are cut."""
+    before, after = shared_ends([prompt, other])
+    ours, theirs = (_WORDS.findall(tail(text[before : len(text) - after], _PROMPT_END)) for text in (prompt, other))
+    yield tail(prompt[:before], _CONTEXT), False
+    for change, start, stop, _, _ in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
+        if stop > start:
+            yield "".join(ours[start:stop]), change != "equal"
+    yield tail(prompt[len(prompt) - after :], _CONTEXT), False

@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from doppler_engine.config.load import config_yaml
+from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import values
 from doppler_engine.experiments.comparison import p_text, rank_sweep
@@ -59,7 +60,9 @@ def _sweep_page(sweep: SweepRecord, options: CompareOptions) -> str:
         if options.metric or options.cluster:
             raise
         why_not = None if isinstance(error, NothingToCompareError) else str(error)
-    return sweep_report(sweep.path, sweep.space.keys, rows, described, view, why_not)
+    return sweep_report(
+        sweep.path, sweep.space.keys, rows, described, view, why_not, [job.config for job in sweep.jobs]
+    )
 
 
 def _lacks_intervals(metrics: TableRow) -> bool:
@@ -78,6 +81,7 @@ def run_report(run: StoredRun) -> str:
         task_class(run.config).section(run),
         name=run.path.resolve().name,
         run=run,
+        **_notes_and_tags([run.config]),
         figures=run.metrics | (_intervals(run) if _lacks_intervals(run.metrics) else {}),
         config=config_yaml(run.config),
         repeat_metrics=metrics_of(run.metrics.get("repeats", []), (), run.config.spec.metrics),
@@ -93,6 +97,7 @@ def sweep_report(
     described: Described,
     view: RankingView | None = None,
     why_no_view: str | None = None,
+    configs: Sequence[Config[Any]] = (),
 ) -> str:
     """`keys` are the swept config keys, and `rows` the lines of summary.jsonl."""
     complete = [row for row in rows if row["status"] == "complete"]
@@ -106,6 +111,7 @@ def sweep_report(
         keys=keys,
         labels=Labels(shown, keys),
         view=view,
+        **_notes_and_tags(configs),
         why_no_view=why_no_view,
         statuses=Counter(row["status"] for row in rows),
         table={"rows": shown, "total": len(rows), "numeric_keys": numeric},
@@ -114,6 +120,13 @@ def sweep_report(
         samples=sweep_samples(path, keys, complete),
         **_quality_and_cost(complete, keys, described),
     )
+
+
+def _notes_and_tags(configs: Sequence[Config[Any]]) -> dict[str, Any]:
+    return {
+        "notes": list(dict.fromkeys(config.notes for config in configs if config.notes)),
+        "tags": list(dict.fromkeys(tag for config in configs for tag in config.tags)),
+    }
 
 
 def _quality_and_cost(rows: Sequence[TableRow], keys: Sequence[str], described: Described) -> dict[str, Any]:
