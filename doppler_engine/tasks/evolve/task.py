@@ -99,7 +99,11 @@ class EvolveTask(ExpertsTask[EvolveConfig]):
             if isinstance(lines, InputError):
                 return _Fitness(None, str(lines), {})
             results += lines
-        if (figure := (found := quality_metrics(results)).get(fitness.metric)) is None:
+        # The best of many is partly the luckiest, so an interval around its figure would mislead.
+        found = {
+            name: value for name, value in quality_metrics(results).items() if not name.endswith(("_low", "_high"))
+        }
+        if (figure := found.get(fitness.metric)) is None:
             return _Fitness(None, f"it generated no token, so it has no {fitness.metric}", found)
         score = (figure if fitness.goal == "max" else -figure) - fitness.node_cost * len(network.nodes)
         return _Fitness(score, None, found)
