@@ -111,7 +111,7 @@ def is_same_work(earlier: Receipt, receipt: Receipt, folder: Path) -> bool:
 
     if work(earlier) != work(receipt):
         return False
-    digests = [earlier["config_sha256"], receipt["config_sha256"]]
+    digests: list[str] = [earlier["config_sha256"], receipt["config_sha256"]]
     with suppress(InputError):
         if digests[0] != digests[1]:
             return digests == [config_sha256(saved_tree(folder / store.CONFIG)), config_sha256(_followed(folder))]

@@ -179,6 +179,21 @@ def test_a_run_resumes_in_a_moved_project(project, configure, interrupting):
     assert str(de.replay("moved/out/s")) == "identical (3 samples)"
 
 
+def test_a_sweep_resumes_in_a_project_that_moved_twice(project, experiment, interrupting):
+    with interrupting(4):
+        de.sweep(experiment, [*project, BOTH, "task.samples=1,2"])
+    receipt = Path("project/out/s/0/receipt.json").read_bytes()
+    shutil.move("project", "temporary/once")
+    with interrupting(6):
+        de.resume("temporary/once/out/s")
+    shutil.move("temporary/once", "twice")
+    assert [job["resumed_samples"] for job in de.resume("twice/out/s").summary] == [0, 1, 1, 0]
+    assert Path("twice/out/s/0/receipt.json").read_bytes() == receipt
+    de.pack("twice/out/s", "s.zip", with_model=True)
+    shutil.rmtree("twice")
+    assert de.replay("s.zip")
+
+
 def test_notes_and_tags_are_kept_and_shown_and_change_no_hash(configure, doppler):
     plain, noted = de.run(configure()), de.run(configure("notes='<b>Why not?'", "tags=[paper,2]"))
     assert (de.load(noted.dir).config.notes, de.load(noted.dir).config.tags) == ("<b>Why not?", ("paper", 2))

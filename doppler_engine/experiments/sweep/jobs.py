@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.artifacts.sources import checkpoint_key
+from doppler_engine.config.load import relocated
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import ShardConfig
 from doppler_engine.errors import DopplerError, InputError
@@ -43,7 +44,7 @@ class JobRunner:
         }
         is_sharded = self._sweep.settings.sweep.shards > 1
         for name in [name for name in units if not self._launcher.has_queued(name)]:
-            self.mailbox.post(name, units[name])
+            self.mailbox.post(name, units[name], relocated(units[name], self._sweep.locate))
             if is_sharded and is_done(self.mailbox.run_folder(name), units[name]):
                 self.mailbox.end(name, None)
                 self._watcher.ended(name, None)

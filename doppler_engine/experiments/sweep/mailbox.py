@@ -34,13 +34,16 @@ class Mailbox:
             self.folder.mkdir(exist_ok=True)
             (self.folder / "stop").unlink(missing_ok=True)
 
-    def post(self, unit: str, config: Config[Any]) -> None:
+    def post(self, unit: str, config: Config[Any], located: Config[Any]) -> None:
+        """`config` is as the sweep froze it, and `located` has its inputs where they are now."""
         with writing(self.folder):
             (self.folder / f"{unit}.ended").unlink(missing_ok=True)
-            (self.folder / f"{unit}.json").write_text(json.dumps(to_tree(config)))
+            (self.folder / f"{unit}.json").write_text(json.dumps([to_tree(config), to_tree(located)]))
 
-    def config_of(self, unit: str) -> Config[Any]:
-        return stored_config(TASKS, json.loads((self.folder / f"{unit}.json").read_text()))
+    def configs_of(self, unit: str) -> tuple[Config[Any], Config[Any]]:
+        frozen, located = json.loads((self.folder / f"{unit}.json").read_text())
+        config = stored_config(TASKS, frozen)
+        return config, config if located == frozen else stored_config(TASKS, located)
 
     def end(self, unit: str, error: str | None) -> None:
         with writing(self.folder):

@@ -8,12 +8,14 @@ import shutil
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from doppler_engine.config.load import config_sha256, stored_config
 from doppler_engine.config.migrate import migrate
+from doppler_engine.config.paths import follow_move
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import SweepConfig
 from doppler_engine.config.sweep_space import Point, SweepSpace
@@ -55,6 +57,16 @@ class SweepRecord:
 
     def folder(self, job: Job) -> Path:
         return self.path / str(job.number)
+
+    def locate(self, path: str) -> str:
+        """Where a path in a job's config leads now."""
+        return path if Path(path).exists() else follow_move(path, self._origin, self.path.resolve())
+
+    @cached_property
+    def _origin(self) -> Path:
+        """Where it was when it froze its jobs."""
+        stated = self.space.config(TASKS, self.jobs[0].values).output.dir
+        return Path(self.space.cwd, "sweeps", self.path.name) if stated == "auto" else Path(stated)
 
     def save(self) -> None:
         jobs = [{"values": job.values, "config": job.stored} for job in self.jobs]

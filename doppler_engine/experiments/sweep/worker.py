@@ -64,8 +64,9 @@ def run_unit(mailbox: Mailbox, unit: str, rank: LocalRank) -> bool:
     models, folder = process_models(), mailbox.run_folder(unit)
     models.rank = rank
     try:
-        if not is_done(folder, config := mailbox.config_of(unit)):
-            record(models, config, folder, Watcher(), partial(_claim, mailbox.sweep, folder, config))
+        config, located = mailbox.configs_of(unit)
+        if not is_done(folder, config):
+            record(models, located, folder, Watcher(), partial(_claim, mailbox.sweep, folder, config))
     except Exception as error:
         mailbox.end(unit, str(error) if isinstance(error, DopplerError) else f"{type(error).__name__}: {error}")
     else:
@@ -95,6 +96,7 @@ def staleness(folder: Path, requested: Callable[[int], str]) -> list[str] | None
 @contextmanager
 def _claim(sweep: Path, folder: Path, config: Config[Any], receipt: Receipt) -> Iterator[int]:
     """Results stay only of an unfinished attempt at the very same work. Anything else is set aside."""
+    receipt["requested_sha256"] = config_sha256(config)  # as its entry has it, wherever its inputs have moved
     if folder.exists():
         with locked(folder):
             earlier = unfinished_receipt(folder)
