@@ -32,7 +32,7 @@ def fetch_split(key: str, name: str, subset: str | None, split: str, revision: s
     log.info("downloading from %s", name)
     with _hub_errors(key, name, revision):
         commit = str(HfApi().dataset_info(name, revision=None if revision == "auto" else revision).sha)
-        urls = _split_files(key, f"hf://datasets/{name}", subset, split, commit)
+        urls = _split_files(key, name, subset, split, commit)
         if outside := [url for url in urls if not url.startswith(f"hf://datasets/{name}@{commit}/")]:
             raise refuse(f"{key}.source", f"{name} keeps {outside[0]} elsewhere, so no commit pins it")
         inside = (url.partition(f"@{commit}/")[2] for url in urls)
