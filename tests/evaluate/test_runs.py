@@ -241,8 +241,8 @@ def test_examples_and_a_questions_context_are_computed_once(evaluation):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("family", ["gemma3", "lfm2"])
-def test_sharing_a_context_changes_no_bit_with_windows_or_recurrent_state(family, backend, evaluation, checkpoints):
-    settings = [f"model.source={checkpoints(family)}", backend]
+def test_sharing_a_context_changes_no_bit_with_windows_or_recurrent_state(family, evaluation, checkpoints):
+    settings = [f"model.source={checkpoints(family)}"]
     shared, alone = (de.run(evaluation(*settings, f"kv_cache.prefix_cache={on}", **CHOICES)) for on in (True, False))
     assert shared.metrics["cached_prompt_tokens"] > 0
     assert results_of(shared.dir) == results_of(alone.dir)
