@@ -73,6 +73,7 @@ def test_a_task_from_another_package_runs_sweeps_replays_and_is_reported(checkpo
     assert Path("s/0/results.jsonl").read_bytes() == Path("one/results.jsonl").read_bytes()
     assert "job 0: identical (8 samples)\njob 1: identical (8 samples)" in command("replay", "s")[1]
     assert "more than there are different sums" in command("check", "one/config.yaml", "task.below=2")[1]
+    assert "With 8 questions, a difference must be" in command("compare", "s")[1]
     assert command("report", "s")[0] == command("report", "one")[0] == 0
     one, sweep = (Path(folder, "report.html").read_text(encoding="utf-8") for folder in ("one", "s"))
     assert ("<h2>Mistakes</h2>" in one, one.count("<li><code>"), "doppler-sums 1.0" in one) == (True, 8, True)

@@ -89,6 +89,19 @@ def test_scored_texts_compare_by_the_same_figure_as_their_metrics(checkpoints):
     assert b.metrics["perplexity_low"] == pytest.approx(np.exp(-found.b.interval[1]))
 
 
+def test_an_evaluation_is_compared_by_its_own_clusters_and_any_of_its_metrics(checkpoints):
+    rows = ({"q": f"Question {n}", "options": ["a", "bbb"], "right": n % 2, "passage": n // 3} for n in range(12))
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    task = {"data": {"source": "rows.jsonl"}, "prompt": "{{ q }}", "choices": "{{ options }}", "cluster": "passage"}
+    config = {"defaults": ["base", {"task": "evaluate"}], "task": task}
+    sweep = de.sweep(config, [*tiny.overrides(checkpoints("plain")), "task.target='{{ right }}','{{ 0 }}'"])
+    for metric in ("accuracy", "accuracy_per_byte"):
+        found = de.compare(sweep.runs[0], sweep.runs[1], metric=metric)
+        stored = [sweep.runs[0].metrics[metric + end] for end in ("", "_low", "_high")]
+        assert (found.clusters, [found.a.mean, *found.a.interval]) == (4, pytest.approx(stored))
+    assert "has different targets" in found.notes[0]
+
+
 def test_a_sweep_is_ranked_with_its_seeds_pooled(sweep, doppler):
     sweep("task.prompts=bad.jsonl,good.jsonl,close.jsonl", "seed=0,1")
     best, close, bad = (ranking := de.compare("s")).standings

@@ -9,6 +9,7 @@ from doppler_engine.bundled import CONF
 from tests.support.benchmarks import BENCHMARKS
 from tests.support.sweeps import column
 
+ROOT = Path(__file__).parents[2]
 EXAMPLES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.plugins] * ("optuna" in path.read_text()))
     for path in sorted((CONF / "experiment").glob("*.yaml"))
@@ -48,3 +49,16 @@ def test_an_int8_cache_costs_the_stock_model_under_one_percent(doppler):
     plain, int8, _, int4 = column("cache", "perplexity")
     assert 0 < abs(int8 / plain - 1) < 0.01
     assert int4 > int8
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/experiments.md"])
+def test_the_docs_show_the_prompts_example_as_it_is_bundled(page):
+    lines = (CONF / "experiment/prompts.yaml").read_text().splitlines(keepends=True)
+    assert "".join(line for line in lines if not line.startswith("#")) in (ROOT / page).read_text(encoding="utf-8")
+
+
+@pytest.mark.hub
+def test_the_docs_show_its_verdict_as_it_is_printed(doppler):
+    assert doppler("sweep", "experiment=prompts", "output.dir=prompts")[0] == 0
+    printed = doppler("compare", "prompts")[1]
+    assert all(printed in (ROOT / page).read_text(encoding="utf-8") for page in ("README.md", "docs/experiments.md"))

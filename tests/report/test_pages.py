@@ -8,12 +8,14 @@ import pytest
 from statsmodels.stats.proportion import proportion_confint
 
 import doppler_engine as de
+from doppler_engine.config.load import config_yaml
 from doppler_engine.experiments.report import page as page_module
 from doppler_engine.experiments.report.page import run_report, sweep_report
 from doppler_engine.experiments.store import StoredRun
 from doppler_engine.experiments.values import number_text
 from tests.report.sweeps import HOSTILE, row, run_job
 from tests.support import tiny
+from tests.support.graded import write_graded
 
 
 class Page(HTMLParser):
@@ -136,3 +138,22 @@ def test_a_run_of_version_1_gets_intervals_from_its_rows():
     )
     for folder in ("old", "old/0"):
         assert f"{number_text(low, 3)} to {number_text(high, 3)}" in de.report(folder).read_text()
+
+
+def test_a_lower_figure_can_be_better_and_a_key_of_numbers_gets_a_curve(checkpoints):
+    texts = tiny.write_records({"text": "the quick brown fox jumps over"[: 12 + 2 * n]} for n in range(8))
+    reference = de.run(config := tiny.score_config(checkpoints("plain"), texts))
+    Path("score.yaml").write_text(config_yaml(config))
+    overrides = [f"task.reference={reference.dir}", "kv_cache.dtype=f16,f32", "scheduler.max_batch=1,2,4"]
+    ranking = de.compare(sweep := de.sweep("score.yaml", overrides))
+    assert (ranking.metric, ranking.standings[0].settings["kv_cache.dtype"]) == ("kl_divergence", "f32")
+    page = Page(de.report(sweep).read_text())
+    assert "kl_divergence, lower is better" in page.text
+    assert "disagree on 8 of 8 questions" in page.text
+    assert next(value for name, value in page.attributes if name == "aria-label").endswith("scheduler.max_batch")
+
+
+def test_greedy_seeds_are_one_configuration_with_the_interval_of_its_questions(experiment):
+    overrides = [write_graded("six.jsonl", "111000"), "task.match=regex", "sampling.max_tokens=1", "seed=0,1"]
+    text = Page(de.report(de.sweep(experiment, overrides)).read_text()).text
+    assert "It has accuracy 0.500 (95% interval 0.188 to 0.812) on 6 questions." in text
