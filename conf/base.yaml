@@ -1,6 +1,7 @@
 # The stock config. A group can switch those listed before it: `backend` switches `kernels`.
 defaults:
   - model: stock
+  - arithmetic: float32
   - kernels: auto
   - backend: auto
   - sampling: greedy

@@ -28,9 +28,13 @@ def _result_1_to_2(row: Json) -> Json:
     return {"reasoning": None, "reasoning_finish_reason": None} | row | added
 
 
+def _receipt_1_to_2(receipt: Json) -> Json:
+    return {"arithmetic": {"name": "float32", "version": 0, "same_bits_on": "this device"}} | receipt
+
+
 # Every kind of stored file but configs, which conf/migrations.yaml covers. A receipt states its results' version.
 FORMATS = {
-    "receipt": Format("receipt.json"),
+    "receipt": Format("receipt.json", (_receipt_1_to_2,)),
     "metrics": Format("metrics.json"),
     "sweep": Format("sweep.json"),
     "training_checkpoint": Format("training_checkpoint.json"),

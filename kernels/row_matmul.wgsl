@@ -28,11 +28,14 @@ var<workgroup> totals: array<f32, {{ tile_tokens * tile_rows }}>;
             let stored_{{ read }}_{{ row }} = load_weights(tile.expert, tile.first_row + own_row + {{ row }}u, chunk_{{ read }});
 {% endfor %}
 {% endfor %}
-{% if has_norm %}
             if {{ is_first }} {
-                scale = norm_scale(thread, x_row_0);
-            }
+{% if tiling == "dense" %}
+                await_inputs();
 {% endif %}
+{% if has_norm %}
+                scale = norm_scale(thread, x_row_0);
+{% endif %}
+            }
 {% for read in range(unroll) %}
             {{ "if chunk_%d < CHUNKS " % read if chunks % (unroll * lanes) }}{
 {% for row in range(team_rows) %}

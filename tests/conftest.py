@@ -1,6 +1,7 @@
 import functools
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from doppler_engine.loading import allocation, devices
 from doppler_engine.loading.devices import adapters, obstacle_to_compiling
 from tests.support import tiny
 from tests.support.families import FAMILIES, write_family
+from tests.support.marks import GPU, ON_GPU
 
 
 def pytest_addoption(parser):
@@ -38,6 +40,8 @@ def _no_reserved_gpu(monkeypatch):
 
 @pytest.fixture
 def adapter():
+    if GPU == "cuda":
+        return SimpleNamespace(is_software=False, features={"subgroup"})
     if not adapters():
         pytest.skip("no WebGPU adapter; on Debian, mesa-vulkan-drivers gives a software one")
     return adapters()[0]
@@ -47,13 +51,14 @@ def adapter():
 def machine(monkeypatch):
     """Stands in for this machine: its WebGPU adapters, what its NVIDIA driver says, and its environment."""
 
-    def machine(adapters, cards=None, **environment):
+    def machine(adapters, cards=None, cuda=(), **environment):
         for name in [name for name in os.environ if name.startswith("SLURM_") or name == allocation.VISIBLE_DEVICES]:
             monkeypatch.delenv(name)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(devices, "all_adapters", lambda: adapters)
         monkeypatch.setattr(devices, "allocation", functools.cache(devices.allocation.__wrapped__))
+        monkeypatch.setattr(devices, "cuda_cards", lambda: (cuda, "it needs an extra"))
         monkeypatch.setattr(allocation, "probe_cards", lambda: cards)
 
     return machine
@@ -81,7 +86,7 @@ def backend(request):
         return "kernels=numpy"
     if request.param == "wgpu":
         request.getfixturevalue("adapter")
-    return f"backend={request.param}"
+    return ON_GPU if request.param == "wgpu" else "backend=numpy"
 
 
 @pytest.fixture(params=["compiled", "numpy", "subgroup", "portable"])
@@ -92,7 +97,7 @@ def kernel_set(request):
     if request.param in ("compiled", "numpy"):
         return ["backend=numpy", f"kernels={request.param}"]
     request.getfixturevalue("require_kernels")(request.param)
-    return ["backend=wgpu", f"kernels={request.param}"]
+    return [ON_GPU, f"kernels={request.param}"]
 
 
 @pytest.fixture(scope="session")

@@ -71,10 +71,10 @@ class RandomCheckpoint(Checkpoint):
         return self._tensors.setdefault(name, _RandomTensor(name, shape, "bf16", pool))
 
 
-def random_matrix(rows: int, columns: int) -> Tensor:
-    """A random weight matrix, scaled so that multiplying by it keeps the input's magnitude."""
+def random_matrix(*shape: int) -> Tensor:
+    """Random weights, scaled so that multiplying by it keeps the input's magnitude."""
     uniform = np.random.PCG64(0).random_raw(2 * _POOL) / 2.0**63 - 1
-    return _RandomTensor("random", (rows, columns), "bf16", _as_bf16(uniform * math.sqrt(3 / columns)))
+    return _RandomTensor("random", shape, "bf16", _as_bf16(uniform * math.sqrt(3 / shape[-1])))
 
 
 def _as_bf16(values: NDArray[np.float64]) -> NDArray[np.uint16]:

@@ -26,6 +26,7 @@ GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 Doubles = NDArray[np.float64]
 _DECIMAL = Context(prec=40)
+_LN_2_REST = float(_DECIMAL.subtract(_DECIMAL.ln(2), Decimal(LN_2_HIGH)))
 
 
 def flushed(x: ArrayLike) -> Floats:
@@ -213,6 +214,16 @@ def ln(x: float) -> float:
 
 def power(base: float, exponent: float) -> float:
     return float(_DECIMAL.power(Decimal(base), Decimal(exponent)))
+
+
+def host_exp(x: Doubles) -> Doubles:
+    """In float64, by its series, for figures that the host derives."""
+    held = np.clip(x, -700, 700)
+    whole = np.rint(held * LOG2_E)
+    small, series = held - whole * LN_2_HIGH - whole * _LN_2_REST, np.ones_like(held)
+    for order in range(13, 0, -1):
+        series = series * small / order + 1
+    return np.ldexp(series, np.nan_to_num(whole).astype(np.int64))
 
 
 def cos_and_sin(angles: Doubles) -> tuple[Doubles, Doubles]:

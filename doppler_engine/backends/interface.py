@@ -27,6 +27,7 @@ SavedPages = list[NDArray[Any]]
 class DeviceInfo:
     name: str
     driver: str
+    generation: str | None = None  # of its tensor cores
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from doppler_engine.errors import ConfigError, InputError
+from doppler_engine.errors import InputError
 
 if TYPE_CHECKING:
     from doppler_engine.config.root import Config
@@ -33,7 +33,7 @@ COMMANDS = {
     "report": "doppler_engine.cli.commands:run_report",
     "export": "doppler_engine.cli.commands:run_export",
     "pack": "doppler_engine.cli.commands:run_pack",
-    "devices": "doppler_engine.cli.commands:run_devices",
+    "devices": "doppler_engine.cli.devices:run_devices",
     "convert": "doppler_engine.cli.artifacts:run_convert",
     "manifest": "doppler_engine.cli.artifacts:run_manifest",
     "verify": "doppler_engine.cli.artifacts:run_verify",
@@ -146,7 +146,7 @@ def run_check(options: argparse.Namespace) -> bool:
         configs = [config for _, config in load_sweep(TASKS, file, overrides, prompts).jobs]
     else:
         configs = [config := _load(file, overrides, prompts)]
-        if config.backend.name == "wgpu" or (config.kernels and config.kernels.name == "wgsl"):
+        if config.backend.name in ("wgpu", "cuda") or (config.kernels and config.kernels.name == "wgsl"):
             from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
 
             resolve_device(config, Decisions(), ONLY_RANK)
@@ -239,27 +239,4 @@ def run_pack(options: argparse.Namespace) -> bool:
         print(f"a replay downloads {name}", file=sys.stderr)
     for model in pack.left_out:
         print(f"warning: {model} is left out; add --with-model, or name a copy when replaying", file=sys.stderr)
-    return True
-
-
-def run_devices(options: argparse.Namespace) -> bool:
-    from doppler_engine.loading.devices import (
-        ONLY_RANK,
-        adapters,
-        automatic_backend,
-        check_automatic_choice,
-        usable_cores,
-    )
-
-    for adapter in adapters():
-        kernels = "subgroup, portable" if "subgroup" in adapter.features else "portable"
-        print(f"wgpu   {adapter.name}")
-        print(f"       {adapter.kind}; driver {adapter.driver or 'unknown'}")
-        print(f"       kernels: {kernels}; largest buffer: {adapter.max_binding_bytes / 2**20:,.0f} MiB")
-    print(f"numpy  the CPU, {usable_cores()} usable cores")
-    try:
-        check_automatic_choice(ONLY_RANK)
-        print("backend=auto chooses {}: {}".format(*automatic_backend()))
-    except ConfigError as error:
-        print(f"backend=auto is refused: {error.faults[0].problem}")
     return True

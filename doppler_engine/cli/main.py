@@ -131,7 +131,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     sign.add_argument("--version", required=True, metavar="N", help="such as 2 or 1.4.0; an older one is refused")
     sign.add_argument("--signer", required=True, metavar="ID", help="as in hot_swap.trusted_signers")
     sign.add_argument("--key", required=True, type=Path, metavar="FILE", help="the private key")
-    commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
+    devices = commands.add_parser("devices", help="list the GPUs and the CPU, and what `auto` would choose")
+    devices.add_argument("--check", action="store_true", help="test whether each gives the bits of the arithmetic")
     return parser, commands.choices
 
 

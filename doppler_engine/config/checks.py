@@ -9,7 +9,7 @@ from doppler_engine.config.root import TaskSpec
 from doppler_engine.config.tree import Tree, get_at
 from doppler_engine.errors import Fault
 
-BACKEND_OF_KERNELS = {"compiled": "numpy", "numpy": "numpy", "wgsl": "wgpu"}
+BACKENDS_OF_KERNELS = {"compiled": ("numpy",), "numpy": ("numpy",), "wgsl": ("wgpu", "cuda")}
 
 
 class _FaultyFieldError(Exception):
@@ -34,6 +34,8 @@ class Fields:
 def cross_faults(tree: Tree, spec: TaskSpec, known: list[Fault]) -> list[Fault]:
     """Run each check whose fields are sound, so that one refusal lists all that is wrong."""
     by_section = {
+        "arithmetic": (_arithmetic_can_run,),
+        "backend": (_tensor_rules_are_usable,),
         "kv_cache": (_pool_holds_a_sequence, _gate_has_its_ratios),
         "kernels": (_kernels_suit_backend, _rules_are_usable),
         "sampling": (_auto_has_a_source,),
@@ -63,22 +65,40 @@ def _pool_holds_a_sequence(fields: Fields) -> Iterator[Fault]:
 
 def _kernels_suit_backend(fields: Fields) -> Iterator[Fault]:
     backend, kernels = fields["backend.name"], fields["kernels.name"]
-    if "auto" not in (backend, kernels) and backend != BACKEND_OF_KERNELS[kernels]:
+    if "auto" not in (backend, kernels) and backend not in BACKENDS_OF_KERNELS[kernels]:
         yield Fault("kernels.name", f"{kernels} kernels do not run on backend={backend}; use kernels=auto")
+
+
+def _arithmetic_can_run(fields: Fields) -> Iterator[Fault]:
+    if (name := fields["arithmetic.name"]) != "float32" and "kernels" not in fields.spec.sections:
+        yield Fault("arithmetic.name", f"{name} has no effect on this task; use arithmetic=float32")
+    elif name == "bfloat16" and (backend := fields["backend.name"]) not in ("auto", "cuda"):
+        yield Fault("arithmetic.name", f"bfloat16 needs tensor cores, which backend={backend} lacks; use backend=cuda")
 
 
 def _rules_are_usable(fields: Fields) -> Iterator[Fault]:
     for name in ("product", "row_lanes", "row_product", "tiled_product") if fields["kernels.name"] == "wgsl" else ():
-        rules = fields[f"kernels.{name}"]
-        if rules[-1]["when"]:
-            yield Fault(f"kernels.{name}", "the last rule must have `when: []`, so that some rule always matches")
-        for index, rule in enumerate(rules):
-            key = f"kernels.{name}.{index}"
-            if not rule["when"] and index < len(rules) - 1:
-                yield Fault(f"{key}.when", "matches everything, so the rules after it would never apply")
-            for side in ("tokens", "rows") if name == "tiled_product" else ():
-                if rule[side] % rule[f"thread_{side}"]:
-                    yield Fault(f"{key}.{side}", f"must be a multiple of thread_{side}={rule[f'thread_{side}']}")
+        yield from _rule_faults(f"kernels.{name}", fields[f"kernels.{name}"], "thread")
+
+
+def _tensor_rules_are_usable(fields: Fields) -> Iterator[Fault]:
+    if fields["backend.name"] == "cuda":
+        yield from _rule_faults(key := "backend.tensor_product", fields[key], "warp")
+        for index, rule in enumerate(fields[key]):
+            if (needed := rule["tokens"] // rule["warp_tokens"] * (rule["rows"] // rule["warp_rows"])) > rule["warps"]:
+                yield Fault(f"{key}.{index}.warps", f"must be at least {needed}, to cover the tile")
+
+
+def _rule_faults(key: str, rules: list[Tree], worker: str) -> Iterator[Fault]:
+    """`worker` is what takes a part of a rule's tile."""
+    if rules[-1]["when"]:
+        yield Fault(key, "the last rule must have `when: []`, so that some rule always matches")
+    for index, rule in enumerate(rules):
+        if not rule["when"] and index < len(rules) - 1:
+            yield Fault(f"{key}.{index}.when", "matches everything, so the rules after it would never apply")
+        for side in ("tokens", "rows"):
+            if (part := f"{worker}_{side}") in rule and rule[side] % rule[part]:
+                yield Fault(f"{key}.{index}.{side}", f"must be a multiple of {part}={rule[part]}")
 
 
 def _auto_has_a_source(fields: Fields) -> Iterator[Fault]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from doppler_engine.bundled import CONF
-from doppler_engine.config.checks import BACKEND_OF_KERNELS, cross_faults
+from doppler_engine.config.checks import BACKENDS_OF_KERNELS, cross_faults
 from doppler_engine.config.compose import BASE, STOCK, SearchPath, groups, mark_file, unknown_choice
 from doppler_engine.config.interpolate import check_interpolations, escaped, interpolate, plain_tree
 from doppler_engine.config.migrate import drop_retired, migrate, migrate_marked
@@ -114,7 +114,7 @@ def _standalone(tree: Tree, search: SearchPath, chosen: dict[str, str]) -> Tree:
     replaced = {group for group in groups() if group in chosen or stock.get(group) != plain.get(group)}
     if "task" in chosen:
         replaced |= {group for group in groups() if group in stock and group not in tree}
-    if "backend" in chosen and BACKEND_OF_KERNELS.get(_name_of(tree, "kernels")) != stock["backend"]["name"]:
+    if "backend" in chosen and stock["backend"]["name"] not in BACKENDS_OF_KERNELS.get(_name_of(tree, "kernels"), ()):
         replaced.add("kernels")
     kept = {key: node for key, node in tree.items() if key not in replaced}
     return kept | {group: stock[group] for group in replaced if group in stock}

@@ -106,6 +106,7 @@ class Config(Generic[T_co]):
     task: T_co
     model: sections.ModelConfig | None
     adapters: tuple[sections.AdapterConfig, ...] | None
+    arithmetic: sections.ArithmeticConfig
     backend: sections.BackendConfig
     kernels: sections.KernelsConfig | None
     sampling: sections.SamplingConfig | None

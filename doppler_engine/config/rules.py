@@ -4,17 +4,18 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from doppler_engine.config.sections import (
     ProductRuleConfig,
     RowLanesRuleConfig,
     RowRuleConfig,
+    TensorRuleConfig,
     TiledRuleConfig,
     WgslKernelsConfig,
 )
 
-R = TypeVar("R", bound=ProductRuleConfig | RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig)
+R = TypeVar("R", bound=ProductRuleConfig | TensorRuleConfig | RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig)
 _OPERATORS = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -48,14 +49,20 @@ class MatrixFacts(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def counts_by_form(
-    kernels: WgslKernelsConfig, matrix: MatrixFacts, most_tokens: int
-) -> dict[RowRuleConfig | TiledRuleConfig, frozenset[int]]:
-    """Each form of the product that this matrix gets at some number of a step's tokens, with those numbers."""
-    counts: dict[RowRuleConfig | TiledRuleConfig, set[int]] = defaultdict(set)
+def counts_by_rule(rules: tuple[R, ...], matrix: MatrixFacts, most_tokens: int) -> dict[R, frozenset[int]]:
+    """Each rule that wins for this matrix at some number of a step's tokens, with those numbers."""
+    counts = defaultdict(set)
     for tokens in range(1, most_tokens + 1):
-        if matrix.match(kernels.product, tokens).kernel == "row":
-            counts[matrix.match(kernels.row_product, tokens)].add(tokens)
-        else:
-            counts[matrix.match(kernels.tiled_product, tokens)].add(tokens)
+        counts[matrix.match(rules, tokens)].add(tokens)
     return {rule: frozenset(tokens) for rule, tokens in counts.items()}
+
+
+@lru_cache(maxsize=256)
+def counts_by_form(kernels: WgslKernelsConfig, matrix: MatrixFacts, most_tokens: int) -> dict[Any, frozenset[int]]:
+    """Likewise for the forms of the row kernel and of the tiled one, where `kernels.product` gives them the matrix."""
+    found: dict[Any, frozenset[int]] = defaultdict(frozenset)
+    for choice, chosen in counts_by_rule(kernels.product, matrix, most_tokens).items():
+        rules = kernels.row_product if choice.kernel == "row" else kernels.tiled_product
+        for form, counts in counts_by_rule(rules, matrix, most_tokens).items():
+            found[form] |= counts & chosen
+    return {form: counts for form, counts in found.items() if counts}

@@ -19,6 +19,10 @@ class AdapterConfig:
     scale: float
 
 @dataclass(frozen=True)
+class ArithmeticConfig:
+    name: Literal["float32", "bfloat16"]
+
+@dataclass(frozen=True)
 class AutoBackendConfig:
     name: Literal["auto"]
 
@@ -32,11 +36,30 @@ class WgpuBackendConfig:
     max_workgroups: int | None
 
 @dataclass(frozen=True)
+class TensorRuleConfig:
+    when: tuple[str, ...]
+    tokens: int
+    rows: int
+    depth: int
+    stages: int
+    warp_tokens: int
+    warp_rows: int
+    warps: int
+
+@dataclass(frozen=True)
+class CudaBackendConfig:
+    name: Literal["cuda"]
+    device: str
+    overlap: bool
+    max_binding_bytes: int | None
+    tensor_product: tuple[TensorRuleConfig, ...]
+
+@dataclass(frozen=True)
 class CpuBackendConfig:
     name: Literal["numpy"]
     threads: int | Literal["auto"]
 
-BackendConfig = AutoBackendConfig | WgpuBackendConfig | CpuBackendConfig
+BackendConfig = AutoBackendConfig | WgpuBackendConfig | CudaBackendConfig | CpuBackendConfig
 
 @dataclass(frozen=True)
 class AutoKernelsConfig:

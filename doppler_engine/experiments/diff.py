@@ -43,7 +43,7 @@ def config_changes(old: Config[Any], new: Config[Any]) -> list[str]:
 
 
 def surroundings_changes(old: Receipt, new: Receipt) -> list[str]:
-    lines = [line for key in ("device", "packages") for line in tree_changes(old[key], new[key], key)]
+    lines = [line for key in ("arithmetic", "device", "packages") for line in tree_changes(old[key], new[key], key)]
     return lines + ["the kernels' source differs"] * (old["kernels"] != new["kernels"])
 
 

@@ -13,6 +13,7 @@ from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
 from doppler_engine.config.load import config_sha256
 from doppler_engine.config.migrate import VERSION
 from doppler_engine.config.root import Config
+from doppler_engine.loading.conformance import THIS_DEVICE, arithmetic_record
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import version_of
 from doppler_engine.tasks.task import Loaded, Task
@@ -48,6 +49,7 @@ def open_receipt(requested: Config[Any], task: Task[Any], loaded: Loaded) -> Rec
         "kernels": dict(sorted(loaded.kernel_digests.items())),
         "packages": _packages(type(task).__module__.partition(".")[0]) | task.packages(task.config.task),
         "device": {"name": loaded.device.name, "driver": loaded.device.driver, "platform": platform.platform()},
+        "arithmetic": arithmetic_record(task.config, loaded.device),
         "decisions": task.context.decisions.made,
     }
 
@@ -61,6 +63,13 @@ def earlier_release(receipt: Receipt) -> str | None:
     """The release that wrote it, if that had older formats. Its arithmetic may have differed too."""
     is_older = receipt["formats"].get("config", VERSION) < VERSION
     return f"doppler-engine {receipt['packages'].get('doppler-engine')}" if is_older else None
+
+
+def promises_same_bits(old: Receipt, new: Receipt, has_same_kernels: bool) -> bool:
+    if old["arithmetic"] != new["arithmetic"]:
+        return False
+    same_device = all(old["device"][key] == new["device"][key] for key in ("name", "driver"))
+    return new["arithmetic"]["same_bits_on"] != THIS_DEVICE or (same_device and has_same_kernels)
 
 
 @cache

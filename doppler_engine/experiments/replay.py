@@ -16,11 +16,17 @@ from doppler_engine.errors import ConfigError, DopplerError, InputError
 from doppler_engine.experiments import diff
 from doppler_engine.experiments.pack import unpacked
 from doppler_engine.experiments.probe_files import ProbeDigest
-from doppler_engine.experiments.receipt import IS_MISSING, changes_on_disk, earlier_release, file_changes
+from doppler_engine.experiments.receipt import (
+    IS_MISSING,
+    changes_on_disk,
+    earlier_release,
+    file_changes,
+    promises_same_bits,
+)
 from doppler_engine.experiments.run import Ready, get_ready
 from doppler_engine.experiments.store import CONFIG, StoredRun
 from doppler_engine.experiments.sweep.record import SweepRecord, is_sweep, mismatch
-from doppler_engine.loading.devices import adapters
+from doppler_engine.loading.devices import is_on_this_machine
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.tasks.registry import load_config
 
@@ -109,15 +115,13 @@ def _replay(models: ModelCache, run: StoredRun, options: ReplayOptions) -> Verdi
         return Verdict(True, f"identical ({count})", notes)
     what = "log-probabilities" if config.kv_cache else "values"
     gap = f"{what} within {agreement.largest_gap:.1e}, of {tolerance:g} allowed"
-    where = "with another release" if release else "on another device or kernels"
+    where = "with another release" if release else "on another device, kernels or arithmetic"
     return Verdict(True, f"agrees {where} ({count}; {gap})", notes)
 
 
 def _config(run: StoredRun, overrides: Iterable[str]) -> Config[Any]:
     config = load_config(run.path / CONFIG, overrides)
-    backend = config.backend
-    is_saved = backend == run.config.backend
-    if backend.name == "wgpu" and is_saved and backend.adapter not in (adapter.name for adapter in adapters()):
+    if config.backend == run.config.backend and not is_on_this_machine(config.backend):
         config = load_config(run.path / CONFIG, ["backend=auto", *overrides])  # the verdict names both devices
     return relocated(config, run.locate)
 
@@ -125,8 +129,7 @@ def _config(run: StoredRun, overrides: Iterable[str]) -> Config[Any]:
 def _tolerance(run: StoredRun, ready: Ready, given: float | None) -> float | None:
     """None where the same bits are promised."""
     config = ready.task.config
-    same_device = all(run.receipt["device"][key] == ready.receipt["device"][key] for key in ("name", "driver"))
-    if same_device and config.kernels == run.config.kernels and not earlier_release(run.receipt):
+    if promises_same_bits(run.receipt, ready.receipt, config.kernels == run.config.kernels):
         return None
     kind = config.kv_cache.dtype if config.kv_cache else "no_cache" if config.model else "no_model"
     return given if given is not None else float(read_yaml(CONF / "replay.yaml")["tolerance"][kind])

@@ -62,7 +62,7 @@ def resume(folder: Path, config: Config[Any], watcher: Watcher) -> store.StoredR
             receipt["decisions"] = earlier["decisions"]
             return _start_over(folder, release)
         if not is_same_work(earlier, receipt, folder):
-            changes += surroundings_changes(earlier, receipt) * (not release)
+            changes += [] if release else surroundings_changes(earlier, receipt)
             raise InputError(f"{folder} cannot be resumed: {'; '.join(changes) or 'its config now resolves otherwise'}")
         if config.probes:
             raise InputError(f"{folder} cannot be resumed: what its probes saved is not in step with its results")

@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 from doppler_engine.loading.gpu_probe import Cards, probe_cards
 
 if TYPE_CHECKING:
+    from doppler_engine.backends.gpu.cuda.cards import CudaCard
     from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
@@ -41,6 +43,18 @@ def allocate(found: tuple["GpuAdapter", ...]) -> Allocation:
     return Allocation(found, limit, set(map(str, range(count))) <= set(map(str.strip, visible.split(","))))
 
 
+def cuda_cards() -> tuple[list["CudaCard"], str]:
+    """Ours, newest first; and if there are none, the cause and the cure. CUDA itself honours its variable."""
+    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+        return [], "it needs an extra; install doppler-engine[cuda]"
+    from doppler_engine.backends.gpu.cuda.cards import usable_cards
+
+    cards, obstacle = usable_cards()
+    if VISIBLE_DEVICES not in os.environ and "SLURM_JOB_ID" in os.environ and len(cards) > slurm_gpus():
+        return [], f"Slurm gave this job {slurm_gpus()} of {len(cards)} cards, and no {VISIBLE_DEVICES}; set that"
+    return cards, obstacle
+
+
 def slurm_gpus() -> int:
     """How many Slurm has reserved for this job on this node."""
     if (count := os.environ.get("SLURM_GPUS_ON_NODE", "")).isdecimal():
@@ -65,7 +79,7 @@ def unusable_nvidia(found: tuple["GpuAdapter", ...]) -> str | None:
     return (
         f"{', '.join(names)} cannot be used, since Vulkan does not list it. Install NVIDIA's Vulkan driver and the "
         "loader (libvulkan1); start a container with NVIDIA_DRIVER_CAPABILITIES=all, and install libvulkan1 and "
-        "libegl1 in it"
+        "libegl1 in it. Or install doppler-engine[cuda], which needs no Vulkan"
     )
 
 

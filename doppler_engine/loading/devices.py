@@ -1,4 +1,4 @@
-"""Deciding on the backend and its kernels, and opening them. wgpu is imported only where it may be used."""
+"""Deciding on the backend and its kernels, and opening them. A GPU's driver is imported only where it may be used."""
 
 import json
 import logging
@@ -12,11 +12,18 @@ import psutil
 
 from doppler_engine.backends.interface import Backend, required_features
 from doppler_engine.config import sections
-from doppler_engine.config.checks import BACKEND_OF_KERNELS
+from doppler_engine.config.checks import BACKENDS_OF_KERNELS
 from doppler_engine.config.load import bundled_choice
 from doppler_engine.config.root import Config
 from doppler_engine.errors import refuse
-from doppler_engine.loading.allocation import Allocation, allocate, are_gpus_hidden, slurm_gpus, unusable_nvidia
+from doppler_engine.loading.allocation import (
+    Allocation,
+    allocate,
+    are_gpus_hidden,
+    cuda_cards,
+    slurm_gpus,
+    unusable_nvidia,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,6 +51,9 @@ def _with_value(section: Any, key: str, value: Any) -> Any:
 
 
 if TYPE_CHECKING:
+    from doppler_engine.backends.gpu.cuda.cards import CudaCard
+    from doppler_engine.backends.gpu.driver import Device
+    from doppler_engine.backends.gpu.programs import GpuSettings
     from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
 
 
@@ -61,16 +71,21 @@ ONLY_RANK = LocalRank(0, 1)
 
 def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
     """The config with a concrete backend and kernels that the device can run."""
-    backend: sections.CpuBackendConfig | sections.WgpuBackendConfig
+    backend: sections.CpuBackendConfig | sections.WgpuBackendConfig | sections.CudaBackendConfig
     kernels = config.kernels
-    if config.backend.name == "auto" or (config.backend.name == "wgpu" and config.backend.adapter == "auto"):
-        check_automatic_choice(rank)
+    if config.backend.name == "wgpu" and config.backend.adapter == "auto":
+        check_automatic_adapter(rank)
     if config.backend.name != "auto":
         backend = config.backend
     else:
-        backend = bundled_choice("backend", decisions.note("backend", *automatic_backend()), sections.BackendConfig)
-        if kernels and kernels.name != "auto" and (wanted := BACKEND_OF_KERNELS[kernels.name]) != backend.name:
-            raise refuse("kernels", f"{kernels.name} kernels need backend={wanted}, but `auto` chose {backend.name}")
+        name, reason = (
+            ("cuda", "for its tensor cores") if config.arithmetic.name == "bfloat16" else automatic_backend(rank)
+        )
+        backend = bundled_choice("backend", decisions.note("backend", name, reason), sections.BackendConfig)
+        if kernels and kernels.name != "auto" and name not in (wanted := BACKENDS_OF_KERNELS[kernels.name]):
+            raise refuse("kernels", f"{kernels.name} kernels need backend={wanted[0]}, but `auto` chose {name}")
+    if backend.name == "cuda":
+        return _with_card(config, backend, decisions, rank)
     if backend.name == "numpy":
         _refuse_idle_gpu(rank, "backend=numpy")
         if backend.threads == "auto":
@@ -101,6 +116,23 @@ def resolve_device(config: C, decisions: Decisions, rank: LocalRank) -> C:
         raise refuse(
             "kernels.requires",
             f"{adapter.name} lacks {', '.join(lacking)}; use kernels=portable, with kernels.fma=native",
+        )
+    return replace(config, backend=backend, kernels=kernels)
+
+
+def _with_card(config: C, backend: sections.CudaBackendConfig, decisions: Decisions, rank: LocalRank) -> C:
+    card = _card(backend)
+    if backend.device == "auto":
+        alike = [other for other in cuda_cards()[0] if other.model == card.model]
+        card = alike[rank.number % len(alike)]
+    if backend.device != card.name:
+        reason = "the newest card" if backend.device == "auto" else f"matches {backend.device!r}"
+        backend = replace(backend, device=decisions.note("backend.device", card.name, reason))
+    if config.arithmetic.name == "bfloat16" and not card.has_tensor_cores:
+        raise refuse("arithmetic", f"bfloat16 needs Ampere or later, and {card.name} is older; use arithmetic=float32")
+    if (kernels := config.kernels) and kernels.name == "auto":
+        kernels = bundled_choice(
+            "kernels", decisions.note("kernels", "subgroup", "it is a large GPU"), sections.KernelsConfig
         )
     return replace(config, backend=backend, kernels=kernels)
 
@@ -138,11 +170,36 @@ def open_backend(config: Config[Any]) -> Backend:
             from doppler_engine.backends.cpu.backend import CpuBackend
 
             return CpuBackend(threads, cpu_kernels)
-        case sections.WgpuBackendConfig() as settings, sections.WgslKernelsConfig() as kernels:
+        case (
+            sections.WgpuBackendConfig() | sections.CudaBackendConfig() as settings,
+            sections.WgslKernelsConfig() as kernels,
+        ):
             from doppler_engine.backends.gpu.backend import GpuBackend
+            from doppler_engine.backends.gpu.programs import Gpu
 
-            return GpuBackend(_adapter(settings), settings, kernels)
+            return GpuBackend(Gpu(_open_device(settings, kernels), settings, kernels, config.arithmetic.name))
     raise ValueError("the config's backend is not resolved")
+
+
+def _open_device(settings: "GpuSettings", kernels: sections.WgslKernelsConfig) -> "Device":
+    from doppler_engine.backends.gpu.driver import refuse_forked
+
+    refuse_forked()
+    if settings.name == "cuda":
+        card = _card(settings)
+        from doppler_engine.backends.gpu.cuda.device import open_card
+
+        return open_card(card)
+    from doppler_engine.backends.gpu.wgpu.device import open_device
+
+    return open_device(_adapter(settings), required_features(kernels))
+
+
+def is_on_this_machine(backend: sections.BackendConfig) -> bool:
+    """Whether the GPU that a resolved config names is here."""
+    if backend.name == "cuda":
+        return backend.device in (card.name for card in cuda_cards()[0])
+    return backend.name != "wgpu" or backend.adapter in (adapter.name for adapter in adapters())
 
 
 def usable_cores() -> int:
@@ -166,8 +223,15 @@ def adapters() -> tuple["GpuAdapter", ...]:
     return allocation().adapters
 
 
-def automatic_backend() -> tuple[str, str]:
+def automatic_backend(rank: LocalRank = ONLY_RANK) -> tuple[str, str]:
     """What `backend=auto` means on this machine, and why."""
+    if cuda_cards()[0]:
+        return "cuda", "there is an NVIDIA card, and the cuda extra is installed"
+    check_automatic_adapter(rank)
+    return _without_cuda()
+
+
+def _without_cuda() -> tuple[str, str]:
     if adapters() and not adapters()[0].is_software:
         return "wgpu", "there is a hardware GPU"
     if limit := allocation().limit:
@@ -178,9 +242,9 @@ def automatic_backend() -> tuple[str, str]:
     )
 
 
-def check_automatic_choice(rank: LocalRank) -> None:
+def check_automatic_adapter(rank: LocalRank) -> None:
     """`auto` takes no card that may be someone else's, and never the CPU in place of a reserved GPU."""
-    unusable, (backend, reason) = unusable_nvidia(all_adapters()), automatic_backend()
+    unusable, (backend, reason) = unusable_nvidia(all_adapters()), _without_cuda()
     if not allocation().is_certain:
         known = "; ".join(adapter.name for adapter in adapters())
         cure = unusable or "Name yours, as in backend=wgpu backend.adapter=NAME"
@@ -212,3 +276,15 @@ def _adapter(settings: sections.WgpuBackendConfig) -> "GpuAdapter":
         known += f", under {limit}" if (limit := allocation().limit) else ""
         raise refuse("backend.adapter", f"no adapter matches {wanted!r} (there are: {known}); `auto` takes the best")
     return next((adapter for adapter in matching if adapter.name == wanted), matching[0])
+
+
+def _card(settings: sections.CudaBackendConfig) -> "CudaCard":
+    """The card with that name, or else the newest whose name contains it."""
+    cards, obstacle = cuda_cards()
+    if not cards:
+        raise refuse("backend", f"cuda cannot run here: {obstacle}. Or use backend=auto, with arithmetic=float32")
+    wanted = settings.device
+    if not (matching := [card for card in cards if wanted == "auto" or wanted.lower() in card.name.lower()]):
+        known = "; ".join(card.name for card in cards)
+        raise refuse("backend.device", f"no card matches {wanted!r} (there are: {known}); `auto` takes the newest")
+    return next((card for card in matching if card.name == wanted), matching[0])

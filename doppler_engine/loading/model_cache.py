@@ -29,7 +29,7 @@ class _Weights:
     checkpoint: tuple[Hashable, Checkpoint] | None = None
     stamps: dict[Path, FileStamp] = field(default_factory=dict)
     backend: Backend | None = None
-    device: tuple[Hashable, Hashable] = (None, None)  # the backend's and the kernels' sections
+    device: tuple[Hashable, Hashable] = (None, None)  # the backend's and the arithmetic's sections, and the kernels'
 
 
 class _Compiled(NamedTuple):
@@ -73,14 +73,14 @@ class ModelCache:
         """The backend for a resolved config, and whether an earlier run has used it."""
         self._used.add(role)
         self.free_unused()
-        held, device = self._weights.setdefault(role, _Weights()), (config.backend, config.kernels)
+        held, device = self._weights.setdefault(role, _Weights()), ((config.backend, config.arithmetic), config.kernels)
         if held.checkpoint:
             held.stamps |= {path: stamp(path) for path in held.checkpoint[1].files_read}
         if held.backend and held.device != device:
-            if role not in self._pinned and held.device[0] == config.backend and held.backend.adopt(config.kernels):
+            if role not in self._pinned and held.device[0] == device[0] and held.backend.adopt(config.kernels):
                 self._free_compiled(held.backend)
             else:
-                self._free_backend(role, "backend or kernels are others")
+                self._free_backend(role, "backend, arithmetic or kernels are others")
         is_reused = held.backend is not None
         held.backend, held.device = held.backend or open_backend(config), device
         return held.backend, is_reused

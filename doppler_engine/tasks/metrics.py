@@ -1,12 +1,14 @@
 """The metrics that tasks share: of quality, from the rows alone, and of the work that was done."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from doppler_engine.backends.arithmetic import host_exp
 from doppler_engine.backends.interface import Memory
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.results import Result, Row, Score, StructuredResult
@@ -66,7 +68,7 @@ def quality_metrics(rows: Iterable[Row]) -> dict[str, Any]:
 
 def perplexity_of(logprob: Estimate) -> Estimate:
     def converted(value: float) -> float:
-        return math.exp(min(-value, 700))  # past 700 a float cannot hold the answer, and JSON has no infinity
+        return float(host_exp(np.array(-value)))  # it stays finite, and JSON has no infinity
 
     mean, stderr, interval = logprob
     ends = (converted(interval[1]), converted(interval[0])) if interval else None

@@ -1,5 +1,5 @@
 // Merging the blocks of a softmax from left to right, and storing the result.
-{{ binding() }} var<storage, read_write> out: array<vec4<f32>>;
+{{ binding() }} var<storage, read_write> out: array<{{ "vec2<u32>" if out_is_bf16 is defined else "vec4<f32>" }}>;
 {% if has_sinks %}
 {{ binding() }} var<storage, read> sinks: array<f32>;
 {% endif %}
@@ -39,5 +39,5 @@ fn finish_quad(token: u32, head: u32, quad: u32, values: vec4<f32>, weight: f32)
     result.{{ part }} = times_sigmoid(result.{{ part }}, gates.{{ part }});
 {% endfor %}
 {% endif %}
-    out[token * {{ out_stride // 4 }}u + head * QUADS + quad] = result;
+    out[token * {{ out_stride // 4 }}u + head * QUADS + quad] = {{ "pack4xbf16(result)" if out_is_bf16 is defined else "result" }};
 }

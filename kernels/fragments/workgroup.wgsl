@@ -11,3 +11,7 @@ struct Workgroup {
 fn group_index(workgroup: Workgroup) -> u32 {
     return workgroup.id.x + workgroup.grid.x * (workgroup.id.y + workgroup.grid.y * workgroup.id.z);
 }
+
+// On CUDA, a kernel that calls this starts while the one before it is still running. Until the call, it may read only
+// the batch and the weights. Any other kernel waits before it begins.
+fn await_inputs() {}

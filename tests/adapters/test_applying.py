@@ -124,7 +124,7 @@ def test_after_a_failed_upload_the_old_adapter_keeps_serving(adapter, configure,
             raise wgpu.GPUOutOfMemoryError("Not enough memory left")
 
         with monkeypatch.context() as patch, pytest.raises(de.RunError, match="Not enough memory"):  # noqa: PT012
-            patch.setattr(device_module.Device, "fill", fail)
+            patch.setattr(device_module.WgpuDevice, "fill", fail)
             engine.load_adapter(write_peft("b", 2), 1.0)
         assert (engine.adapters, engine.generate(PROMPTS), device.live_buffers) == (["a"], before, live)
 

@@ -122,12 +122,16 @@ def test_a_full_disk_gets_a_message():
 
 def test_a_warning_is_said_once_and_an_error_each_time(doppler, monkeypatch):
     log = logging.getLogger("doppler_engine.server")
-    monkeypatch.setattr(commands, "run_devices", lambda options: [say("a") for say in (log.warning, log.error) * 2])
+    monkeypatch.setattr(
+        "doppler_engine.cli.devices.run_devices", lambda options: [say("a") for say in (log.warning, log.error) * 2]
+    )
     assert doppler("devices")[2] == "warning: a\nerror: a\nerror: a\n"
 
 
 def test_an_error_of_another_file_leaves_stdout_alone(doppler, monkeypatch):
-    monkeypatch.setattr(commands, "run_devices", lambda options: print("so far") or Path("absent").read_bytes())
+    monkeypatch.setattr(
+        "doppler_engine.cli.devices.run_devices", lambda options: print("so far") or Path("absent").read_bytes()
+    )
     assert doppler("devices")[:2] == (1, "so far\n")
 
 

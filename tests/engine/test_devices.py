@@ -102,7 +102,7 @@ def test_the_portable_set_runs_on_a_device_opened_without_features(device):
 def test_what_exceeds_the_device_is_refused_before_anything_is_allocated(
     overrides, words, device, configure, monkeypatch
 ):
-    monkeypatch.delattr(device_module.Device, "create_buffer")
+    monkeypatch.delattr(device_module.WgpuDevice, "create_buffer")
     with pytest.raises(de.ConfigError, match=words):
         de.Engine(configure(*PORTABLE, *overrides))
 
@@ -126,7 +126,7 @@ def test_loads_and_steps_leave_the_buffer_count_flat(device, configure):
     ("method", "call"), [("_allocate", 1), ("_allocate", 30), ("fill", 9), ("bind", 5), ("create_readable", 2)]
 )
 def test_a_load_that_fails_half_way_frees_everything(method, call, device, configure, monkeypatch):
-    original, calls = getattr(device_module.Device, method), []
+    original, calls = getattr(device_module.WgpuDevice, method), []
 
     def failing(*arguments):
         calls.append(None)
@@ -135,7 +135,7 @@ def test_a_load_that_fails_half_way_frees_everything(method, call, device, confi
         return original(*arguments)
 
     before = device.live_buffers
-    monkeypatch.setattr(device_module.Device, method, failing)
+    monkeypatch.setattr(device_module.WgpuDevice, method, failing)
     with pytest.raises(de.RunError, match=r"needs [\d,]+ bytes.*Not enough memory"):
         de.Engine(configure(*PORTABLE))
     assert device.live_buffers == before
@@ -282,6 +282,6 @@ def test_a_held_step_that_was_lost_spoils_no_result(device, configure, monkeypat
 
 
 def test_a_kernel_with_more_buffers_than_the_device_binds_is_refused(device, configure, monkeypatch):
-    monkeypatch.setitem(device.limits, "max-storage-buffers-per-shader-stage", 2)
+    monkeypatch.setitem(device.handle.limits, "max-storage-buffers-per-shader-stage", 2)
     with pytest.raises(de.ConfigError, match=r"binds \d buffers, but the device allows 2"):
         de.Engine(configure(*PORTABLE))

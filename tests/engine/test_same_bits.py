@@ -10,7 +10,7 @@ from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
 from tests.support import tiny
 from tests.support.adapters import using, write_peft
 from tests.support.families import FAMILIES
-from tests.support.marks import hardware, thorough
+from tests.support.marks import ON_GPU, hardware, thorough
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -31,7 +31,7 @@ FEATURES = {
 
 
 def assert_same_bytes(adapter, folder, *changes):
-    on_gpu = ["backend=wgpu", "kernels=portable", "kernels.fma=software"] if adapter.is_software else ["backend=wgpu"]
+    on_gpu = ["backend=wgpu", "kernels=portable", "kernels.fma=software"] if adapter.is_software else [ON_GPU]
     found, expected = (
         as_bytes(tiny.generate(tiny.config(folder, *device, *SAMPLED, *changes), PROMPTS))
         for device in (on_gpu, ["kernels=compiled"])

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.backends.gpu import backend as gpu_backend
-from doppler_engine.backends.gpu.wgpu.device import open_device
+from doppler_engine.backends.gpu.wgpu.device import WgpuDevice, open_device
 from doppler_engine.errors import MigrationError
 from doppler_engine.loading import gating
 from tests.support import tiny
@@ -107,7 +106,7 @@ def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, co
         "kv_cache.page_size=2",
     ]
     prompts = [tiny.token_prompt(8, seed) for seed in range(3)]
-    calls, original = [], getattr(gpu_backend, move)
+    calls, original = [], getattr(WgpuDevice, move)
 
     def fail_in_the_second_layer(device, buffer, *arguments):
         calls.append(buffer)
@@ -124,7 +123,7 @@ def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, co
         expected = [engine.generate([prompt])[0].logprobs for prompt in prompts]
         device = open_device(adapter, frozenset())
         buffers = device.live_buffers
-        monkeypatch.setattr(gpu_backend, move, fail_in_the_second_layer)
+        monkeypatch.setattr(WgpuDevice, move, fail_in_the_second_layer)
         with pytest.raises(MigrationError, match=r"moving a sequence's pages.*out of memory"):
             engine.generate(prompts)
         assert device.live_buffers == buffers

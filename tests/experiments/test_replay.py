@@ -146,17 +146,20 @@ def test_a_last_bit_counts_on_the_same_device_and_the_version_is_named(doppler):
         words in out for words in ('packages.numpy: "1.0"', "1 of 6 samples differ", "id 1 sample 1, at token 5")
     )
     edit_receipt(lambda receipt: receipt["device"].update(driver="older"))
+    assert doppler("replay", "out")[0] == 1, "another conforming device must give the same bits"
+    edit_receipt(lambda receipt: receipt["arithmetic"].update(same_bits_on="this device"))
     status, out, _ = doppler("replay", "out")
     assert (status, "agrees on another device" in out, 'device.driver: "older"' in out) == (0, True, True)
 
 
-def test_another_backend_is_compared_within_tolerance(saved, adapter, doppler, monkeypatch):
-    doppler(*saved, "backend=wgpu", "kv_cache.dtype=f32", "output.dir=gpu")
+def test_a_device_that_does_not_conform_is_compared_within_tolerance(saved, adapter, doppler, monkeypatch):
+    if not adapter.is_software:
+        pytest.skip("a real GPU may conform")
+    assert "fails the conformance test" in doppler(*saved, "backend=wgpu", "kv_cache.dtype=f32", "output.dir=gpu")[2]
     status, out, _ = doppler("replay", "gpu", "backend=numpy")
     assert (status, "of 0.002 allowed" in out, adapter.model in out) == (0, True, True)
     assert doppler("replay", "gpu", "backend=numpy", "--tolerance", "1e-9")[0] == 1
-    for module in ("experiments.replay", "loading.devices"):
-        monkeypatch.setattr(f"doppler_engine.{module}.adapters", tuple)
+    monkeypatch.setattr("doppler_engine.loading.devices.adapters", tuple)
     assert doppler("replay", "gpu")[:2] == (0, out)
 
 

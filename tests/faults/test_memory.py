@@ -59,7 +59,7 @@ for pages in (64, 50_000):
 def test_a_software_adapter_has_only_the_hosts_memory(adapter, configure, monkeypatch):
     monkeypatch.setattr(type(adapter), "is_software", True)
     monkeypatch.setattr(host_memory, "free_bytes", lambda: 1000)
-    monkeypatch.delattr("doppler_engine.backends.gpu.wgpu.device.Device.create_buffer")
+    monkeypatch.delattr("doppler_engine.backends.gpu.wgpu.device.WgpuDevice.create_buffer")
     with pytest.raises(de.RunError, match=r"needs [\d,]+ bytes .* only 1,000 are free"):
         de.Engine(configure("backend=wgpu"))
 

@@ -36,11 +36,13 @@ def expected_logprobs(rows, strategy, weights, temperature, vocabulary):
 def on_device(backend, rows):
     if not hasattr(backend, "gpu"):
         return rows
-    from doppler_engine.backends.gpu.dispatch import padded
+    from doppler_engine.backends.gpu.dispatch import padded, working_buffer
     from doppler_engine.backends.gpu.readout import DeviceLogits
 
     wide = np.pad(rows, ((0, 0), (0, padded(rows.shape[1]) - rows.shape[1])))
-    return DeviceLogits(backend.gpu.device.handle.create_buffer_with_data(data=wide, usage="COPY_SRC"), rows.shape[1])
+    with (device := backend.gpu.device).errors("writing"):
+        device.write(buffer := device.create_buffer(working_buffer("logits", wide.nbytes, "")), 0, wide)
+    return DeviceLogits(buffer, rows.shape[1])
 
 
 @pytest.mark.parametrize("width", [tiny.VOCABULARY, hardware(151_936)])

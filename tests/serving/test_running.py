@@ -166,4 +166,4 @@ def test_a_stream_goes_on_while_another_request_has_its_long_prompt_computed(ser
             with server.begin(COMPLETIONS, {"prompt": "a" * 200, "max_tokens": 1}):
                 server.wait_for(waiting_samples=1)
                 brake.steps = 20
-                server.wait_for(generated_tokens_total=12, running_samples=2)
+                server.wait_for(generated_tokens_total=22, running_samples=2)

@@ -1,6 +1,11 @@
-"""Cases that the README's test command leaves out."""
+"""Cases that the README's test command leaves out, and the driver that tests of a GPU use."""
+
+import os
 
 import pytest
+
+GPU = os.environ.get("DOPPLER_TEST_GPU", "wgpu")
+ON_GPU = f"backend={GPU}"
 
 
 def thorough(*values, when=True, id=None):
@@ -9,3 +14,10 @@ def thorough(*values, when=True, id=None):
 
 def hardware(*values):
     return pytest.param(*values, marks=pytest.mark.hardware)
+
+
+def emulated_or_real(names, emulated=((),), larger=()):
+    """Parametrizes the `on_cuda` fixture with those arguments. All cases run on a card, and some on the emulator."""
+    cases = [pytest.param("emulator", *case, marks=pytest.mark.cuda) for case in emulated]
+    cases += [hardware("card", *case) for case in (*emulated, *larger)]
+    return pytest.mark.parametrize(["on_cuda", *names], cases, indirect=["on_cuda"])

@@ -9,7 +9,7 @@ import numpy as np
 from doppler_engine import load_config
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.backends.capacity import Capacity
-from doppler_engine.backends.gpu.lowering.context import StepContext
+from doppler_engine.backends.gpu.lowering.context import StepContext, Target
 from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.readout import GpuReadout
 from doppler_engine.backends.sampler import Sampler
@@ -18,6 +18,7 @@ from doppler_engine.config import sections
 from doppler_engine.config.load import bundled_choice
 from doppler_engine.loading.devices import open_backend
 from tests.support import tiny
+from tests.support.marks import GPU
 
 STOCK = load_config(None, ["backend=numpy", "backend.threads=2", "kernels=numpy"])
 COMPILED = replace(STOCK, kernels=sections.CompiledKernelsConfig("compiled", row_tile=8, tile_tokens=96))
@@ -42,9 +43,9 @@ def capacity(**changes):
 
 
 def on_gpu(kernels, **settings):
-    return replace(
-        STOCK, kernels=kernels, backend=replace(bundled_choice("backend", "wgpu", sections.BackendConfig), **settings)
-    )
+    backend = bundled_choice("backend", GPU, sections.BackendConfig)
+    own = {name: value for name, value in settings.items() if GPU == "wgpu" or hasattr(backend, name)}
+    return replace(STOCK, kernels=kernels, backend=replace(backend, **own))
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def compiled(config, graph, sizes):
 def dispatches_of(graph, sizes, kernels):
     """What a plan would run, found without a device."""
     return lower(
-        StepContext(graph, sizes, kernels, 2**31),
+        StepContext(graph, sizes, Target(kernels, 2**31)),
         GpuReadout(graph.logits.width, sizes, kernels.sampling_slice),
         (),
     )

@@ -14,7 +14,7 @@ from doppler_engine.graph import training_ops as ops
 from doppler_engine.graph.lora import SLOTS
 from doppler_engine.tasks.train.examples import batch_of
 from tests.support import adapters, runs, tiny, training
-from tests.support.marks import hardware, thorough
+from tests.support.marks import ON_GPU, hardware, thorough
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -36,7 +36,7 @@ def on_gpu(adapter):
     """The software `fma` is slow to compile, so with it there is one small form of the product."""
     tile = "{when:[],tokens:16,rows:16,depth:8,thread_tokens:2,thread_rows:2}"
     emulated = ["kernels=portable", "kernels.fma=software", "kernels.product=[{when:[],kernel:tiled}]"]
-    return ["backend=wgpu", *[*emulated, f"kernels.tiled_product=[{tile}]"] * adapter.is_software]
+    return [ON_GPU, *[*emulated, f"kernels.tiled_product=[{tile}]"] * adapter.is_software]
 
 
 def trained(folder, name, *changes):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends.gpu import shaders
+from doppler_engine.backends.gpu.lowering.context import Target
 from doppler_engine.backends.gpu.lowering.lower import lower_op
 from doppler_engine.backends.gpu.trainer import TrainingContext
 from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
@@ -37,7 +38,7 @@ def test_training_looks_up_no_drawn_token(configure):
     """It has no buffer with one for each example, and a read out of bounds may end the thread."""
     graph = tiny.resolved(configure()).graph(256)
     training = differentiate(graph, place_parameters(graph, ["q_proj"], 2, 1.0))
-    context = TrainingContext(training.whole, TrainingCapacity(1, 8, 8, 8), KERNEL_SETS["portable"], 2**27)
+    context = TrainingContext(training.whole, TrainingCapacity(1, 8, 8, 8), Target(KERNEL_SETS["portable"], 2**27))
     [embedding] = lower_op(context, context.ops[0], None, ())
     assert embedding.shader.bindings == ("batch", "weights", "out")
 

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
+from decimal import Context, Decimal
 from typing import Any
 
 import numpy as np
@@ -110,8 +111,9 @@ def _part(tensor: Tensor, own: Metadata, tail_key: str, is_tail: bool) -> Tensor
 
 
 def _logarithm(values: Any) -> Any:
-    with np.errstate(all="ignore"):
-        return np.log(-values.astype(np.float64)).astype(np.float32)
+    """By `decimal`, since the last bits of a C library's differ from one machine to the next."""
+    context = Context(traps=[])
+    return np.vectorize(lambda value: float(context.ln(Decimal(-float(value)))), [np.float32])(values)
 
 
 _STEPS: dict[str, Callable[[Tensor, Metadata], Tensor]] = {

@@ -15,13 +15,10 @@ from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.programs import Gpu, Programs
 from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout
 from doppler_engine.backends.gpu.trainer import GpuTrainer
-from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter, refuse_forked
-from doppler_engine.backends.gpu.wgpu.device import TIMESTAMPS, gpu_errors, read_pages, write_pages
-from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue
 from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages, Trainer
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import TrainingCapacity
-from doppler_engine.config.sections import KernelsConfig, WgpuBackendConfig, WgslKernelsConfig
+from doppler_engine.config.sections import KernelsConfig, WgslKernelsConfig
 from doppler_engine.errors import refuse
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.gradients import TrainingGraph
@@ -32,10 +29,8 @@ _STEP = "a step"
 
 
 class GpuBackend(Backend):
-    def __init__(self, adapter: GpuAdapter, settings: WgpuBackendConfig, kernels: WgslKernelsConfig) -> None:
-        refuse_forked()
-        self.gpu = Gpu(adapter, settings, kernels)
-        self.device = self.gpu.info
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.device = gpu, gpu.info
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return GpuPlan(self.gpu, graph, capacity, run_ahead)
@@ -63,10 +58,9 @@ class GpuPlan(Plan):
         self._gpu = gpu
         self._device = gpu.device
         self._vocabulary = graph.logits.width
-        self._is_traced = capacity.traced
-        if capacity.traced and TIMESTAMPS not in self._device.adapter.features:
-            raise refuse("diagnostics.trace", f"{self._device.adapter.name} has no timestamp queries")
-        self._context = StepContext(graph, capacity, gpu.kernels, gpu.max_binding_bytes)
+        if capacity.traced and not self._device.has_timestamps:
+            raise refuse("diagnostics.trace", f"{gpu.info.name} has no timestamp queries")
+        self._context = StepContext(graph, capacity, gpu.target)
         self._readout = GpuReadout(graph.logits.width, capacity, gpu.kernels.sampling_slice)
         self._readback = readback_buffer(graph, capacity)
         self._paged = [
@@ -84,31 +78,24 @@ class GpuPlan(Plan):
         self._ring: list[Any] = []
         self._submissions: dict[tuple[StepShape, bool, bool], list[Any]] = {}
         self._in_flight: deque[Step] = deque()
-        self._queue = StepQueue(self._device, ())
+        self._queue = gpu.open_queue(())
         self._last_outputs = 0
         self._adapted: Programs[str] | None = None
         self._adaptation_numbers: dict[bytes, int] = {}
         self._base = Programs(gpu, self._lowered(()))
         self.kernel_digests, self.memory = self._base.kernel_digests, self._base.memory
         try:
-            with gpu_errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
+            with self._device.errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
                 for _ in range(run_ahead):
                     self._ring.append(self._device.create_readable(self._readout.reports.size + self._readback.size))
-                self._queue = self._open_queue()
+                # With adapters, a product is two dispatches.
+                self._queue = gpu.open_queue(self._ring, capacity.traced * 2 * len(self._base.dispatches[_STEP]))
         except BaseException:
             self.close()
             raise
 
     def _lowered(self, adaptations: Sequence[Adaptation]) -> dict[str, list[Dispatch]]:
         return {_STEP: lower(self._context, self._readout, adaptations)}
-
-    def _open_queue(self) -> StepQueue:
-        if not self._is_traced:
-            return self._gpu.open_queue(self._ring)
-        from doppler_engine.backends.gpu.wgpu.step_queue import TracedQueue  # it needs wgpu's private names
-
-        # With adapters, a product is two dispatches.
-        return TracedQueue(self._device, self._ring, 2 * max(map(len, self._base.dispatches.values())))
 
     def __str__(self) -> str:
         return "\n".join(
@@ -128,7 +115,7 @@ class GpuPlan(Plan):
 
     def submit(self, step: Step) -> None:
         readout, layout, base = self._readout, self._context.layout, self._base
-        with gpu_errors("running a step"):
+        with self._device.errors("running a step"):
             words, counts = layout.encode(step, self._adaptation_numbers)
             uploads = chain(readout.uploads(step), [(layout.buffer, 0, words)])
             writes = [(base.buffers[spec], offset, data.tobytes()) for spec, offset, data in uploads]
@@ -151,11 +138,11 @@ class GpuPlan(Plan):
         return self._submissions[key]
 
     def _flush(self) -> None:
-        with gpu_errors("running a step"):
+        with self._device.errors("running a step"):
             self._queue.flush()
 
     def collect(self) -> Draws:
-        with gpu_errors("reading a step's result"):
+        with self._device.errors("reading a step's result"):
             data, step = self._queue.collect(), self._in_flight.popleft()
         readout = self._readout
         readback = np.frombuffer(data, np.float32, offset=readout.reports.size)
@@ -181,19 +168,19 @@ class GpuPlan(Plan):
 
     def read_pages(self, pool: int, pages: Ints) -> SavedPages:
         self._flush()
-        with gpu_errors("moving a sequence's pages to the host"):
-            return [read_pages(self._device, *paged, pages) for paged in self._buffers_of(pool)]
+        with self._device.errors("moving a sequence's pages to the host"):
+            return [self._device.read_pages(*paged, pages) for paged in self._buffers_of(pool)]
 
     def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
         self._flush()
-        with gpu_errors("moving a sequence's pages back"):
+        with self._device.errors("moving a sequence's pages back"):
             for (buffer, page_bytes), rows in zip(self._buffers_of(pool), saved, strict=True):
-                write_pages(self._device, buffer, page_bytes, pages, rows)
+                self._device.write_pages(buffer, page_bytes, pages, rows)
 
     def close(self) -> None:
         self._queue.close()
         self._device.settle()
-        self._queue = StepQueue(self._device, ())
+        self._queue = self._gpu.open_queue(())
         self._device.destroy(self._ring)
         self._ring.clear()
         for programs in filter(None, (self._adapted, self._base)):

@@ -19,6 +19,7 @@ _ADVICE = "raise backend.max_binding_bytes"
 _PIECE_VALUES = 2 << 20  # several threads hold a piece each
 _FORMATS = list(STORAGE)
 _INTERLEAVED_ROWS = 4
+_TENSOR_ROWS = 16  # that one instruction of a tensor core adds up, in a gradient
 _NIBBLES = 0x0F0F0F0F
 Bytes = NDArray[np.uint8]
 Words = NDArray[Any]  # of 32 bits, which NumPy's type hints lose in a shift
@@ -81,7 +82,8 @@ class PackedMatrix:
                 4 * planes[-1] if planes else padded(self.columns) * STORAGE[format].itemsize
             )
             unit = _INTERLEAVED_ROWS if planes else 2
-            for start, stop in row_ranges(first, last, max(1, max_bytes // row_bytes // unit) * unit):
+            most = max_bytes // row_bytes
+            for start, stop in row_ranges(first, last, most - most % _TENSOR_ROWS or max(unit, most - most % unit)):
                 content, size = partial(self._pieces, format, start, stop), round_up(stop - start, unit) * row_bytes
                 buffer = BufferSpec((self, start), "weights", size, self.stacks[0][0].name, _ADVICE, content)
                 segments.append(Segment(buffer, format, self.columns, start, stop - start, planes))

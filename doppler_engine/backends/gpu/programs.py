@@ -6,43 +6,35 @@ from typing import Any, Generic, TypeVar
 
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import ceil_div
+from doppler_engine.arrays import ceil_div, round_up
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
+from doppler_engine.backends.gpu.driver import Command, Device, Queue
+from doppler_engine.backends.gpu.lowering.context import Target
 from doppler_engine.backends.gpu.shaders import Shader
-from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
-from doppler_engine.backends.gpu.wgpu.device import gpu_errors, open_device
-from doppler_engine.backends.gpu.wgpu.step_queue import Command, StepQueue
 from doppler_engine.backends.host_memory import refuse_excess
-from doppler_engine.backends.interface import DeviceInfo, Memory, required_features
-from doppler_engine.config.sections import WgpuBackendConfig, WgslKernelsConfig
+from doppler_engine.backends.interface import Memory
+from doppler_engine.config.sections import CudaBackendConfig, WgpuBackendConfig, WgslKernelsConfig
 from doppler_engine.errors import ConfigError, Fault, refuse
 
 K = TypeVar("K", bound=Hashable)
-
-# An idle device gets this many dispatches early, and works on them while the rest are encoded.
-_HEAD_STARTS = (24, 96)
+GpuSettings = WgpuBackendConfig | CudaBackendConfig
 
 
 class Gpu:
     """A device within the config's limits, and the weights that all programs on it share."""
 
-    def __init__(self, adapter: GpuAdapter, settings: WgpuBackendConfig, kernels: WgslKernelsConfig) -> None:
-        self.settings = settings
-        self.kernels = kernels
-        self.device = open_device(adapter, required_features(kernels))
-        self.info = DeviceInfo(adapter.model, adapter.driver)
-        self.max_binding_bytes = _capped(adapter.max_binding_bytes, settings.max_binding_bytes)
-        self.max_workgroups = _capped(
-            self.device.limits["max-compute-workgroups-per-dimension"], settings.max_workgroups
-        )
+    def __init__(self, device: Device, settings: GpuSettings, kernels: WgslKernelsConfig, arithmetic: str) -> None:
+        self.device, self.settings, self.kernels, self.arithmetic = device, settings, kernels, arithmetic
+        self.info, self.limits = device.info, device.limits_under(settings)
         self.weights: dict[BufferSpec, Any] = {}
 
-    def open_queue(self, ring: Sequence[Any]) -> StepQueue:
-        if self.settings.encoding == "public":
-            return StepQueue(self.device, ring)
-        from doppler_engine.backends.gpu.wgpu.direct_queue import DirectQueue  # it needs wgpu's private names
+    @property
+    def target(self) -> Target:
+        rules = self.settings.tensor_product if self.settings.name == "cuda" else ()
+        return Target(self.kernels, self.limits.binding_bytes, self.arithmetic, rules)
 
-        return DirectQueue(self.device, ring)
+    def open_queue(self, ring: Sequence[Any], traced_dispatches: int = 0) -> Queue:
+        return self.device.open_queue(self.settings, ring, traced_dispatches)
 
     def close(self) -> None:
         self.device.destroy(self.weights.values())
@@ -61,7 +53,7 @@ class Programs(Generic[K]):
         lent = lender.buffers if lender else {}
         specs = list(dict.fromkeys([*lent, *(spec for dispatch in dispatches for spec in dispatch.buffers.values())]))
         self._refuse_excess(dispatches, specs)
-        if self._device.adapter.is_software:
+        if self._device.is_software:
             new = sum(spec.size for spec in specs if spec not in lent and spec not in gpu.weights)
             refuse_excess({"a software adapter's buffers": new}, "choose a smaller model, cache or batch")
         self.kernel_digests: dict[str, str] = (lender.kernel_digests if lender else {}) | {
@@ -73,17 +65,14 @@ class Programs(Generic[K]):
         self._queue = gpu.open_queue(())
         self._bound: dict[K, list[tuple[Dispatch, Any, Any]]] = {}
         try:
-            with gpu_errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
+            with self._device.errors(f"loading a model that needs {self.memory.device_bytes:,} bytes in all"):
                 self._materialise(specs, {dispatch.shader for dispatch in dispatches})
         except BaseException:
             self.close()
             raise
 
     def _refuse_excess(self, dispatches: list[Dispatch], specs: list[BufferSpec]) -> None:
-        limits, most_bytes = self._device.limits, self._gpu.max_binding_bytes
-        most_threads = min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"])
-        most_shared = limits["max-compute-workgroup-storage-size"]
-        most_buffers = limits["max-storage-buffers-per-shader-stage"]
+        most_threads, most_shared, most_buffers, most_bytes, *_ = self._gpu.limits
         faults = {
             spec.advice: Fault(
                 "backend", f"{spec.label} needs {spec.size:,} bytes, but a buffer holds {most_bytes:,}; {spec.advice}"
@@ -99,6 +88,11 @@ class Programs(Generic[K]):
                     f"memory, but the device has {most_threads} and {most_shared:,}; "
                     "use smaller tiles or kernels=portable",
                 )
+            elif shader.dynamic_bytes > (most := self._gpu.limits.dynamic_bytes):
+                problem = (
+                    f"{shader.kernel} needs {shader.dynamic_bytes:,} bytes of shared memory, but the card has {most:,}"
+                )
+                faults[shader.kernel] = Fault("backend.tensor_product", f"{problem}; use smaller tiles or fewer stages")
             elif len(shader.bindings) > most_buffers:
                 problem = f"{shader.kernel} binds {len(shader.bindings)} buffers, but the device allows {most_buffers}"
                 faults[shader.kernel] = Fault("backend", f"{problem}; use another adapter or backend=numpy")
@@ -131,32 +125,32 @@ class Programs(Generic[K]):
     def submissions(self, key: K, shape: StepShape, is_idle: bool) -> list[list[Command]]:
         """The program's commands for that shape, cut so that no submission runs long."""
         batches: list[list[Command]] = [[]]
-        flops, budget = 0.0, self._gpu.settings.max_submit_gflop * 1e9
+        flops, limits = 0.0, self._gpu.limits
         for dispatch, pipeline, bind_group in self._bound[key]:
             if workgroups := dispatch.workgroups(shape):
-                is_head_start = is_idle and sum(map(len, batches)) in _HEAD_STARTS
-                if batches[-1] and (is_head_start or flops + dispatch.flops(shape) > budget):
+                is_head_start = is_idle and sum(map(len, batches)) in limits.head_starts
+                if batches[-1] and (is_head_start or flops + dispatch.flops(shape) > limits.submission_flops):
                     batches.append([])
                     flops = 0.0
                 flops += dispatch.flops(shape)
-                grid = fold_grid(workgroups, self._gpu.max_workgroups)
+                grid = fold_grid(workgroups, limits.workgroups)
                 batches[-1].append(Command(pipeline, bind_group, grid, dispatch))
         return batches
 
     def run(self, key: K, shape: StepShape) -> None:
         """Submits a program that returns no result, without waiting for it."""
-        with gpu_errors(f"running {key}"):
+        with self._device.errors(f"running {key}"):
             for commands in self.submissions(key, shape, is_idle=False):
                 self._queue.start(commands)
 
     def write(self, spec: BufferSpec, data: NDArray[Any], offset: int = 0) -> None:
-        with gpu_errors(f"writing {spec.label}"):
-            self._device.handle.queue.write_buffer(self.buffers[spec], offset, data)
+        with self._device.errors(f"writing {spec.label}"):
+            self._device.write(self.buffers[spec], offset, data)
 
     def read(self, spec: BufferSpec) -> memoryview:
         """Reads a buffer back, waiting for all submitted work."""
-        with gpu_errors(f"reading {spec.label}"):
-            return memoryview(self._device.handle.queue.read_buffer(self.buffers[spec]))
+        with self._device.errors(f"reading {spec.label}"):
+            return self._device.read(self.buffers[spec], [(0, round_up(spec.size, 4))])
 
     def close(self) -> None:
         self._device.settle()
@@ -172,10 +166,6 @@ def fold_grid(workgroups: int, most: int) -> tuple[int, int, int]:
         raise refuse("backend.max_workgroups", f"{most} along each axis cannot hold a dispatch of {workgroups:,}")
     y = ceil_div(workgroups, z * most)
     return ceil_div(workgroups, y * z), y, z
-
-
-def _capped(limit: int, cap: int | None) -> int:
-    return limit if cap is None else min(limit, cap)
 
 
 def _memory(specs: list[BufferSpec], dispatches: Iterable[Dispatch]) -> Memory:

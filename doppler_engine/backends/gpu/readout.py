@@ -15,7 +15,6 @@ from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
 from doppler_engine.backends.gpu.programs import Gpu, Programs
 from doppler_engine.backends.gpu.shaders import specialise
 from doppler_engine.backends.gpu.step_layout import StepLayout
-from doppler_engine.backends.gpu.wgpu.device import gpu_errors
 from doppler_engine.backends.interface import Merger
 from doppler_engine.backends.sampler import MAX_LOGIT_GAP, Merge, Sampler, Strategy
 from doppler_engine.backends.step import Draws, Step
@@ -166,7 +165,7 @@ class DeviceLogits(NamedTuple):
 
 class GpuMerger(Merger):
     def __init__(self, seating: Seating, capacity: Capacity, gpu: Gpu) -> None:
-        self._device = gpu.device.handle
+        self._device = gpu.device
         self._seat_bytes = 4 * padded(seating.widest)
         self._layout = StepLayout(capacity, gpu.kernels)
         self._sampling = GpuReadout(seating.vocabulary, capacity, gpu.kernels.sampling_slice)
@@ -196,11 +195,9 @@ class GpuMerger(Merger):
 
     def seat(self, logits: DeviceLogits, seats: Mapping[int, int]) -> None:
         table, row_bytes = self._programs.buffers[self._buffers["seats"]], 4 * padded(logits.vocabulary)
-        with gpu_errors("gathering an ensemble's logits"):
-            encoder = self._device.create_command_encoder()
-            for row, seat in seats.items():
-                encoder.copy_buffer_to_buffer(logits.buffer, row * row_bytes, table, seat * self._seat_bytes, row_bytes)
-            self._device.queue.submit([encoder.finish()])
+        with self._device.errors("gathering an ensemble's logits"):
+            parts = [(row * row_bytes, seat * self._seat_bytes, row_bytes) for row, seat in seats.items()]
+            self._device.copy(logits.buffer, table, parts)
 
     def draw(self, step: Step, merges: Sequence[Merge]) -> Draws:
         programs = self._programs

@@ -16,6 +16,7 @@ from doppler_engine.bundled import KERNELS
 
 _BINDING = re.compile(r"var<storage, (read|read_write)> (\w+):")
 _SHARED_ARRAY = re.compile(r"var<workgroup> \w+: array<(.+)>;")
+_DYNAMIC_BYTES = re.compile(r"const DYNAMIC_BYTES = (\d+)u;")
 _WORKGROUP_SIZE = re.compile(r"@workgroup_size\((\d+)\)")
 
 
@@ -27,6 +28,7 @@ class Shader:
     writable: tuple[bool, ...]
     threads: int
     workgroup_bytes: int
+    dynamic_bytes: int  # further shared memory, which only CUDA has
     sha256: str
 
     @property
@@ -53,7 +55,7 @@ def _environment() -> jinja2.Environment:
 @lru_cache(maxsize=512)
 def specialise(kernel: str, **parameters: Any) -> Shader:
     numbers = count()
-    template = _environment().get_template(f"{kernel}.wgsl")
+    template = _environment().get_template(kernel + (".cu" if kernel.startswith("cuda/") else ".wgsl"))
     source = template.render(binding=lambda: f"@group(0) @binding({next(numbers)})", **parameters)
     bindings = _BINDING.findall(source)
     return Shader(
@@ -67,5 +69,6 @@ def specialise(kernel: str, **parameters: Any) -> Shader:
             round_up(math.prod([16 if "vec4" in kind else 4, *map(int, re.findall(r", (\d+)", kind))]), 16)
             for kind in _SHARED_ARRAY.findall(source)
         ),
+        dynamic_bytes=sum(map(int, _DYNAMIC_BYTES.findall(source))),
         sha256=hashlib.sha256(source.encode()).hexdigest(),
     )

@@ -4,7 +4,7 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, ceil_div
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, working_buffer
-from doppler_engine.backends.gpu.lowering.context import StepContext, given, readback_buffer, slot_buffer
+from doppler_engine.backends.gpu.lowering.context import StepContext, Target, given, readback_buffer, slot_buffer
 from doppler_engine.backends.gpu.lowering.lower import lower_op
 from doppler_engine.backends.gpu.programs import Gpu, Programs
 from doppler_engine.backends.interface import Trainer
@@ -17,7 +17,6 @@ from doppler_engine.backends.training import (
     phases,
     without_negative_zeros,
 )
-from doppler_engine.config.sections import WgslKernelsConfig
 from doppler_engine.graph.gradients import TrainingGraph
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lora import SLOTS, Slot
@@ -32,10 +31,8 @@ _PARTIAL_SQUARES = working_buffer("the gradient's squares", 4 * NORM_PARTS, "")
 class TrainingContext(StepContext):
     """Nothing is fused, since the backward pass reads what fusion would leave out."""
 
-    def __init__(
-        self, graph: Graph, capacity: TrainingCapacity, kernels: WgslKernelsConfig, max_binding_bytes: int
-    ) -> None:
-        super().__init__(graph, capacity.of_steps(graph), kernels, max_binding_bytes, unfused)
+    def __init__(self, graph: Graph, capacity: TrainingCapacity, target: Target) -> None:
+        super().__init__(graph, capacity.of_steps(graph), target, unfused)
         self._limits = capacity
 
     def most_tokens(self, axis: Axis) -> int:
@@ -48,7 +45,7 @@ class TrainingContext(StepContext):
 class GpuTrainer(Trainer):
     def __init__(self, gpu: Gpu, graph: TrainingGraph, capacity: TrainingCapacity) -> None:
         self._graph = graph.whole
-        self._context = context = TrainingContext(graph.whole, capacity, gpu.kernels, gpu.max_binding_bytes)
+        self._context = context = TrainingContext(graph.whole, capacity, gpu.target)
         lowered = {op.main: list(lower_op(context, op, None, ())) for op in context.ops}
         programs: dict[str, list[Dispatch]] = {
             phase: [dispatch for op in ops for dispatch in lowered[op]] for phase, ops in graph.phases.items()

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+
 from doppler_engine.arrays import ceil_div
+from doppler_engine.backends.arithmetic import host_exp
 from doppler_engine.backends.sampler import Merge, Sampler, Strategy, Term, merge_of
 from doppler_engine.backends.step import Draws
 from doppler_engine.config.sections import SamplingConfig
@@ -65,7 +68,7 @@ class EnsembleMember(RequestOutput[None]):
 
     def likeliest(self, count: int) -> dict[int, float]:
         tokens, logprobs = self._draws.top_token_ids[self._row, :count], self._draws.top_logprobs[self._row, :count]
-        return dict(zip(tokens.tolist(), map(math.exp, logprobs.tolist()), strict=True))
+        return dict(zip(tokens.tolist(), host_exp(logprobs.astype(np.float64)).tolist(), strict=True))
 
 
 class MergeRule(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends.arithmetic import soft_cap
 from doppler_engine.config.sections import ProbeConfig, StageName
 from doppler_engine.errors import ConfigError, Fault
 from doppler_engine.graph import ops
@@ -126,10 +127,12 @@ def _scores(attention: ops.Attention, queries: Floats, keys: Floats, positions: 
     """Before the softmax, as [position, key position * heads + head]. A key that is not visible scores -inf."""
     cache = attention.cache
     grouped = queries.reshape(len(queries), cache.heads, -1, cache.head_dim)[positions]
-    products = np.einsum("phgd,khd->pkhg", grouped, keys.reshape(len(keys), cache.heads, -1))
+    products = np.zeros((len(positions), len(keys), *grouped.shape[1:3]), np.float32)
+    for dim, column in enumerate(keys.reshape(len(keys), cache.heads, -1).transpose(2, 0, 1)):
+        products += grouped[:, None, :, :, dim] * column[:, :, None]  # in one order on every machine
     scores = products * np.float32(attention.scale)
     if attention.cap:
-        scores = np.tanh(scores / attention.cap) * attention.cap
+        scores = soft_cap(scores, attention.cap)
     ages = positions[:, None] - np.arange(len(keys))
     scores[(ages < 0) | (ages >= (cache.window or len(keys)))] = -np.inf
     return np.asarray(scores.reshape(len(positions), len(keys) * queries.shape[1] // cache.head_dim))

@@ -1,10 +1,9 @@
 """Records in a task's own terms, such as `prompt` and `expected`, from its list or from files."""
 
-from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,10 +59,8 @@ def read_records(path: Path, kind: RecordKind, key: str = "task.prompts") -> Num
 
 def count_unique(ids: Callable[[], Iterable[tuple[str, str | int]]], cure: str = "") -> int:
     """`ids` gives each with where it stands. Only their hashes are kept, so a repeat is found in a second pass."""
-    import numpy as np
-
-    hashes = np.sort(array("q", (hash(name) for _, name in ids())))
-    if suspects := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
+    hashes = sorted(hash(name) for _, name in ids())
+    if suspects := {first for first, second in pairwise(hashes) if first == second}:
         seen = set()
         for origin, name in ids():
             if name in seen:

@@ -10,7 +10,6 @@ from doppler_engine.backends.gpu.backend import GpuBackend
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, working_buffer
 from doppler_engine.backends.gpu.programs import Programs
 from doppler_engine.backends.gpu.shaders import specialise
-from doppler_engine.backends.gpu.wgpu.device import gpu_errors
 from doppler_engine.tasks.energy.relaxation import (
     GROUP_CELLS,
     L2,
@@ -83,8 +82,9 @@ class GpuRelaxation(Relaxation):
         self.kernel_digests = self._programs.kernel_digests
         self.device_bytes = self._programs.memory.device_bytes
         self._ring: list[Any] = []
+        self._queue = gpu.open_queue(())
         try:
-            with gpu_errors("making the read-back buffer"):
+            with self._device.errors("making the read-back buffer"):
                 self._ring.append(gpu.device.create_readable(self._buffers["progress"].size))
             self._queue = gpu.open_queue(self._ring)
             self._step = self._programs.submissions("step", _NO_TOKENS, is_idle=False)
@@ -102,7 +102,7 @@ class GpuRelaxation(Relaxation):
         loop, earlier = self._spec.loop, self._evaluations
         steps, report = min(loop.readback_every, loop.max_steps + 1 - earlier), self._buffers["progress"]
         submissions = [self._queue.prepare(commands) for commands in self._step] * steps
-        with gpu_errors("relaxing the state"):
+        with self._device.errors("relaxing the state"):
             self._queue.submit((), submissions, [(self._programs.buffers[report], report.size)])
             [progress] = np.frombuffer(self._queue.collect(), _progress_layout(loop.readback_every), count=1)
         self._evaluations = int(progress["evaluations"])
@@ -123,6 +123,7 @@ class GpuRelaxation(Relaxation):
         return self._programs.read(self._buffers[name])[: self._buffers[name].size]
 
     def close(self) -> None:
+        self._queue.close()
         self._programs.close()
         self._device.destroy(self._ring)
         self._ring.clear()

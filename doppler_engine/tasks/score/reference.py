@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats
+from doppler_engine.backends.arithmetic import host_exp, ln
 from doppler_engine.config.sections import DiagnosticsConfig
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.core import EngineCore, load_core
@@ -121,11 +122,11 @@ def _divergence(own: Floats, reference: Floats) -> tuple[float, bool]:
     """The KL divergence from the reference, and whether both find the same token likeliest."""
     shared = min(len(own), len(reference))
     log_q, log_p = _log_softmax(own[:shared]), _log_softmax(reference[:shared])
-    # Not a dot product, whose bits would depend on BLAS's threads. Rounding alone can take the sum below 0.
-    kl = max(0.0, float((np.exp(log_p) * (log_p - log_q)).sum()))
+    # A running sum has one order on every machine. Rounding alone can take the sum below 0.
+    kl = max(0.0, float((host_exp(log_p) * (log_p - log_q)).cumsum()[-1]))
     return kl, bool(log_q.argmax() == log_p.argmax())
 
 
 def _log_softmax(logits: Floats) -> NDArray[np.float64]:
     gaps = logits.astype(np.float64) - float(logits.max())
-    return np.asarray(gaps - np.log(np.exp(gaps).sum()))
+    return np.asarray(gaps - ln(float(host_exp(gaps).cumsum()[-1])))

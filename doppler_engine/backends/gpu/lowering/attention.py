@@ -11,6 +11,8 @@ from doppler_engine.backends.gpu.step_layout import query_tile
 from doppler_engine.graph import ops
 
 _COMPRESS_THREADS = 32
+_TENSOR_ROWS = 16  # the queries of one instruction
+_TILE_HEADS = 4
 
 
 def rope_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
@@ -68,25 +70,40 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
     def flops(tokens: int, shape: StepShape) -> float:
         return 4.0 * tokens * splits(shape) * BLOCK_KEYS * op.out.width
 
+    def sharing(most: int) -> int:
+        """How many query heads of one key head a workgroup takes."""
+        return max(count for count in range(1, most + 1) if heads // op.cache.heads % count == 0)
+
+    if _suits_tensor_cores(context, op):
+        tiled = lone = "cuda/tensor_attention"
+        tiled_heads, lone_heads = sharing(_TILE_HEADS), sharing(_TENSOR_ROWS)
+    else:
+        tiled, lone = "prefill_attention", "decode_attention"
+        tiled_heads, lone_heads = 1, sharing(kernels.decode_attention.heads)
     keys = 1 << min(kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
     yield context.dispatch(
         op.out.name,
-        "prefill_attention",
-        operands | given(tile_tokens=query_tile(kernels), lanes=keys // 4),
-        lambda shape: shape.query_tiles * heads,
+        tiled,
+        operands | given(tile_tokens=query_tile(kernels), lanes=keys // 4, group_heads=tiled_heads, is_lone=False),
+        lambda shape: shape.query_tiles * heads // tiled_heads,
         lambda shape: flops(shape.tokens - shape.lone_tokens, shape),
     )
 
-    group = max(count for count in range(1, kernels.decode_attention.heads + 1) if heads // op.cache.heads % count == 0)
     size = capacity.sequences * capacity.decode_span * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
-    operands |= given(splits=partial_sums, max_splits=most_splits, group_heads=group)
+    operands |= given(splits=partial_sums, max_splits=most_splits, group_heads=lone_heads, is_lone=True)
     operands |= given(threads=min(kernels.decode_attention.keys, BLOCK_KEYS))
     yield context.dispatch(
         f"{op.out.name} splits",
-        "decode_attention",
+        lone,
         operands,
-        lambda shape: shape.lone_tokens * splits(shape) * heads // group,
+        lambda shape: shape.lone_tokens * splits(shape) * heads // lone_heads,
         lambda shape: flops(shape.lone_tokens, shape),
     )
     yield context.dispatch(op.out.name, "merge_attention", operands, lambda shape: shape.lone_tokens * heads)
+
+
+def _suits_tensor_cores(context: StepContext, op: ops.Attention) -> bool:
+    """This is part of the arithmetic: other caches and widths of head attend as in float32."""
+    is_f16 = [tier.keys for tier in context.capacity.tiers(op.cache.window)] == ["f16"]
+    return context.arithmetic == "bfloat16" and is_f16 and op.cache.head_dim % 16 == 0 and op.cache.head_dim <= 256

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
 from doppler_engine.backends.gpu.packing import vector_buffer
 from doppler_engine.backends.gpu.shaders import specialise
 from doppler_engine.backends.gpu.step_layout import StepLayout
-from doppler_engine.config.sections import WgslKernelsConfig
+from doppler_engine.config.sections import TensorRuleConfig, WgslKernelsConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
@@ -48,25 +48,30 @@ def constants(op: ops.Op, name: str, values: Floats, form: object = None) -> Ope
 
 def need_quads(width: int) -> None:
     if width % 4:
-        raise InputError(f"backend=wgpu needs a head width that is a multiple of 4, not {width}; use backend=numpy")
+        raise InputError(f"a GPU needs a head width that is a multiple of 4, not {width}; use backend=numpy")
+
+
+class Target(NamedTuple):
+    """What lowering knows of the config and the device."""
+
+    kernels: WgslKernelsConfig
+    max_binding_bytes: int
+    arithmetic: str = "float32"
+    tensor_product: tuple[TensorRuleConfig, ...] = ()  # only CUDA has any
 
 
 class StepContext:
     def __init__(
-        self,
-        graph: Graph,
-        capacity: Capacity,
-        kernels: WgslKernelsConfig,
-        max_binding_bytes: int,
-        fusion: Callable[[Graph], list[Fused]] = fuse,
+        self, graph: Graph, capacity: Capacity, target: Target, fusion: Callable[[Graph], list[Fused]] = fuse
     ) -> None:
         self.graph = graph
         self.capacity = capacity
-        self.kernels = kernels
-        self.max_binding_bytes = max_binding_bytes
+        self.kernels, self.max_binding_bytes, self.arithmetic, self.tensor_product = target
         self.ops = fusion(graph)
+        # Stored in bfloat16 by the kernel that makes them, which spares a dispatch.
+        self.rounded = _only_multiplied(self.ops) if self.arithmetic == "bfloat16" else set()
         self._buffer_numbers = assign_buffers(self.ops, graph.logits)
-        self.layout = StepLayout(capacity, kernels)
+        self.layout = StepLayout(capacity, self.kernels)
         # For a value whose columns a kernel leaves in another order: the one that stands at each place.
         self.column_orders: dict[Value, Ints] = {}
 
@@ -79,8 +84,15 @@ class StepContext:
 
     def buffer(self, value: Value) -> BufferSpec:
         size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 4
-        label = f"activations {self._buffer_numbers[value]}"
-        return working_buffer(label, size, self.advice(value.axis))
+        if value in self.rounded:
+            return self.rounded_buffer(value, "kept")
+        return working_buffer(f"activations {self._buffer_numbers[value]}", size, self.advice(value.axis))
+
+    def rounded_buffer(self, value: Value, use: str) -> BufferSpec:
+        """For the value in bfloat16. Values of one width share it, so its padding stays zero."""
+        size = self.most_tokens(value.axis) * value.depth * padded(value.width) * 2
+        number = self._buffer_numbers[value] if use == "kept" else f"{value.depth} x {value.width} {value.axis}"
+        return working_buffer(f"{use} bfloat16 activations {number}", size, self.advice(value.axis))
 
     def dispatch(
         self,
@@ -102,6 +114,8 @@ class StepContext:
             operands |= given(
                 **{name: self.buffer(value), f"{name}_stride": padded(value.width), f"{name}_start": start}
             )
+            if value in self.rounded:
+                operands |= given(**{f"{name}_is_bf16": True})
         return operands
 
     def values_of(self, op: ops.Op) -> Operands:
@@ -144,6 +158,14 @@ class StepContext:
         return given(
             readback=readback_buffer(self.graph, self.capacity), place=place, readback_width=self.graph.readback_width
         )
+
+
+def _only_multiplied(program: list[Fused]) -> set[Value]:
+    """Those results of attention and of gated matmuls that nothing reads but matmuls, as their x."""
+    made = {op.out for op in program if isinstance(op.main, ops.Attention) or isinstance(op.after, ops.Gate)}
+    parts = [part for op in program for part in (op.before, op.main, op.after) if part]
+    multiplied = {part.x for part in parts if isinstance(part, ops.MatMul)}
+    return (made & multiplied) - {value for part in parts if not isinstance(part, ops.MatMul) for value in part.inputs}
 
 
 def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:

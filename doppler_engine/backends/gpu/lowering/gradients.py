@@ -9,9 +9,9 @@ from doppler_engine.backends import arithmetic
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.lowering.attention import whole_head_operands
 from doppler_engine.backends.gpu.lowering.context import Dispatches, StepContext, constants, given, slot_buffer
+from doppler_engine.backends.gpu.lowering.matmul import round_input, tensor_form
 from doppler_engine.backends.gpu.packing import PackedMatrix, Segment, vector_buffer
 from doppler_engine.backends.step import NOWHERE
-from doppler_engine.config.sections import TiledRuleConfig
 from doppler_engine.graph import training_ops as training
 from doppler_engine.graph.parts import Columns
 
@@ -70,27 +70,33 @@ def _thin_matmul(context: StepContext, op: training.LoraOp, product: training.Th
 def matmul_gradient(context: StepContext, op: training.MatMulGradient) -> Dispatches:
     matrix = PackedMatrix((op.weights,), None)
     facts = matrix.facts(1)._replace(inputs=op.dy.width, outputs=op.out.width)
-    rule = facts.match(context.kernels.tiled_product, context.most_tokens(op.out.axis))
-    return (_transposed_matmul(context, op, rule, segment) for segment in matrix.segments(context.max_binding_bytes))
+    axis, operands = op.out.axis, context.values_of(op)
+    operands |= given(axis=axis, all_rows=op.dy.width, chosen=1, x_depth=1, tiling="dense", is_one_tile=False)
+    operands |= given(epilogue="store", has_norm=False, has_bias=False, update_parts=None)
+    if context.arithmetic == "bfloat16":
+        kernel, form = "cuda/tensor_matmul", tensor_form(facts.match(context.tensor_product, context.most_tokens(axis)))
+        form |= given(x=(yield from round_input(context, op.dy, None)), is_transposed=True)
+    else:
+        kernel, rule = (
+            "training/transposed_matmul",
+            facts.match(context.kernels.tiled_product, context.most_tokens(axis)),
+        )
+        # The rule's rows are columns here, which come in quads, and in whole chunks.
+        thread_rows = round_up(rule.thread_rows, 4)
+        form = given(tile_tokens=rule.tokens, tile_rows=round_up(rule.rows, 2 * thread_rows), depth=rule.depth)
+        form |= given(thread_tokens=rule.thread_tokens, thread_rows=thread_rows)
+    tile_tokens, tiles = form.parameters["tile_tokens"], ceil_div(matrix.columns, form.parameters["tile_rows"])
 
+    def dispatch(segment: Segment) -> Dispatch:
+        return context.dispatch(
+            op.out.name,
+            kernel,
+            operands | form | given(**vars(segment)),
+            lambda shape: ceil_div(shape.rows(axis), tile_tokens) * tiles,
+            lambda shape: 2.0 * shape.rows(axis) * segment.rows * segment.columns,
+        )
 
-def _transposed_matmul(
-    context: StepContext, op: training.MatMulGradient, rule: TiledRuleConfig, segment: Segment
-) -> Dispatch:
-    axis = op.out.axis
-    # The rule's rows are columns here, which come in quads, and in whole chunks.
-    thread_rows = round_up(rule.thread_rows, 4)
-    tile_rows = round_up(rule.rows, 2 * thread_rows)
-    operands = context.values_of(op) | given(**vars(segment), axis=axis, all_rows=op.dy.width, chosen=1, x_depth=1)
-    operands |= given(tiling="dense", is_one_tile=False, epilogue="store", has_norm=False, has_bias=False)
-    operands |= given(tile_tokens=rule.tokens, tile_rows=tile_rows, depth=rule.depth, update_parts=None)
-    return context.dispatch(
-        op.out.name,
-        "training/transposed_matmul",
-        operands | given(thread_tokens=rule.thread_tokens, thread_rows=thread_rows),
-        lambda shape: ceil_div(shape.rows(axis), rule.tokens) * ceil_div(segment.columns, tile_rows),
-        lambda shape: 2.0 * shape.rows(axis) * segment.rows * segment.columns,
-    )
+    yield from map(dispatch, matrix.segments(context.max_binding_bytes))
 
 
 def cross_entropy(context: StepContext, op: training.CrossEntropy) -> Dispatches:

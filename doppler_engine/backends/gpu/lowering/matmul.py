@@ -1,6 +1,6 @@
 """Lowering matrix multiplications, dense or over experts, with a fused norm, LoRA update and epilogue."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Self
@@ -22,14 +22,16 @@ from doppler_engine.backends.gpu.lowering.context import (
     given,
 )
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
-from doppler_engine.config.rules import MatrixFacts, counts_by_form
-from doppler_engine.config.sections import RowRuleConfig, TiledRuleConfig
+from doppler_engine.config.rules import MatrixFacts, counts_by_form, counts_by_rule
+from doppler_engine.config.sections import RowRuleConfig, TensorRuleConfig, TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.parts import Value, stacked_bias
 from doppler_engine.graph.passes import Fused
 
-Rule = RowRuleConfig | TiledRuleConfig
+Rule = RowRuleConfig | TiledRuleConfig | TensorRuleConfig
+_KERNELS = {RowRuleConfig: "row_matmul", TiledRuleConfig: "tiled_matmul", TensorRuleConfig: "cuda/tensor_matmul"}
+_ROUNDING_THREADS = 128
 _RANK_BLOCK = 16
 _MOST_TEAMS = 8
 _LARGE_MATRIX = 2**26  # weights
@@ -45,21 +47,26 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
 
     operands = context.values(out=fused.out) | _epilogue(context, fused.after)
     operands |= given(axis=op.x.axis, all_rows=matrix.rows, experts=len(op.stacks), chosen=op.out.depth)
+    facts, most_tokens = matrix.facts(op.out.depth), context.most_tokens(op.x.axis)
+    forms: Mapping[Any, frozenset[int]]
+    if context.arithmetic == "bfloat16":
+        forms = counts_by_rule(context.tensor_product, facts, most_tokens)
+        rounded = yield from round_input(context, op.x, fused.before)
+        apart = together = _input(context, op, matrix, None, rounded) | given(x_is_bf16=True)
+    else:
+        forms = counts_by_form(context.kernels, facts, most_tokens)
+        apart = together = _input(context, op, matrix, norm := fused.before)
+        if norm and (unfused := [counts for rule, counts in forms.items() if not _fuses_norm(facts, rule)]):
+            norming, normed = _norm_apart(context, norm, frozenset().union(*unfused))
+            yield norming
+            apart = _input(context, op, matrix, None, normed)
     if update := _LoraUpdate.of(context, op, matrix, adaptations):
-        yield update.shrink(_input(context, op, matrix, fused.before))
+        yield update.shrink(together)
     operands |= update.operands if update else given(update_parts=None)
 
-    facts = matrix.facts(op.out.depth)
-    forms = counts_by_form(context.kernels, facts, context.most_tokens(op.x.axis))
-    norm, normed = fused.before, None
-    if norm and (apart := [counts for rule, counts in forms.items() if not _fuses_norm(facts, rule)]):
-        norming, normed = _norm_apart(context, norm, frozenset().union(*apart))
-        yield norming
     for rule, counts in forms.items():
         form = operands | _form(context, facts, rule, max(counts)) | given(is_one_tile=max(counts) <= rule.tokens)
-        form |= (
-            _input(context, op, matrix, norm) if _fuses_norm(facts, rule) else _input(context, op, matrix, None, normed)
-        )
+        form |= together if _fuses_norm(facts, rule) else apart
         if not op.choices:
             form |= given(tiling="dense")
         elif rule.tokens == 1:
@@ -107,6 +114,30 @@ def _norm_apart(context: StepContext, op: ops.Normalize, counts: Collection[int]
     return context.dispatch(label, "normalize", operands, lambda shape: (n := shape.rows(axis)) * (n in counts)), out
 
 
+def round_input(context: StepContext, x: Value, norm: ops.Normalize | None) -> Generator[Dispatch, None, BufferSpec]:
+    """Returns the buffer that has x in bfloat16. `norm` makes x, if it was fused."""
+    if x in context.rounded:
+        return context.buffer(x)
+    out = context.rounded_buffer(x, "passing")
+    operands = given(out=out, out_is_bf16=True, added_scale=None)
+    if norm:
+        yield context.dispatch(
+            x.name, "normalize", norm_operands(context, norm) | operands, lambda shape: shape.rows(x.axis)
+        )
+    else:
+        operands |= context.values(x=x) | given(
+            columns=x.width, axis=x.axis, x_depth=x.depth, threads=_ROUNDING_THREADS
+        )
+        chunks = x.depth * ceil_div(x.width, CHUNK)
+        yield context.dispatch(
+            f"{x.name} rounded",
+            "round_input",
+            operands,
+            lambda shape: ceil_div(shape.rows(x.axis) * chunks, _ROUNDING_THREADS),
+        )
+    return out
+
+
 def norm_operands(context: StepContext, op: ops.Normalize) -> Operands:
     operands = context.values(x=op.x) | constants(op, "gain", op.norm.gains())
     operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
@@ -135,7 +166,14 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
     return given(epilogue="store")
 
 
+def tensor_form(rule: TensorRuleConfig) -> Operands:
+    tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows, depth=rule.depth, stages=rule.stages)
+    return tile | given(warp_tokens=rule.warp_tokens, warp_rows=rule.warp_rows, warps=rule.warps)
+
+
 def _form(context: StepContext, matrix: MatrixFacts, rule: Rule, tokens: int) -> Operands:
+    if isinstance(rule, TensorRuleConfig):
+        return tensor_form(rule)
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
     if isinstance(rule, TiledRuleConfig):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
@@ -165,7 +203,7 @@ def _dispatch(
 
     dispatch = context.dispatch(
         f"{name} at {min(counts)} to {max(counts)} {axis}",
-        "tiled_matmul" if isinstance(rule, TiledRuleConfig) else "row_matmul",
+        _KERNELS[type(rule)],
         form | given(**vars(segment)),
         workgroups,
         lambda shape: 2.0 * shape.rows(axis) * depth * segment.rows * segment.columns,

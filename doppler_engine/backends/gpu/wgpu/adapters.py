@@ -7,12 +7,9 @@ from typing import Any
 
 import wgpu
 
-from doppler_engine.errors import RunError
+from doppler_engine.backends.gpu.driver import BUFFER_UNIT, note_start
 
-# Every buffer is allocated in whole units of this many bytes, and bound whole.
-BUFFER_UNIT = 16
 _KINDS = {"DiscreteGPU": "discrete GPU", "IntegratedGPU": "integrated GPU", "Unknown": "GPU", "CPU": "software"}
-_started_in: list[int] = []  # the process in which the drivers were loaded
 
 
 @dataclass(frozen=True)
@@ -38,21 +35,8 @@ class GpuAdapter:
         return limit - limit % BUFFER_UNIT
 
 
-def is_forked() -> bool:
-    """A driver's threads and its connection to the GPU do not survive a fork."""
-    return bool(_started_in) and _started_in[0] != os.getpid()
-
-
-def refuse_forked() -> None:
-    if is_forked():
-        raise RunError(
-            "this process was forked after its parent had used the GPU, so it cannot use it; "
-            'start it with `spawn`, as in multiprocessing.get_context("spawn")'
-        )
-
-
 def _handles() -> list[Any]:
-    _started_in.append(os.getpid())
+    note_start()
     if "XDG_RUNTIME_DIR" in os.environ:
         return list(wgpu.gpu.enumerate_adapters_sync())
     # Drivers look for a Wayland display there, and print errors if it is not set. We need no display.

@@ -1,22 +1,31 @@
 """An open device. wgpu-py leaks devices, so a process opens each one once."""
 
-import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import wgpu
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import Ints, round_up
+from doppler_engine.arrays import round_up
 from doppler_engine.artifacts.tensor import PIECE_BYTES
 from doppler_engine.backends.gpu.dispatch import BufferSpec
+from doppler_engine.backends.gpu.driver import (
+    BUFFER_UNIT,
+    Device,
+    DeviceLimits,
+    Queue,
+    capped,
+    is_forked,
+    refuse_forked,
+)
 from doppler_engine.backends.gpu.shaders import Shader
-from doppler_engine.backends.gpu.wgpu.adapters import BUFFER_UNIT, GpuAdapter, is_forked, refuse_forked
+from doppler_engine.backends.gpu.wgpu.adapters import GpuAdapter
+from doppler_engine.backends.interface import DeviceInfo
+from doppler_engine.config.sections import WgpuBackendConfig
 from doppler_engine.errors import RunError
 
 TIMESTAMPS = "timestamp-query"
@@ -35,7 +44,9 @@ def gpu_errors(doing: str) -> Iterator[None]:
         raise RunError(f"the GPU failed while {doing}: {' '.join(str(error).split())}") from error
 
 
-class Device:
+class WgpuDevice(Device):
+    errors = staticmethod(gpu_errors)
+
     def __init__(self, adapter: GpuAdapter, features: frozenset[str]) -> None:
         self.adapter = adapter
         # Asked for up front, so that a traced run can share the weights of the runs before it.
@@ -46,13 +57,37 @@ class Device:
             )
         except RuntimeError as error:
             raise RunError(f"cannot open {adapter.name}: {error}") from error
-        self.limits: dict[str, int] = self.handle.limits
-        self.live_buffers = 0
+        self.info, self.is_software = DeviceInfo(adapter.model, adapter.driver), adapter.is_software
+        self.has_timestamps = TIMESTAMPS in features
+        # OpenGL has one context, which threads would only fight over.
+        self.loading_threads = 1 if "OpenGL" in adapter.name else _MOST_THREADS
         self._staged_bytes = 0
         self._lock, self._writing = threading.Lock(), threading.Lock()
-        # Compiled code holds no buffers, and keeping it makes the next engine of the same shape start quickly.
         self.pipeline = lru_cache(maxsize=512)(self._compile)
         self._layouts = cache(self._create_layouts)
+
+    def limits_under(self, settings: WgpuBackendConfig) -> DeviceLimits:
+        limits: dict[str, int] = self.handle.limits
+        return DeviceLimits(
+            threads=min(limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]),
+            workgroup_bytes=limits["max-compute-workgroup-storage-size"],
+            bindings=limits["max-storage-buffers-per-shader-stage"],
+            binding_bytes=capped(self.adapter.max_binding_bytes, settings.max_binding_bytes),
+            workgroups=capped(limits["max-compute-workgroups-per-dimension"], settings.max_workgroups),
+            submission_flops=settings.max_submit_gflop * 1e9,
+            head_starts=(24, 96),
+        )
+
+    def open_queue(self, settings: WgpuBackendConfig, ring: Sequence[Any], traced_dispatches: int) -> Queue:
+        from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue, TracedQueue  # they import this module
+
+        if traced_dispatches:
+            return TracedQueue(self, ring, traced_dispatches)
+        if settings.encoding == "public":
+            return StepQueue(self, ring)
+        from doppler_engine.backends.gpu.wgpu.direct_queue import DirectQueue  # it needs wgpu's private names
+
+        return DirectQueue(self, ring)
 
     def create_buffer(self, spec: BufferSpec) -> Any:
         return self._allocate(spec.label, spec.size, _USAGE.STORAGE | _USAGE.COPY_DST | _USAGE.COPY_SRC)
@@ -76,7 +111,6 @@ class Device:
                 self.live_buffers -= 1
 
     def fill(self, buffer: Any, spec: BufferSpec) -> None:
-        """Threads may do this side by side. Making the pieces takes longer than writing them."""
         offset = 0
         for piece in spec.content() if spec.content else ():
             with self._writing:
@@ -87,29 +121,31 @@ class Device:
                     self.wait()
             offset += piece.nbytes
 
+    def write(self, buffer: Any, offset: int, data: NDArray[Any]) -> None:
+        self.handle.queue.write_buffer(buffer, offset, data)
+
+    def read(self, buffer: Any, parts: Sequence[tuple[int, int]]) -> memoryview:
+        *starts, total = accumulate((size for _, size in parts), initial=0)
+        staging = self.create_readable(total)
+        try:
+            self.copy(
+                buffer, staging, [(offset, start, size) for (offset, size), start in zip(parts, starts, strict=True)]
+            )
+            staging.map_sync("READ")
+            return memoryview(staging.read_mapped())[:total]
+        finally:
+            self.destroy([staging])
+
+    def copy(self, source: Any, target: Any, parts: Iterable[tuple[int, int, int]]) -> None:
+        encoder = self.handle.create_command_encoder()
+        for source_offset, target_offset, size in parts:
+            encoder.copy_buffer_to_buffer(source, source_offset, target, target_offset, size)
+        self.handle.queue.submit([encoder.finish()])
+
     def wait(self) -> None:
         self.handle.queue.submit([])
         self.handle._poll_wait()  # the public way, on_submitted_work_done_sync, frees nothing until a later poll
         self._staged_bytes = 0
-
-    def settle(self) -> None:
-        """Wait, in order to close. A lost device must neither keep its buffers nor hide the error that it caused."""
-        with suppress(RunError), gpu_errors("closing"):
-            self.wait()
-
-    def side_by_side(self, jobs: Iterable[Callable[[], object]]) -> None:
-        """After a failure, those that have begun end before it is raised, and the others never begin."""
-        if not threading.main_thread().is_alive():  # Python's pools then take no job
-            for job in jobs:
-                job()
-            return
-        # OpenGL has one context, which threads would only fight over.
-        pool = ThreadPoolExecutor(1 if "OpenGL" in self.adapter.name else min(os.cpu_count() or 1, _MOST_THREADS))
-        try:
-            for future in as_completed(map(pool.submit, jobs)):
-                future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def bind(self, shader: Shader, buffers: Sequence[Any]) -> Any:
         entries = [{"binding": index, "resource": {"buffer": buffer}} for index, buffer in enumerate(buffers)]
@@ -132,31 +168,5 @@ class Device:
 
 
 @cache
-def open_device(adapter: GpuAdapter, features: frozenset[str]) -> Device:
-    return Device(adapter, features)
-
-
-def _runs(pages: Ints) -> Iterator[tuple[int, int, int]]:
-    """For each run of neighbouring pages: its first page, and its start and stop in the list."""
-    starts = [0, *(np.flatnonzero(np.diff(pages) != 1) + 1).tolist()]
-    return ((int(pages[start]), start, stop) for start, stop in zip(starts, [*starts[1:], len(pages)], strict=True))
-
-
-def read_pages(device: Device, buffer: Any, page_bytes: int, pages: Ints) -> NDArray[np.uint8]:
-    staging = device.create_readable(len(pages) * page_bytes)
-    try:
-        encoder = device.handle.create_command_encoder()
-        for page, start, stop in _runs(pages):
-            encoder.copy_buffer_to_buffer(
-                buffer, page * page_bytes, staging, start * page_bytes, (stop - start) * page_bytes
-            )
-        device.handle.queue.submit([encoder.finish()])
-        staging.map_sync("READ")
-        return np.frombuffer(staging.read_mapped(), np.uint8, len(pages) * page_bytes).reshape(len(pages), -1)
-    finally:
-        device.destroy([staging])
-
-
-def write_pages(device: Device, buffer: Any, page_bytes: int, pages: Ints, saved: NDArray[Any]) -> None:
-    for page, start, stop in _runs(pages):
-        device.handle.queue.write_buffer(buffer, page * page_bytes, saved[start:stop])
+def open_device(adapter: GpuAdapter, features: frozenset[str]) -> WgpuDevice:
+    return WgpuDevice(adapter, features)

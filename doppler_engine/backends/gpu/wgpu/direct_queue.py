@@ -12,8 +12,9 @@ from typing import Any
 
 from wgpu.backends.wgpu_native._api import ffi, lib, libf
 
-from doppler_engine.backends.gpu.wgpu.device import Device, gpu_errors
-from doppler_engine.backends.gpu.wgpu.step_queue import Command, Copies, StepQueue, Writes, with_copies_last
+from doppler_engine.backends.gpu.driver import Command, Copies, Writes
+from doppler_engine.backends.gpu.wgpu.device import WgpuDevice, gpu_errors
+from doppler_engine.backends.gpu.wgpu.step_queue import StepQueue, with_copies_last
 from doppler_engine.errors import RunError
 
 # When nothing else is queued, the GPU idles until the host has woken up. So the host stays awake for this long.
@@ -47,7 +48,7 @@ class DirectQueue(StepQueue):
     Every step that is finished must be submitted, since wgpu-native frees no other.
     """
 
-    def __init__(self, device: Device, ring: Sequence[Any]) -> None:
+    def __init__(self, device: WgpuDevice, ring: Sequence[Any]) -> None:
         super().__init__(device, ring)
         _interruptions.clear()
         self._spin_seconds = 0 if device.adapter.is_software else _SPIN_SECONDS

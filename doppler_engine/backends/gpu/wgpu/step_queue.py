@@ -2,29 +2,16 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from wgpu.backends.wgpu_native._api import lib
 
 from doppler_engine.arrays import Ints, ceil_div
-from doppler_engine.backends.gpu.dispatch import Dispatch
-from doppler_engine.backends.gpu.wgpu.device import Device
+from doppler_engine.backends.gpu.driver import Command, Copies, Queue, Writes
+from doppler_engine.backends.gpu.wgpu.device import WgpuDevice
 from doppler_engine.backends.interface import Timing
-
-
-class Command(NamedTuple):
-    pipeline: Any
-    bind_group: Any
-    grid: tuple[int, int, int]
-    dispatch: Dispatch
-
-
-# Buffers to read back, each with a byte count from its start. The results are concatenated.
-Copies = Sequence[tuple[Any, int]]
-# A buffer, an offset, and what is written there before the step runs.
-Writes = Sequence[tuple[Any, int, bytes]]
 
 
 def encode_pass(encoder: Any, commands: Sequence[Command], **options: Any) -> None:
@@ -40,17 +27,11 @@ def with_copies_last(submissions: Sequence[Any], copies: Copies) -> list[tuple[A
     return [*((commands, ()) for commands in submissions[:-1]), (submissions[-1], copies)]
 
 
-class StepQueue:
-    """Runs steps in order. Each one in flight has its own readback buffer, so the next need not wait for the host."""
-
-    def __init__(self, device: Device, ring: Sequence[Any]) -> None:
+class StepQueue(Queue):
+    def __init__(self, device: WgpuDevice, ring: Sequence[Any]) -> None:
         self._device = device.handle
         self._ring = deque(ring)
         self._in_flight: deque[Any] = deque()
-
-    def prepare(self, commands: Sequence[Command]) -> Any:
-        """The commands of one submission, in the form that `submit` takes."""
-        return commands
 
     def submit(self, writes: Writes, submissions: Sequence[Any], copies: Copies) -> None:
         self._write(writes)
@@ -64,9 +45,6 @@ class StepQueue:
             self._device.queue.submit([encoder.finish()])
         self._in_flight.append((readable, offset))
 
-    def flush(self) -> None:
-        """Call this before any other use of the steps' buffers: a queue may hold its last step back."""
-
     def _write(self, writes: Writes) -> None:
         for write in writes:
             self._device.queue.write_buffer(*write)
@@ -76,7 +54,6 @@ class StepQueue:
         return self._ring[-1]
 
     def start(self, commands: Sequence[Command]) -> None:
-        """Submits commands with no readback."""
         encoder = self._device.create_command_encoder()
         encode_pass(encoder, commands)
         self._device.queue.submit([encoder.finish()])
@@ -91,19 +68,13 @@ class StepQueue:
         readable.unmap()
         return data
 
-    def timings(self) -> list[Timing]:
-        """The kernel timings of the last collected step."""
-        return []
-
-    def close(self) -> None: ...
-
 
 _STAMP_BYTES = 8
 _SET_STAMPS = 4096  # WebGPU's most for a query set
 
 
 class TracedQueue(StepQueue):
-    def __init__(self, device: Device, ring: Sequence[Any], most_dispatches: int) -> None:
+    def __init__(self, device: WgpuDevice, ring: Sequence[Any], most_dispatches: int) -> None:
         super().__init__(device, ring)
         self._owner = device
         sets = ceil_div(2 * most_dispatches, _SET_STAMPS)
