@@ -11,6 +11,7 @@ added:
   - {version: 2, key: sampling.tool_format, value: null}
   - {version: 2, key: kernels.fma, value: native, choices: [wgsl]}
   - {version: 2, key: kernels.product, value: [{when: [tokens <= 16], kernel: row}, {when: [], kernel: tiled}], choices: [wgsl]}
+  - {version: 2, key: kernels.int8_product, value: [{when: [], tokens: 64, rows: 64, depth: 64, thread_tokens: 4, thread_rows: 4}], choices: [wgsl]}
   - {version: 2, key: task.data, value: null, choices: [score]}
   - {version: 2, key: task.context, value: null, choices: [score]}
   - {version: 2, key: task.text, value: null, choices: [score]}

@@ -29,7 +29,8 @@ def _result_1_to_2(row: Json) -> Json:
 
 
 def _receipt_1_to_2(receipt: Json) -> Json:
-    return {"arithmetic": {"name": "float32", "version": 0, "same_bits_on": "this device"}} | receipt
+    arithmetic = {"name": "float32", "version": 0, "same_bits_on": "this device", "float32_matrices": None}
+    return {"arithmetic": arithmetic} | receipt
 
 
 # Every kind of stored file but configs, which conf/migrations.yaml covers. A receipt states its results' version.

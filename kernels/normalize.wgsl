@@ -5,7 +5,7 @@
 {% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
 {% include "fragments/norm.wgsl" %}
-{% include "fragments/output.wgsl" %}
+{% include "fragments/int8_output.wgsl" if int8_rows is defined else "fragments/output.wgsl" %}
 
 {{ binding() }} var<storage, read> gain: array<Chunk>;
 {% if is_layer_norm %}
@@ -42,6 +42,11 @@ fn row_dot(thread: u32, token: u32, mean: f32, with_itself: bool) -> f32 {
     return pinned(add_partials(zero(), 0u));
 }
 
+fn normed(token: u32, chunk: u32, mean: f32, scale: f32) -> Chunk {
+    let gained = with_gain(scaled(centred(token, chunk, mean), scale), gain[chunk]);
+    return {{ "added(gained, bias[chunk])" if is_layer_norm else "gained" }};
+}
+
 @compute @workgroup_size({{ threads }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let token = group_index(workgroup);
@@ -50,8 +55,13 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     }
     let mean = {{ "times(row_dot(thread, token, 0.0, false), f32(%r))" % (1 / columns) if is_layer_norm else "0.0" }};
     let scale = inverse_rms(row_dot(thread, token, mean, true));
-    for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
-        let normed = with_gain(scaled(centred(token, chunk, mean), scale), gain[chunk]);
-        store(token, chunk, {{ "added(normed, bias[chunk])" if is_layer_norm else "normed" }});
+{% if int8_rows is defined %}
+    for (var block = thread; block < BLOCKS; block += {{ threads }}u) {
+        store_block(token, block{% for chunk in range(4) %}, normed(token, chunk_of(block, {{ chunk }}u), mean, scale){% endfor %});
     }
+{% else %}
+    for (var chunk = thread; chunk < CHUNKS; chunk += {{ threads }}u) {
+        store(token, chunk, normed(token, chunk, mean, scale));
+    }
+{% endif %}
 }

@@ -14,6 +14,9 @@ row_product:
 tiled_product:
   - {when: [tokens <= 128], tokens: 32, rows: 32, depth: 16, thread_tokens: 4, thread_rows: 4}
   - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 4, thread_rows: 4}
+int8_product:
+  - {when: [tokens <= 128], tokens: 32, rows: 32, depth: 64, thread_tokens: 4, thread_rows: 4}
+  - {when: [], tokens: 64, rows: 64, depth: 64, thread_tokens: 4, thread_rows: 4}
 decode_attention: {keys: 64, heads: 4}
 prefill_attention: {queries: 32, keys: 32}
 sampling_slice: 2048

@@ -23,6 +23,12 @@ tiled_product:
   - {when: [tokens <= 32], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
   - {when: [outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 8}
   - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 8}
+int8_product:
+  - {when: [tokens <= 48], tokens: 16, rows: 32, depth: 256, thread_tokens: 1, thread_rows: 4}
+  - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 128, thread_tokens: 2, thread_rows: 4}
+  - {when: [tokens <= 768, outputs < 8192], tokens: 64, rows: 64, depth: 64, thread_tokens: 4, thread_rows: 4}
+  - {when: [tokens <= 192], tokens: 64, rows: 64, depth: 64, thread_tokens: 4, thread_rows: 4}
+  - {when: [], tokens: 128, rows: 128, depth: 32, thread_tokens: 8, thread_rows: 8}
 decode_attention: {keys: 64, heads: 4}
 prefill_attention: {queries: 16, keys: 32}
 sampling_slice: 2048

@@ -70,7 +70,7 @@ class Quantizer:
                 self._say(f"matrices in {tensor.format} stay so, since {format} is no smaller")
                 return tensor
             self._say(f"matrices in {tensor.format} are encoded again as {format}, which adds to their error")
-        encoded = _Pooled if isinstance(self._checkpoint, RandomCheckpoint) else _Encoded
+        encoded = _Pooled if isinstance(self._checkpoint, RandomCheckpoint) else Encoded
         return encoded(tensor.name, tensor.shape, format, tensor)
 
     @cached_property
@@ -84,7 +84,7 @@ class Quantizer:
 
 
 @dataclass(frozen=True, eq=False)
-class _Encoded(Tensor):
+class Encoded(Tensor):
     original: Tensor
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
@@ -92,7 +92,7 @@ class _Encoded(Tensor):
 
 
 @dataclass(frozen=True, eq=False)
-class _Pooled(_Encoded):
+class _Pooled(Encoded):
     """Random weights for benchmarks. Only a few rows are quantised, and the others reuse their blocks."""
 
     @cached_property
@@ -117,7 +117,7 @@ class _Pooled(_Encoded):
 
 # Views of one expert, or of one part of a fused matrix, ask for the same rows in turn.
 @lru_cache(maxsize=2)
-def _encoded_rows(tensor: _Encoded, start: int, stop: int) -> NDArray[np.uint8]:
+def _encoded_rows(tensor: Encoded, start: int, stop: int) -> NDArray[np.uint8]:
     values = tensor.original.widened(start, stop)
     if not -_LARGEST < values.min() <= values.max() < _LARGEST:
         raise InputError(f"{tensor.name} has values that are not finite, or too large for {tensor.format}")

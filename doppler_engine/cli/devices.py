@@ -52,4 +52,5 @@ def _conforms(*overrides: str) -> bool:
     from doppler_engine.loading.conformance import conforms
     from doppler_engine.tasks.registry import load_config
 
-    return conforms(resolve_device(load_config(None, overrides), Decisions(), ONLY_RANK))
+    configs = (load_config(None, [*overrides, f"arithmetic={name}"]) for name in ("float32", "int8"))
+    return all(conforms(resolve_device(config, Decisions(), ONLY_RANK)) for config in configs)

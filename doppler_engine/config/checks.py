@@ -72,12 +72,16 @@ def _kernels_suit_backend(fields: Fields) -> Iterator[Fault]:
 def _arithmetic_can_run(fields: Fields) -> Iterator[Fault]:
     if (name := fields["arithmetic.name"]) != "float32" and "kernels" not in fields.spec.sections:
         yield Fault("arithmetic.name", f"{name} has no effect on this task; use arithmetic=float32")
+    elif name == "int8" and fields["task.name"] == "train":
+        problem = "int8 cannot train, as rounding to 8 bits has no gradient; use arithmetic=float32"
+        yield Fault("arithmetic.name", f"{problem}, which trains on quantised weights too")
     elif name == "bfloat16" and (backend := fields["backend.name"]) not in ("auto", "cuda"):
         yield Fault("arithmetic.name", f"bfloat16 needs tensor cores, which backend={backend} lacks; use backend=cuda")
 
 
 def _rules_are_usable(fields: Fields) -> Iterator[Fault]:
-    for name in ("product", "row_lanes", "row_product", "tiled_product") if fields["kernels.name"] == "wgsl" else ():
+    names = "product", "row_lanes", "row_product", "tiled_product", "int8_product"
+    for name in names if fields["kernels.name"] == "wgsl" else ():
         yield from _rule_faults(f"kernels.{name}", fields[f"kernels.{name}"], "thread")
 
 

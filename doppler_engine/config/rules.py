@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from doppler_engine.config.sections import (
+    Int8RuleConfig,
     ProductRuleConfig,
     RowLanesRuleConfig,
     RowRuleConfig,
@@ -15,7 +16,10 @@ from doppler_engine.config.sections import (
     WgslKernelsConfig,
 )
 
-R = TypeVar("R", bound=ProductRuleConfig | TensorRuleConfig | RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig)
+R = TypeVar(
+    "R",
+    bound=ProductRuleConfig | TensorRuleConfig | RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig | Int8RuleConfig,
+)
 _OPERATORS = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -58,11 +62,14 @@ def counts_by_rule(rules: tuple[R, ...], matrix: MatrixFacts, most_tokens: int) 
 
 
 @lru_cache(maxsize=256)
-def counts_by_form(kernels: WgslKernelsConfig, matrix: MatrixFacts, most_tokens: int) -> dict[Any, frozenset[int]]:
+def counts_by_form(
+    kernels: WgslKernelsConfig, matrix: MatrixFacts, most_tokens: int, is_int8: bool
+) -> dict[Any, frozenset[int]]:
     """Likewise for the forms of the row kernel and of the tiled one, where `kernels.product` gives them the matrix."""
     found: dict[Any, frozenset[int]] = defaultdict(frozenset)
     for choice, chosen in counts_by_rule(kernels.product, matrix, most_tokens).items():
-        rules = kernels.row_product if choice.kernel == "row" else kernels.tiled_product
+        tiled = kernels.int8_product if is_int8 else kernels.tiled_product
+        rules = kernels.row_product if choice.kernel == "row" else tiled
         for form, counts in counts_by_rule(rules, matrix, most_tokens).items():
             found[form] |= counts & chosen
     return {form: counts for form, counts in found.items() if counts}

@@ -20,7 +20,7 @@ class AdapterConfig:
 
 @dataclass(frozen=True)
 class ArithmeticConfig:
-    name: Literal["float32", "bfloat16"]
+    name: Literal["float32", "int8", "bfloat16"]
 
 @dataclass(frozen=True)
 class AutoBackendConfig:
@@ -92,6 +92,15 @@ class TiledRuleConfig:
     thread_rows: int
 
 @dataclass(frozen=True)
+class Int8RuleConfig:
+    when: tuple[str, ...]
+    tokens: int
+    rows: int
+    depth: int
+    thread_tokens: int
+    thread_rows: int
+
+@dataclass(frozen=True)
 class DecodeAttentionConfig:
     keys: int
     heads: int
@@ -110,6 +119,7 @@ class WgslKernelsConfig:
     row_lanes: tuple[RowLanesRuleConfig, ...]
     row_product: tuple[RowRuleConfig, ...]
     tiled_product: tuple[TiledRuleConfig, ...]
+    int8_product: tuple[Int8RuleConfig, ...]
     decode_attention: DecodeAttentionConfig
     prefill_attention: PrefillAttentionConfig
     sampling_slice: int

@@ -3,9 +3,11 @@
 import time
 from typing import NamedTuple
 
+from doppler_engine.backends import int8
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import Backend
 from doppler_engine.engine.sequence import Sequence
+from doppler_engine.errors import refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.adapters import AdapterSet
 from doppler_engine.loading.gating import compression_of
@@ -49,6 +51,9 @@ def place(model: ResolvedModel, models: ModelCache) -> Placement:
     """Every tensor and adapter is checked before a backend opens."""
     parts = [model, *filter(None, [model.draft])]
     graphs = [part.graph(model.config.kv_cache.max_seq_len) for part in parts]
+    if model.config.arithmetic.name == "int8" and not int8.integer_weights(graphs[0]):
+        problem = f"int8 multiplies quantised weights, and {model.config.model.source} has none"
+        raise refuse("arithmetic", f"{problem}; add model.quantize=q8_0, or use arithmetic=float32")
     model.adapters.check(graphs[0], model.config.model.source, AdapterSet({}))
     started, opened = time.perf_counter(), [models.backend(part.role, model.config) for part in parts]
     return Placement(graphs, [backend for backend, _ in opened], opened[0][1], started)

@@ -49,7 +49,7 @@ def open_receipt(requested: Config[Any], task: Task[Any], loaded: Loaded) -> Rec
         "kernels": dict(sorted(loaded.kernel_digests.items())),
         "packages": _packages(type(task).__module__.partition(".")[0]) | task.packages(task.config.task),
         "device": {"name": loaded.device.name, "driver": loaded.device.driver, "platform": platform.platform()},
-        "arithmetic": arithmetic_record(task.config, loaded.device),
+        "arithmetic": arithmetic_record(task.config, loaded.device, loaded.graphs),
         "decisions": task.context.decisions.made,
     }
 

@@ -2,14 +2,17 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from doppler_engine.artifacts.quantize import Encoded
 from doppler_engine.artifacts.random_checkpoint import random_matrix
+from doppler_engine.artifacts.tensor import Format
+from doppler_engine.backends import int8
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import DeviceInfo
 from doppler_engine.backends.sampler import Sampler
@@ -29,13 +32,14 @@ from doppler_engine.version import __version__
 log = logging.getLogger(__name__)
 
 # A release freezes these. Any change of a bit then needs the next number.
-VERSIONS = {"float32": 1, "bfloat16": 1}
+VERSIONS = {"float32": 1, "int8": 1, "bfloat16": 1}
 ANY_DEVICE, THIS_DEVICE = "every conforming device", "this device"
-_KNOWN_ANSWER = "7a132e8e99a8d9f1"
+_KNOWN_ANSWERS = {"float32": "7a132e8e99a8d9f1", "int8": "cb73f445c652c07e"}
+_FORMATS: dict[str, Format] = {"heads": "q8_0", "halves": "q4_k"}  # of the matmuls that test int8
 _WIDTH, _HEAD_DIM, _PROMPT = 40, 8, 67  # the prompt crosses a block of keys, and takes the tiled kernels
 
 
-def arithmetic_record(config: Config[Any], device: DeviceInfo) -> dict[str, Any]:
+def arithmetic_record(config: Config[Any], device: DeviceInfo, graphs: Iterable[Graph]) -> dict[str, Any]:
     """For the receipt of a resolved config."""
     name, scope = config.arithmetic.name, THIS_DEVICE
     if config.kernels and config.kernels.name != "numpy":
@@ -46,12 +50,13 @@ def arithmetic_record(config: Config[Any], device: DeviceInfo) -> dict[str, Any]
             log.warning(
                 "%s fails the conformance test, so other devices will give other last bits%s", device.name, cure
             )
-    return {"name": name, "version": VERSIONS[name], "same_bits_on": scope}
+    kept = sorted({each.name for graph in graphs for each in int8.float_weights(graph)}) if name == "int8" else None
+    return {"name": name, "version": VERSIONS[name], "same_bits_on": scope, "float32_matrices": kept}
 
 
 def _remembered(config: Config[Any], device: DeviceInfo) -> bool:
     """A device is tested once for each driver and release."""
-    key = device, config.backend.name, getattr(config.kernels, "fma", None), __version__, _KNOWN_ANSWER
+    key = device, config.backend.name, getattr(config.kernels, "fma", None), __version__, _known_answer(config)
     note = cache_folder("conformance") / hashlib.sha256(repr(key).encode()).hexdigest()
     with suppress(OSError):
         return note.read_bytes() == b"True"
@@ -63,14 +68,24 @@ def _remembered(config: Config[Any], device: DeviceInfo) -> bool:
 
 
 def conforms(config: Config[Any]) -> bool:
-    return answer_of(config) == _KNOWN_ANSWER
+    return answer_of(config) == _known_answer(config)
+
+
+def _tested(config: Config[Any]) -> ArithmeticConfig:
+    """bfloat16 has no one answer, and shares all but its products with float32."""
+    return ArithmeticConfig("float32") if config.arithmetic.name == "bfloat16" else config.arithmetic
+
+
+def _known_answer(config: Config[Any]) -> str:
+    return _KNOWN_ANSWERS[_tested(config).name]
 
 
 def answer_of(config: Config[Any]) -> str:
     """The digest of what a resolved config's device makes of the test."""
     capacity = replace(Capacity.for_one_sequence(_PROMPT, positions=_PROMPT + 2), cache_dtype="f16", top_logprobs=1)
-    config, digest = replace(config, arithmetic=ArithmeticConfig("float32")), hashlib.sha256()
-    with closing(open_backend(config)) as backend, closing(backend.compile(_graph(), capacity, 1)) as plan:
+    config, digest = replace(config, arithmetic=_tested(config)), hashlib.sha256()
+    graph = _graph(config.arithmetic.name == "int8")
+    with closing(open_backend(config)) as backend, closing(backend.compile(graph, capacity, 1)) as plan:
         for step in _steps():
             plan.submit(step)
             draws = plan.collect()
@@ -80,12 +95,15 @@ def answer_of(config: Config[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _graph() -> Graph:
+def _graph(is_quantized: bool) -> Graph:
     """A layer of a decoder, and a sum in which most values underflow."""
     graph = Builder()
 
     def linear(name: str, x: Value, outputs: int) -> Value:
-        return graph.linear(name, x, Projection(random_matrix(outputs, x.width), None))
+        weight = random_matrix(outputs, x.width)
+        if is_quantized and name in _FORMATS:
+            weight = Encoded(weight.name, weight.shape, _FORMATS[name], weight)
+        return graph.linear(name, x, Projection(weight, None))
 
     def normed(x: Value) -> Value:
         return graph.normalize("normed", x, Norm(random_matrix(_WIDTH), 1.0, None, 1e-5))

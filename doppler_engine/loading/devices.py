@@ -169,7 +169,7 @@ def open_backend(config: Config[Any]) -> Backend:
         ) as cpu_kernels:
             from doppler_engine.backends.cpu.backend import CpuBackend
 
-            return CpuBackend(threads, cpu_kernels)
+            return CpuBackend(threads, cpu_kernels, config.arithmetic.name)
         case (
             sections.WgpuBackendConfig() | sections.CudaBackendConfig() as settings,
             sections.WgslKernelsConfig() as kernels,

@@ -17,6 +17,7 @@ from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD
 from doppler_engine.engine.request import PromptOptions, Request, prepare_prompt
 from doppler_engine.engine.results import Result, Row, Score
 from doppler_engine.engine.scoring import Scorer
+from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.devices import Decisions, resolve_device
 from doppler_engine.loading.model_cache import MAIN, ModelCache
 from doppler_engine.loading.resolve import resolve
@@ -60,6 +61,7 @@ class Loaded(NamedTuple):
     kernel_digests: dict[str, str]
     files: dict[Path, str]  # of its models, each with its role
     observer: Observer | None = None
+    graphs: tuple[Graph, ...] = ()  # of the models that give its results
 
 
 class Section(NamedTuple):
@@ -165,7 +167,9 @@ class InferenceTask(Task[T]):
 
     def load(self) -> Loaded:
         self.core = core = load_core(self.model, self.context.models, self.options(), reuses=self.reuses_cache)
-        return Loaded(core.plans[0].device, core.kernel_digests, self.model.files(), core.observer)
+        return Loaded(
+            core.plans[0].device, core.kernel_digests, self.model.files(), core.observer, (core.placement.graphs[0],)
+        )
 
     def generate(self, prompts: Iterable[Input], *, chat: bool) -> Iterator[Result]:
         """A sample for each prompt, by the config's `sampling` and `seed`. Prompts are read as the batch has room."""

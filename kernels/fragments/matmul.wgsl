@@ -7,8 +7,12 @@
 const FIRST_OUTPUT = 0u;
 const OUTPUTS = COLUMNS;
 {% else %}
+{% if int8_rows is defined %}
+{% include "fragments/int8_product.wgsl" %}
+{% else %}
 {% include "fragments/lanes.wgsl" %}
 {% include "fragments/input.wgsl" %}
+{% endif %}
 
 const FIRST_OUTPUT = FIRST_ROW;
 const OUTPUTS = ROWS;

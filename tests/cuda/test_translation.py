@@ -1,14 +1,16 @@
 """Every kernel translates and compiles, and what it then computes has the CPU's bits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from doppler_engine.backends.gpu.cuda.translate import translate
 from doppler_engine.loading.conformance import conforms
 from tests.cuda.test_tensor_cores import run
-from tests.kernels.table import BLOCK_CASES
+from tests.kernels.table import BLOCK_CASES, INT8_TABLE
 from tests.support.marks import emulated_or_real
-from tests.support.plans import COMPILED
+from tests.support.plans import COMPILED, in_int8
 
 
 @emulated_or_real([])
@@ -20,6 +22,15 @@ def test_the_translated_kernels_conform(on_cuda):
 def test_translated_bit_fields_give_the_cpus_bits(name, on_cuda):
     work = BLOCK_CASES[name].build()
     np.testing.assert_array_equal(run(on_cuda(), *work), run(COMPILED, *work))
+
+
+_INT8 = {entry.name: entry for entry in INT8_TABLE}
+
+
+@emulated_or_real(["name"], [["experts-tiled"], ["mxfp4-row"]], [[name] for name in _INT8 if name.startswith("q")])
+def test_translated_int8_kernels_give_the_cpus_bits(name, on_cuda):
+    config, work = replace(on_cuda("int8"), kernels=_INT8[name].kernels), _INT8[name].case.build()
+    np.testing.assert_array_equal(run(config, *work), run(in_int8(COMPILED), *work))
 
 
 @pytest.mark.parametrize("statement", ["switch x { default {} }", "let p = *x;", "x = (1"])

@@ -23,8 +23,10 @@ def conforming(adapter):
     return [ON_GPU, *["kernels=portable", "kernels.fma=software"] * adapter.is_software]
 
 
-def test_the_compiled_kernels_conform_and_numpys_do_not():
-    assert (conforms("backend=numpy"), conforms("backend=numpy", "kernels=numpy")) == (True, False)
+@pytest.mark.parametrize("arithmetic", ["arithmetic=float32", "arithmetic=int8"])
+def test_the_compiled_kernels_conform_and_numpys_do_not(arithmetic):
+    assert conforms("backend=numpy", arithmetic)
+    assert not conforms("backend=numpy", "kernels=numpy", arithmetic)
 
 
 def test_a_device_is_tested_once_and_the_receipt_says_where_the_bits_hold(configure, monkeypatch, tmp_path):
@@ -33,7 +35,8 @@ def test_a_device_is_tested_once_and_the_receipt_says_where_the_bits_hold(config
     monkeypatch.setattr(conformance, "conforms", lambda config: tested.append(config) or test(config))
     runs = [de.run(configure(f"kernels={kernels}")) for kernels in ("compiled", "compiled", "numpy")]
     records = [json.loads((run.dir / "receipt.json").read_text())["arithmetic"] for run in runs]
-    assert records[0] == records[1] == {"name": "float32", "version": 1, "same_bits_on": "every conforming device"}
+    expected = {"name": "float32", "version": 1, "same_bits_on": "every conforming device", "float32_matrices": None}
+    assert records[0] == records[1] == expected
     assert (records[2]["same_bits_on"], len(tested)) == ("this device", 1)
 
 

@@ -30,6 +30,12 @@ FEATURES = {
 }
 
 
+def digest_of(folder, *changes):
+    results = tiny.generate(tiny.config(folder, "kernels=compiled", *SAMPLED, *changes), PROMPTS)
+    drawn = json.dumps([[each.token_ids, each.logprobs] for each in results])
+    return hashlib.sha256(drawn.encode()).hexdigest()[:16]
+
+
 def assert_same_bytes(adapter, folder, *changes):
     on_gpu = ["backend=wgpu", "kernels=portable", "kernels.fma=software"] if adapter.is_software else [ON_GPU]
     found, expected = (
@@ -80,6 +86,4 @@ def test_a_gpu_gives_the_cpus_bytes_with_outliers_and_values_that_underflow(adap
 )
 def test_the_arithmetic_gives_its_recorded_digests(name, digest, checkpoints):
     """A change here changes every user's results. After a release, it needs a new version of the arithmetic."""
-    results = tiny.generate(tiny.config(checkpoints(name), "kernels=compiled", *SAMPLED), PROMPTS)
-    drawn = json.dumps([[each.token_ids, each.logprobs] for each in results])
-    assert hashlib.sha256(drawn.encode()).hexdigest()[:16] == digest
+    assert digest_of(checkpoints(name)) == digest

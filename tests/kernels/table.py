@@ -17,6 +17,7 @@ class Entry:
     product: str
     rules: sections.WgslKernelsConfig
     limits: dict = field(default_factory=dict)
+    mark: str | None = None
 
     @property
     def kernels(self):
@@ -174,4 +175,36 @@ def _entries():
         yield Entry(f"{workgroups}_workgroups", case, "row", one_pair_each, {"max_workgroups": 65535})
 
 
-TABLE = list(_entries())
+def _int8_entries():
+    """Equality needs the software `fma` on a software adapter, which is slow to compile. So most need hardware."""
+    portable, subgroup = KERNEL_SETS["portable"], KERNEL_SETS["subgroup"]
+    plain = ProductCase(inputs=77, outputs=9, tokens=1, format="q4_k")
+    yield Entry("plain", plain, "row", portable)
+    small = only(portable, int8_product=sections.Int8RuleConfig((), 4, 8, 64, 1, 4))
+    yield Entry("small_tile", replace(plain, format="q6_k", tokens=5, norm="rms"), "tiled", small, mark="thorough")
+
+    def entry(name, case, product, kernels, **limits):
+        return Entry(name, case, product, kernels, limits, "hardware")
+
+    gated = ProductCase(inputs=601, outputs=35, tokens=5, epilogue="gate", norm="rms", bias=True)
+    for product in ("row", "tiled"):
+        for format in BLOCKS:
+            yield entry(f"{format}-{product}", replace(gated, format=format, other_format=format), product, subgroup)
+        for name, case in {
+            "experts": replace(EXPERTS, format="q4_k", hidden=300, width=70),
+            "one_token_of_experts": replace(EXPERTS, format="mxfp4", tokens=1),
+            "three_formats": replace(gated, outputs=34, format="q5_0", other_format="bf16", epilogue="stacked"),
+            "layer_norm": ProductCase(inputs=1203, outputs=9, tokens=3, format="q8_0", norm="layer"),
+            "widest_ffn": replace(PRODUCTS["widest_ffn"], format="q4_0"),
+            "tiny_activations": replace(plain, magnitude=1e-30),
+        }.items():
+            yield entry(f"{name}-{product}", case, product, portable)
+        split = replace(gated, inputs=1100, outputs=301, tokens=19, format="q8_0", other_format="q8_0")
+        yield entry(f"low_limits-{product}", split, product, portable, **LOW_LIMITS)
+    for product, rules_name in (("row", "row_product"), ("tiled", "int8_product")):
+        for number, (rule, kernels) in enumerate(distinct_forms(rules_name)):
+            case = ProductCase(333, 333, 133, ("q8_0", "q4_k", "q6_k")[number % 3], "add")
+            yield entry(f"{rules_name}-{form_name(rule)}", case, product, kernels)
+
+
+TABLE, INT8_TABLE = list(_entries()), list(_int8_entries())

@@ -13,7 +13,7 @@ from doppler_engine.backends.gpu.programs import fold_grid
 from doppler_engine.bundled import KERNELS
 from doppler_engine.graph.passes import fuse, unfused
 from tests.kernels.cases import ProductCase, embedded, matrix
-from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, PRODUCTS, TABLE, distinct_forms
+from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, INT8_TABLE, PRODUCTS, TABLE, distinct_forms
 from tests.support.marks import hardware, thorough
 from tests.support.plans import (
     GREEDY,
@@ -58,7 +58,12 @@ def test_the_table_covers_every_kernel_of_a_model():
         dispatch.shader.kernel
         for dispatch in dispatches_of(*ATTENTIONS["grouped"].build()[:2], KERNEL_SETS["portable"])
     }
-    tested_elsewhere = {"elementwise", "score", "record", "check_finite", "shrink", "merge_logits"}
+    used |= {
+        dispatch.shader.kernel
+        for entry in INT8_TABLE[:2]
+        for dispatch in dispatches_of(*entry.case.build()[:2], entry.kernels, "int8")
+    }
+    tested_elsewhere = {"elementwise", "score", "record", "check_finite", "shrink", "merge_logits", "round_input"}
     assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_elsewhere
 
 

@@ -42,6 +42,10 @@ def capacity(**changes):
     return replace(Capacity.for_one_sequence(1, positions=4), **changes)
 
 
+def in_int8(config):
+    return replace(config, arithmetic=sections.ArithmeticConfig("int8"))
+
+
 def on_gpu(kernels, **settings):
     backend = bundled_choice("backend", GPU, sections.BackendConfig)
     own = {name: value for name, value in settings.items() if GPU == "wgpu" or hasattr(backend, name)}
@@ -54,10 +58,10 @@ def compiled(config, graph, sizes):
         yield plan
 
 
-def dispatches_of(graph, sizes, kernels):
+def dispatches_of(graph, sizes, kernels, arithmetic="float32"):
     """What a plan would run, found without a device."""
     return lower(
-        StepContext(graph, sizes, Target(kernels, 2**31)),
+        StepContext(graph, sizes, Target(kernels, 2**31, arithmetic)),
         GpuReadout(graph.logits.width, sizes, kernels.sampling_slice),
         (),
     )

@@ -50,6 +50,11 @@ def test_training_gives_its_recorded_digests(name, checkpoints):
     assert trained(checkpoints(name), "cpu", *THREE_STEPS)[0] == DIGESTS[name]
 
 
+@pytest.mark.thorough
+def test_training_on_quantised_weights_gives_its_recorded_digest(checkpoints):
+    assert trained(checkpoints("plain"), "cpu", *THREE_STEPS, "model.quantize=q4_k")[0] == "f66395b9db6a8494"
+
+
 @pytest.mark.parametrize("name", [thorough(name) if name == "gemma3" else hardware(name) for name in DIGESTS])
 def test_a_gpu_trains_the_cpus_adapter(name, checkpoints, adapter):
     found = trained(checkpoints(name), "gpu", *THREE_STEPS, *on_gpu(adapter))

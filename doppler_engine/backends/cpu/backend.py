@@ -41,8 +41,8 @@ from doppler_engine.graph.passes import assign_buffers
 
 
 class CpuBackend(Backend):
-    def __init__(self, threads: int, kernels: NumpyKernelsConfig | CompiledKernelsConfig) -> None:
-        self.workers = ThreadPool(threads)
+    def __init__(self, threads: int, kernels: NumpyKernelsConfig | CompiledKernelsConfig, arithmetic: str) -> None:
+        self.workers, self.arithmetic = ThreadPool(threads), arithmetic
         self.kernels: KernelSet[Any]
         if kernels.name == "compiled":
             from doppler_engine.backends.cpu.llvm.kernel_set import LlvmKernelSet  # it needs LLVM
@@ -79,7 +79,7 @@ class CpuPlan(Plan):
         self._backend = backend
         self._graph = graph
         self._capacity = capacity
-        self._program = Program(graph, capacity, backend.kernels)
+        self._program = Program(graph, capacity, backend.kernels, backend.arithmetic == "int8")
         self._buffers = assign_buffers(graph.ops, graph.logits)
         self._readout = CpuReadout(capacity, backend.kernels)
         self._logits = np.empty((0, graph.logits.width), np.float32)
@@ -165,7 +165,7 @@ def _processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
-_ON_A_GPU = "or use backend=wgpu, which keeps weights as they are stored"
+_ON_A_GPU = "or use model.quantize, or a GPU"
 
 
 def _cache_bytes(graph: Graph, capacity: Capacity) -> int:

@@ -75,12 +75,12 @@ class KernelSet(ABC, Generic[M]):
             self.loaded[stack] = self._load(stack)
         return self.loaded[stack]
 
-    def times_experts(self, experts: Sequence[M], chosen: Ints, x: Floats) -> Floats:
+    def times_experts(self, experts: Sequence[M], chosen: Ints, x: Floats, in_int8: bool) -> Floats:
         """Multiplies each token by its chosen experts, giving a row for each entry of `chosen`."""
         out = np.empty((len(chosen), experts[0].height), np.float32)
         for expert in np.unique(chosen).tolist():
             members = np.flatnonzero(chosen == expert)
-            out[members] = self.times(experts[expert], x[members // (len(chosen) // len(x))])
+            out[members] = self.times(experts[expert], x[members // (len(chosen) // len(x))], in_int8)
         return out
 
     @abstractmethod
@@ -90,8 +90,8 @@ class KernelSet(ABC, Generic[M]):
     def _load(self, stack: Tensors) -> M: ...
 
     @abstractmethod
-    def times(self, matrix: M, x: Floats) -> Floats:
-        """x @ matrix.T"""
+    def times(self, matrix: M, x: Floats, in_int8: bool) -> Floats:
+        """x @ matrix.T. `in_int8` applies to those of its tensors that have integer codes."""
 
     @abstractmethod
     def update(self, a: Floats, b: Floats) -> Update: ...

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends import arithmetic
+from doppler_engine.backends import arithmetic, int8
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.cpu import gradients, rowwise
 from doppler_engine.backends.cpu.cache import Store, copy_to_cold
@@ -61,8 +61,9 @@ def _score_order(rotation: RopeTable | None, cache: KvCache) -> Ints:
 
 
 class Program:
-    def __init__(self, graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
+    def __init__(self, graph: Graph, capacity: Capacity, kernels: KernelSet[Any], in_int8: bool = False) -> None:
         self._kernels = kernels
+        self._in_int8 = set(int8.integer_weights(graph) if in_int8 else ())
         self._workers, self._math = kernels.workers, kernels.math
         self._rotations = {op.out: op.rotation for op in graph.each(ops.RopeAndCache)}
         self._readback = graph.readback
@@ -185,11 +186,11 @@ class Program:
         self, op: ops.MatMul, choices: Value, matrices: list[Any], bias: Floats | None, frame: Frame
     ) -> Floats:
         chosen = frame[choices][:, : op.out.depth].astype(np.int64).ravel()
-        y = self._kernels.times_experts(matrices, chosen, frame[op.x])
+        y = self._kernels.times_experts(matrices, chosen, frame[op.x], op in self._in_int8)
         return y if bias is None else y + bias[chosen]
 
     def _product(self, op: ops.MatMul, matrix: Any, bias: Floats | None, frame: Frame) -> Floats:
-        y = self._kernels.times(matrix, x := frame[op.x])
+        y = self._kernels.times(matrix, x := frame[op.x], op in self._in_int8)
         if frame.step.adaptations:
             for tokens in frame.once(adapted_tokens, lambda: adapted_tokens(frame.step, self.adaptations)):
                 tokens.add_updates(op, x, y)

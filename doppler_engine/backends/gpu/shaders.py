@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 
 from doppler_engine.arrays import round_up
-from doppler_engine.backends import arithmetic
+from doppler_engine.backends import arithmetic, int8
+from doppler_engine.backends.planes import LAYOUTS
 from doppler_engine.bundled import KERNELS
 
 _BINDING = re.compile(r"var<storage, (read|read_write)> (\w+):")
@@ -48,7 +49,7 @@ def _environment() -> jinja2.Environment:
         auto_reload=False,
     )
     environment.globals["halvings"] = lambda size: [size >> shift for shift in range(1, size.bit_length())]
-    environment.globals |= {"arithmetic": arithmetic, "gcd": math.gcd}
+    environment.globals |= {"arithmetic": arithmetic, "int8": int8, "layouts": LAYOUTS, "gcd": math.gcd}
     return environment
 
 

@@ -53,7 +53,9 @@ class ExpertsTask(Task[T]):
 
     def load(self) -> Loaded:
         self.runtime = runtime = ExpertRuntime(self.experts, self.context.models, self.generating, self.scoring)
-        return Loaded(next(iter(runtime.cores.values())).plans[0].device, runtime.kernel_digests, self.experts.files())
+        cores = list(runtime.cores.values())
+        graphs = tuple(core.placement.graphs[0] for core in cores)
+        return Loaded(cores[0].plans[0].device, runtime.kernel_digests, self.experts.files(), graphs=graphs)
 
 
 class NetworkTask(ExpertsTask[NetworkConfig]):

@@ -1,6 +1,15 @@
 // A format whose weights are scale * code - offset. It defines `factors`, which gives those two.
 {% include "fragments/weights/planes.wgsl" %}
 
+// For int8: a signed byte for each code. Adding and then flipping the top bit subtracts without a borrow.
+fn integers_of(stored: StoredChunk) -> vec2<u32> {
+{% if layouts[format].zero_code %}
+    return (codes_of(stored) + vec2({{ (128 - layouts[format].zero_code) * 16843009 }}u)) ^ vec2(0x80808080u);
+{% else %}
+    return codes_of(stored);
+{% endif %}
+}
+
 const BYTES = vec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u);
 const BYTE_VALUES = vec4(1.0, 0x1p8f, 0x1p16f, 0x1p24f);
 // Codes are converted where they stand in their word, which spares the shifts. This is what a 1 is worth there.

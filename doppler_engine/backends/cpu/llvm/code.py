@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 LANES = 16  # of a vector, whatever a register holds
 
@@ -46,6 +46,8 @@ class Number:
     __lshift__ = _operator(None, "shl")
     __rshift__ = _operator(None, "ashr")
     __and__ = _operator(None, "and_")
+    __or__ = _operator(None, "or_")
+    __xor__ = _operator(None, "xor")
 
     def __neg__(self) -> "Number":
         builder = self.code.builder
@@ -72,6 +74,11 @@ class Number:
 
     def cast(self, instruction: str, element: Any) -> "Number":
         return Number(self.code, getattr(self.code.builder, instruction)(self.value, _type(element, self.lanes)))
+
+    def view(self, element: Any) -> "Number":
+        """The same bits, as integers of another size."""
+        kind = _type(element, self.lanes * self.element.width // element.width)
+        return Number(self.code, self.code.builder.bitcast(self.value, kind))
 
     def pick(self, lanes: Iterable[int], beyond: "Operand") -> "Number":
         """A shuffle. The lanes of `beyond` are numbered after our own."""
@@ -178,7 +185,13 @@ class Code:
     def scratch(self, element: Any, length: int) -> Array:
         with self.builder.goto_entry_block():
             self.builder.position_at_start(self.builder.block)
-            place = self.builder.alloca(ir.ArrayType(element, length))
+            return self._on_stack(self.builder.alloca(ir.ArrayType(element, length)), element)
+
+    def sized_scratch(self, element: Any, length: Number) -> Array:
+        """Not for use inside a loop, as it lasts until the kernel returns."""
+        return self._on_stack(self.builder.alloca(element, length.value), element)
+
+    def _on_stack(self, place: Any, element: Any) -> Array:
         place.align = 4 * LANES
         place.type = ADDRESS
         return Array(self, place, element)

@@ -8,6 +8,7 @@ from doppler_engine.backends.cpu.llvm.attention import AttentionShape, transpose
 from doppler_engine.backends.cpu.llvm.code import F32, I32, I64, LANES, Array, Code, Number, Variable, fma
 from doppler_engine.backends.cpu.llvm.math import exp2, reciprocal
 from doppler_engine.backends.cpu.llvm.matmul import UNITS, per_unit, tile_sizes, widened
+from doppler_engine.backends.cpu.llvm.quantized import PlaneReader
 
 BLOCK_ROWS = 256  # of the left matrix, in a work item
 _BLOCK_TERMS = 128  # so that a strip of the right matrix stays in the nearest cache
@@ -15,7 +16,7 @@ _TOGETHER = 4  # tokens that a tile of attention meets at once
 
 
 def chain_matmul(code: Code, format: Format | None, columns: int, tile_rows: int) -> None:
-    """left @ right, where `left` may have any strides. `right` is Panels in that `format`, or else a plain matrix.
+    """Adds left @ right to `out`, where `left` may have any strides. `right` is panels in that `format`, or plain.
 
     A work item is a strip of columns for a block of rows. It copies a block of the strip at a time, and goes on with
     its chains from where the last block left them.
@@ -25,8 +26,6 @@ def chain_matmul(code: Code, format: Format | None, columns: int, tile_rows: int
     column, first_row = code.item % strips * columns, code.item // strips * BLOCK_ROWS
     stop, strip = (first_row + BLOCK_ROWS).at_most(rows), code.scratch(F32, _BLOCK_TERMS * columns)
     copy = _takes_panels(code, format, columns) if format else _takes_plain(code, strips * columns, columns)
-    for each in code.range(first_row, stop, 1):
-        out[each * strips * columns + column] = code.floats(0, columns)
     for first_term in code.range(0, terms, _BLOCK_TERMS):
         count, row = (terms - first_term).at_most(_BLOCK_TERMS), Variable(first_row)
         copy(strip, first_term, count, column)
@@ -46,6 +45,8 @@ def chain_matmul(code: Code, format: Format | None, columns: int, tile_rows: int
 
 # Fills a strip with so many rows of the right matrix, from a first row and column.
 _Copy = Callable[[Array, Number, Number, Number], None]
+# The columns of a chunk of the right matrix, for a vector of rows from one on.
+_Chunks = Callable[[Number, Number], Iterator[Number]]
 
 
 def _takes_plain(code: Code, width: Number, columns: int) -> _Copy:
@@ -58,19 +59,27 @@ def _takes_plain(code: Code, width: Number, columns: int) -> _Copy:
     return copy
 
 
-def _takes_panels(code: Code, format: Format, columns: int) -> _Copy:
-    """A panel has as many rows as a strip has columns."""
-    [panels], (lanes, rounds), units = (
-        code.takes_arrays(UNITS[format][1]),
-        code.takes_integers(2),
-        CHUNK // per_unit(format),
-    )
+def _takes_floats(code: Code, format: Format, rows: int) -> _Chunks:
+    [panels], (lanes, rounds) = code.takes_arrays(UNITS[format][1]), code.takes_integers(2)
+    units = CHUNK // per_unit(format)
 
     def inputs_of(row: Number, any_chunk: Number) -> Iterator[Number]:
         chunk = any_chunk.at_most(lanes * rounds - 1)
-        start = ((row // columns * lanes + chunk % lanes) * rounds + chunk // lanes) * units * columns + row % columns
+        start = ((row // rows * lanes + chunk % lanes) * rounds + chunk // lanes) * units * rows + row % rows
         for unit in range(units):
-            yield from widened(panels.vector(start + unit * columns, LANES), format)
+            yield from widened(panels.vector(start + unit * rows, LANES), format)
+
+    return inputs_of
+
+
+def _takes_planes(code: Code, format: Format, rows: int) -> _Chunks:
+    reader = PlaneReader(code, format, rows, LANES)
+    return lambda row, chunk: reader.chunk(reader.at(row // rows, row % rows), chunk)
+
+
+def _takes_panels(code: Code, format: Format, columns: int) -> _Copy:
+    """A panel has as many rows as a strip has columns."""
+    inputs_of = (_takes_floats if format in UNITS else _takes_planes)(code, format, columns)
 
     def copy(strip: Array, first: Number, count: Number, column: Number) -> None:
         for row in code.range(0, count, LANES):

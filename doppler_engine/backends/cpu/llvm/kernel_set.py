@@ -1,23 +1,25 @@
 """The compiled kernel set. Each op calls its kernel, passing the arguments in the order in which that declares them."""
 
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
-from doppler_engine.arrays import Floats, Ints, ceil_div
-from doppler_engine.artifacts.tensor import STORAGE, Format
+from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
+from doppler_engine.artifacts.tensor import STORAGE, Format, Tensor
 from doppler_engine.backends.arithmetic import lanes
 from doppler_engine.backends.cpu.cache import Store
-from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
+from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update
 from doppler_engine.backends.cpu.llvm import gradients, rowwise
 from doppler_engine.backends.cpu.llvm.attention import AttentionShape, decode_attention, prefill_attention
 from doppler_engine.backends.cpu.llvm.elementwise import CompiledMath
 from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, compiler, tile_lanes
-from doppler_engine.backends.cpu.llvm.matmul import Panels, held_format
+from doppler_engine.backends.cpu.llvm.matmul import UNITS, Panels
+from doppler_engine.backends.cpu.llvm.quantized import QuantizedPanels
 from doppler_engine.backends.cpu.llvm.recurrent import delta_scan
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
 from doppler_engine.backends.cpu.recurrent import runs
 from doppler_engine.backends.cpu.threads import ThreadPool
+from doppler_engine.backends.planes import LAYOUTS, plane_starts
 from doppler_engine.backends.step import Step
 from doppler_engine.config.root import decided
 from doppler_engine.config.sections import CompiledKernelsConfig
@@ -47,7 +49,39 @@ class _CacheSlots:
         return self._slots[store.pool]
 
 
-class LlvmKernelSet(KernelSet[Panels]):
+def _held_format(tensor: Tensor) -> Format:
+    is_kept = tensor.format in LAYOUTS or (tensor.format in UNITS and tensor.shape[1] % 2 == 0)
+    return tensor.format if is_kept else "f32"
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    (rows, columns), format = tensor.shape, _held_format(tensor)
+    return rows * (4 * plane_starts(format, columns)[-1] if format in LAYOUTS else columns * STORAGE[format].itemsize)
+
+
+class StackedPanels:
+    """Stacked matrices, with panels for each run of them that has one format."""
+
+    def __init__(self, stack: Tensors, settings: CompiledKernelsConfig) -> None:
+        self.height = sum(tensor.shape[0] for tensor in stack)
+        self.runs = [self._load(list(run), format, settings) for format, run in groupby(stack, _held_format)]
+
+    @staticmethod
+    def _load(run: list[Tensor], format: Format, settings: CompiledKernelsConfig) -> Panels | QuantizedPanels:
+        *firsts, height = accumulate((tensor.shape[0] for tensor in run), initial=0)
+        form = height, (width := run[0].shape[1]), format, settings
+        panels = QuantizedPanels(*form) if format in LAYOUTS else Panels(*form, lanes(width))
+        for first, tensor in zip(firsts, run, strict=True):
+            for start, stop in tensor.pieces():
+                panels.fill(first + start, tensor.read_as(format, start, stop))
+        return panels
+
+    def rows_at(self, ids: Ints) -> Floats:
+        [table] = self.runs
+        return table.rows_at(ids)
+
+
+class LlvmKernelSet(KernelSet[StackedPanels]):
     folder, math = "llvm", CompiledMath()
 
     def __init__(self, workers: ThreadPool, settings: CompiledKernelsConfig) -> None:
@@ -56,19 +90,19 @@ class LlvmKernelSet(KernelSet[Panels]):
         self._pool = SpinPool(workers)
 
     def held_bytes(self, stack: Tensors) -> int:
-        return weight_count(stack) * STORAGE[held_format(stack)].itemsize
+        return sum(map(_held_bytes, stack))
 
-    def _load(self, stack: Tensors) -> Panels:
-        format, width, first = held_format(stack), stack[0].shape[1], 0
-        panels = Panels(sum(tensor.shape[0] for tensor in stack), width, format, self.settings, lanes(width))
-        for tensor in stack:
-            for start, stop in tensor.pieces():
-                panels.fill(first + start, tensor.read_as(format, start, stop))
-            first += tensor.shape[0]
-        return panels
+    def _load(self, stack: Tensors) -> StackedPanels:
+        return StackedPanels(stack, self.settings)
 
-    def times(self, matrix: Panels, x: Floats) -> Floats:
-        return matrix.times(x, self._pool)
+    def times(self, matrix: StackedPanels, x: Floats, in_int8: bool) -> Floats:
+        products = [
+            run.times_in_int8(x, self._pool)
+            if in_int8 and isinstance(run, QuantizedPanels)
+            else run.times(x, self._pool)
+            for run in matrix.runs
+        ]
+        return np.hstack(products) if len(products) > 1 else products[0]
 
     def _panels(self, matrix: Floats, lanes: int) -> Panels:
         panels = Panels(len(matrix), matrix.shape[1], "f32", self.settings, lanes)
@@ -151,24 +185,28 @@ class LlvmKernelSet(KernelSet[Panels]):
                     copies[stop - 1][...] = state
         return out
 
-    def times_transposed(self, matrix: Panels, dy: Floats) -> Floats:
-        return self._chains(dy, matrix.width, matrix.format, *matrix.arguments())
+    def times_transposed(self, matrix: StackedPanels, dy: Floats) -> Floats:
+        width, first = matrix.runs[0].width, 0
+        out = np.zeros((len(dy), round_up(width, tile_lanes())), np.float32)
+        for run in matrix.runs:
+            self._go_on(out, dy[:, first : first + run.height], run.format, *run.arguments())
+            first += run.height
+        return out[:, :width]
 
     def thin_product(self, left: Floats, right: Floats, has_lanes: bool) -> Floats:
         if has_lanes:
             return self._panels(right.T, lanes(len(right))).times(left, self._pool)
         lacking = -(width := right.shape[1]) % tile_lanes()
-        return self._chains(
-            left, width, None, np.ascontiguousarray(np.pad(right, ((0, 0), (0, lacking))) if lacking else right)
-        )
-
-    def _chains(self, left: Floats, width: int, format: Format | None, *right: Argument) -> Floats:
-        kernel = compile_kernel(gradients.chain_matmul, format, tile_lanes(), decided(self.settings.row_tile))
-        strips = ceil_div(width, tile_lanes())
-        out = np.empty((len(left), strips * tile_lanes()), np.float32)
-        items, strides = strips * ceil_div(len(left), gradients.BLOCK_ROWS), (each // 4 for each in left.strides)
-        self._pool.run(kernel, items, left.size * width, left.ctypes.data, out, *strides, *left.shape, strips, *right)
+        out = np.zeros((len(left), width + lacking), np.float32)
+        self._go_on(out, left, None, np.ascontiguousarray(np.pad(right, ((0, 0), (0, lacking))) if lacking else right))
         return out[:, :width]
+
+    def _go_on(self, out: Floats, left: Floats, format: Format | None, *right: Argument) -> None:
+        """Continues the chains in `out` with left @ right."""
+        kernel = compile_kernel(gradients.chain_matmul, format, tile_lanes(), decided(self.settings.row_tile))
+        strips, strides = out.shape[1] // tile_lanes(), (each // 4 for each in left.strides)
+        items, work = strips * ceil_div(len(left), gradients.BLOCK_ROWS), left.size * out.shape[1]
+        self._pool.run(kernel, items, work, left.ctypes.data, out, *strides, *left.shape, strips, *right)
 
     def attention_gradient(self, op: AttentionGradient, order: Ints) -> Compute:
         forward, cache = op.forward, op.forward.cache

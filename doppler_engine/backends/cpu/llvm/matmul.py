@@ -1,6 +1,6 @@
 """Matrix multiplication. One thread adds all of an output's terms, so no tile, batch or thread changes a bit."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
-from doppler_engine.artifacts.tensor import STORAGE, Format, Tensor, widen
+from doppler_engine.artifacts.tensor import STORAGE, Format, widen
 from doppler_engine.backends.arithmetic import CHUNK
 from doppler_engine.backends.cpu.llvm.code import F16, F32, I32, Code, Number, Variable, fma
 from doppler_engine.backends.cpu.llvm.jit import compile_kernel, tile_lanes
@@ -16,8 +16,8 @@ from doppler_engine.backends.cpu.llvm.spin_pool import SpinPool, address
 from doppler_engine.config.root import decided
 from doppler_engine.config.sections import CompiledKernelsConfig
 
-_CACHE_LINE = 64
-_CHUNK = np.dtype((np.void, 4 * CHUNK))
+CACHE_LINE = 64
+CHUNK_OF_FLOATS = np.dtype((np.void, 4 * CHUNK))
 _PREFETCH_BYTES = 4096
 # What a panel holds for each row at a time. Two bf16 share a word, from which a shift and a mask widen them.
 UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
@@ -27,16 +27,16 @@ UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
 }
 
 
-def held_format(stack: Sequence[Tensor]) -> Format:
-    format = stack[0].format
-    is_kept = format in UNITS and all(tensor.format == format for tensor in stack) and stack[0].shape[1] % 2 == 0
-    return format if is_kept else "f32"
+def panel_ranges(first: int, count: int, rows: int) -> Iterator[tuple[int, slice, slice]]:
+    """Of `count` rows from `first` on: each panel, its own rows among them, and which of them those are."""
+    for start, stop in pairwise([first, *range(round_up(first + 1, rows), first + count, rows), first + count]):
+        yield start // rows, slice(start % rows, start % rows + stop - start), slice(start - first, stop - first)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.zeros(size + _CACHE_LINE, np.uint8)
-    return raw[-address(raw) % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+    raw = np.zeros(size + CACHE_LINE, np.uint8)
+    return raw[-address(raw) % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 class Panels:
@@ -48,7 +48,7 @@ class Panels:
         self.height, self.width, self.format, self._block = height, width, format, settings.tile_tokens
         rows, self._lanes, self._rounds = tile_lanes(), lanes, ceil_div(width, lanes * CHUNK)
         shape = ceil_div(height, rows), lanes, self._rounds, CHUNK // per_unit(format), rows
-        self._panels = _aligned_zeros(shape, UNITS[format][0])
+        self._panels = aligned_zeros(shape, UNITS[format][0])
         self._kernel = compile_kernel(matmul, format, rows, decided(settings.row_tile))
 
     def _padded(self, matrix: NDArray[Any]) -> NDArray[Any]:
@@ -56,13 +56,9 @@ class Panels:
         return np.ascontiguousarray(np.pad(matrix, ((0, 0), (0, lacking))) if lacking else matrix)
 
     def fill(self, first: int, stored: NDArray[Any]) -> None:
-        rows = self._panels.shape[-1]
         units = self._padded(stored).view(self._panels.dtype).reshape(len(stored), self._rounds, self._lanes, -1)
-        edges = [first, *range(round_up(first + 1, rows), first + len(units), rows), first + len(units)]
-        for start, stop in pairwise(edges):
-            panel, row = divmod(start, rows)
-            own = units[start - first : stop - first]
-            self._panels[panel, ..., row : row + len(own)] = own.transpose(2, 1, 3, 0)
+        for panel, rows, source in panel_ranges(first, len(units), self._panels.shape[-1]):
+            self._panels[panel, ..., rows] = units[source].transpose(2, 1, 3, 0)
 
     def rows_at(self, ids: Ints) -> Floats:
         panel, row = np.divmod(ids, self._panels.shape[-1])
@@ -77,7 +73,7 @@ class Panels:
         panels, *_, rows = self._panels.shape
         out = np.empty((len(x), panels * rows), np.float32)
         items, sizes = panels * ceil_div(len(x), self._block), (panels, self._lanes, self._rounds, len(x), self._block)
-        chunks = self._padded(x).view(_CHUNK).reshape(len(x), self._rounds, self._lanes).swapaxes(1, 2).copy()
+        chunks = self._padded(x).view(CHUNK_OF_FLOATS).reshape(len(x), self._rounds, self._lanes).swapaxes(1, 2).copy()
         pool.run(self._kernel, items, out.size * self.width, self._panels, chunks, out, *sizes)
         return out[:, : self.height]
 
@@ -99,7 +95,7 @@ def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
                 sums = [Variable(code.floats(0, rows)) for _ in inputs]
                 for start in code.range(lane, lane + rounds * CHUNK, CHUNK):
                     chunk, own_inputs = weights.after(start * (rows // packed)), [own.after(start) for own in inputs]
-                    for ahead in range(0, CHUNK // packed * rows * dtype.itemsize, _CACHE_LINE):
+                    for ahead in range(0, CHUNK // packed * rows * dtype.itemsize, CACHE_LINE):
                         chunk.prefetch((_PREFETCH_BYTES + ahead) // dtype.itemsize)
                     vectors = (chunk.vector(index * rows, rows) for index in range(CHUNK // packed))
                     for column, weight in enumerate(half for units in vectors for half in widened(units, format)):

@@ -6,12 +6,14 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.tensor import row_ranges
+from doppler_engine.backends import int8
 from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.numpy.attention import attend, attention_gradient
 from doppler_engine.backends.cpu.recurrent import delta_scan
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
+from doppler_engine.backends.planes import LAYOUTS
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
 from doppler_engine.graph.training_ops import AttentionGradient
@@ -25,6 +27,7 @@ class Matrix:
     def __init__(self, stack: Tensors) -> None:
         self.height, first = sum(tensor.shape[0] for tensor in stack), 0
         self.rows = np.empty((self.height, stack[0].shape[1]), np.float32)
+        self.has_codes = np.repeat([each.format in LAYOUTS for each in stack], [each.shape[0] for each in stack])
         for tensor in stack:
             for start, stop in tensor.pieces():
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)
@@ -47,7 +50,13 @@ class NumpyKernelSet(KernelSet[Matrix]):
     def _load(self, stack: Tensors) -> Matrix:
         return Matrix(stack)
 
-    def times(self, matrix: Matrix, x: Floats) -> Floats:
+    def times(self, matrix: Matrix, x: Floats, in_int8: bool) -> Floats:
+        if in_int8:
+            codes, scales = int8.quantize(x)
+            rounded = self.times(matrix, (codes * scales[..., None]).reshape(len(x), -1)[:, : x.shape[1]], False)
+            return (
+                rounded if matrix.has_codes.all() else np.where(matrix.has_codes, rounded, self.times(matrix, x, False))
+            )
         out = np.empty((len(x), matrix.height), np.float32)
 
         def work(band: slice) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends import int8
 from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, head_words
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.packing import vector_buffer
@@ -70,6 +71,7 @@ class StepContext:
         self.ops = fusion(graph)
         # Stored in bfloat16 by the kernel that makes them, which spares a dispatch.
         self.rounded = _only_multiplied(self.ops) if self.arithmetic == "bfloat16" else set()
+        self.integer_weights = int8.integer_weights(graph) if self.arithmetic == "int8" else {}
         self._buffer_numbers = assign_buffers(self.ops, graph.logits)
         self.layout = StepLayout(capacity, self.kernels)
         # For a value whose columns a kernel leaves in another order: the one that stands at each place.

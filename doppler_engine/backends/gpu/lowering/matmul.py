@@ -1,6 +1,6 @@
 """Lowering matrix multiplications, dense or over experts, with a fused norm, LoRA update and epilogue."""
 
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any, Self
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import ceil_div, round_up
-from doppler_engine.backends import arithmetic
+from doppler_engine.backends import arithmetic, int8
 from doppler_engine.backends.arithmetic import CHUNK
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.lowering.attention import rope_operands
@@ -23,15 +23,21 @@ from doppler_engine.backends.gpu.lowering.context import (
 )
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
 from doppler_engine.config.rules import MatrixFacts, counts_by_form, counts_by_rule
-from doppler_engine.config.sections import RowRuleConfig, TensorRuleConfig, TiledRuleConfig
+from doppler_engine.config.sections import Int8RuleConfig, RowRuleConfig, TensorRuleConfig, TiledRuleConfig
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.parts import Value, stacked_bias
 from doppler_engine.graph.passes import Fused
 
-Rule = RowRuleConfig | TiledRuleConfig | TensorRuleConfig
-_KERNELS = {RowRuleConfig: "row_matmul", TiledRuleConfig: "tiled_matmul", TensorRuleConfig: "cuda/tensor_matmul"}
+Rule = RowRuleConfig | TiledRuleConfig | Int8RuleConfig | TensorRuleConfig
+_KERNELS = {
+    Int8RuleConfig: "int8_tiled_matmul",
+    RowRuleConfig: "row_matmul",
+    TiledRuleConfig: "tiled_matmul",
+    TensorRuleConfig: "cuda/tensor_matmul",
+}
 _ROUNDING_THREADS = 128
+_ROW_BLOCKS = 4  # a row of quantised activations has a multiple of this many blocks
 _RANK_BLOCK = 16
 _MOST_TEAMS = 8
 _LARGE_MATRIX = 2**26  # weights
@@ -48,25 +54,43 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
     operands = context.values(out=fused.out) | _epilogue(context, fused.after)
     operands |= given(axis=op.x.axis, all_rows=matrix.rows, experts=len(op.stacks), chosen=op.out.depth)
     facts, most_tokens = matrix.facts(op.out.depth), context.most_tokens(op.x.axis)
-    forms: Mapping[Any, frozenset[int]]
+    segments, norm = matrix.segments(context.max_binding_bytes), fused.before
+    integer_formats = {weight.format for weight in context.integer_weights.get(op, ())}
+    integers = [segment for segment in segments if segment.format in integer_formats]
+    floats = [segment for segment in segments if segment.format not in integer_formats]
+
+    work: list[tuple[Rule, frozenset[int], Operands, list[Segment]]] = []
     if context.arithmetic == "bfloat16":
-        forms = counts_by_rule(context.tensor_product, facts, most_tokens)
-        rounded = yield from round_input(context, op.x, fused.before)
-        apart = together = _input(context, op, matrix, None, rounded) | given(x_is_bf16=True)
+        rounded = yield from round_input(context, op.x, norm)
+        together = _input(context, op, matrix, None, rounded) | given(x_is_bf16=True)
+        rules = counts_by_rule(context.tensor_product, facts, most_tokens)
+        work += [(rule, counts, together, floats) for rule, counts in rules.items()]
     else:
-        forms = counts_by_form(context.kernels, facts, most_tokens)
-        apart = together = _input(context, op, matrix, norm := fused.before)
+        apart = together = _input(context, op, matrix, norm)
+        forms = counts_by_form(context.kernels, facts, most_tokens, False) if floats else {}
         if norm and (unfused := [counts for rule, counts in forms.items() if not _fuses_norm(facts, rule)]):
             norming, normed = _norm_apart(context, norm, frozenset().union(*unfused))
             yield norming
             apart = _input(context, op, matrix, None, normed)
+        work += [
+            (rule, counts, together if _fuses_norm(facts, rule) else apart, floats) for rule, counts in forms.items()
+        ]
+    if integers:
+        quantizing, quantized = quantize_input(context, op.x, norm)
+        yield quantizing
+        inputs = _input(context, op, matrix, None, quantized.buffers["out"]) | given(**quantized.parameters)
+        forms = counts_by_form(context.kernels, facts, most_tokens, True)
+        work += [(rule, counts, inputs, integers) for rule, counts in forms.items()]
     if update := _LoraUpdate.of(context, op, matrix, adaptations):
         yield update.shrink(together)
     operands |= update.operands if update else given(update_parts=None)
 
-    for rule, counts in forms.items():
-        form = operands | _form(context, facts, rule, max(counts)) | given(is_one_tile=max(counts) <= rule.tokens)
-        form |= together if _fuses_norm(facts, rule) else apart
+    for rule, counts, inputs, own_segments in work:
+        kernel = (
+            "int8_row_matmul" if own_segments is integers and isinstance(rule, RowRuleConfig) else _KERNELS[type(rule)]
+        )
+        form = operands | inputs | _form(context, facts, rule, max(counts), own_segments is integers)
+        form |= given(is_one_tile=max(counts) <= rule.tokens)
         if not op.choices:
             form |= given(tiling="dense")
         elif rule.tokens == 1:
@@ -75,8 +99,8 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
             grouping, groups = _group_tokens(context, op, op.choices, rule.tokens, counts)
             yield grouping
             form |= given(tiling="grouped") | groups
-        for segment in matrix.segments(context.max_binding_bytes):
-            yield replace(_dispatch(context, op, fused.out.name, form, rule, counts, segment), matrix=facts)
+        for segment in own_segments:
+            yield replace(_dispatch(context, op, fused.out.name, kernel, form, counts, segment), matrix=facts)
 
 
 def _input(
@@ -138,6 +162,24 @@ def round_input(context: StepContext, x: Value, norm: ops.Normalize | None) -> G
     return out
 
 
+def quantize_input(context: StepContext, x: Value, norm: ops.Normalize | None) -> tuple[Dispatch, Operands]:
+    """The dispatch that makes x in int8, and its `out` with the sizes that kernels/fragments/int8_layout.wgsl needs."""
+    blocks, rows = ceil_div(x.width, int8.BLOCK), context.most_tokens(x.axis) * x.depth
+    row_blocks = round_up(blocks, _ROW_BLOCKS)
+    # Only values of one width share the buffer, so its padding stays zero.
+    label, size = f"int8 activations {x.depth} x {x.width} {x.axis}", rows * row_blocks * (int8.BLOCK + 8)
+    out = given(out=working_buffer(label, size, context.advice(x.axis)), int8_rows=rows, row_blocks=row_blocks)
+    if norm:
+        operands = norm_operands(context, norm) | out
+        return context.dispatch(f"{x.name} quantised", "normalize", operands, lambda shape: shape.rows(x.axis)), out
+    operands = context.values(x=x) | given(columns=x.width, axis=x.axis, x_depth=x.depth, threads=_ROUNDING_THREADS)
+
+    def workgroups(shape: StepShape) -> int:
+        return ceil_div(shape.rows(x.axis) * x.depth * blocks, _ROUNDING_THREADS)
+
+    return context.dispatch(f"{x.name} quantised", "quantize_input", operands | out, workgroups), out
+
+
 def norm_operands(context: StepContext, op: ops.Normalize) -> Operands:
     operands = context.values(x=op.x) | constants(op, "gain", op.norm.gains())
     operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
@@ -171,14 +213,15 @@ def tensor_form(rule: TensorRuleConfig) -> Operands:
     return tile | given(warp_tokens=rule.warp_tokens, warp_rows=rule.warp_rows, warps=rule.warps)
 
 
-def _form(context: StepContext, matrix: MatrixFacts, rule: Rule, tokens: int) -> Operands:
+def _form(context: StepContext, matrix: MatrixFacts, rule: Rule, tokens: int, is_int8: bool) -> Operands:
     if isinstance(rule, TensorRuleConfig):
         return tensor_form(rule)
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
-    if isinstance(rule, TiledRuleConfig):
+    if isinstance(rule, TiledRuleConfig | Int8RuleConfig):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
-    lanes, wanted = arithmetic.lanes(matrix.inputs), matrix.match(context.kernels.row_lanes, tokens).lanes
-    threads = min(wanted, max(1, _PARTIAL_SUMS // (rule.tokens * rule.rows)))
+    lanes = ceil_div(matrix.inputs, int8.BLOCK) if is_int8 else arithmetic.lanes(matrix.inputs)
+    wanted = matrix.match(context.kernels.row_lanes, tokens).lanes
+    threads = min(wanted, max(1, _PARTIAL_SUMS // (rule.tokens * (rule.rows + is_int8))))
     teams, team_threads = min(max(1, threads // lanes), _MOST_TEAMS), ceil_div(lanes, ceil_div(lanes, threads))
     unroll = min(rule.unroll, ceil_div(matrix.inputs, lanes * CHUNK))
     return tile | given(tile_rows=teams * rule.rows, teams=teams, team_threads=team_threads, unroll=unroll)
@@ -188,22 +231,23 @@ def _dispatch(
     context: StepContext,
     op: ops.MatMul,
     name: str,
+    kernel: str,
     form: Operands,
-    rule: Rule,
     counts: Collection[int],
     segment: Segment,
 ) -> Dispatch:
-    axis, depth, tile_rows = op.out.axis, op.out.depth, int(form.parameters["tile_rows"])
+    axis, depth = op.out.axis, op.out.depth
+    tile_tokens, tile_rows = int(form.parameters["tile_tokens"]), int(form.parameters["tile_rows"])
 
     def workgroups(shape: StepShape) -> int:
         if (tokens := shape.rows(axis)) not in counts:
             return 0
-        tiles = _most_tiles(op, tokens, rule.tokens) if op.choices else ceil_div(tokens, rule.tokens)
+        tiles = _most_tiles(op, tokens, tile_tokens) if op.choices else ceil_div(tokens, tile_tokens)
         return tiles * ceil_div(segment.rows, tile_rows)
 
     dispatch = context.dispatch(
         f"{name} at {min(counts)} to {max(counts)} {axis}",
-        _KERNELS[type(rule)],
+        kernel,
         form | given(**vars(segment)),
         workgroups,
         lambda shape: 2.0 * shape.rows(axis) * depth * segment.rows * segment.columns,

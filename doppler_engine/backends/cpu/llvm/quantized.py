@@ -1,0 +1,334 @@
+"""Matrix multiplication with weights that stay quantised, in float32 and in int8."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.artifacts.tensor import Format
+from doppler_engine.backends import arithmetic
+from doppler_engine.backends.arithmetic import CHUNK, ROUNDER
+from doppler_engine.backends.cpu.llvm.code import F16, F32, I8, I16, I32, I64, Array, Code, Number, Variable, fma
+from doppler_engine.backends.cpu.llvm.jit import compile_kernel, tile_lanes
+from doppler_engine.backends.cpu.llvm.math import reciprocal
+from doppler_engine.backends.cpu.llvm.matmul import CACHE_LINE, CHUNK_OF_FLOATS, aligned_zeros, panel_ranges, tile_sizes
+from doppler_engine.backends.cpu.llvm.packed_bytes import add_dots, look_up, multiplies_unsigned, register_words
+from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool, run_alone
+from doppler_engine.backends.int8 import BLOCK, LARGEST_CODE, LEAST_PEAK, MXFP4_INTEGERS
+from doppler_engine.backends.planes import LAYOUTS, plane_starts, to_planes
+from doppler_engine.config.root import decided
+from doppler_engine.config.sections import CompiledKernelsConfig
+
+_EVERY_BYTE = 0x01010101
+_BLOCK_CHUNKS, _BLOCK_WORDS = BLOCK // CHUNK, BLOCK // 4
+_RECORD = _BLOCK_WORDS + 3  # the words of a block of x in int8: codes, scale, and one for each of the weights' parts
+_PREFETCH_WORDS = 1024
+_FEW_TOKENS = 2  # for more, it pays to decode weights once and keep them
+_SPAN_WEIGHTS = 2**18  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
+_MOST_LANES = 128
+_INT8_TILE = 4  # tokens whose chains of dot products are under way together
+
+
+class QuantizedPanels:
+    """A matrix as [panel, word of the planes, row]: a vector holds one word for each of a panel's rows."""
+
+    def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig) -> None:
+        self.height, self.width, self.format, self._settings = height, width, format, settings
+        self._rows, self._blocks, self._starts = tile_lanes(), ceil_div(width, BLOCK), plane_starts(format, width)
+        self._panels = aligned_zeros((ceil_div(height, self._rows), self._starts[-1], self._rows), np.dtype("<u4"))
+
+    def fill(self, first: int, stored: NDArray[Any]) -> None:
+        words = to_planes(stored, self.format, self.width, 1)[..., 0]
+        for panel, rows, source in panel_ranges(first, len(words), self._rows):
+            self._panels[panel, :, rows] = words[source].T
+
+    def arguments(self) -> tuple[Argument, ...]:
+        """For a kernel's `PlaneReader`."""
+        return self._panels, *self._starts[1:], self._blocks
+
+    def rows_at(self, ids: Ints) -> Floats:
+        out = np.empty((len(ids), self._blocks * BLOCK), np.float32)
+        kernel = compile_kernel(decode_rows, self.format, self._rows)
+        run_alone(kernel, len(ids), *self.arguments(), np.ascontiguousarray(ids, np.int64), out)
+        return out[:, : self.width]
+
+    def times(self, x: Floats, pool: SpinPool) -> Floats:
+        lanes = arithmetic.lanes(self.width)
+        if len(x) <= _FEW_TOKENS:
+            return self._product(pool, matmul_by_columns, (), _padded(x, self._blocks * BLOCK), len(x), lanes)
+        rounds = ceil_div(self.width, lanes * CHUNK)
+        chunks = _padded(x, lanes * rounds * CHUNK).view(CHUNK_OF_FLOATS).reshape(len(x), rounds, lanes).T.copy()
+        tiles = self._settings.tile_tokens, decided(self._settings.row_tile)
+        return self._product(pool, matmul_by_lanes, tiles, chunks, len(x), lanes, rounds)
+
+    def times_in_int8(self, x: Floats, pool: SpinPool) -> Floats:
+        records, kernel = np.empty((self._blocks, len(x), _RECORD), np.int32), compile_kernel(quantize, self.format)
+        pool.run(kernel, len(x), 4 * x.size, _padded(x, self._blocks * BLOCK), records, len(x), self._blocks)
+        return self._product(pool, matmul_in_int8, (self._settings.tile_tokens,), records, len(x))
+
+    def _product(
+        self, pool: SpinPool, emit: Any, tiles: tuple[int, ...], x: NDArray[Any], tokens: int, *sizes: int
+    ) -> Floats:
+        panels, kernel = len(self._panels), compile_kernel(emit, self.format, self._rows, *tiles)
+        out = np.empty((tokens, panels * self._rows), np.float32)
+        span = ceil_div(_SPAN_WEIGHTS, tokens * self._rows * self.width)
+        items = ceil_div(panels, span) * (ceil_div(tokens, tiles[0]) if tiles else 1)
+        pool.run(kernel, items, out.size * self.width, *self.arguments(), x, out, panels, span, tokens, *sizes)
+        return out[:, : self.height]
+
+
+def _padded(x: Floats, width: int) -> Floats:
+    return np.ascontiguousarray(np.pad(x, ((0, 0), (0, width - x.shape[1]))) if width > x.shape[1] else x)
+
+
+def zero_code(format: Format) -> int:
+    return max(MXFP4_INTEGERS) if format == "mxfp4" else LAYOUTS[format].zero_code
+
+
+class PlaneReader:
+    """Takes a matrix's `arguments`, and reads the planes of backends/planes.py for `lanes` rows at a time."""
+
+    def __init__(self, code: Code, format: Format, rows: int, lanes: int) -> None:
+        self._code, self._format, self._layout, self._rows, self._lanes = code, format, LAYOUTS[format], rows, lanes
+        [self._panels] = code.takes_arrays(I32)
+        self._high, self._minor, self._major, self._words, self.blocks = code.takes_integers(5)
+
+    def at(self, panel: Number, row: Number | int) -> Array:
+        return self._panels.after(panel * self._words * self._rows + row)
+
+    def _word(self, rows: Array, index: Number) -> Number:
+        return rows.vector(index * self._rows, self._lanes)
+
+    def _field(self, rows: Array, plane: Number, index: Number, bits: int) -> Number:
+        """In the lowest bits."""
+        return self._word(rows, plane + index // (32 // bits)) >> (index % (32 // bits) * bits).cast("trunc", I32)
+
+    def codes(self, rows: Array, block: Number, chunk: Number | int) -> list[Number]:
+        """Two words with an unsigned byte for each code of one of the block's chunks."""
+        bits, index = self._layout.code_bits, block * _BLOCK_CHUNKS + chunk
+        if bits == 8:
+            return [self._word(rows, index * 2 + quad) for quad in (0, 1)]
+        low = self._word(rows, index)
+        quads = [(low >> shift) & 15 * _EVERY_BYTE for shift in (0, 4)]
+        if extra := bits - 4:
+            sharing = 4 // extra
+            word = self._word(rows, self._high + block * extra + self._code.integer(chunk) // sharing)
+            high = word >> (self._code.integer(chunk) % sharing * 2 * extra).cast("trunc", I32)
+            mask = (2**extra - 1 << 4) * _EVERY_BYTE
+            quads = [quad | (high << shift) & mask for quad, shift in zip(quads, (4, 4 - extra), strict=True)]
+        if self._format == "mxfp4":
+            return [look_up(self._code, [each + zero_code("mxfp4") for each in MXFP4_INTEGERS], quad) for quad in quads]
+        return quads
+
+    def factors(self, rows: Array, block: Number) -> list[Number]:
+        """Of the block's parts, as backends/int8.py has them."""
+        layout = self._layout
+        if self._format == "mxfp4":
+            return [((self._field(rows, self._major, block, 8) & 255) << 23).cast("bitcast", F32) * 0.5]
+        if not layout.minor_bytes:
+            return [_half(self._field(rows, self._major, block, 16))]
+        major = self._field(rows, self._major, block // 8, 8 * layout.major_bytes)
+        minor = self._field(rows, self._minor, block, 16)
+        first, second = (((minor << shift) >> 24).cast("sitofp", F32) for shift in (24, 16))
+        return [_half(major) * first, (-_half(major >> 16) if layout.has_minimum else _half(major)) * second]
+
+    def weights(self, rows: Array, block: Number, chunk: Number | int, factors: list[Number]) -> Iterator[Number]:
+        """A chunk's columns, as GGML decodes them. The products are exact."""
+        scale = factors[0]
+        if self._layout.has_halves:
+            scale = self._code.integer(chunk).compare("<", _BLOCK_CHUNKS // 2).choose(*factors)
+        offset = factors[1] if self._layout.has_minimum else scale * -zero_code(self._format)
+        for quad in self.codes(rows, block, chunk):
+            for shift in range(0, 32, 8):
+                yield fma(((quad >> shift) & 255).cast("sitofp", F32), scale, offset)
+
+    def chunk(self, rows: Array, any_chunk: Number) -> Iterator[Number]:
+        """The columns of a chunk of the row. Past the end, those of the last."""
+        chunk = any_chunk.at_most(self.blocks * _BLOCK_CHUNKS - 1)
+        block = chunk // _BLOCK_CHUNKS
+        return self.weights(rows, block, chunk % _BLOCK_CHUNKS, self.factors(rows, block))
+
+    def prefetch(self, panel: Number, block: Number) -> None:
+        """Asks for codes that lie ahead, and for a share of the next panel's other planes."""
+        start, line, layout = self.at(panel, 0), CACHE_LINE // 4, self._layout
+        low = self._rows * (8 if layout.code_bits == 8 else 4)
+        for ahead in range(0, low, line):
+            start.prefetch(block * low + _PREFETCH_WORDS + ahead)
+        others = self._rows * (layout.code_bits % 4 * 4 + (layout.minor_bytes + 1 if layout.minor_bytes else 2)) // 4
+        for ahead in range(0, others, line):
+            start.prefetch((self._words + self._high) * self._rows + block * others + ahead)
+
+
+def _half(word: Number) -> Number:
+    return word.cast("trunc", I16).cast("bitcast", F16).cast("fpext", F32)
+
+
+def decode_rows(code: Code, format: Format, rows: int) -> None:
+    reader, (ids, out) = PlaneReader(code, format, rows, width := register_words()), code.takes_arrays(I64, F32)
+    row, spread = ids[code.item], code.scratch(F32, width)
+    own = reader.at(row // rows, row % rows - row % width)
+    for chunk in code.range(0, reader.blocks * _BLOCK_CHUNKS, 1):
+        for column, weights in enumerate(reader.chunk(own, chunk)):
+            spread[0] = weights
+            out[code.item * reader.blocks * BLOCK + chunk * CHUNK + column] = spread[row % width]
+
+
+class _Work(NamedTuple):
+    """A work item of a matmul: a span of panels, times those of all the tokens that are in one block."""
+
+    x: Array
+    out: Array
+    panels: Number
+    span: Number
+    tokens: Number
+
+    @classmethod
+    def taken(cls, code: Code, element: Any) -> "_Work":
+        x, out = code.takes_arrays(element, F32)
+        return cls(x, out, *code.takes_integers(3))
+
+    def _spans(self) -> Number:
+        return (self.panels + self.span - 1) // self.span
+
+    def own_panels(self) -> Iterator[Number]:
+        # Items are taken from the last to the first, and memory is read quickest forwards.
+        first = (self._spans() - 1 - self.x.code.item % self._spans()) * self.span
+        return self.x.code.range(first, (first + self.span).at_most(self.panels), 1)
+
+    def own_tokens(self, most: int) -> tuple[Number, Number]:
+        """The first, and their number."""
+        first = self.x.code.item // self._spans() * most
+        return first, (self.tokens - first).at_most(most)
+
+    def store(self, token: Number, panel: Number, totals: Number) -> None:
+        self.out[(token * self.panels + panel) * totals.lanes] = totals
+
+
+def _tiles(count: Number, most: int) -> Iterator[list[Number]]:
+    """Loops over the numbers below `count`, several at a time."""
+    done = Variable(count.code.integer(0))
+    for size in tile_sizes(most):
+        for first in count.code.range(done.now, count - (size - 1), size):
+            yield [first + index for index in range(size)]
+            done.now = first + size
+
+
+def matmul_by_columns(code: Code, format: Format, rows: int) -> None:
+    """In float32, for few tokens. It reads a panel from front to back, and keeps every lane's sum in memory."""
+    reader, work = PlaneReader(code, format, rows, rows), _Work.taken(code, F32)
+    [lanes], sums = code.takes_integers(1), code.scratch(F32, _MOST_LANES * rows)
+    for panel in work.own_panels():
+        own = reader.at(panel, 0)
+        for token in code.range(0, work.tokens, 1):
+            for each in code.range(0, lanes, 1):
+                sums[each * rows] = code.floats(0, rows)
+            lane = Variable(code.integer(0))
+            for block in code.range(0, reader.blocks, 1):
+                reader.prefetch(panel, block)
+                factors, inputs = reader.factors(own, block), work.x.after((token * reader.blocks + block) * BLOCK)
+                for chunk in range(_BLOCK_CHUNKS):
+                    running = sums.vector(lane.now * rows, rows)
+                    for column, weights in enumerate(reader.weights(own, block, chunk, factors)):
+                        running = fma(weights, inputs[chunk * CHUNK + column], running)
+                    sums[lane.now * rows] = running
+                    lane.now = (lane.now + 1).compare("<", lanes).choose(lane.now + 1, 0)
+            total = Variable(code.floats(0, rows))
+            for each in code.range(0, lanes, 1):
+                total.now += sums.vector(each * rows, rows)
+            work.store(token, panel, total.now)
+
+
+def matmul_by_lanes(code: Code, format: Format, rows: int, block_tokens: int, tile_tokens: int) -> None:
+    """In float32, with x as [lane, chunk of the lane, token, column]. A lane is decoded once for a block of tokens."""
+    reader, work = PlaneReader(code, format, rows, rows), _Work.taken(code, F32)
+    (lanes, rounds), (first, count) = code.takes_integers(2), work.own_tokens(block_tokens)
+    totals, decoded = code.scratch(F32, block_tokens * rows), code.sized_scratch(F32, rounds * CHUNK * rows)
+    for panel in work.own_panels():
+        for token in code.range(0, count, 1):
+            totals[token * rows] = code.floats(0, rows)
+        for lane in code.range(0, lanes, 1):
+            for turn in code.range(0, rounds, 1):
+                reader.prefetch(panel + 1, (lane * rounds + turn) // _BLOCK_CHUNKS)
+                for column, weights in enumerate(reader.chunk(reader.at(panel, 0), turn * lanes + lane)):
+                    decoded[(turn * CHUNK + column) * rows] = weights
+            for tile in _tiles(count, tile_tokens):
+                sums = [Variable(code.floats(0, rows)) for _ in tile]
+                for turn in code.range(0, rounds, 1):
+                    inputs = work.x.after(((lane * rounds + turn) * work.tokens + first + tile[0]) * CHUNK)
+                    chunk = decoded.after(turn * CHUNK * rows)
+                    for column in range(CHUNK):
+                        weights = chunk.vector(column * rows, rows)
+                        for index, own in enumerate(sums):
+                            own.now = fma(weights, inputs[index * CHUNK + column], own.now)
+                for token, own in zip(tile, sums, strict=True):
+                    totals[token * rows] = totals.vector(token * rows, rows) + own.now
+        for token in code.range(0, count, 1):
+            work.store(first + token, panel, totals.vector(token * rows, rows))
+
+
+def _is_signed(format: Format) -> bool:
+    """Whether this CPU needs the format's codes with their zero taken off."""
+    return LAYOUTS[format].code_bits == 8 and not multiplies_unsigned()
+
+
+def quantize(code: Code, format: Format) -> None:
+    """A token of x becomes records, as [block, token]. Their last words suit the format of the weights: where an
+    integer sum starts, so that it allows for the weights' zero code, or the sum of the codes for a minimum.
+    """
+    (x, records), (tokens, blocks) = code.takes_arrays(F32, I32), code.takes_integers(2)
+    layout, zero = LAYOUTS[format], 0 if _is_signed(format) else zero_code(format)
+    for block in code.range(0, blocks, 1):
+        values, record = (
+            x.vector((code.item * blocks + block) * BLOCK, BLOCK),
+            records.after((block * tokens + code.item) * _RECORD),
+        )
+        # Floats without a sign are ordered as their bits are, and a NaN's come last.
+        peak = (values.cast("bitcast", I32) & 0x7FFFFFFF).fold(Number.at_least).cast("bitcast", F32)
+        scale = peak.at_least(LEAST_PEAK) * (1 / LARGEST_CODE)
+        codes = fma(values, reciprocal(scale), ROUNDER).cast("bitcast", I32).cast("trunc", I8)
+        record[0], record[_BLOCK_WORDS] = codes, scale
+        for part, own in enumerate(codes.cast("sext", I32).parts(BLOCK // 2 if layout.has_halves else BLOCK)):
+            record[_BLOCK_WORDS + 1 + part] = own.sum() * -zero
+        if layout.has_minimum:
+            record[_BLOCK_WORDS + 2] = codes.cast("sext", I32).sum().cast("sitofp", F32)
+
+
+def matmul_in_int8(code: Code, format: Format, rows: int, block_tokens: int) -> None:
+    """A block of a panel is unpacked into registers, and then meets every token of the item."""
+    reader, work = PlaneReader(code, format, rows, width := register_words()), _Work.taken(code, I32)
+    (first, count), totals = work.own_tokens(block_tokens), code.scratch(F32, block_tokens * rows)
+    for panel in work.own_panels():
+        for token in code.range(0, count, 1):
+            totals[token * rows] = code.floats(0, rows)
+        for block in code.range(0, reader.blocks, 1):
+            reader.prefetch(panel, block)
+            unpacked, records = {}, work.x.after((block * work.tokens + first) * _RECORD)
+            for row in range(0, rows, width):
+                own = reader.at(panel, row)
+                words = [word for chunk in range(_BLOCK_CHUNKS) for word in reader.codes(own, block, chunk)]
+                signed = [word ^ -0x7F7F7F80 for word in words] if _is_signed(format) else words
+                unpacked[row] = signed, reader.factors(own, block)
+            for tile in _tiles(count, _INT8_TILE):
+                for token in tile:
+                    record = records.after(token * _RECORD)
+                    for row, (words, factors) in unpacked.items():
+                        scale, place = record[_BLOCK_WORDS].cast("bitcast", F32), token * rows + row
+                        totals[place] = fma(_term(format, words, factors, record), scale, totals.vector(place, width))
+        for token in code.range(0, count, 1):
+            work.store(first + token, panel, totals.vector(token * rows, rows))
+
+
+def _term(format: Format, words: list[Number], factors: list[Number], record: Array) -> Number:
+    layout, sums = LAYOUTS[format], []
+    bits, size = layout.code_bits + (format == "mxfp4"), _BLOCK_WORDS // (1 + layout.has_halves)
+    for part, start in enumerate(range(0, _BLOCK_WORDS, size)):
+        inputs = [record[start + word] for word in range(size)]
+        sums.append(
+            add_dots(record[_BLOCK_WORDS + 1 + part], words[start : start + size], inputs, bits).cast("sitofp", F32)
+        )
+    if layout.has_minimum:
+        sums.append(record[_BLOCK_WORDS + 2].cast("bitcast", F32))
+    term = sums[0] * factors[0]
+    return fma(factors[1], sums[1], term) if len(sums) > 1 else term
