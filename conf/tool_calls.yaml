@@ -21,6 +21,20 @@ qwen_xml:
   leads: {}
   stop: null
   in_content: false
+apriel:
+  signs: ['<tool_calls>[', ']</tool_calls>']
+  markers: [<tool_calls>]
+  states: [opening, answer]
+  head: <tool_calls>
+  body: list
+  tail: </tool_calls>
+  openings: ['<tool_calls>[']
+  calls: ['{"name": "NAME", "arguments": ARGUMENTS}', '{"name": "NAME", "arguments": ARGUMENTS, "id": "CALLID"}']
+  between: ', '
+  closing: ']</tool_calls>'
+  leads: {}
+  stop: null
+  in_content: false
 hermes:
   signs: [<tool_call>, </tool_call>, '"arguments']
   markers: [<tool_call>]

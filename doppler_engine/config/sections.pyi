@@ -152,7 +152,7 @@ class SamplingConfig:
     top_logprobs: int
     reasoning_format: Literal["auto", "think", "channels"] | None
     max_reasoning_tokens: int | None
-    tool_format: Literal["auto", "hermes", "qwen_xml", "llama3", "mistral", "mistral_list", "granite", "gpt_oss"] | None
+    tool_format: Literal["auto", "hermes", "apriel", "qwen_xml", "llama3", "mistral", "mistral_list", "granite", "gpt_oss"] | None
 
 @dataclass(frozen=True)
 class PagedCacheConfig:

@@ -1,5 +1,6 @@
 """The kinds of record that tasks read, and the check of one record."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,7 +23,12 @@ Match = Literal["exact", "contains", "regex", "tool_calls"]
 log = logging.getLogger(__name__)
 
 _MISSPELT = 0.85  # difflib's ratio for about one wrong letter
-_SHAREGPT_ROLES = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
+_SHAREGPT_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
 
 
 @dataclass(frozen=True)
@@ -74,18 +80,23 @@ class RecordKind:
     def _has_shape(self, fields: Record) -> bool:
         return fields.keys() & self._shape_keys in map(set, self.shapes)
 
+    def _is_text(self, given: Record) -> bool:
+        return "text" in self._shape_keys and given.get("text") is not None
+
     def _in_our_terms(self, given: Record) -> Record:
         """As data sets are published: a null is an absent value, and further fields become metadata."""
-        known = self._known_keys
+        known = self._known_keys - ({"tools"} if self._is_text(given) else set())  # a text has its tools written out
         fields = {key: value for key, value in given.items() if value is not None or key not in known}
         if "messages" in known and fields.get("conversations") is not None and not fields.keys() & self._shape_keys:
             fields["messages"] = _sharegpt_messages(fields.pop("conversations"))
         if "messages" in known:
             _adopt_layouts(fields, has_answers="completion" in known)
+        if "tools" in known and "tools" in fields:
+            fields["tools"] = _openai_tools(fields["tools"])
         if not self._has_shape(fields):  # its unknown keys may be misspelt, and are refused as such
             return fields
         options = tuple(known - self._shape_keys - {"id", "metadata"})
-        options += ("system", "tools") * ("messages" in fields)
+        options += ("system",) * ("messages" in fields)
         further = {
             key: fields.pop(key)
             for key, value in list(fields.items())
@@ -152,7 +163,32 @@ def _sharegpt_message(turn: dict[str, Any], number: int) -> dict[str, Any]:
     if not isinstance(text, str):
         raise InputError(f"conversations.{number}.value must be a text")
     rest = {key: value for key, value in turn.items() if value is not None}
-    return rest | {"role": _SHAREGPT_ROLES[speaker], "content": text}
+    rest["role"] = _SHAREGPT_ROLES[speaker]
+    if speaker != "function_call":
+        return rest | {"content": text}
+    try:
+        calls = list(map(call_of, given if isinstance(given := json.loads(text), list) else [given]))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"conversations.{number}.value must be a call as JSON, or a list of them: {error}") from error
+    return rest | {"tool_calls": [{"type": "function", "function": call._asdict()} for call in calls]}
+
+
+def _openai_tools(tools: Any) -> Any:
+    """Data sets hold them as JSON text, and often as bare functions. Clients write null for what they leave out."""
+    if isinstance(tools, str):
+        try:
+            tools = json.loads(tools.strip() or "[]")
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"`tools` is a text, but not valid JSON: {error}") from error
+    return list(map(_openai_tool, tools)) if isinstance(tools, list) else tools
+
+
+def _openai_tool(tool: Any) -> Any:
+    if isinstance(tool, dict) and "name" in tool and "type" not in tool:
+        tool = {"type": "function", "function": tool}
+    if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
+        return tool
+    return tool | {"function": {key: value for key, value in function.items() if value is not None}}
 
 
 def _refuse_bad_keys(fields: Record) -> None:

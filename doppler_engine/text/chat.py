@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.meta import find_undeclared_variables
 from jinja2.parser import Parser
@@ -20,20 +22,24 @@ log = logging.getLogger(__name__)
 
 Message = Mapping[str, Any]
 
-_OWN_VARIABLES = {"messages", "add_generation_prompt", "strftime_now", "raise_exception"}
 TAG = re.compile(r"(<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\])")  # where templates cut a text, as at </think>
+_GENERATION_MARK = "62718093645362718054"  # digits that no ordinary text has
+_MARK_VARIABLE = "_generation_mark"
+_OWN_VARIABLES = {"messages", "add_generation_prompt", "strftime_now", "raise_exception", _MARK_VARIABLE}
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
+    """`{% generation %}` marks the assistant's text for training. It renders as its body, on request between marks."""
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        first, last = (nodes.Output([nodes.Name(_MARK_VARIABLE, "load")]) for _ in range(2))
+        return nodes.Scope([first, *body, last])
 
 
 class ChatTemplate:
@@ -73,6 +79,18 @@ class ChatTemplate:
             problem = f"is not among the variables that the chat template takes: {', '.join(self._variables) or 'none'}"
             raise ConfigError(Fault(f"task.chat_variables.{name}", problem) for name in unread)
 
+    def generation_spans(
+        self, messages: Sequence[Message], date: str | None, variables: Mapping[str, Any], text: str
+    ) -> list[slice]:
+        """What `{% generation %}` marks in `text`, if that is the template's own rendering of the messages."""
+        if "endgeneration" not in self.source:
+            return []
+        marked = self.render(messages, date, {**variables, _MARK_VARIABLE: _GENERATION_MARK}, opens_answer=False)
+        if "".join(pieces := marked.split(_GENERATION_MARK)) != text:
+            return []
+        edges = list(accumulate(map(len, pieces)))
+        return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=False) if start < stop]
+
     def render(
         self, messages: Sequence[Message], date: str | None, variables: Mapping[str, Any], *, opens_answer: bool = True
     ) -> str:
@@ -87,7 +105,7 @@ class ChatTemplate:
             template = self._template
             with budgeted():
                 text = template.render(
-                    {"tools": None, "documents": None, **self._special_tokens, **variables},
+                    {"tools": None, "documents": None, _MARK_VARIABLE: "", **self._special_tokens, **variables},
                     messages=list(messages),
                     add_generation_prompt=opens_answer,
                     strftime_now=strftime_now,
@@ -132,7 +150,9 @@ def _text_of(message: Message) -> str:
     if not all(
         isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str) for part in parts
     ):
-        raise InputError(f"a {message['role']} message needs `content` that is a text, or a list of parts of type text")
+        raise InputError(
+            f"each {message['role']} message needs `content` that is a text, or a list of parts of type text"
+        )
     return "".join(part["text"] for part in parts)
 
 

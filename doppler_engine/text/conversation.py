@@ -47,12 +47,14 @@ class ChatEncoder:
 
     def prompt(self, messages: Sequence[Message], tools: Sequence[Json] = (), form: ToolFormat | None = None) -> str:
         """The text that the model continues. `form` writes earlier calls for a template that cannot."""
-        messages = [normalised(message) for message in messages]
-        is_open = is_continued(messages)
-        if form and form.in_content and "tool_calls" not in self.template.source:
-            messages = list(map(form.with_calls_in_content, messages))
+        is_open, messages = is_continued(messages), self._prepared(messages, form)
         chat = self._offering(tools, messages, opens_answer=not is_open) if tools else self
         return chat._continued(messages) if is_open else chat._asked(messages)
+
+    def _prepared(self, messages: Sequence[Message], form: ToolFormat | None) -> list[Message]:
+        if form and form.in_content and "tool_calls" not in self.template.source:
+            return [form.with_calls_in_content(normalised(message)) for message in messages]
+        return list(map(normalised, messages))
 
     def _offering(self, tools: Sequence[Json], messages: Sequence[Message], opens_answer: bool) -> "ChatEncoder":
         if "tools" in self.variables:
@@ -74,21 +76,44 @@ class ChatEncoder:
             raise _dropped(messages, _Part(len(messages) - 1, "content"))
         return before if after.startswith(" ") else before.rstrip()
 
-    def examples(self, messages: Sequence[Message], end_tokens: Collection[int]) -> list[Marked]:
+    def examples(
+        self,
+        messages: Sequence[Message],
+        end_tokens: Collection[int],
+        tools: Sequence[Json] = (),
+        form: ToolFormat | None = None,
+    ) -> list[Marked]:
         """Some templates rewrite a turn once another follows. Its answer then gets an example of its own."""
-        messages, examples = [normalised(message) for message in messages], list[Marked]()
-        for turn in reversed(_trained_turns(messages)):
-            asked, answered = self._asked(messages[:turn]), self._answered(messages[: turn + 1])
-            if not self._follows(messages[:turn], asked, answered):
-                answered = self._after_prompt(messages[: turn + 1], asked)
-            tokens = self.encode(answered)
-            start = shared_length(self.encode(asked), tokens)  # a token that spans the join counts
-            ends = [at + 1 for at in range(start, len(tokens)) if tokens[at] in end_tokens]
-            tokens = tokens[: max(ends, default=None)]
+        messages, examples = self._prepared(messages, form), list[Marked]()
+        turns = _trained_turns(messages)
+        chat = self._offering(tools, messages[: turns[0]], opens_answer=True) if tools else self
+        for turn in reversed(turns):
+            tokens, targets = chat._example(messages[: turn + 1], end_tokens)
             if not examples or examples[-1][0][: len(tokens)] != tokens:
                 examples.append((tokens, []))
-            examples[-1][1].append(slice(start, len(tokens)))
+            examples[-1][1].extend(targets)
         return examples[::-1]
+
+    def _example(self, messages: Sequence[Message], end_tokens: Collection[int]) -> Marked:
+        """Of the last answer alone. Where the template marks its target, that holds."""
+        asked, answered = self._asked(messages[:-1]), self._answered(messages)
+        if not self._follows(messages[:-1], asked, answered):
+            answered = self._after_prompt(messages, asked)
+        tokens, shared = self.encode(answered), shared_length(asked, answered)
+        start = shared_length(self.encode(asked), tokens)  # a token that spans the join counts
+        ends = [at + 1 for at in range(start, len(tokens)) if tokens[at] in end_tokens]
+        spans = self.template.generation_spans(messages, self.date, self.variables, answered)
+        if not (spans := [span for span in spans if span.stop > shared]):
+            tokens = tokens[: max(ends, default=None)]
+            return tokens, [slice(start, len(tokens))]
+        targets = [self.tokenizer.tokens_of(answered, span) for span in spans]
+        unmarked = _unmarked_texts(messages[-1], answered[shared:], "".join(answered[span] for span in spans))
+        for part in [*unmarked, *["the end token"] * bool(ends and ends[0] > targets[-1].stop)]:
+            self.template.warn_once(
+                part,
+                f"the chat template's `generation` tags leave {part} of messages[{len(messages) - 1}] out of the loss",
+            )
+        return tokens[: targets[-1].stop], targets
 
     def end_of_turn(self, end_tokens: Collection[int]) -> int | None:
         """The token with which the template closes an answer, unless one of `end_tokens` does that."""
@@ -140,6 +165,11 @@ class ChatEncoder:
         *before, answer = self._render(marked, opens_answer=False).split(_MARK, 1)
         text = asked.removesuffix(opening) + answer
         if found and before and asked.endswith(opening) and self._follows(messages[:-1], asked, text):
+            self.template.warn_once(
+                "rewritten",
+                f"the chat template rewrites what precedes messages[{len(messages) - 1}] once it is answered; "
+                "the answer follows the prompt that generation renders instead",
+            )
             return text
         if not _is_plain(messages[-1]):
             turn = len(messages) - 1
@@ -161,6 +191,11 @@ class ChatEncoder:
             if asked.rstrip().endswith(tag[0]):  # the prompt has opened the thought
                 content = content.lstrip().removeprefix(tag[0])
                 content = content.lstrip() if asked[-1].isspace() else content
+        self.template.warn_once(
+            "as written",
+            f"the chat template would alter messages[{turn}] or what precedes it, as by cutting its thought or adding "
+            "an empty one; it follows the prompt as it was written instead",
+        )
         return f"{asked}{content}{closing}"
 
     def _checked(self, messages: Sequence[Message], opens_answer: bool) -> tuple[str, list[_Part]]:
@@ -263,6 +298,18 @@ def _is_plain(message: Message) -> bool:
 def _is_quoted(messages: Sequence[Message], part: _Part, text: str) -> bool:
     given = messages[part.message][part.key]
     return not isinstance(given, str) or given.strip() in text
+
+
+def _unmarked_texts(answer: Message, rendered: str, marked: str) -> list[str]:
+    """Which of an answer's texts have words that were rendered, and not marked for training."""
+    return [
+        f"some of the `{key}`"
+        for key in ("reasoning_content", "content")
+        if any(
+            words in rendered and words not in marked
+            for words in map(str.strip, TAG.split(str(answer.get(key, "")))[::2])
+        )
+    ]
 
 
 def _closing(tag: str) -> str:

@@ -28,6 +28,14 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
+    def tokens_of(self, text: str, span: slice) -> slice:
+        """The tokens that hold any of a span of characters. Version 1 of the package gives no offsets."""
+        tokens, before, through = (self.encode(text[:end], add_special_tokens=False) for end in (None, span.start, span.stop))
+        stop, length = shared_length(through, tokens), len(self.decode(through))
+        while stop < len(tokens) and len(self.decode(tokens[:stop])) < length:
+            stop += 1
+        return slice(shared_length(before, tokens), stop)
+
     def encode_prompt(self, text: str) -> list[int]:
         """With the tokens that the tokenizer puts around a text, but no start token if the text has its own."""
         tokens, start = self.encode(text, add_special_tokens=True), self.start_tokens()

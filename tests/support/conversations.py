@@ -1,6 +1,9 @@
 """Short ways to write conversations and chat templates."""
 
+from functools import cache
 from pathlib import Path
+
+from tests.support.artifacts import folder_from
 
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
 
@@ -25,3 +28,12 @@ def thinking(limit=3, opening="<think>"):
         "sampling.logit_bias={97:100}",
         f"sampling.max_reasoning_tokens={limit}",
     )
+
+
+@cache
+def real_templates():
+    """The different ones that llama.cpp and TRL ship, by name."""
+    folders = (folder_from("LLAMA_CPP_SOURCE") / "models" / "templates", folder_from("TRL_SOURCE") / "chat_templates")
+    files = (file for folder in folders for file in sorted(folder.glob("*.jinja")))
+    names = {file.read_text(encoding="utf-8"): file.stem for file in reversed(list(files))}
+    return {name: source for source, name in names.items()}

@@ -20,6 +20,7 @@ WRITTEN = {
     "hermes": f"<tool_call>\n{_OBJECT}\n</tool_call>",
     "qwen_xml": "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n"
     "<parameter=days>\n3\n</parameter>\n</function>\n</tool_call>",
+    "apriel": f"<tool_calls>[{_OBJECT}]</tool_calls>",
     "llama3": _OBJECT.replace("arguments", "parameters"),
     "mistral": f"[TOOL_CALLS]weather[ARGS]{_JSON}",
     "mistral_list": f"[TOOL_CALLS][{_OBJECT}]",

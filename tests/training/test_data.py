@@ -48,6 +48,7 @@ def shown(example):
     [
         ({"text": "ab"}, [], "<s>[ab</s>]"),
         ({"text": "ab</s>"}, [], "<s>[ab</s>]"),
+        ({"text": "ab", "tools": "f"}, [], "<s>[ab</s>]"),
         ({"text": "<s>ab"}, [], "<s>[ab</s>]"),
         ({"prompt": "<s>a", "completion": " b"}, [], "<s>a[ b</s>]"),
         ({"prompt": "a", "completion": " b"}, [], "<s>a[ b</s>]"),
@@ -84,6 +85,10 @@ def test_an_answer_that_the_template_rewrites_later_is_an_example_of_its_own(tas
         (weighted(2, 0, 3), [], "line 2: `messages` needs an assistant's message without `weight` 0"),
         (weighted(2, 0.5), [], "line 2: messages.2.weight"),
         (weighted(1, 1), [], r"line 2: messages\[1\] has `weight` 1, but only an assistant's"),
+        ({"messages": CONVERSATION, "tools": [{"name": "f"}]}, [], r"line 2: the chat template drops tools\[0\]"),
+        ({"messages": CONVERSATION, "tools": "f"}, [], "line 2: `tools` is a text, but not valid JSON"),
+        ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, [], "line 2: `tools` go through the chat"),
+        ({"conversations": [{"from": "function_call", "value": "f()"}]}, [], "line 2: conversations.0.value must be a"),
         ({"text": "a" * 200}, [], "line 2: it has 202 tokens, more than task.max_seq_len=128"),
         ({"text": "a"}, ["task.validation=0.9"], "leaves none to train on"),
         ({"text": "a"}, ["task.validation=gone.jsonl"], "task.validation: .*gone.jsonl is not an existing"),
@@ -119,3 +124,31 @@ def test_the_rate_warms_up_and_decays(decay, rates, task_of):
     optimizer = [f"task.optimizer.{each}" for each in ("learning_rate=1.0", "warmup_steps=2", f"decay={decay}")]
     schedule = task_of([{"text": "a"}], "task.epochs=9", "task.max_steps=5", *optimizer).schedule
     assert [schedule.learning_rate(step + 1) for step in range(schedule.steps)] == pytest.approx([0.5, 1, *rates])
+
+
+CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]}
+CALLING = (
+    "{{ tools | map(attribute='function.name') | join if loop.first }}{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}({{ call.function.arguments.a }}){% endfor %}"
+)
+SHAREGPT = [
+    ("human", "A"),
+    ("function_call", '{"name": "f", "arguments": {"a": 1}}'),
+    ("observation", "2"),
+    ("gpt", "B"),
+]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "messages": [CONVERSATION[1], CALL, {"role": "tool", "content": "2"}, CONVERSATION[2]],
+            "tools": [{"type": "function", "function": {"name": "f", "description": None}}],
+        },
+        {"conversations": [{"from": who, "value": text} for who, text in SHAREGPT], "tools": '[{"name": "f"}]'},
+    ],
+)
+def test_calls_count_and_tools_and_their_results_do_not(record, task_of):
+    [example] = task_of([record], body=CALLING).schedule.examples(1)
+    assert shown(example) == "|user:fA</s>\n|assistant:[f(1)</s>]\n|tool:2</s>\n|assistant:[B</s>]"

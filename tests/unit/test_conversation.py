@@ -170,3 +170,22 @@ def test_a_continued_answer_keeps_the_system_text():
 )
 def test_the_end_of_a_turn(source, expected):
     assert encoder(source).end_of_turn([tiny.EOS]) == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "lack"),
+    [
+        ("(assistant:THOUGHT{{ m.content }}</s>.)", "[assistant:Hm東</s>.]", None),
+        ("assistant:THOUGHT({{ m.content }}</s>).", "assistant:Hm[東</s>]", "some of the `reasoning_content`"),
+        ("assistant:(THOUGHT{{ m.content }})</s>.", "assistant:[Hm東]", "the end token"),
+    ],
+)
+def test_a_template_may_mark_its_targets(answer, expected, lack, caplog):
+    tags = {"(": "{% generation %}", ")": "{% endgeneration %}"}
+    answer = answer.translate(str.maketrans(tags)).replace("THOUGHT", "{{ m.reasoning_content }}")
+    source = "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}" + answer + "{% endif %}"
+    source += "{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    messages = [*conversation("user:Q"), {"role": "assistant", "content": "東", "reasoning_content": "Hm"}]
+    assert examples(source, messages) == [f"Q{expected}"]
+    warning = f"the chat template's `generation` tags leave {lack} of messages[1] out of the loss"
+    assert caplog.messages == [warning] * bool(lack)

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 import random
 
 import pytest
@@ -160,3 +161,11 @@ def test_bounded_operations_give_their_usual_values():
         "{% filter indent(2, true) %}{{ '{}!'.format('a').replace('!', '?') }}{% endfilter %}"
     )
     assert render(template) == "8yy bc007 A-B 1;2   a?"
+
+
+@pytest.mark.parametrize(("span", "expected"), [(slice(2, 4), " bcd"), (slice(1, 3), " b"), (slice(5, 6), "東")])
+def test_a_span_has_each_token_that_holds_any_of_it(span, expected):
+    tiny.write_merging_tokenizer()
+    tokenizer, text = Tokenizer(Path("merging.json").read_text(), "merging"), "a bcd東e"
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    assert tokenizer.decode(tokens[tokenizer.tokens_of(text, span)]) == expected

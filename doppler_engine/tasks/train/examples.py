@@ -17,6 +17,7 @@ from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.text.chat import Message
 from doppler_engine.text.conversation import Marked
 from doppler_engine.text.tokenizer import shared_length
+from doppler_engine.text.tool_calls import tool_formats
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class ExampleReader:
     def __init__(self, model: ResolvedModel, task: TrainConfig) -> None:
         self._model, self._task = model, task
         self._end_tokens = model.end_tokens()
+        self._tool_format = tool_formats()[name] if (name := model.tool_format()) else None
 
     def read(self, key: str, path: str) -> list[list[Example]]:
         """The examples of each record that has any."""
@@ -85,11 +87,13 @@ class ExampleReader:
 
     def _marked(self, record: Record) -> list[Marked]:
         if "messages" in record:
-            return self._conversation(record["messages"], "give `text` records")
+            return self._conversation(record["messages"], record, "give `text` records")
         if "prompt" in record and self._task.chat:
             turns = {"user": record["prompt"], "assistant": record["completion"]}
             messages = [{"role": role, "content": content} for role, content in turns.items()]
-            return self._conversation(messages, "set task.chat=false")
+            return self._conversation(messages, record, "set task.chat=false")
+        if record.get("tools"):
+            raise InputError("`tools` go through the chat template; give `messages`, or a `prompt` with task.chat=true")
         tokenizer, prompt = self._model.tokenizer, record.get("prompt", "")
         before, whole = (
             tokenizer.encode_open(text) for text in (prompt, prompt + record.get("completion", record.get("text")))
@@ -98,6 +102,6 @@ class ExampleReader:
             whole += self._end_tokens[:1]
         return [(whole, [slice(shared_length(before, whole), None)])]
 
-    def _conversation(self, messages: Sequence[Message], cure: str) -> list[Marked]:
+    def _conversation(self, messages: Sequence[Message], record: Record, cure: str) -> list[Marked]:
         chat = self._model.chat_encoder(self._task.chat_date, self._task.chat_variables, cure)
-        return chat.examples(messages, self._end_tokens)
+        return chat.examples(messages, self._end_tokens, record.get("tools", ()), self._tool_format)
