@@ -30,11 +30,17 @@ class Tokenizer:
 
     def tokens_of(self, text: str, span: slice) -> slice:
         """The tokens that hold any of a span of characters. Version 1 of the package gives no offsets."""
-        tokens, before, through = (self.encode(text[:end], add_special_tokens=False) for end in (None, span.start, span.stop))
-        stop, length = shared_length(through, tokens), len(self.decode(through))
-        while stop < len(tokens) and len(self.decode(tokens[:stop])) < length:
-            stop += 1
-        return slice(shared_length(before, tokens), stop)
+        tokens = self.encode(text, add_special_tokens=False)
+
+        def edges(at: int) -> tuple[int, int]:
+            """The edges between tokens that are nearest to a place, on either side."""
+            before = self.encode(text[:at], add_special_tokens=False)
+            count, length = shared_length(before, tokens), len(self.decode(before))
+            while count < len(tokens) and len(self.decode(tokens[:count])) < length:
+                count += 1
+            return count - (len(self.decode(tokens[:count])) > length), count
+
+        return slice(edges(span.start)[0], edges(span.stop)[1])
 
     def encode_prompt(self, text: str) -> list[int]:
         """With the tokens that the tokenizer puts around a text, but no start token if the text has its own."""
