@@ -21,5 +21,6 @@ schema_version: 2
 notes: null
 tags: []
 seed: 0
+interventions: []
 output:
   dir: auto

@@ -19,6 +19,7 @@ added:
   - {version: 2, key: task.bytes, value: null, choices: [score]}
   - {version: 2, key: notes, value: null}
   - {version: 2, key: tags, value: []}
+  - {version: 2, key: interventions, value: []}
   - {version: 2, key: arithmetic, value: {name: float32}}
 retired:
   - {version: 2, key: "kernels.row_product.*.variant", class: RowRuleConfig, value: shared, reason: the lanes of a sum always meet in workgroup memory}

@@ -33,6 +33,10 @@ def _receipt_1_to_2(receipt: Json) -> Json:
     return {"arithmetic": arithmetic} | receipt
 
 
+def _probe_tensors_1_to_2(about: Json) -> Json:
+    return about | {"prompt_length": None, "generated_from": None, "tensors": {}}
+
+
 # Every kind of stored file but configs, which conf/migrations.yaml covers. A receipt states its results' version.
 FORMATS = {
     "receipt": Format("receipt.json", (_receipt_1_to_2,)),
@@ -41,6 +45,7 @@ FORMATS = {
     "training_checkpoint": Format("training_checkpoint.json"),
     "pack": Format("pack.json"),
     "diagnostics": Format(None),
+    "probe_tensors": Format(None, (_probe_tensors_1_to_2,)),
     "row": Format(None),
     "evaluation": Format(None),
     "result": Format(None, (_result_1_to_2,)),

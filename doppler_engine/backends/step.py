@@ -1,5 +1,7 @@
 """What passes between the scheduler and a backend."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import Floats, Ints, Words
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.sampler import Sampler
+from doppler_engine.graph.edits import Edit, TokenEdits
 
 NOWHERE = -1
 # In place of a token id: the token that was last drawn for this sequence. The host may not have seen it yet.
@@ -51,6 +54,7 @@ class Step:
     states: StateSlots | None
     drafting: Drafting | None
     adaptations: dict[int, bytes]  # by sequence, for those that have one: the digest of one that the plan holds
+    edits: Sequence[TokenEdits] = ()  # of each token, or empty if no sequence has interventions
 
     @property
     def draws(self) -> int:
@@ -72,6 +76,19 @@ class Step:
             line.append(int(self.token_ids[self.outputs[output]]))
             output = int(self.drafting.parents[output])
         return line
+
+    def edits_by_site(self) -> dict[str, list[tuple[list[int], list[Edit]]]]:
+        """Groups of tokens, each with the edits that its tokens share there."""
+        alike, by_site = defaultdict(list), defaultdict(list)
+        for token, edits in enumerate(self.edits):
+            alike[edits].append(token)
+        for edits, tokens in alike.items():
+            own = defaultdict(list)
+            for edit in edits:
+                own[edit.site].append(edit)
+            for site, of_site in own.items():
+                by_site[site].append((tokens, of_site))
+        return dict(by_site)
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and stop of each sequence's tokens."""

@@ -41,6 +41,7 @@ def cross_faults(tree: Tree, spec: TaskSpec, known: list[Fault]) -> list[Fault]:
         "sampling": (_auto_has_a_source,),
         "speculative": (_drafts_are_usable,),
         "diagnostics": (_probes_are_usable,),
+        "interventions": (_interventions_can_act,),
         "server": (_open_server_has_a_key, _server_allows_the_config),
     }
     checks = [check for section, own in by_section.items() if section in tree for check in own]
@@ -121,10 +122,14 @@ def _probes_are_usable(fields: Fields) -> Iterator[Fault]:
     for index, probe in enumerate(probes):
         if any(earlier["id"] == probe["id"] for earlier in probes[:index]):
             yield Fault(f"diagnostics.probes.{index}.id", f"an earlier probe has the id {probe['id']} too")
-    if (last := max((place for probe in probes for place in probe["positions"] or ()), default=0)) >= (
-        length := fields["kv_cache.max_seq_len"]
-    ):
+    listed = (place for probe in probes if isinstance(probe["positions"], list) for place in probe["positions"])
+    if (last := max(listed, default=0)) >= (length := fields["kv_cache.max_seq_len"]):
         yield Fault("diagnostics.probes", f"position {last} is past kv_cache.max_seq_len={length}")
+
+
+def _interventions_can_act(fields: Fields) -> Iterator[Fault]:
+    if fields["interventions"] and "kv_cache" not in fields.spec.sections:
+        yield Fault("interventions", f"have no effect on task={fields['task.name']}; use []")
 
 
 def _open_server_has_a_key(fields: Fields) -> Iterator[Fault]:

@@ -12,15 +12,17 @@ from doppler_engine.config.tree import Tree, children, holders
 from doppler_engine.textfile import matching_paths
 
 MODEL_PATHS = ("model.source", "model.tokenizer", "model.chat_template", "adapters.*.source")
+INTERVENTION_PATHS = ("interventions.*.source", "interventions.*.source.run")
 _PATHS = (
     *MODEL_PATHS,
     "speculative.draft.source",
+    *INTERVENTION_PATHS,
     "output.dir",
     "hot_swap.manifest",
     "hot_swap.trusted_signers.*.public_key",
     "server.api_key_file",
 )
-_SURELY_A_PATH = re.compile(r"^[.~/]|\*|\.(jsonl?|[ct]sv|txt|parquet|gz)$", re.IGNORECASE)
+_SURELY_A_PATH = re.compile(r"^[.~/]|\*|\.(jsonl?|[ct]sv|txt|parquet|gz|safetensors)$", re.IGNORECASE)
 ORIGIN = "\0origin"
 
 

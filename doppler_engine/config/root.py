@@ -120,6 +120,7 @@ class Config(Generic[T_co]):
     # Programs written before these existed do not pass them.
     notes: str | None = field(default=None, kw_only=True)
     tags: tuple[object, ...] = field(default=(), kw_only=True)
+    interventions: tuple[sections.InterventionConfig, ...] = field(default=(), kw_only=True)
     OMITS_NONE: ClassVar[tuple[str, ...]] = (*GENERATING_SECTIONS, *SERVING_SECTIONS)
 
     @property

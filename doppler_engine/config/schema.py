@@ -106,7 +106,10 @@ def _worded(error: ValidationError) -> Iterator[Fault]:
     found: Any = error.instance
     inner = [cause for cause in error.context or () if cause.relative_path or cause.validator in _KEY_CHECKS]
     if inner:
-        for cause in inner:
+        # Of several mappings that it may have been meant as, the first that knows all of its keys.
+        strangers = {cause.relative_schema_path[0] for cause in inner if cause.validator == "additionalProperties"}
+        meant = min((cause.relative_schema_path[0] for cause in inner), key=strangers.__contains__)
+        for cause in (each for each in inner if each.relative_schema_path[0] == meant):
             yield from _worded(cause)
     elif error.validator == "required":
         yield from (Fault(dotted([*path, key]), "is missing") for key in schema["required"] if key not in found)

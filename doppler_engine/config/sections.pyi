@@ -235,14 +235,31 @@ SpeculativeConfig = NoSpeculationConfig | NgramSpeculationConfig | DraftSpeculat
 
 StageName = Literal["embed_out", "attn_input", "attn_normed", "q_proj", "k_proj", "v_proj", "q_rope", "k_rope", "attn_scores", "conv_in_proj", "linear_qkv_proj", "linear_z_proj", "linear_a_proj", "linear_b_proj", "conv_out", "linear_core_out", "attn_out", "o_proj", "post_attn", "ffn_normed", "ffn_in", "router_logits", "expert_ids", "expert_weights", "ffn_gate", "ffn_up", "ffn_act", "ffn_out", "layer_out", "pre_final_norm", "final_norm", "logits", "logits_final"]
 
+PositionsChoice = tuple[int, ...] | Literal["prompt", "generated"] | None
+
+@dataclass(frozen=True)
+class HeadsConfig:
+    heads: tuple[int, ...]
+
+DimsChoice = tuple[int, ...] | HeadsConfig | None
+
+@dataclass(frozen=True)
+class MeanByConfig:
+    mean_by: str | None
+
+@dataclass(frozen=True)
+class LensConfig:
+    top_tokens: int
+    token: int | str | None
+
 @dataclass(frozen=True)
 class ProbeConfig:
     id: str
     stage: StageName
     layers: tuple[int, ...] | None
-    positions: tuple[int, ...] | None
-    dims: tuple[int, ...] | None
-    save: Literal["records", "tensors"]
+    positions: PositionsChoice
+    dims: DimsChoice
+    save: Literal["records", "tensors"] | MeanByConfig | LensConfig
 
 @dataclass(frozen=True)
 class TraceConfig:
@@ -299,6 +316,65 @@ class ServerConfig:
     response_format: ResponseFormatConfig
     stall_seconds: float
     shutdown_seconds: float
+
+@dataclass(frozen=True)
+class ZeroOpConfig:
+    op: Literal["zero"]
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: PositionsChoice
+    dims: DimsChoice
+
+@dataclass(frozen=True)
+class ScaleOpConfig:
+    op: Literal["scale"]
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: PositionsChoice
+    dims: DimsChoice
+    scale: float
+
+@dataclass(frozen=True)
+class PatchSourceConfig:
+    run: str
+    probe: str
+
+@dataclass(frozen=True)
+class MeanSourceConfig:
+    run: str
+    probe: str
+    mean: bool | int | str
+    minus: bool | int | str | None
+
+@dataclass(frozen=True)
+class AddOpConfig:
+    op: Literal["add"]
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: PositionsChoice
+    dims: DimsChoice
+    source: str | PatchSourceConfig | MeanSourceConfig
+    scale: float
+
+@dataclass(frozen=True)
+class ProjectOutOpConfig:
+    op: Literal["project_out"]
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: PositionsChoice
+    dims: DimsChoice
+    source: str | PatchSourceConfig | MeanSourceConfig
+
+@dataclass(frozen=True)
+class ReplaceOpConfig:
+    op: Literal["replace"]
+    stage: StageName
+    layers: tuple[int, ...] | None
+    positions: PositionsChoice
+    dims: DimsChoice
+    source: str | PatchSourceConfig | MeanSourceConfig
+
+InterventionConfig = ZeroOpConfig | ScaleOpConfig | AddOpConfig | ProjectOutOpConfig | ReplaceOpConfig
 
 @dataclass(frozen=True)
 class GridConfig:

@@ -137,10 +137,11 @@ def from_tree(kind: Any, node: Any) -> Any:
 
 def _fits(kind: Any, node: Any) -> bool:
     if is_dataclass(kind):
-        # A choice is known by its name.
-        return isinstance(node, dict) and (
-            "name" not in node or _fits(type_hints(cast(Any, kind))["name"], node["name"])
-        )
+        # A choice is known by its name or its op, or else by its keys.
+        if not isinstance(node, dict):
+            return False
+        hints, tag = type_hints(cast(Any, kind)), next((key for key in ("name", "op") if key in node), None)
+        return _fits(hints[tag], node[tag]) if tag else node.keys() <= hints.keys()
     if get_origin(kind) in (Union, UnionType):
         return any(_fits(choice, node) for choice in get_args(kind))
     if get_origin(kind) is Literal:

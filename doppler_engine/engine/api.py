@@ -14,9 +14,11 @@ from doppler_engine.artifacts.adapters.sources import open_adapter
 from doppler_engine.config.load import revalidated
 from doppler_engine.config.paths import absolute
 from doppler_engine.config.root import Config, InferenceConfig, shared_fields
+from doppler_engine.config.sections import ProbeConfig
 from doppler_engine.engine.capacity import CoreOptions, place
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import RequestOutput
+from doppler_engine.engine.probes.probes import call_probes
 from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, Record, RecordKind, located
 from doppler_engine.engine.request import (
     PromptOptions,
@@ -25,7 +27,7 @@ from doppler_engine.engine.request import (
     prepare_prompt,
     refuse_tools_with_form,
 )
-from doppler_engine.engine.results import Result, Score, StructuredResult
+from doppler_engine.engine.results import Result, Score, StructuredResult, with_probes
 from doppler_engine.engine.scoring import ScoreItem, Scorer
 from doppler_engine.errors import InputError, RunError, did_you_mean, refuse
 from doppler_engine.loading.adapters import AdapterSet, HotSwapper
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from doppler_engine.engine.structured import Constraint
 
 Input = str | Record | Sequence[int]
+Entries = Sequence[Mapping[str, Any]]
 _FORMS = ("schema", "regex", "choices")
 _RUN_ONLY = ("name", "prompts", "shard")
 
@@ -55,7 +58,10 @@ class Engine:
         if not (config.spec.serves or (config.kv_cache and not config.sampling)):
             raise refuse("task", f"{config.task.name} is only for a run; to answer prompts, choose task=generate")
         if config.probes or (config.diagnostics and config.diagnostics.trace):
-            raise refuse("diagnostics", "probes and traces are saved in a run folder; use run(), or diagnostics=none")
+            raise refuse(
+                "diagnostics",
+                "probes and traces are saved in a run folder; use run(), or diagnostics=none and a call's `probes`",
+            )
         for key, effect in config.spec.needs_run.items():
             if getattr(config.task, key) is not None:
                 raise refuse(f"task.{key}", f"{effect}; use run(), or set it to null")
@@ -83,12 +89,18 @@ class Engine:
         """The config, with each `auto` of the model and device replaced by what was chosen."""
         return self._core.model.config
 
-    def generate(self, prompts: Iterable[Input], **settings: Any) -> list[Result]:
+    def generate(self, prompts: Iterable[Input], *, probes: Entries | None = None, **settings: Any) -> list[Result]:
         """`samples` results for each prompt, in order. A prompt is a text, token ids, or a record as in a file.
 
-        `settings` replace `seed`, or fields of `sampling` and `task`, for this call only.
+        `settings` replace `seed`, `interventions`, or fields of `sampling` and `task`, for this call only.
+        What `probes` catch is in each result's `probes`, as NumPy arrays.
         """
-        return list(self._core.results(self._requests(_listed("generate", prompts), settings)))
+        requests = self._requests(_listed("generate", prompts), settings, self._probes(probes))
+        with closing(self._core.finished(requests)) as outputs:
+            return list(map(_result_of, outputs))
+
+    def _probes(self, given: Entries | None) -> tuple[ProbeConfig, ...]:
+        return () if given is None else call_probes(given, self._core.placement.graphs[0], self._core.model)
 
     def stream(self, prompt: Input, **settings: Any) -> Iterator[str]:
         """The text of the prompt's first sample, piece by piece. Dropping the iterator stops the generation.
@@ -97,7 +109,9 @@ class Engine:
         """
         if "samples" in settings:
             raise InputError("stream() gives one sample; for more, use generate()")
-        return self._pieces(next(self._requests([prompt], settings)))
+        if "probes" in settings:
+            raise InputError("stream() gives only text; for probes, use generate()")
+        return self._pieces(next(self._requests([prompt], settings, ())))
 
     def _pieces(self, request: Request) -> Iterator[str]:
         for event in self._core.run([request]):
@@ -106,8 +120,11 @@ class Engine:
             elif isinstance(event, RequestOutput) and isinstance(event.result, StructuredResult) and event.result.error:
                 raise RunError(f"the output is not valid: {event.result.error}")
 
-    def _requests(self, inputs: list[Input], settings: dict[str, Any]) -> Iterator[Request]:
-        model = self._with_settings(settings)
+    def _requests(
+        self, inputs: list[Input], settings: dict[str, Any], probes: tuple[ProbeConfig, ...]
+    ) -> Iterator[Request]:
+        interventions = settings.pop("interventions", None)
+        model = _intervening(self._with_settings(settings), interventions)
         sampling, task = model.sampling, model.config.task
         options, prompts = shared_fields(PromptOptions, task), []
         # By name, as equal values can differ: `==` sees neither the order of a schema's properties nor 1 from True.
@@ -119,7 +136,11 @@ class Engine:
                 prompts.append(prepare_prompt(model, options, record, index))
         count_and_warn_of_repeats(prompts, sampling)
         seed = model.config.seed
-        return (Request(each, index, sampling, seed, constraint) for each in prompts for index in range(task.samples))
+        return (
+            Request(each, index, sampling, seed, constraint, probes=probes)
+            for each in prompts
+            for index in range(task.samples)
+        )
 
     def _with_settings(self, settings: dict[str, Any]) -> ResolvedModel:
         model = self._core.model
@@ -128,7 +149,11 @@ class Engine:
         keys = {"seed": "seed"} | {field.name: f"sampling.{field.name}" for field in fields(model.sampling)}
         keys |= {name: f"task.{name}" for name in vars(model.config.task) if name not in _RUN_ONLY}
         for name in (name for name in settings if name not in keys):
-            advice = "; it needs an Engine with task=structured" if name in _FORMS else did_you_mean(name, keys)
+            advice = (
+                "; it needs an Engine with task=structured"
+                if name in _FORMS
+                else did_you_mean(name, [*keys, "interventions", "probes"])
+            )
             raise InputError(f"there is no setting {name!r} for one call{advice or '; there are: ' + ', '.join(keys)}")
         if any(settings.get(name) is not None for name in _FORMS):
             settings = dict.fromkeys(_FORMS) | settings  # the call's form takes the place of the config's
@@ -136,12 +161,21 @@ class Engine:
         decided: Any = resolve_requests(model, config, Decisions())
         return replace(model, config=decided)
 
-    def score(self, records: Iterable[Input], *, window: int | None = None, stride: int | None = None) -> list[Score]:
+    def score(
+        self,
+        records: Iterable[Input],
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        interventions: Entries | None = None,
+        probes: Entries | None = None,
+    ) -> list[Score]:
         """A Score for each text, continuation or choice, in order. A record is as for `task=score`.
 
         `window` and `stride` replace the task's. If it has none, a text must fit `kv_cache.max_seq_len`.
+        `interventions` and `probes` are as in `generate`.
         """
-        model = self._core.model
+        model, checked = _intervening(self._core.model, interventions), self._probes(probes)
         task, most = model.config.task, model.config.kv_cache.max_seq_len
         key = "window" if window is not None or hasattr(task, "window") else "kv_cache.max_seq_len"
         window = _integer("window", getattr(task, "window", most) if window is None else window, 2, most)
@@ -152,7 +186,9 @@ class Engine:
         for index, given in enumerate(_listed("score", records)):
             with located(f"record {index}"):
                 items += scorer.items(as_record(given, SCORE_RECORD), index)
-        return list(scorer.scores(self._core, items))
+                if checked and len(items[-1].token_ids) > window:
+                    raise InputError(f"with probes, a text must fit one window of {window} tokens")
+        return list(scorer.scores(self._core, items, checked))
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """With `add_special_tokens`, as a prompt without a chat template is: after the start token, if there is one."""
@@ -210,6 +246,16 @@ class Engine:
         self.close()
 
 
+def _result_of(output: RequestOutput[Any]) -> Result:
+    result = output.result
+    assert isinstance(result, Result)
+    return with_probes(result, output.caught.file().tensors) if output.caught else result
+
+
+def _intervening(model: ResolvedModel, given: Entries | None) -> ResolvedModel:
+    return model if given is None else replace(model, interventions=model.interventions.for_call(given))
+
+
 def parts_of(engine: Engine) -> tuple[EngineCore, ModelCache]:
     """The engine's core and model cache, for a run that borrows its weights."""
     if not isinstance(engine, Engine):
@@ -229,6 +275,8 @@ def constraint_for(model: ResolvedModel) -> "Constraint | None":
 def as_record(given: object, kind: RecordKind) -> Record:
     """A checked record, from a text, a mapping or token ids in any sequence."""
     if isinstance(given, Mapping):
+        if (own := given.get("interventions")) is not None:  # they may hold arrays, and are checked as they load
+            return {**as_record({**given, "interventions": None}, kind), "interventions": own}
         given = {key: value if key == "metadata" else _plain(value) for key, value in given.items()}
     elif isinstance(given, Iterable) and not isinstance(given, str):
         given = {"token_ids": _token_ids(given)}

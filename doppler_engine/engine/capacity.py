@@ -1,13 +1,16 @@
 """What a core is built from: the graphs and backends of its models, and the sizes of its plan."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from doppler_engine.backends import int8
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import Backend
+from doppler_engine.config.sections import ProbeConfig
 from doppler_engine.engine.sequence import Sequence
 from doppler_engine.errors import refuse
+from doppler_engine.graph.edits import EditSite, covering_sites
 from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.adapters import AdapterSet
 from doppler_engine.loading.gating import compression_of
@@ -23,6 +26,8 @@ class CoreOptions(NamedTuple):
     top_logprobs: int
     keeps_logits: bool = False  # the whole row behind each token comes to the host
     keeps_hidden: bool = False  # the last hidden states of probed requests do
+    sites: tuple[EditSite, ...] = ()  # where interventions can act
+    probes: tuple[ProbeConfig, ...] = ()  # of calls from Python
 
     @classmethod
     def of(cls, model: ResolvedModel) -> "CoreOptions":
@@ -36,6 +41,16 @@ class CoreOptions(NamedTuple):
             scores=self.scores or bool(sequence.targets),
             top_logprobs=max(self.top_logprobs, top_logprobs),
         )
+
+    def with_sites(self, *sites: EditSite) -> "CoreOptions":
+        return self._replace(sites=covering_sites((*self.sites, *sites))) if sites else self
+
+    def with_probes(self, wanted: tuple[ProbeConfig, ...], in_use: Iterable[ProbeConfig]) -> "CoreOptions":
+        """Every step pays for reading probes back, so those that no request uses go at the first chance."""
+        if not (wanted or self.probes) or (wanted and set(wanted) <= set(self.probes)):
+            return self
+        needed = tuple(dict.fromkeys((*in_use, *wanted)))
+        return self._replace(probes=needed) if wanted or not needed else self
 
 
 class Placement(NamedTuple):

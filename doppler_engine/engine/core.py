@@ -16,7 +16,9 @@ from doppler_engine.backends.interface import Memory, Plan
 from doppler_engine.backends.step import Draws
 from doppler_engine.engine.capacity import CoreOptions, Placement, capacity_of, place
 from doppler_engine.engine.outputs import RequestOutput, start_output
+from doppler_engine.engine.probes.lens import Lens
 from doppler_engine.engine.probes.observer import Observer
+from doppler_engine.engine.probes.probes import Caught
 from doppler_engine.engine.request import Request
 from doppler_engine.engine.scheduler import Scheduler
 from doppler_engine.engine.sequence import ScheduledStep, Sequence
@@ -24,6 +26,7 @@ from doppler_engine.engine.speculation.verifier import verifier_for
 from doppler_engine.engine.stats import StepStats
 from doppler_engine.errors import DopplerError, MigrationError, RunError
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.passes import with_interventions
 from doppler_engine.loading.adapters import AdapterSet
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.loading.model_cache import ModelCache
@@ -50,8 +53,13 @@ class EngineCore:
     """
 
     def __init__(self, model: ResolvedModel, placement: Placement, options: CoreOptions) -> None:
-        self.model, self.placement, self._options = model, placement, options
-        self.observer = Observer(model.config, placement.graphs[0], options)
+        self.model, self.placement, self._options = (
+            model,
+            placement,
+            options.with_sites(*model.interventions.needs.sites),
+        )
+        self.observer = Observer(model, placement.graphs[0], options)
+        self._lens = Lens(placement.backends[0], placement.graphs[0])
         self.stats, self.load_seconds = StepStats(), 0.0
         self.plans: list[Plan] = []  # the model's, and then its draft's
         self._locks: dict[int, threading.RLock] = {}
@@ -70,13 +78,17 @@ class EngineCore:
         """A new plan with an empty cache. All requests under way are lost."""
         self.refuse_closed()
         self.release()
-        self.observer.forget_all()
         config, (graph, *drafts) = self.model.config, self.placement.graphs
+        if self.observer.call_probes != self._options.probes:
+            self.observer = Observer(self.model, graph, self._options)
         self.capacity = capacity = capacity_of(self.model, self._options)
         # A draft's siblings are its likeliest other tokens.
         siblings = capacity.draft_siblings and capacity.draft_siblings + 1
         for_drafts = replace(capacity, top_logprobs=siblings, generates=True, scores=False, traced=False)
-        parts = [(self.observer.graph, capacity), *((draft, for_drafts) for draft in drafts)]
+        parts = [
+            (with_interventions(self.observer.graph, self._options.sites), capacity),
+            *((draft, for_drafts) for draft in drafts),
+        ]
         try:
             for backend, (graph, own) in zip(self.placement.backends, parts, strict=True):
                 self.plans.append(backend.compile(graph, own, config.scheduler.run_ahead))
@@ -99,6 +111,7 @@ class EngineCore:
         self._is_sound = False
         self._outputs: dict[Sequence, Output] = {}
         self._in_flight: deque[ScheduledStep] = deque()
+        self._lens.close()
         while self.plans:
             self.plans.pop().close()
 
@@ -164,15 +177,31 @@ class EngineCore:
                 yield from pieces
                 if is_finished:
                     sent = 0
-                    self.observer.hand_over(head.sequence, head.names)
+                    self._read_probes(head)
                     yield window.popleft()
         finally:
             self.drop(window)
             del self._callers[call]
 
-    def results(self, requests: Iterable[Request]) -> Iterator[Any]:
+    def finished(self, requests: Iterable[Request]) -> Generator[Output, None, None]:
         with closing(self.run(requests)) as events:  # a notebook keeps the frames of an interrupted call alive
-            yield from (event.result for event in events if isinstance(event, RequestOutput))
+            yield from (event for event in events if isinstance(event, RequestOutput))
+
+    def results(self, requests: Iterable[Request]) -> Iterator[Any]:
+        with closing(self.finished(requests)) as outputs:
+            yield from (output.result for output in outputs)
+
+    def _read_probes(self, output: Output) -> None:
+        if catch := output.catch:
+            tokens = output.request.prompt.token_ids + output.sequence.drawn
+            with self.lock:
+                self.refuse_closed()
+                readings = list(catch.readings(self._lens, tokens))
+            output.catch, output.caught = (
+                None,
+                Caught(output.names, output.request, tokens, readings, self.model.tokenizer),
+            )
+            self.observer.on_readings(output.caught)
 
     def _work_on(self, call: object, source: Iterator[Request], window: deque[Output], sent: int) -> Output | None:
         """Fill the window of requests under way, and take a step unless the oldest has news. Returns that one."""
@@ -202,8 +231,14 @@ class EngineCore:
 
     def add(self, output: Output, client: object = None) -> None:
         """Call `step` until it has its result or a failure. If it needs more of the plan, that is rebuilt first."""
-        sequence, earlier = output.sequence, self._options
-        if (needed := earlier.covering(sequence, output.request.top_logprobs)) != earlier:
+        sequence, request, earlier = output.sequence, output.request, self._options
+        needed = earlier.covering(sequence, request.top_logprobs)
+        needed = needed.with_probes(
+            request.probes, (each for own in self._outputs.values() for each in own.request.probes)
+        )
+        if interventions := request.prompt.interventions:  # with room for the rest of its call
+            needed = needed.with_sites(*interventions.sites, *self.model.interventions.needs.sites)
+        if needed != earlier:
             self._is_sound = False  # first, or an interrupt could leave the old plan under the new options
             self._options = needed
             try:
@@ -214,7 +249,7 @@ class EngineCore:
         if sequence.adaptation and sequence.adaptation.digest not in self._held:
             self.hold([*list(self._held.values())[-_IDLE_ADAPTATIONS:], sequence.adaptation])
         with self._changing():
-            sequence.is_probed = output.request.is_probed or bool(self.model.config.probes)
+            sequence.is_probed = request.is_probed or bool(request.probes or self.model.config.probes)
             sequence.client = client
             self._outputs[sequence] = output
             self.scheduler.add(sequence)
@@ -225,8 +260,7 @@ class EngineCore:
 
     def _end_dropped(self) -> None:
         while self._dropped:
-            self._end(sequence := self._dropped.pop().sequence)
-            self.observer.forget(sequence)
+            self._end(self._dropped.pop().sequence)
 
     def _end(self, sequence: Sequence) -> None:
         if self._outputs.pop(sequence, None):
@@ -234,9 +268,10 @@ class EngineCore:
 
     def give_up(self, failed: Output) -> NoReturn:
         self._is_sound = False  # NaN or infinity may have reached the prefix cache
-        self.observer.hand_over(failed.sequence, failed.names)
+        self._read_probes(failed)
         overflow = ", or try kv_cache.dtype=f32" if self.capacity.cache_dtype == "f16" else ""
-        raise RunError(f"{failed}: {failed.failure}; check the weights{overflow}")
+        suspects = "the weights" + " and the interventions" * bool(failed.sequence.edits)
+        raise RunError(f"{failed}: {failed.failure}; check {suspects}{overflow}")
 
     def step(self) -> ScheduledStep | None:
         """Top up the steps in flight, and take the oldest one's tokens. Returns it, or None if nothing can run."""
@@ -291,7 +326,7 @@ class EngineCore:
             if not scheduled.drawing[row].has_ended:
                 accept(row)
         self.stats.count_step(scheduled, self.capacity)
-        for sequence, finding in self.observer.see(scheduled, observations, outputs.keys(), tokens).items():
+        for sequence, finding in self.observer.see(scheduled, observations, outputs, tokens).items():
             self._fail(outputs[sequence], finding)
 
     def _fail(self, output: Output, failure: str) -> None:
@@ -322,6 +357,7 @@ class EngineCore:
 def load_core(model: ResolvedModel, models: ModelCache, options: CoreOptions, *, reuses: bool = True) -> EngineCore:
     """For a run. If it `reuses` and the last run's core suits it, it gets that one, with its prefix cache."""
     config, placement = model.config, place(model, models)
+    options = options.with_sites(*model.interventions.needs.sites)
     key = options, model.spec, config.kv_cache, config.scheduler, config.diagnostics, config.speculative
     core = models.compiled(
         model.role, key if reuses else None, placement.backends, lambda: EngineCore(model, placement, options)

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,11 +13,14 @@ from doppler_engine.backends.capacity import Capacity, first_visible
 from doppler_engine.backends.interface import SavedPages
 
 
-def prefix_keys(tokens: Sequence[int], page_size: int, before: bytes) -> Iterator[bytes]:
-    """A key for each whole page. It covers the key `before` it, which for a first page is the adapters' digest."""
+def prefix_keys(tokens: Sequence[int], page_size: int, before: bytes, edits: Callable[[int], bytes]) -> Iterator[bytes]:
+    """A key for each whole page. It covers the key `before` it, which for a first page is the adapters' digest.
+
+    `edits` gives the digest of the interventions in the page that begins at an index of `tokens`.
+    """
     for start in range(0, len(tokens) - page_size + 1, page_size):
         page = struct.pack(f"<32s{page_size}I", before, *tokens[start : start + page_size])
-        yield (before := hashlib.sha256(page).digest())
+        yield (before := hashlib.sha256(page + edits(start)).digest())
 
 
 class PagePool:

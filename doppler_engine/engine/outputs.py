@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections import deque
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from doppler_engine.arrays import Floats
 from doppler_engine.backends.sampler import Sampler, noise_key
@@ -18,6 +18,9 @@ from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.text.reasoning import ReasoningFormat, ReasoningParser, formats, joined
 from doppler_engine.text.stream import Detokenizer, StopFilter
 from doppler_engine.text.tool_calls import Call, ExpectedCalls, Parsed
+
+if TYPE_CHECKING:
+    from doppler_engine.engine.probes.probes import Catch, Caught
 
 R = TypeVar("R")
 
@@ -34,6 +37,9 @@ class RequestOutput(ABC, Generic[R]):
 
     def __init__(self, request: Request, sequence: Sequence) -> None:
         self.request, self.sequence = request, sequence
+        sequence.edits = request.edits()
+        self.catch: Catch | None = None  # of its probes, until they are read
+        self.caught: Caught | None = None
         self.tokens: list[Token] = []
         self.pieces: list[str] = []
         self.logits: deque[Floats] = deque()  # behind its latest tokens, if the core keeps them
@@ -189,5 +195,5 @@ def start_output(model: ResolvedModel, request: Request) -> RequestOutput[Any]:
     return (
         Completion(model, request)
         if request.sampling
-        else Scoring(request, request.is_probed or bool(model.config.probes))
+        else Scoring(request, request.is_probed or bool(request.probes or model.config.probes))
     )

@@ -7,12 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from doppler_engine.artifacts.probe_tensors import group_of
 from doppler_engine.backends.sampler import noise_key
-from doppler_engine.config.sections import SamplingConfig
+from doppler_engine.config.sections import MeanByConfig, ProbeConfig, SamplingConfig
 from doppler_engine.engine.records import Match, Record, expected_of
 from doppler_engine.engine.tools import Tools, offered, tools_of
 from doppler_engine.errors import InputError
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.edits import SequenceEdits
+from doppler_engine.graph.selection import Extent
+from doppler_engine.loading.intervention_sources import SampleKey
+from doppler_engine.loading.interventions import Interventions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.text.patterns import Expected
 from doppler_engine.text.tool_calls import ExpectedCalls, tool_formats
@@ -29,7 +34,7 @@ class PromptTooLongError(InputError):
 
 @dataclass(frozen=True)
 class Prompt:
-    """Tokens and the adapters that they run with. The other fields are a record's, and pass into its result."""
+    """Tokens, and their adapters and interventions. The other fields are a record's, and pass into its result."""
 
     id: str | int
     token_ids: list[int]
@@ -39,6 +44,7 @@ class Prompt:
     expected: Expected | ExpectedCalls | None = None
     metadata: Any = None
     tools: Tools | None = None
+    interventions: Interventions | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +60,38 @@ class Request:
     window: int = 0  # which part of a long text it scores
     scored_top: int = 1  # how many of the likeliest tokens come with each scored one
     is_probed: bool = False  # even if the config has no probes
+    probes: tuple[ProbeConfig, ...] = ()  # of a call from Python
+    is_echo: bool = False  # it scores the prompt of another request, and counts positions as that one does
 
     @property
     def top_logprobs(self) -> int:
         return self.sampling.top_logprobs if self.sampling else self.scored_top
+
+    @property
+    def extent(self) -> Extent:
+        """The last token that is scored is never computed."""
+        length, scored = len(self.prompt.token_ids), 0 if self.is_echo else self.scored
+        return Extent(length - bool(scored), length - scored)
+
+    def edits(self) -> SequenceEdits | None:
+        interventions = self.prompt.interventions
+        return (
+            interventions.edits(SampleKey(self.prompt.id, self.sample, self.window), self.extent)
+            if interventions
+            else None
+        )
+
+
+def refuse_unfit(model: ResolvedModel, requests: Iterable[Request]) -> None:
+    """Finds, before anything runs, a record that a patch's source lacks, or that lacks the field of a probe's mean."""
+    fields = [probe.save.mean_by for probe in model.config.probes if isinstance(probe.save, MeanByConfig)]
+    for request in requests:
+        has_patches = request.prompt.interventions and request.prompt.interventions.has_patches
+        for field in fields:
+            group_of(field, request.prompt.metadata)
+        if not has_patches:
+            return  # the requests are of one record
+        request.edits()
 
 
 @dataclass(frozen=True)
@@ -85,7 +119,10 @@ def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record,
         )
     expected, adaptation = expected_of(options.match, record), model.adapters.choose(record.get("adapters"))
     stream = int(record.get("stream", 0))
-    return Prompt(record.get("id", index), token_ids, adaptation, text, stream, expected, record.get("metadata"), tools)
+    name, interventions = record.get("id", index), model.interventions.choose(record.get("interventions"))
+    prompt = Prompt(name, token_ids, adaptation, text, stream, expected, record.get("metadata"), tools, interventions)
+    refuse_unfit(model, (Request(prompt, sample) for sample in range(getattr(model.config.task, "samples", 1))))
+    return prompt
 
 
 def refuse_tools_with_form(record: Record, constraint: "Constraint | None") -> None:
@@ -108,11 +145,13 @@ def rendered_prompt(model: ResolvedModel, options: PromptOptions, record: Record
 
 
 def count_and_warn_of_repeats(prompts: Iterable[Prompt], sampling: SamplingConfig) -> int:
-    """Prompts with the same tokens, stream and adapters get the same noise, and so the same samples."""
+    """Prompts with the same tokens, stream, adapters and interventions get the same noise, and so the same samples."""
 
     def key(prompt: Prompt) -> int:
         low, high = noise_key(0, prompt.token_ids, prompt.stream, 0)
-        return (high << 32 | low) ^ int.from_bytes(prompt.adaptation.digest[:8] if prompt.adaptation else b"")
+        adapters = prompt.adaptation.digest if prompt.adaptation else b""
+        edits = prompt.interventions.digest(prompt.id) if prompt.interventions else b""
+        return (high << 32 | low) ^ int.from_bytes(adapters[:8]) ^ int.from_bytes(edits[:8])
 
     keys = np.sort(np.fromiter(map(key, prompts), np.uint64))  # 8 bytes a prompt
     if (repeats := np.count_nonzero(keys[1:] == keys[:-1])) and sampling.temperature:

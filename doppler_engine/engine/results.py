@@ -1,7 +1,9 @@
 """The lines of results.jsonl."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, TypedDict
+from types import MappingProxyType
+from typing import Any, ClassVar, Literal, TypedDict, TypeVar
 
 FinishReason = Literal["stop", "length", "invalid"]
 
@@ -35,8 +37,22 @@ class Row:
     FORMAT: ClassVar[str] = "row"  # its entry in storage.FORMATS
 
 
+class _Probed:
+    """`probes` has the NumPy arrays of a call's probes. It is no field, and so no part of a file or of equality."""
+
+    probes: Mapping[str, Any] = MappingProxyType({})
+
+
+P = TypeVar("P", bound=_Probed)
+
+
+def with_probes(row: P, arrays: Mapping[str, Any]) -> P:
+    object.__setattr__(row, "probes", arrays)
+    return row
+
+
 @dataclass(frozen=True)
-class _Sample(Row):
+class _Sample(Row, _Probed):
     prompt: str
     prompt_token_ids: list[int]
     token_ids: list[int]
@@ -85,7 +101,7 @@ class StructuredResult(Result, _Validated):
 
 
 @dataclass(frozen=True)
-class Score(Row):
+class Score(Row, _Probed):
     """One scored text, continuation or choice."""
 
     text: str

@@ -40,7 +40,13 @@ class Scheduler:
 
     def _add_keys(self, sequence: Sequence, tokens: list[int]) -> None:
         keys, adapters_digest = sequence.page_keys, sequence.adaptation.digest if sequence.adaptation else b""
-        keys += list(prefix_keys(tokens, self.capacity.page_size, keys[-1] if keys else adapters_digest))
+        size = self.capacity.page_size
+        first = len(keys) * size
+
+        def edits(start: int) -> bytes:
+            return sequence.edits.digest(range(first + start, first + start + size)) if sequence.edits else b""
+
+        keys += list(prefix_keys(tokens, size, keys[-1] if keys else adapters_digest, edits))
 
     def end(self, sequence: Sequence) -> None:
         """Schedule it no more. Its pages and slot come back once its steps in flight have ended."""

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice, tee
 from typing import Any
 
+from doppler_engine.config.sections import ProbeConfig
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import Token
 from doppler_engine.engine.records import Record, answer_of, continuations_of
-from doppler_engine.engine.request import Prompt, Request
-from doppler_engine.engine.results import Score
+from doppler_engine.engine.request import Prompt, Request, refuse_unfit
+from doppler_engine.engine.results import Score, with_probes
 from doppler_engine.errors import InputError
+from doppler_engine.loading.interventions import Interventions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.text.stream import Detokenizer
 from doppler_engine.text.tokenizer import Tokenizer, shared_length
@@ -28,6 +31,7 @@ class ScoreItem:
     first_scored: int
     is_answer: bool | None
     metadata: Any
+    interventions: Interventions | None = None
 
     def score(self, tokenizer: Tokenizer, tokens: list[Token]) -> Score:
         logprobs, detokenizer = [token.logprob for token in tokens], Detokenizer(tokenizer, ())
@@ -58,6 +62,7 @@ class Scorer:
         """For a checked record. `number` is its id if it has none."""
         name, answer = record.get("id", number), answer_of(record)
         has_context = bool(record.get("context"))
+        interventions = self._model.interventions.choose(record.get("interventions"))
         for choice, (text, token_ids, first_scored) in enumerate(self._tokenised(record)):
             if first_scored >= len(token_ids):
                 raise InputError(f"{text!r} leaves no token to score: a sequence's first token has no probability")
@@ -66,7 +71,11 @@ class Scorer:
                 raise InputError(f"{what} {len(token_ids)} tokens, more than {self._window_key}={self._window}{cure}")
             self._model.refuse_foreign(token_ids)
             is_answer = None if answer is None else choice == answer
-            yield ScoreItem(name, choice, text, token_ids, first_scored, is_answer, record.get("metadata"))
+            item = ScoreItem(
+                name, choice, text, token_ids, first_scored, is_answer, record.get("metadata"), interventions
+            )
+            refuse_unfit(self._model, self.requests([item]))
+            yield item
 
     def _tokenised(self, record: Record) -> list[tuple[str, list[int], int]]:
         if "token_ids" in record:
@@ -83,23 +92,33 @@ class Scorer:
     def window_ends(self, item: ScoreItem) -> list[int]:
         return [*range(self._window, len(item.token_ids), self._stride or 1), len(item.token_ids)]
 
-    def requests(self, items: Iterable[ScoreItem]) -> Iterator[Request]:
+    def requests(self, items: Iterable[ScoreItem], probes: tuple[ProbeConfig, ...] = ()) -> Iterator[Request]:
         """Each window is as long as it may be, and begins with the start token if the text does."""
         for item in items:
             tokens, scored = item.token_ids, item.first_scored
             start = self._start_tokens[:1] if tokens[:1] == self._start_tokens[:1] else []
             for number, end in enumerate(self.window_ends(item)):
                 first = max(len(start), end - self._window + len(start))
-                prompt = Prompt(item.id, start + tokens[first:end], self._model.adapters.choose(None))
-                yield Request(prompt, item.choice, scored=end - scored, window=number)
+                prompt = Prompt(
+                    item.id,
+                    start + tokens[first:end],
+                    self._model.adapters.choose(None),
+                    metadata=item.metadata,
+                    interventions=item.interventions,
+                )
+                yield Request(prompt, item.choice, scored=end - scored, window=number, probes=probes)
                 scored = end
 
-    def scores(self, core: EngineCore, items: Iterable[ScoreItem]) -> Iterator[Score]:
+    def scores(
+        self, core: EngineCore, items: Iterable[ScoreItem], probes: tuple[ProbeConfig, ...] = ()
+    ) -> Iterator[Score]:
+        """With `probes`, each item must fit one window."""
         items, ahead = tee(items)
-        windows = core.results(self.requests(ahead))
-        for item in items:
-            tokens = [token for window in islice(windows, len(self.window_ends(item))) for token in window]
-            yield item.score(self._model.tokenizer, tokens)
+        with closing(core.finished(self.requests(ahead, probes))) as outputs:
+            for item in items:
+                windows = list(islice(outputs, len(self.window_ends(item))))
+                score = item.score(self._model.tokenizer, [token for window in windows for token in window.tokens])
+                yield with_probes(score, caught.file().tensors) if probes and (caught := windows[0].caught) else score
 
 
 def continued(

@@ -12,6 +12,7 @@ from doppler_engine.arrays import Ints, Words
 from doppler_engine.backends.sampler import Sampler
 from doppler_engine.backends.step import NOWHERE, StateSlots, Step
 from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.edits import SequenceEdits, TokenEdits
 
 # For speeds: a step with any prompt token counts as prefill, and one with only generated tokens as decode.
 StepKind = Literal["prompt", "generated"]
@@ -30,6 +31,7 @@ class Sequence:
     mask: Words | None = None  # the tokens that the next draw may give; its sample renews it after each one
     # With a mask: those that would follow each of some drafted tokens, for as long as the tokens are allowed.
     foresee: Callable[[list[int]], list[Words]] = lambda tokens: []
+    edits: SequenceEdits | None = None
     is_fed: bool = False  # its tokens are drawn elsewhere, as in an ensemble, and it waits for each in `drawn`
     is_probed: bool = False  # every token must be computed, so it takes nothing from the prefix cache
     client: object = None  # whose it is: a call, or a request to the server. Clients take turns.
@@ -119,8 +121,13 @@ def build_step(chunks: list[Chunk], page_tables: Ints, has_state: bool) -> Sched
         states=_state_slots(chunks) if has_state else None,
         drafting=None,
         adaptations={each.slot: each.adaptation.digest for each in members if each.adaptation},
+        edits=_token_edits(chunks) if any(each.edits for each in members) else (),
     )
     return ScheduledStep(step, members, [sequence for _, sequence in drawn + scored], generated)
+
+
+def _token_edits(chunks: list[Chunk]) -> list[TokenEdits]:
+    return [own.at(place) if (own := chunk.sequence.edits) else () for chunk in chunks for place in chunk.positions]
 
 
 def _state_slots(chunks: list[Chunk]) -> StateSlots:

@@ -9,11 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors.numpy import save
-
+from doppler_engine.artifacts.probe_tensors import PROBE_MEANS, ProbeMeans, probe_tensor_file
 from doppler_engine.engine.probes.observer import Observer, TracedStep
-from doppler_engine.engine.probes.probes import Reading
+from doppler_engine.engine.probes.probes import Caught, Reading
 from doppler_engine.experiments import store
 from doppler_engine.storage import version_of, write_bytes, write_text, writing
 
@@ -25,24 +23,19 @@ class _ProbeSink(ABC):
 
     def __init__(self, observer: Observer | None) -> None:
         self._caught: dict[str, int] = {}
+        self._means = ProbeMeans()
         if observer:
             observer.on_readings = self._add
 
-    def _add(self, names: dict[str, Any], readings: Iterable[Reading]) -> None:
-        tensors: dict[str, Any] = {}
-        for reading in readings:
+    def _add(self, caught: Caught) -> None:
+        for reading in caught.readings:
             probe = reading.tap.probe
             self._caught[probe.id] = self._caught.get(probe.id, 0) + len(reading.positions)
             if probe.save == "records":
-                self._add_records(line.encode() for line in _lines(names, reading))
-            else:
-                name = probe.id if reading.tap.stage.layer is None else f"{probe.id}.{reading.tap.stage.layer}"
-                tensors |= {name: np.ascontiguousarray(reading.values), f"{name}.positions": reading.positions}
-        if tensors:
-            # One key, since the library writes several in a random order.
-            self._add_tensors(
-                save(tensors, {"doppler": json.dumps({"format_version": version_of("diagnostics"), **names})})
-            )
+                self._add_records(line.encode() for line in _lines(caught.names, reading))
+        if (file := caught.file()).tensors:
+            self._means.add(file)
+            self._add_tensors(file.encoded())
 
     @abstractmethod
     def _add_records(self, lines: Iterable[bytes]) -> None: ...
@@ -69,7 +62,8 @@ class ProbeDigest(_ProbeSink):
         self._tensor_digests.append(hashlib.sha256(content).hexdigest())
 
     def sha256(self) -> str | None:
-        return store.joint_sha256([self._records.hexdigest()] * self._has_records + self._tensor_digests)
+        means = [hashlib.sha256(content).hexdigest()] if (content := self._means.encoded()) else []
+        return store.joint_sha256([self._records.hexdigest()] * self._has_records + self._tensor_digests + means)
 
 
 class DiagnosticsFiles(_ProbeSink):
@@ -87,7 +81,7 @@ class DiagnosticsFiles(_ProbeSink):
             file.writelines(lines)
 
     def _add_tensors(self, content: bytes) -> None:
-        with writing(path := store.probe_tensor_file(self._folder, self._tensor_files)):
+        with writing(path := probe_tensor_file(self._folder, self._tensor_files)):
             path.parent.mkdir(exist_ok=True)
         write_bytes(path, content)
         self._tensor_files += 1
@@ -95,6 +89,8 @@ class DiagnosticsFiles(_ProbeSink):
     def publish(self) -> None:
         for name in (name for name, positions in self._caught.items() if not positions):
             log.warning("the probe %s caught nothing: no sample computed its stage at those positions", name)
+        if means := self._means.encoded():
+            write_bytes(self._folder / PROBE_MEANS, means)
         if (partial := self._folder / store.PARTIAL_PROBE_RECORDS).is_file():
             with writing(partial):
                 partial.rename(self._folder / store.PROBE_RECORDS)

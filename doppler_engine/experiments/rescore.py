@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from doppler_engine.artifacts.probe_tensors import PROBE_TENSORS
 from doppler_engine.config.load import config_sha256, config_yaml, relocated, stored_config
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import OutputConfig
@@ -64,8 +65,8 @@ def _write(run: store.StoredRun, config: Config[Any], path: Path) -> None:
     with writing(path):
         if (run.path / store.PROBE_RECORDS).is_file():
             shutil.copy(run.path / store.PROBE_RECORDS, path)
-        if (run.path / store.PROBE_TENSORS).is_dir():
-            shutil.copytree(run.path / store.PROBE_TENSORS, path / store.PROBE_TENSORS)
+        if (run.path / PROBE_TENSORS).is_dir():
+            shutil.copytree(run.path / PROBE_TENSORS, path / PROBE_TENSORS)
     write_text(path / store.CONFIG, config_yaml(config))
     stale = task.quality(run.results())
     quality = task.quality(store.read_results(path / store.RESULTS, task.row_class(config.task)))

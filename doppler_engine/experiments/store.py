@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
-from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from doppler_engine.artifacts.digests import file_sha256
 from doppler_engine.artifacts.manifest import inside_name
+from doppler_engine.artifacts.probe_tensors import PROBE_MEANS, PROBE_TENSORS, probe_tensor_files
 from doppler_engine.config.load import config_sha256, relocated, saved_tree
 from doppler_engine.config.paths import follow_move
 from doppler_engine.config.root import Config
@@ -40,7 +40,6 @@ RECEIPT = "receipt.json"
 PARTIAL_RECEIPT = "receipt.partial.json"
 PROBE_RECORDS = "probes.jsonl"
 PARTIAL_PROBE_RECORDS = "probes.partial.jsonl"
-PROBE_TENSORS = "probes"
 TRACE = "trace.json"
 SUPERSEDED = "superseded"
 _MODEL_ROLES = ("model", "tokenizer", "adapter")
@@ -100,17 +99,8 @@ def locked_empty(folder: Path) -> Iterator[None]:
         yield
 
 
-def probe_tensor_file(folder: Path, number: int) -> Path:
-    return folder / PROBE_TENSORS / f"{number:06}.safetensors"
-
-
-def probe_tensor_files(folder: Path) -> list[Path]:
-    """In the order of their samples."""
-    return list(takewhile(Path.is_file, (probe_tensor_file(folder, number) for number in count())))
-
-
 def probes_sha256(folder: Path) -> str | None:
-    files = [folder / PROBE_RECORDS, *probe_tensor_files(folder)]
+    files = [folder / PROBE_RECORDS, *probe_tensor_files(folder), folder / PROBE_MEANS]
     return joint_sha256(file_sha256(path) for path in files if path.is_file())
 
 

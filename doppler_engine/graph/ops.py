@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.graph import parts
+from doppler_engine.graph.edits import EditSite
 
 UNIT_LENGTH_EPS = 1e-6
 
@@ -162,6 +163,14 @@ class GatedHeadNorm(Op):
     x: parts.Value
     gate: parts.Columns
     norm: parts.Norm
+
+
+@dataclass(frozen=True, eq=False)
+class Intervene(Op):
+    """x, after those of each token's edits in the step that are for this site."""
+
+    x: parts.Value
+    site: EditSite
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Passes over a graph: fusing ops, assigning buffers, and adding observers."""
+"""Passes over a graph: fusing ops, assigning buffers, and adding observers and interventions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from doppler_engine.graph import ops
+from doppler_engine.graph.edits import EditSite
 from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.ops import Observe, Op
 from doppler_engine.graph.parts import Axis, Value
@@ -77,6 +78,20 @@ def assign_buffers(ops: Sequence[Op], kept: Value | None) -> dict[Value, int]:
             if last_reader[value] is op and value is not kept:
                 free[value.axis, value.width, value.depth].append(buffers[value])
     return buffers
+
+
+def with_interventions(graph: Graph, sites: Iterable[EditSite]) -> Graph:
+    """Each site's op gets a new result, from which an `Intervene` makes the old one. So no reader changes."""
+    if not (named := {site.name: site for site in sites}):
+        return graph
+
+    def edited(op: Op) -> tuple[Op, ...]:
+        if not (site := named.get(op.out.name)):
+            return (op,)
+        unedited = replace(op.out, name=f"{op.out.name} unedited")
+        return replace(op, out=unedited), ops.Intervene(op.out, unedited, site)
+
+    return replace(graph, ops=tuple(each for op in graph.ops for each in edited(op)))
 
 
 def with_observers(graph: Graph, observers: Iterable[Observe]) -> Graph:

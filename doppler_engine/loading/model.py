@@ -15,6 +15,7 @@ from doppler_engine.config.tree import to_tree
 from doppler_engine.errors import ConfigError, Fault, InputError, refuse
 from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.adapters import AdapterSet
+from doppler_engine.loading.interventions import InterventionLoader
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.loading.tokenizer import (
     end_of_sequence_ids,
@@ -51,6 +52,7 @@ class ResolvedModel:
     chat_template: ChatTemplate | None
     draft: "ResolvedModel | None"
     adapters: AdapterSet
+    interventions: InterventionLoader
 
     @property
     def sampling(self) -> SamplingConfig:
@@ -121,6 +123,7 @@ class ResolvedModel:
 
     def files(self) -> dict[Path, str]:
         roles = dict.fromkeys(sorted(self.draft.checkpoint.files_read) if self.draft else (), DRAFT) | self.own_files()
+        roles |= dict.fromkeys(self.interventions.needs.files, "input")
         return roles | {path: "adapter" for adapter, _ in self.adapters.named.values() for path in adapter.files}
 
 
@@ -133,7 +136,11 @@ def open_model(config: Config[Any], models: ModelCache, role: str) -> ResolvedMo
     tokenizer = load_tokenizer(config.model, checkpoint)
     template = None if role == DRAFT else load_chat_template(config.model, checkpoint)  # a draft never sees text
     own = cast(InferenceConfig[Any], config)
-    return ResolvedModel(role, own, checkpoint, settings, layout, spec, tokenizer, template, None, AdapterSet({}))
+    loader = InterventionLoader(lambda: model.graph(1))
+    model: ResolvedModel = ResolvedModel(
+        role, own, checkpoint, settings, layout, spec, tokenizer, template, None, AdapterSet({}), loader
+    )
+    return model
 
 
 @contextmanager

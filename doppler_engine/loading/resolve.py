@@ -34,7 +34,10 @@ def resolve(config: Config[Any], models: ModelCache, decisions: Decisions, role:
     if adapters:
         config = replace(config, adapters=pinned_adapters("adapters", config.adapters or (), adapters, decisions))
     resolved: Any = revalidated(config)
-    return replace(model, config=resolved, draft=draft, adapters=AdapterSet.of(adapters))
+    loader = model.interventions.configured(
+        resolved.interventions, resolved.kv_cache.max_seq_len if config.kv_cache else 0
+    )
+    return replace(model, config=resolved, draft=draft, adapters=AdapterSet.of(adapters), interventions=loader)
 
 
 def resolve_requests(model: ResolvedModel, config: Config[Any], decisions: Decisions) -> Config[Any]:

@@ -62,6 +62,7 @@ def model_digest(core: EngineCore, digests: Digests) -> bytes:
         "files": sorted(map(digests.of, core.model.own_files())),
         "random": [source, config.seed] if source.startswith(PREFIX) else None,
         "quantize": config.model.quantize,
+        "interventions": own.digest("").hex() if (own := core.model.interventions.choose(None)) else None,
         "cache": [core.capacity.cache_dtype, core.capacity.compression],
         "kernels": [to_tree(config.kernels), core.plans[0].kernel_digests],
         "device": to_tree(core.plans[0].device),
@@ -118,7 +119,9 @@ class Intake:
             with _blaming(request, "max_reasoning_tokens"):
                 refuse_idle_limit(sampling, bool(constraint))
         scored = {
-            prompt.id: Scoring(Request(prompt, 0, scored=len(prompt.token_ids) - 1, scored_top=sampling.top_logprobs))
+            prompt.id: Scoring(
+                Request(prompt, 0, scored=len(prompt.token_ids) - 1, scored_top=sampling.top_logprobs, is_echo=True)
+            )
             for prompt in prompts
             if request.echoes and request.has_logprobs and len(prompt.token_ids) > 1
         }

@@ -33,7 +33,7 @@ SPEEDS = (
     ("decode_tokens_per_second", "decode {:,.1f} tokens/s", 1),
     ("time_to_first_token_seconds", "first token {:,.1f} ms", 1e3),
 )
-_PRINTED = ("perplexity", "accuracy", "accuracy_per_byte", "kl_divergence", "top1_agreement")
+_PRINTED = ("perplexity", "accuracy", "accuracy_per_byte", "logit_difference", "kl_divergence", "top1_agreement")
 _SHARES = ("accuracy", "accuracy_per_byte", "stop_rate", "valid_rate")
 _RATES: dict[str, StepKind] = {
     "prefill_tokens_per_second": "prompt",

@@ -63,6 +63,8 @@ def outcome_of_scores(choices: list[Score]) -> Outcome:
     if chosen.is_answer is not None:
         by_byte = max(choices, key=lambda choice: choice.logprob / len(choice.text.encode()))
         values = {"accuracy": chosen.is_answer, "accuracy_per_byte": bool(by_byte.is_answer)}
+        right, wrong = (max(each.logprob for each in choices if each.is_answer is side) for side in (True, False))
+        values["logit_difference"] = right - wrong
     per_token = dict(token_values(choices))
     return Outcome(
         chosen.id,

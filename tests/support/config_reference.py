@@ -65,8 +65,14 @@ def render():
     top = top | {"properties": top["properties"] | {"task": top["properties"]["task"] | tasks}}
     blocks = [INTRODUCTION.rstrip(), *table(top, "")]
     for section, field in (top["properties"] | load_schema("sweep_settings.json")["properties"]).items():
-        if "$ref" in field:
-            schema = load_schema(field["$ref"])
+        if "items" in (schema := load_schema(field["$ref"]) if "$ref" in field else {}):  # a list of choices
+            blocks += [f"## {section}", schema["description"]]
+            for choice in (followed(each["then"]) for each in schema["items"]["allOf"]):
+                blocks += [
+                    f"### `{section}.N.op: {choice['properties']['op']['const']}`",
+                    *table(choice, f"{section}.N."),
+                ]
+        elif schema:
             blocks += [f"## {section}", schema["description"], *table(schema, f"{section}.")]
         elif "allOf" in field:
             blocks += [f"## {section}", field["description"]]

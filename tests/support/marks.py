@@ -20,4 +20,4 @@ def emulated_or_real(names, emulated=((),), larger=()):
     """Parametrizes the `on_cuda` fixture with those arguments. All cases run on a card, and some on the emulator."""
     cases = [pytest.param("emulator", *case, marks=pytest.mark.cuda) for case in emulated]
     cases += [hardware("card", *case) for case in (*emulated, *larger)]
-    return pytest.mark.parametrize(["on_cuda", *names], cases, indirect=["on_cuda"])
+    return pytest.mark.parametrize(("on_cuda", *names), cases, indirect=["on_cuda"])

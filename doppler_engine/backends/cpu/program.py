@@ -137,6 +137,8 @@ class Program:
                 return partial(self._delta_scan, op, arithmetic.exp(op.log_rates.whole()), op.step_bias.whole())
             case ops.GatedHeadNorm():
                 return partial(self._gated_head_norm, op, self._math.normalizer(op.norm))
+            case ops.Intervene():
+                return partial(self._intervene, op)
             case ops.Record():
                 elements = np.array(op.elements)
                 return lambda frame: self._note(
@@ -181,6 +183,17 @@ class Program:
             :, : place.stop - place.start
         ]
         return out
+
+    def _intervene(self, op: ops.Intervene, frame: Frame) -> Floats:
+        x, step = frame[op.x], frame.step
+        if not (groups := frame.once(ops.Intervene, step.edits_by_site).get(op.site.name)):
+            return x
+        rows = x.reshape(-1, op.x.depth * op.x.width).copy()
+        for tokens, edits in groups:
+            own = tokens if op.x.axis == "tokens" else np.flatnonzero(np.isin(step.outputs, tokens)).tolist()
+            for edit in edits if own else ():
+                rows[own] = rowwise.edited(rows[own], edit, self._math)
+        return rows.reshape(x.shape)
 
     def _experts(
         self, op: ops.MatMul, choices: Value, matrices: list[Any], bias: Floats | None, frame: Frame

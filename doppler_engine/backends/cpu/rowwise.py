@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.arithmetic import GELU_CUBIC, GELU_LINEAR, total_mass
+from doppler_engine.graph.edits import Edit, EditKind
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm, RopeTable, SoftCap
 
 
@@ -108,6 +109,19 @@ def mix_experts(x: Floats, choices: Floats) -> Floats:
     for rank in range(1, shares.shape[1]):
         out += terms[:, rank]
     return out
+
+
+def edited(x: Floats, edit: Edit, math: Math) -> Floats:
+    vector = edit.vector
+    match edit.kind:
+        case EditKind.MULTIPLY:
+            return x * vector
+        case EditKind.ADD:
+            return x + vector
+        case EditKind.PROJECT:
+            return x - math.dot(x, np.broadcast_to(vector, x.shape)) * vector
+        case EditKind.REPLACE:
+            return np.where(np.isnan(vector), x, vector)
 
 
 def rotate(heads: Floats, rotation: RopeTable, positions: Ints, *, backwards: bool) -> None:

@@ -11,6 +11,7 @@ from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.gpu.dispatch import Dispatch, StepShape, padded
 from doppler_engine.backends.gpu.lowering.context import StepContext, readback_buffer, tier_buffer
+from doppler_engine.backends.gpu.lowering.interventions import EditUploads
 from doppler_engine.backends.gpu.lowering.lower import lower
 from doppler_engine.backends.gpu.programs import Gpu, Programs
 from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout
@@ -63,6 +64,7 @@ class GpuPlan(Plan):
         self._context = StepContext(graph, capacity, gpu.target)
         self._readout = GpuReadout(graph.logits.width, capacity, gpu.kernels.sampling_slice)
         self._readback = readback_buffer(graph, capacity)
+        self._edits = EditUploads(graph, capacity)
         self._paged = [
             (
                 capacity.pools.index(tier.window),
@@ -117,7 +119,7 @@ class GpuPlan(Plan):
         readout, layout, base = self._readout, self._context.layout, self._base
         with self._device.errors("running a step"):
             words, counts = layout.encode(step, self._adaptation_numbers)
-            uploads = chain(readout.uploads(step), [(layout.buffer, 0, words)])
+            uploads = chain(readout.uploads(step), self._edits.of(step), [(layout.buffer, 0, words)])
             writes = [(base.buffers[spec], offset, data.tobytes()) for spec, offset, data in uploads]
             shape = StepShape._make((*counts, *readout.needs(step)))
             copies = [(base.buffers[readout.reports], readout.reports.size)]

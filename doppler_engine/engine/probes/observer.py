@@ -1,22 +1,23 @@
 """Adds the config's diagnostics to a graph, and reads what each step brings back."""
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends.interface import Observations, Timing
-from doppler_engine.config.root import InferenceConfig
 from doppler_engine.config.sections import ProbeConfig
 from doppler_engine.engine.capacity import CoreOptions
-from doppler_engine.engine.probes.probes import Catch, Reading, find_taps, record_of
+from doppler_engine.engine.outputs import RequestOutput
+from doppler_engine.engine.probes.probes import Catch, Caught, find_taps, record_of
 from doppler_engine.engine.sequence import ScheduledStep, Sequence, StepKind
 from doppler_engine.graph.graph import Graph, Stage
 from doppler_engine.graph.ops import CheckFinite, TopKRouter
 from doppler_engine.graph.parts import Value
 from doppler_engine.graph.passes import with_observers
+from doppler_engine.loading.model import ResolvedModel
 
 _GUARDED = ("embed_out", "post_attn", "layer_out", "logits_final")
 _HIDDEN = ProbeConfig("hidden", "final_norm", None, None, None, "tensors")
@@ -78,9 +79,10 @@ class TracedStep(NamedTuple):
 
 
 class Observer:
-    def __init__(self, config: InferenceConfig[Any], graph: Graph, options: CoreOptions) -> None:
-        settings = config.diagnostics
-        self._taps = find_taps(settings.probes + (_HIDDEN,) * options.keeps_hidden, graph, config.kv_cache.max_seq_len)
+    def __init__(self, model: ResolvedModel, graph: Graph, options: CoreOptions) -> None:
+        settings, self.call_probes = model.config.diagnostics, options.probes
+        probes = settings.probes + (_HIDDEN,) * options.keeps_hidden + options.probes
+        self._taps = find_taps(probes, graph, model, "diagnostics.probes")
         self._checks = _finiteness_checks(graph) if settings.finiteness_guard else {}
         logits = [record_of(graph, Stage("logits_final", None), None)] if options.keeps_logits else []
         self.graph = with_observers(
@@ -89,8 +91,7 @@ class Observer:
         self.logits = self.graph.readback[logits[0].out] if logits else None  # their columns of the readback
         self.expert_load = ExpertLoad(self.graph)
         self.trace: deque[TracedStep] = deque(maxlen=settings.trace.max_steps if settings.trace else 0)
-        self.on_readings: Callable[[dict[str, Any], Iterable[Reading]], None] = lambda names, readings: None
-        self._catches: dict[Sequence, Catch] = {}
+        self.on_readings: Callable[[Caught], None] = lambda caught: None
         self._steps = 0
 
     def reset(self) -> None:
@@ -99,7 +100,11 @@ class Observer:
         self._steps = 0
 
     def see(
-        self, scheduled: ScheduledStep, observations: Observations, members: Collection[Sequence], tokens: Ints | None
+        self,
+        scheduled: ScheduledStep,
+        observations: Observations,
+        members: Mapping[Sequence, RequestOutput[Any]],
+        tokens: Ints | None,
     ) -> dict[Sequence, str]:
         """Looks only at those members and, if given, only at those tokens. Returns what the guard found."""
         step, readback = scheduled.step, observations.readback
@@ -113,12 +118,13 @@ class Observer:
             tokens = np.flatnonzero(~np.isin(step.sequences, ended)) if ended else np.arange(len(readback))
         self.expert_load.add(readback[tokens] if len(tokens) < len(readback) else readback)
         findings = {}
-        for member in members if self._taps or self._checks else ():
+        for member, output in members.items() if self._taps or self._checks else ():
             rows = tokens[step.sequences[tokens] == member.slot]
             with_logits = np.flatnonzero(np.isin(rows, step.outputs))
             own = readback[rows], step.positions[rows], with_logits
             if self._taps and member.is_probed:
-                self._catches.setdefault(member, Catch(self._taps, len(member.prompt))).add(self.graph, *own)
+                output.catch = output.catch or Catch(self._taps, output.request)
+                output.catch.add(self.graph, *own)
             if finding := self._first_not_finite(*own, len(member.prompt)):
                 findings[member] = finding
         return findings
@@ -134,13 +140,3 @@ class Observer:
                 step = f"decode step {decoded}" if decoded > 0 else "step 0, the prefill"
                 return f"the first NaN or infinity is in {where} at {step}, position {position}"
         return None
-
-    def hand_over(self, sequence: Sequence, names: dict[str, Any]) -> None:
-        if catch := self._catches.pop(sequence, None):
-            self.on_readings(names, catch.readings())
-
-    def forget(self, sequence: Sequence) -> None:
-        self._catches.pop(sequence, None)
-
-    def forget_all(self) -> None:
-        self._catches.clear()

@@ -6,6 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from doppler_engine.artifacts import probe_tensors
 from doppler_engine.config.load import config_sha256, config_yaml
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import OutputConfig, ShardConfig
@@ -16,7 +17,7 @@ from doppler_engine.experiments import store
 from doppler_engine.experiments.diff import surroundings_changes
 from doppler_engine.experiments.receipt import file_changes
 from doppler_engine.loading.gating import compression_of
-from doppler_engine.storage import version_of, write_json, write_text, writing
+from doppler_engine.storage import version_of, write_bytes, write_json, write_text, writing
 from doppler_engine.tasks.task import task_class
 
 _TOTALS = (
@@ -75,9 +76,14 @@ def _join_files(shards: list[Path], draft: Path) -> None:
         for path in (shard / name for shard in shards if (shard / name).is_file()):
             with path.open("rb") as part, (draft / name).open("ab") as joined:
                 shutil.copyfileobj(part, joined)
-    for number, path in enumerate(path for shard in shards for path in store.probe_tensor_files(shard)):
-        (draft / store.PROBE_TENSORS).mkdir(exist_ok=True)
-        shutil.copyfile(path, store.probe_tensor_file(draft, number))
+    means, has_means = probe_tensors.ProbeMeans(), any((each / probe_tensors.PROBE_MEANS).is_file() for each in shards)
+    for number, path in enumerate(path for shard in shards for path in probe_tensors.probe_tensor_files(shard)):
+        (draft / probe_tensors.PROBE_TENSORS).mkdir(exist_ok=True)
+        shutil.copyfile(path, probe_tensors.probe_tensor_file(draft, number))
+        if has_means:
+            means.add(probe_tensors.read_probe_file(path))
+    if content := means.encoded():
+        write_bytes(draft / probe_tensors.PROBE_MEANS, content)
 
 
 def _metrics(parts: list[dict[str, Any]], config: Config[Any], results: Path) -> dict[str, Any]:

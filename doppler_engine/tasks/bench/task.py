@@ -28,9 +28,15 @@ _SHOWN = (
 
 def random_requests(model: ResolvedModel, round_number: int, count: int, tokens: int) -> list[Request]:
     seed, adaptation = model.config.seed, model.adapters.choose(None)
+    interventions = model.interventions.choose(None)
     words = np.random.PCG64([seed, round_number]).random_raw((count, tokens))
     return [
-        Request(Prompt(number, ids, adaptation, model.tokenizer.decode(ids)), 0, model.sampling, seed)
+        Request(
+            Prompt(number, ids, adaptation, model.tokenizer.decode(ids), interventions=interventions),
+            0,
+            model.sampling,
+            seed,
+        )
         for number, ids in enumerate((words % np.uint64(model.spec.vocabulary)).tolist(), round_number * count)
     ]
 

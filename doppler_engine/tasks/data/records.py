@@ -7,7 +7,9 @@ from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from doppler_engine.config.paths import INTERVENTION_PATHS, absolute
 from doppler_engine.config.sections import ShardConfig
+from doppler_engine.config.tree import holders
 from doppler_engine.engine.records import PROMPT_RECORD, Record, RecordKind, expected_of, located
 from doppler_engine.errors import InputError
 from doppler_engine.tasks.data.files import Numbered, TableLayout, located_rows, matching_files, read_rows
@@ -34,8 +36,8 @@ class RecordLayout(TableLayout):
         super().refuse_unusable(header, skips_spaces)
         if "continuation" in header and skips_spaces:
             raise InputError("a continuation's leading space counts; put none in the header")
-        if "adapters" in map(str.lower, header):
-            raise InputError("`adapters` is a list, which a cell cannot hold; use a .jsonl file, or rename the column")
+        for name in {"adapters", "interventions"} & set(map(str.lower, header)):
+            raise InputError(f"`{name}` is a list, which a cell cannot hold; use a .jsonl file, or rename the column")
 
     def refuse_unexpected(self, path: Path) -> None:
         raise InputError(f"{path}: found no header with a `{'` or `'.join(self.expected)}` column")
@@ -114,8 +116,23 @@ class RecordSource:
 
     def _unchecked(self) -> Iterator[tuple[str, Any]]:
         if self.files:
-            return located_rows(self.files, RecordLayout.of(self._kind))
+            layout = RecordLayout.of(self._kind)
+            return (
+                (origin, _with_paths_from(path.parent, row))
+                for path in self.files
+                for origin, row in located_rows([path], layout)
+            )
         return ((f"task.prompts.{index}", text) for index, text in enumerate(self._prompts))
+
+
+def _with_paths_from(folder: Path, record: Any) -> Any:
+    """As in a config, the source of an intervention is relative to the file that states it."""
+    if isinstance(record, dict) and isinstance(record.get("interventions"), list):
+        for key in INTERVENTION_PATHS:
+            for _, node, field in holders(record, key):
+                if isinstance(node.get(field), str) and node[field]:
+                    node[field] = absolute("file", node[field], folder)
+    return record
 
 
 def prompt_source(task: Any) -> RecordSource:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice, tee
 from pathlib import Path
@@ -12,7 +13,14 @@ from doppler_engine.config.root import Config, decided
 from doppler_engine.config.schema import load_schema
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.records import Record, located
-from doppler_engine.engine.request import Prompt, PromptOptions, Request, count_and_warn_of_repeats, rendered_prompt
+from doppler_engine.engine.request import (
+    Prompt,
+    PromptOptions,
+    Request,
+    count_and_warn_of_repeats,
+    refuse_unfit,
+    rendered_prompt,
+)
 from doppler_engine.engine.results import Row
 from doppler_engine.engine.scoring import continued
 from doppler_engine.engine.tools import tools_of
@@ -121,7 +129,16 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
             [fitted] = self._fitted([tokens], room if self.config.task.truncate else 1, len(tokens))
             self._lacks_room |= len(fitted) + room > model.config.kv_cache.max_seq_len
             text = text if fitted == tokens else model.tokenizer.decode(fitted)
-            return Prompt(question.id, fitted, model.adapters.choose(None), text, tools=tools_of(model, record))
+            prompt = replace(self._bare_prompt(question, fitted), text=text, tools=tools_of(model, record))
+            refuse_unfit(model, (Request(prompt, sample) for sample in range(self.config.task.samples)))
+            return prompt
+
+    def _bare_prompt(self, question: EvalQuestion, tokens: list[int]) -> Prompt:
+        """A probe can take its mean by the field of `task.by`."""
+        model, by = self.model, self.config.task.by
+        fields = {by.strip("{ }"): question.key.group} if by and self.config.probes else None
+        interventions = model.interventions.choose(None)
+        return Prompt(question.id, tokens, model.adapters.choose(None), metadata=fields, interventions=interventions)
 
     def _scored(self, record: Record, choices: list[str]) -> tuple[str, list[tuple[list[int], int]]]:
         """The context, and for each choice its tokens with how many of them are scored."""
@@ -136,11 +153,11 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
         parts = [question.choices] if len(question.records) == 1 else [[choice] for choice in question.choices]
         with located(question.origin):
             contexts = list(map(self._scored, question.records, parts))
-        adaptation = self.model.adapters.choose(None)
-        requests = [
-            Request(Prompt(question.id, tokens, adaptation), index, scored=scored)
-            for index, (tokens, scored) in enumerate(each for _, choices in contexts for each in choices)
-        ]
+            requests = [
+                Request(self._bare_prompt(question, tokens), index, scored=scored)
+                for index, (tokens, scored) in enumerate(each for _, choices in contexts for each in choices)
+            ]
+            refuse_unfit(self.model, requests)
         return _ChoiceRequests(question, [context for context, _ in contexts], requests)
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Row]:
@@ -158,7 +175,7 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
         behind, ahead = tee(islice(asked, skipped, skipped + len(wanted)))
         for result, (question, _) in zip(self.core.results(request for _, request in ahead), behind, strict=True):
             with located(question.origin):
-                row = graded_sample(task, result, question.key)
+                row = graded_sample(task, replace(result, metadata=None), question.key)
             yield row
 
     def _chosen(self, wanted: range) -> Iterator[GradedChoice]:

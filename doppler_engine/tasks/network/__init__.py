@@ -41,7 +41,7 @@ def _mode_has_its_input(fields: Fields) -> Iterator[Fault]:
 
 
 def _nothing_is_probed(fields: Fields) -> Iterator[Fault]:
-    for key in ("diagnostics.probes", "diagnostics.trace"):
+    for key in ("diagnostics.probes", "diagnostics.trace", "interventions"):
         if fields[key]:
             yield Fault(key, "cannot follow a network's nodes; look at one expert with task=generate")
 

@@ -11,7 +11,7 @@ import numpy as np
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.core import load_core
 from doppler_engine.engine.ensembles.runner import EnsembleRunner
-from doppler_engine.engine.probes.probes import Reading
+from doppler_engine.engine.probes.probes import Caught
 from doppler_engine.engine.records import located
 from doppler_engine.engine.request import Prompt, Request
 from doppler_engine.errors import InputError
@@ -124,9 +124,9 @@ class Router:
         named = list(texts)
         vectors, adaptation = [[0.0] * self._base.spec.hidden for _ in named], self._base.adapters.choose(None)
 
-        def pool(names: dict[str, Any], readings: Iterable[Reading]) -> None:
-            [reading] = readings
-            vectors[names["sample"]] = np.ascontiguousarray(reading.values, np.float64).mean(axis=0).tolist()
+        def pool(caught: Caught) -> None:
+            [reading] = caught.readings
+            vectors[caught.request.sample] = np.ascontiguousarray(reading.values, np.float64).mean(axis=0).tolist()
 
         if self._core and named:
             self._core.observer.on_readings = pool

@@ -66,7 +66,8 @@ class Reference:
 
     def compared(self, scorer: Scorer, core: EngineCore, items: Iterable[ScoreItem]) -> Iterator[Score]:
         """The two models take turns, so neither is ever more than one step's logits ahead."""
-        items, own, theirs = tee(items, 3)
+        items, own, same = tee(items, 3)
+        theirs = (replace(item, interventions=self._model.interventions.choose(None)) for item in same)
         events = zip(core.run(scorer.requests(own)), self._core.run(self._scorer.requests(theirs)), strict=True)
         for item in items:
             tokens, divergences = [], []

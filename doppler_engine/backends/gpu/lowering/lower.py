@@ -10,6 +10,7 @@ from doppler_engine.backends import arithmetic
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, padded
 from doppler_engine.backends.gpu.lowering import attention, gradients
 from doppler_engine.backends.gpu.lowering.context import Dispatches, StepContext, constants, given, need_quads
+from doppler_engine.backends.gpu.lowering.interventions import intervene
 from doppler_engine.backends.gpu.lowering.matmul import matmul, norm_operands
 from doppler_engine.backends.gpu.packing import PackedMatrix
 from doppler_engine.backends.gpu.readout import GpuReadout
@@ -42,6 +43,8 @@ def lower_op(
             return select_outputs(context, op)
         case ops.Observe():
             return observe(context, op)
+        case ops.Intervene():
+            return intervene(context, op)
         case ops.MatMul():
             return matmul(context, op, fused, adaptations)
         case ops.Add():
