@@ -10,10 +10,12 @@ from tests.support.marks import emulated_or_real
 
 @pytest.fixture
 def on_card(on_cuda, monkeypatch):
-    """Overrides for whole runs, which on the emulator find no card to choose."""
+    """Overrides for whole runs. With no card to choose, the emulator passes for one."""
+    from doppler_engine.backends.gpu.cuda.cards import CudaCard
+
     if not devices.cuda_cards()[0]:
-        monkeypatch.setattr(devices, "_resolve_cuda", lambda config, *others: config)
-    return ["backend=cuda", "kernels=subgroup"]
+        monkeypatch.setattr(devices, "cuda_cards", lambda: ([CudaCard("emulator", 0, 90, "none")], ""))
+    return ["backend=cuda"]
 
 
 @pytest.mark.usefixtures("compiler")

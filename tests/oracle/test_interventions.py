@@ -16,7 +16,7 @@ _DENSE = {"ffn_in": "mlp in", "ffn_act": "mlp.down_proj in", "ffn_out": "mlp out
 _ATTENTION = {"v_proj": "self_attn.v_proj out", "attn_out": "self_attn.o_proj in", "o_proj": "self_attn.o_proj out"}
 # By family: a layer, its width of head, and for each stage a module of that layer and its side.
 PLACES = {
-    "qwen3": (1, 16, _ATTENTION | _DENSE),
+    "qwen3": (0, 16, _ATTENTION | _DENSE),
     "mixtral": (0, 12, _ATTENTION | {"ffn_in": "mlp in", "ffn_out": "mlp out"}),
     "qwen3_5": (0, 10, {"attn_out": "linear_attn.out_proj in", "o_proj": "linear_attn.out_proj out"} | _DENSE),
 }

@@ -16,6 +16,7 @@ from doppler_engine.errors import InputError
 from doppler_engine.experiments import values
 from doppler_engine.experiments.comparison import p_text, rank_sweep
 from doppler_engine.experiments.question_table import CompareOptions, NothingToCompareError
+from doppler_engine.experiments.report.layer_maps import lens_maps
 from doppler_engine.experiments.report.metrics import Described, has_intervals, metrics_of
 from doppler_engine.experiments.report.plots import curve_plot, panels
 from doppler_engine.experiments.report.ranking import RankingView
@@ -85,6 +86,7 @@ def run_report(run: StoredRun) -> str:
         figures=run.metrics | (_intervals(run) if _lacks_intervals(run.metrics) else {}),
         config=config_yaml(run.config),
         repeat_metrics=metrics_of(run.metrics.get("repeats", []), (), run.config.spec.metrics),
+        lenses=lens_maps(run),
         samples=run_samples(run),
         **_quality_and_cost([run.metrics], (), run.config.spec.metrics),
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from doppler_engine.experiments.comparison import Effect, Ranking, Standing
 from doppler_engine.experiments.report.disagreements import find_disagreements
+from doppler_engine.experiments.report.layer_maps import intervention_map
 from doppler_engine.experiments.report.metrics import Metric
 from doppler_engine.experiments.report.plots import Panel, Plot, linear_axis
 from doppler_engine.experiments.sweep.record import SweepRecord
@@ -41,6 +42,7 @@ class RankingView:
         self.standings = ranking.standings[:MOST_STANDINGS]
         self.labels = Labels([each.settings for each in ranking.standings], ranking.keys)
         self.disagreements = find_disagreements(sweep, ranking)
+        self.layer_map = intervention_map(sweep, ranking)
         shown = [*self.standings, *(each for effect in self.effects for each in self.levels(effect))]
         ends = [end for each in shown for end in each.interval or (each.mean,)]
         self._axis = linear_axis(min(ends), max(ends))
@@ -72,6 +74,8 @@ class RankingView:
 
     def heat_map(self) -> HeatMap | None:
         """Of the two keys with the largest effects. The one with longer names runs down."""
+        if self.layer_map:
+            return None
         if len(pair := [each for each in self.effects if len(each.standings) <= MOST_LEVELS][:2]) < 2:
             return None
         down, across = sorted(pair, key=lambda effect: -sum(len(self.name(each.settings)) for each in effect.standings))
