@@ -25,6 +25,6 @@ def test_float32_gives_the_cpus_bits(on_card, name, checkpoints):
     assert found == expected
 
 
-@emulated_or_real([])
+@emulated_or_real([], [], [()])
 def test_harmless_edits_change_nothing_in_bfloat16(on_card, configure):
     assert_harmless_edits_change_nothing(configure(*on_card, "arithmetic=bfloat16", "sampling.max_tokens=3"))

@@ -14,6 +14,7 @@ EXAMPLES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.plugins] * ("optuna" in path.read_text()))
     for path in sorted((CONF / "experiment").glob("*.yaml"))
     if path.stem not in BENCHMARKS  # whose data is on the hub; tests/evaluate/test_hub.py runs them
+    and not path.stem.startswith(("ioi_", "moods", "steering"))  # which tests/interventions runs, in their order
 ]
 
 

@@ -1,14 +1,16 @@
 """The kinds of kernel case. Each builds a small graph with the steps to run on it, at sizes that fit no tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from doppler_engine.artifacts.tensor import BLOCKS, stored_shape
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.graph import ops
+from doppler_engine.graph.edits import Edit, EditKind, EditSite
 from doppler_engine.graph.graph import Builder
 from doppler_engine.graph.parts import Activation, KvCache, Norm, Projection, RecurrentState
+from doppler_engine.graph.passes import with_interventions
 from doppler_engine.models.rope import read_rope
 from tests.support.plans import GREEDY, ArrayTensor, capacity, step, tensor
 from tests.support.tiny import uniform
@@ -254,3 +256,22 @@ class DeltaCase:
         gated = ops.GatedHeadNorm(graph.like("gated", core), core, gate, norm(4, self.value_dim))
         graph.select_outputs("out", graph.emit(gated))
         return sequences(graph, self.lengths, self.chunk, 64)
+
+
+@dataclass(frozen=True)
+class InterventionCase:
+    """Token n has the first n edits, in which each kind comes twice."""
+
+    width: int
+    tolerance = 1e-5
+
+    def build(self):
+        graph, x = embedded(tensor(uniform(0, 9, self.width)))
+        graph.select_outputs("out", x)
+        whole, sizes, [only] = single_tokens(graph, 9)
+        vectors = uniform(1, 8, self.width) * np.float32(self.width**-0.5)
+        kinds = [EditKind.PROJECT, EditKind.REPLACE, EditKind.ADD, EditKind.MULTIPLY] * 2
+        vectors[1::4, ::3] = np.nan
+        edits = tuple(Edit(x.name, kind, vector) for kind, vector in zip(kinds, vectors, strict=True))
+        steps = [replace(only, edits=[edits[:count] for count in range(9)]), only]
+        return with_interventions(whole, [EditSite(x.name, 8, False)]), sizes, steps

@@ -6,7 +6,15 @@ from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.config import sections
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, SoftCap
-from tests.kernels.cases import AttentionCase, ConvolutionCase, DeltaCase, ExpertsCase, ProductCase, TieredCase
+from tests.kernels.cases import (
+    AttentionCase,
+    ConvolutionCase,
+    DeltaCase,
+    ExpertsCase,
+    InterventionCase,
+    ProductCase,
+    TieredCase,
+)
 from tests.support.plans import KERNEL_SETS, with_product
 
 
@@ -91,6 +99,8 @@ BLOCK_CASES = {
     "convolution_of_one_tap": ConvolutionCase(channels=1, taps=1),
     "delta_net": DeltaCase(key_heads=2, key_dim=4, heads=6, value_dim=7, lengths=(1, 2, 600), chunk=256),
     "wide_delta_net": DeltaCase(key_heads=1, key_dim=128, heads=2, value_dim=128, lengths=(9, 3), chunk=5),
+    "interventions": InterventionCase(width=77),
+    "wide_interventions": InterventionCase(width=8203),
 }
 EXPERTS = ExpertsCase(experts=5, chosen=2, tokens=37)
 LONG_CONTEXT = AttentionCase(heads=1, kv_heads=1, head_dim=8, lengths=(8200,), chunk=512, page_size=256)
