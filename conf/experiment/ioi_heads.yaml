@@ -2,7 +2,7 @@
 # Run ioi_clean first. The prompts are model-written.
 defaults: [base, model: gpt2, task: score]
 task: {prompts: data/ioi_corrupted.jsonl, window: 128, stride: 64}
-kv_cache: {page_size: 1, num_pages: 4096}  # so that jobs share every token before the patched one
+kv_cache: {max_seq_len: 128, page_size: 1}  # jobs then share each token before the patched one
 interventions:
   - op: replace
     stage: attn_out
