@@ -3,24 +3,30 @@ name: wgsl
 requires: [subgroup]
 fma: native
 product:
-  - {when: [tokens <= 16], kernel: row}
+  - {when: [tokens <= 8], kernel: row}
+  - {when: [tokens <= 24, bits > 8], kernel: row}
+  - {when: [tokens <= 80, bits > 8, outputs < 8192], kernel: row}
   - {when: [], kernel: tiled}
 row_lanes:
-  - {when: [tokens == 1, outputs >= 8192], lanes: 256}
-  - {when: [tokens == 1, bits <= 8], lanes: 256}
+  - {when: [tokens == 1, outputs >= 6144], lanes: 256}
+  - {when: [tokens == 1, bits <= 8, inputs >= 4096], lanes: 256}
   - {when: [tokens == 1], lanes: 128}
   - {when: [tokens <= 8, outputs < 8192], lanes: 64}
   - {when: [], lanes: 32}
 row_product:
-  - {when: [tokens == 1, outputs >= 8192], tokens: 1, rows: 8, unroll: 1}
-  - {when: [tokens == 1, bits <= 8, inputs >= 4096], tokens: 1, rows: 4, unroll: 2}
+  - {when: [tokens == 1, bits <= 8, outputs >= 6144, outputs < 65536], tokens: 1, rows: 8, unroll: 2}
+  - {when: [tokens == 1, outputs >= 6144], tokens: 1, rows: 8, unroll: 1}
+  - {when: [tokens == 1, inputs >= 4096, outputs >= 4096], tokens: 1, rows: 4, unroll: 2}
+  - {when: [tokens == 1, bits <= 8], tokens: 1, rows: 4, unroll: 4}
+  - {when: [tokens == 1, inputs >= 4096], tokens: 1, rows: 4, unroll: 4}
   - {when: [tokens == 1], tokens: 1, rows: 2, unroll: 2}
   - {when: [tokens <= 8, outputs < 8192], tokens: 4, rows: 4, unroll: 1}
   - {when: [], tokens: 4, rows: 8, unroll: 1}
 tiled_product:
-  - {when: [tokens <= 48, outputs < 8192], tokens: 16, rows: 32, depth: 64, thread_tokens: 2, thread_rows: 2}
   - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 32, thread_tokens: 4, thread_rows: 2}
+  - {when: [tokens <= 32, outputs >= 65536], tokens: 32, rows: 128, depth: 32, thread_tokens: 8, thread_rows: 4}
   - {when: [tokens <= 32], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
+  - {when: [tokens <= 320, outputs < 4096], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
   - {when: [outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 8}
   - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 8}
 int8_product:

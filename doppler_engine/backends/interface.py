@@ -27,7 +27,7 @@ SavedPages = list[NDArray[Any]]
 class DeviceInfo:
     name: str
     driver: str
-    generation: str | None = None  # of its tensor cores
+    generation: str | None = None  # of its tensor cores, if it has any that we use
 
 
 @dataclass(frozen=True)

@@ -100,6 +100,8 @@ class Step:
 
         Both ways give the same bits. The first suits short spans, and is the only one that knows of siblings.
         """
+        if capacity.decode_span == 1 and np.diff(self.sequences).all():
+            return len(self.sequences), []
         spans = self.spans()
         short = next((index for index, (start, stop) in enumerate(spans) if stop - start > capacity.decode_span), None)
         if short is None:

@@ -87,16 +87,13 @@ def _rules_are_usable(fields: Fields) -> Iterator[Fault]:
 
 
 def _tensor_rules_are_usable(fields: Fields) -> Iterator[Fault]:
-    if fields["backend.name"] == "cuda":
-        yield from _rule_faults(key := "backend.tensor_product", fields[key], "warp")
-        for index, rule in enumerate(fields[key]):
-            if (needed := rule["tokens"] // rule["warp_tokens"] * (rule["rows"] // rule["warp_rows"])) > rule["warps"]:
-                yield Fault(f"{key}.{index}.warps", f"must be at least {needed}, to cover the tile")
+    for key in ("backend.tensor_product", "backend.int8_tensor_product") if fields["backend.name"] == "cuda" else ():
+        yield from _rule_faults(key, fields[key], "warp")
 
 
 def _rule_faults(key: str, rules: list[Tree], worker: str) -> Iterator[Fault]:
     """`worker` is what takes a part of a rule's tile."""
-    if rules[-1]["when"]:
+    if rules and rules[-1]["when"]:
         yield Fault(key, "the last rule must have `when: []`, so that some rule always matches")
     for index, rule in enumerate(rules):
         if not rule["when"] and index < len(rules) - 1:

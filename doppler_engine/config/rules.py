@@ -4,22 +4,19 @@ import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from doppler_engine.config.sections import (
-    Int8RuleConfig,
-    ProductRuleConfig,
-    RowLanesRuleConfig,
-    RowRuleConfig,
-    TensorRuleConfig,
-    TiledRuleConfig,
     WgslKernelsConfig,
 )
 
-R = TypeVar(
-    "R",
-    bound=ProductRuleConfig | TensorRuleConfig | RowLanesRuleConfig | RowRuleConfig | TiledRuleConfig | Int8RuleConfig,
-)
+
+class Conditional(Protocol):
+    @property
+    def when(self) -> tuple[str, ...]: ...
+
+
+R = TypeVar("R", bound=Conditional)
 _OPERATORS = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -63,12 +60,11 @@ def counts_by_rule(rules: tuple[R, ...], matrix: MatrixFacts, most_tokens: int) 
 
 @lru_cache(maxsize=256)
 def counts_by_form(
-    kernels: WgslKernelsConfig, matrix: MatrixFacts, most_tokens: int, is_int8: bool
+    kernels: WgslKernelsConfig, tiled: tuple[Any, ...], matrix: MatrixFacts, most_tokens: int
 ) -> dict[Any, frozenset[int]]:
-    """Likewise for the forms of the row kernel and of the tiled one, where `kernels.product` gives them the matrix."""
+    """Likewise for the forms of the row kernel and of a `tiled` one, where `kernels.product` gives them the matrix."""
     found: dict[Any, frozenset[int]] = defaultdict(frozenset)
     for choice, chosen in counts_by_rule(kernels.product, matrix, most_tokens).items():
-        tiled = kernels.int8_product if is_int8 else kernels.tiled_product
         rules = kernels.row_product if choice.kernel == "row" else tiled
         for form, counts in counts_by_rule(rules, matrix, most_tokens).items():
             found[form] |= counts & chosen

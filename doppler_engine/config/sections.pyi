@@ -44,15 +44,24 @@ class TensorRuleConfig:
     stages: int
     warp_tokens: int
     warp_rows: int
-    warps: int
+    fetch_warps: int
+
+@dataclass(frozen=True)
+class Int8TensorRuleConfig:
+    when: tuple[str, ...]
+    tokens: int
+    rows: int
+    warp_tokens: int
+    warp_rows: int
 
 @dataclass(frozen=True)
 class CudaBackendConfig:
     name: Literal["cuda"]
     device: str
-    overlap: bool
+    overlap_tokens: int
     max_binding_bytes: int | None
     tensor_product: tuple[TensorRuleConfig, ...]
+    int8_tensor_product: tuple[Int8TensorRuleConfig, ...]
 
 @dataclass(frozen=True)
 class CpuBackendConfig:

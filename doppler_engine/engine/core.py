@@ -302,15 +302,16 @@ class EngineCore:
         """Tokens that ran ahead of their sequence's end, and drafts that were wrong, leave no trace."""
         step, observations = scheduled.step, self.plans[0].observations
         outputs = {sequence: self._outputs[sequence] for sequence in scheduled.members if not sequence.has_ended}
+        kind, token_ids, finite = scheduled.kind, draws.token_ids.tolist(), draws.finite.tolist()
 
         def accept(row: int) -> None:
             output = outputs[sequence := scheduled.drawing[row]]
-            if not draws.finite[row]:
+            if not finite[row]:
                 self._fail(output, "the logits are NaN or infinite (diagnostics.finiteness_guard=true says where)")
                 return
             if sequence.sampler and not sequence.is_fed:
-                sequence.drawn.append(int(draws.token_ids[row]))
-                self.stats.count_draw(scheduled.kind)
+                sequence.drawn.append(token_ids[row])
+                self.stats.count_draw(kind)
             if columns := self.observer.logits:
                 output.logits.append(observations.readback[step.outputs[row], columns])
             output.accept(draws, row)

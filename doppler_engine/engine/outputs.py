@@ -36,7 +36,7 @@ class RequestOutput(ABC, Generic[R]):
     """`pieces` grows as text is released, and `result` is set at the end. `str()` names it in an error."""
 
     def __init__(self, request: Request, sequence: Sequence) -> None:
-        self.request, self.sequence = request, sequence
+        self.request, self.sequence, self._top_logprobs = request, sequence, request.top_logprobs
         sequence.edits = request.edits()
         self.catch: Catch | None = None  # of its probes, until they are read
         self.caught: Caught | None = None
@@ -59,10 +59,11 @@ class RequestOutput(ABC, Generic[R]):
 
     def _token(self, draws: Draws, row: int, text: str) -> Token:
         """A plan may report more of the likeliest tokens than this request wants."""
-        top = self.request.top_logprobs
-        pairs = zip(draws.top_token_ids[row, :top].tolist(), draws.top_logprobs[row, :top].tolist(), strict=True)
-        likeliest = [TopLogprob(token_id=token, logprob=logprob) for token, logprob in pairs]
-        return Token(int(draws.token_ids[row]), text, float(draws.logprobs[row]), likeliest)
+        likeliest = []
+        if top := self._top_logprobs:
+            pairs = zip(draws.top_token_ids[row, :top].tolist(), draws.top_logprobs[row, :top].tolist(), strict=True)
+            likeliest = [TopLogprob(token_id=token, logprob=logprob) for token, logprob in pairs]
+        return Token(draws.token_ids.item(row), text, draws.logprobs.item(row), likeliest)
 
 
 class Scoring(RequestOutput[list[Token]]):
@@ -115,7 +116,7 @@ class Completion(RequestOutput[Result]):
         return form.closing
 
     def accept(self, draws: Draws, row: int) -> None:
-        token = int(draws.token_ids[row])
+        token = draws.token_ids.item(row)
         if token in self._stop_token_ids:
             self.stop_token = self._token(draws, row, "")
             self.result = self._result("stop")

@@ -70,8 +70,9 @@ class Scheduler:
     def _publish_generated(self, sequence: Sequence) -> None:
         """A page gets its key once the host has seen its tokens. The last one drawn may never be computed."""
         size = self.capacity.page_size
-        span = range(len(sequence.page_keys) * size, min(sequence.known - 1, sequence.scheduled))
-        if len(span) >= size:
+        if sequence.scheduled < (start := len(sequence.page_keys) * size) + size:
+            return
+        if len(span := range(start, min(sequence.known - 1, sequence.scheduled))) >= size:
             self._add_keys(sequence, (sequence.prompt + sequence.drawn)[span.start : span.stop])
             self.paging.publish(sequence.slot, span, sequence.page_keys)
 
@@ -88,9 +89,8 @@ class Scheduler:
         """The next step's decoding sequences, each with the position up to which it has pages, and its prompts."""
         active, is_shared = self._active(), len(self._live) > 1
         # A mask or a draft follows from the token before it. All wait, as a split batch would read the weights twice.
-        must_wait = any(
-            each.steps_in_flight and (each.mask is not None or self.capacity.draft_tokens) for each in active
-        )
+        waiting = active if self.capacity.draft_tokens else [each for each in active if each.mask is not None]
+        must_wait = any(each.steps_in_flight for each in waiting)
         if must_wait and is_shared and self._prompts_went_alone and self._can_decode(active):
             return [], []
         prompts = self._prompt_chunks()
@@ -105,7 +105,7 @@ class Scheduler:
         return decoding, prompts
 
     def _prompt_chunks(self) -> list[Chunk]:
-        unfinished = deque(sequence for sequence in self.running if sequence.prompt_left and not sequence.has_ended)
+        unfinished = deque(each for each in self.running if each.scheduled < len(each.prompt) and not each.has_ended)
         chunks, room = list[Chunk](), self.capacity.prompt_tokens
         while room and (sequence := unfinished.popleft() if unfinished else self._admit()):
             span = range(sequence.scheduled, sequence.scheduled + min(room, sequence.prompt_left))
@@ -139,6 +139,8 @@ class Scheduler:
         return [each for each in active if not each.has_ended and (not each.is_fed or each.scheduled < each.known)]
 
     def _stop(self, sequence: Sequence) -> int:
+        if not self.capacity.draft_tokens:
+            return sequence.scheduled + 1
         return min(max(sequence.scheduled + 1, sequence.known) + self.capacity.draft_tokens, sequence.positions)
 
     def _can_decode(self, active: list[Sequence]) -> bool:
@@ -154,9 +156,12 @@ class Scheduler:
 
     def _grow_or_park(self, active: list[Sequence]) -> list[tuple[Sequence, int]]:
         """When pages run out, the youngest sequences are parked on the host. They come back oldest first."""
-        ready, paging = [], self.paging
+        ready, paging, size = [], self.paging, self.capacity.page_size
         for sequence in active:
             stop = self._stop(sequence)
+            if (stop - 1) // size == (sequence.scheduled - 1) // size and sequence.slot not in paging.parked:
+                ready.append((sequence, stop))  # it has that page already
+                continue
             if sequence.slot in paging.parked and not paging.unpark(sequence.slot, stop):
                 break
             while sequence.slot not in paging.parked and not paging.grow(sequence.slot, stop):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Literal
 
@@ -57,7 +58,7 @@ class Sequence:
     def known(self) -> int:
         return len(self.prompt) + len(self.drawn)
 
-    @property
+    @cached_property
     def positions(self) -> int:
         """The last token drawn is never fed back."""
         return len(self.prompt) + max(0, self.max_draws - 1)
@@ -101,7 +102,8 @@ def build_step(chunks: list[Chunk], page_tables: Ints, has_state: bool) -> Sched
         sequence = chunk.sequence
         slots += [sequence.slot] * len(chunk.positions)
         outputs = scored if sequence.targets else drawn
-        outputs += [(token, sequence) for token in range(len(slots) - chunk.outputs, len(slots))]
+        for token in range(len(slots) - chunk.outputs, len(slots)):
+            outputs.append((token, sequence))
         if chunk.positions[0] >= len(sequence.prompt):
             generated = len(slots)
         elif chunk.outputs and sequence.sampler:

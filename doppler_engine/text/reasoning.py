@@ -89,14 +89,14 @@ class ReasoningParser:
 
     def push(self, piece: str) -> None:
         text = self._held + piece
-        while found := self._markers_in(text):
+        while (self._state == _OPENING or self._states[self._state]) and (found := self._markers_in(text)):
             at, marker = min(found)
             self._keep(text[:at].rstrip())
             self._state, self._follows_marker = self._states[self._state][marker], True
             self.has_reasoned |= self.is_reasoning
             text = text[at if self._state == _CALLS else at + len(marker) :]
         markers = self._states[self._state]
-        safe = len(text[: held_from(text, markers)].rstrip() if markers else text)
+        safe = len(text[: held_from(text, markers)].rstrip()) if markers else len(text)
         self._keep(text[:safe])
         self._held = text[safe:]
 

@@ -40,7 +40,9 @@ class Detokenizer:
 
 def held_from(text: str, markers: Collection[str]) -> int:
     """Where the tail begins that could still grow into one of the markers."""
-    starts = range(max(0, len(text) - max(map(len, markers), default=0) + 1), len(text))
+    if not markers:
+        return len(text)
+    starts = range(max(0, len(text) - max(map(len, markers)) + 1), len(text))
     return next((at for at in starts if any(marker.startswith(text[at:]) for marker in markers)), len(text))
 
 
@@ -53,6 +55,8 @@ class StopFilter:
         self.stopped = False
 
     def push(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         text = self._held + piece
         # The stop that is completed first wins, however the text was cut into tokens.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]

@@ -29,7 +29,7 @@ INLINE u32 pack2xbf16(f32 low, f32 high) {
 
 // From Hopper on, a kernel may start while the one before it runs. It must wait before it touches what that touches.
 INLINE void allow_next() {
-#if __CUDA_ARCH__ >= 900 && !defined(LATE)
+#if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
@@ -39,9 +39,6 @@ INLINE u32 await_previous(u32 opaque_zero) {
     u32 time = 0;
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait; mov.u32 %0, %%clock;" : "=r"(time) : : "memory");
-#ifdef LATE
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
     return time & opaque_zero;
 }
@@ -55,10 +52,14 @@ INLINE f32 quick_exp2(f32 x) {
 // That of the thread whose lane differs in those bits.
 INLINE f32 swap_lanes(f32 value, u32 bits) { return __shfl_xor_sync(0xffffffffu, value, bits); }
 
-// Starts to copy 16 bytes to shared memory, or to write zeros there.
-INLINE void copy_async(vec4<u32>* target, const void* source, bool is_real = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 : : "r"(u32(__cvta_generic_to_shared(target))), "l"(source), "r"(is_real ? 16 : 0));
+// The functions below take addresses in shared memory, counted in bytes from this one.
+INLINE u32 shared_start() { return __cvta_generic_to_shared(dynamic_shared); }
+
+template <class T> INLINE T& in_shared(u32 address) { return *(T*)(dynamic_shared + (address - shared_start())); }
+
+// Starts to copy 16 bytes to shared memory, or to write zeros there without reading the source.
+INLINE void copy_async(u32 target, const void* source, bool is_real = true) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" : : "r"(target), "l"(source), "r"(is_real ? 16 : 0));
 }
 
 INLINE void end_copy_group() { asm volatile("cp.async.commit_group;"); }
@@ -68,11 +69,11 @@ template <int PENDING> INLINE void await_copy_groups() { asm volatile("cp.async.
 
 // Four matrices of 8 x 8 halves. Each eight lanes give the rows of one, and a lane gets two neighbours from each.
 #define LOAD_MATRICES(name, modifier) \
-    INLINE vec4<u32> name(const vec4<u32>* row) { \
+    INLINE vec4<u32> name(u32 row) { \
         vec4<u32> parts; \
         asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                      : "=r"(parts.x), "=r"(parts.y), "=r"(parts.z), "=r"(parts.w) \
-                     : "r"(u32(__cvta_generic_to_shared(row))) : "memory"); \
+                     : "r"(row)); \
         return parts; \
     }
 LOAD_MATRICES(load_matrices, "")
@@ -81,12 +82,13 @@ LOAD_MATRICES(load_transposed, ".trans")
 // sums += a b, for a of 16 rows and b of 8 columns. A lane has rows lane / 4 and 8 more, at two columns from lane % 4 * 2.
 #define MULTIPLY(name, shape_and_types, T, constraint) \
     INLINE void name(vec4<T>& sums, vec4<u32> a, u32 b_low, u32 b_high) { \
-        asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-            : constraint(sums.x), constraint(sums.y), constraint(sums.z), constraint(sums.w) \
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high)); \
+        asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" \
+            : "=" constraint(sums.x), "=" constraint(sums.y), "=" constraint(sums.z), "=" constraint(sums.w) \
+            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high), \
+              constraint(sums.x), constraint(sums.y), constraint(sums.z), constraint(sums.w)); \
     }
-MULTIPLY(multiply_bf16, "m16n8k16.row.col.f32.bf16.bf16.f32", f32, "+f")
-MULTIPLY(multiply_f16, "m16n8k16.row.col.f32.f16.f16.f32", f32, "+f")
-MULTIPLY(multiply_int8, "m16n8k32.row.col.s32.s8.s8.s32", i32, "+r")
+MULTIPLY(multiply_bf16, "m16n8k16.row.col.f32.bf16.bf16.f32", f32, "f")
+MULTIPLY(multiply_f16, "m16n8k16.row.col.f32.f16.f16.f32", f32, "f")
+MULTIPLY(multiply_int8, "m16n8k32.row.col.s32.s8.s8.s32", i32, "r")
 
 }  // namespace wgsl

@@ -21,10 +21,9 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 }
 
 #pragma cuda
-using Packed = vec4<u32>;  // eight halves
-
+// A chunk is eight halves.
 static constexpr u32 THREADS = {{ threads }}, STAGES = {{ stages }}, HEAD_CHUNKS = QUADS / 2;
-static constexpr u32 LINE = HEAD_CHUNKS + 1;  // odd, so that neighbouring keys lie in different banks
+static constexpr u32 LINE_BYTES = 16 * (HEAD_CHUNKS + 1);  // an odd number of chunks, so that neighbouring keys lie in different banks
 static constexpr u32 WINDOW = {{ window or 2 ** 30 }}, ONES = 0x3c003c00;
 
 // A lane has two of the warp's rows, 8 apart.
@@ -39,7 +38,9 @@ struct Block {
 };
 
 // A stage holds a block's keys, then its values.
-static INLINE Packed* stage_of(u32 block) { return (Packed*)dynamic_shared + block / BLOCK_KEYS % STAGES * 2 * BLOCK_KEYS * LINE; }
+static INLINE u32 address(u32 block, u32 line, u32 chunk) {
+    return shared_start() + (block / BLOCK_KEYS % STAGES * 2 * BLOCK_KEYS + line) * LINE_BYTES + 16 * chunk;
+}
 
 // In place of a key that no query sees, the nearest that one does gets read, and weighs nothing.
 INLINE void fetch_block(u32 block, u32 token, u32 oldest, u32 newest, u32 head, u32 thread) {
@@ -53,8 +54,8 @@ INLINE void fetch_block(u32 block, u32 token, u32 oldest, u32 newest, u32 head, 
         // A drafted sibling's own key is not in the page table.
         if (position == newest) start = hot_start(batch.tokens[token].cache_slots[{{ pool }}], head);
 {% endif %}
-        copy_async(stage_of(block) + key * LINE + chunk, &cache[start + 2 * chunk]);
-        copy_async(stage_of(block) + (BLOCK_KEYS + key) * LINE + chunk, &cache[start + KV_HEADS * QUADS + 2 * chunk]);
+        copy_async(address(block, key, chunk), &cache[start + 2 * chunk]);
+        copy_async(address(block, BLOCK_KEYS + key, chunk), &cache[start + KV_HEADS * QUADS + 2 * chunk]);
     }
     end_copy_group();
 }
@@ -75,7 +76,7 @@ INLINE Block weigh(const Queries& own, u32 block, u32 lane) {
     vec4<f32> scores[BLOCK_KEYS / 8] = {};
     UNROLL for (u32 chunk = 0; chunk < HEAD_CHUNKS; chunk += 2) {
         UNROLL for (u32 run = 0; run < BLOCK_KEYS / 8; run += 2) {
-            const vec4<u32> keys = load_matrices(stage_of(block) + (8 * run + lane / 16 * 8 + lane % 8) * LINE + chunk + lane / 8 % 2);
+            const vec4<u32> keys = load_matrices(address(block, 8 * run + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
             multiply_f16(scores[run], own.operands[chunk / 2], keys.x, keys.y);
             multiply_f16(scores[run + 1], own.operands[chunk / 2], keys.z, keys.w);
         }
@@ -113,7 +114,7 @@ static INLINE vec2<f32> total_weights(const Block& found) {
 static INLINE array<vec4<f32>, 2> weighted_values(const Block& found, u32 block, u32 chunk, u32 lane) {
     array<vec4<f32>, 2> sums{};
     UNROLL for (u32 run = 0; run < BLOCK_KEYS / 16; run++) {
-        const vec4<u32> values = load_transposed(stage_of(block) + (BLOCK_KEYS + 16 * run + lane % 16) * LINE + chunk + lane / 16);
+        const vec4<u32> values = load_transposed(address(block, BLOCK_KEYS + 16 * run + lane % 16, chunk + lane / 16));
         multiply_f16(sums[0], found.weights[run], values.x, values.y);
         multiply_f16(sums[1], found.weights[run], values.z, values.w);
     }

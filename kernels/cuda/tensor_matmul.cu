@@ -2,6 +2,7 @@
 // over 16 columns, so no tile can change a bit. Few tokens get many small tiles, each with a deep pipeline of reads.
 {% include "fragments/matmul.wgsl" %}
 {% set transposes = is_transposed is defined %}
+{% set warps = tile_tokens // warp_tokens * tile_rows // warp_rows %}
 {% if transposes %}
 
 {{ binding() }} var<storage, read> x: array<vec4<u32>>;
@@ -9,7 +10,7 @@
 
 const DYNAMIC_BYTES = {{ stages * (tile_tokens + tile_rows) * depth * 2 }}u;
 
-@compute @workgroup_size({{ 32 * warps }})
+@compute @workgroup_size({{ 32 * (warps + fetch_warps) }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let tile = find_tile(group_index(workgroup));
     if tile.first_row < OUTPUTS {
@@ -18,74 +19,84 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 }
 
 #pragma cuda
+{% include "cuda/lines.cu" %}
+{% include "cuda/warp_tile.cu" %}
+
 using Packed = vec4<u32>;  // a chunk in bfloat16
 
-static constexpr u32 THREADS = {{ 32 * warps }}, STAGES = {{ stages }}, DEPTH = {{ depth }}, STAGE_CHUNKS = DEPTH / 8;
-static constexpr u32 WARP_TOKENS = {{ warp_tokens }}, WARP_ROWS = {{ warp_rows }}, ROW_WARPS = TILE_ROWS / WARP_ROWS;
+static constexpr u32 STAGES = {{ stages }}, DEPTH = {{ depth }}, STAGE_CHUNKS = DEPTH / 8;
+static constexpr u32 MULTIPLIERS = {{ 32 * warps }}, FETCHERS = {{ 32 * (fetch_warps or warps) }};
+static constexpr bool HAS_FETCH_WARPS = {{ fetch_warps }};
 {% if transposes %}
 // The terms are the weights' rows. A segment goes on from the sums of the one before it.
 static constexpr u32 FIRST_TERM = FIRST_ROW / 16 * 16, TERMS = FIRST_ROW + ROWS - FIRST_TERM;
-static constexpr u32 X_CHUNKS = {{ (all_rows + 7) // 8 }}, LINE_CHUNKS = TILE_ROWS / 8;
+static constexpr u32 X_CHUNKS = {{ (all_rows + 7) // 8 }};
+using WeightLines = Lines<DEPTH, TILE_ROWS / 8, 1>;
 {% else %}
-static constexpr u32 FIRST_TERM = 0, TERMS = COLUMNS, X_CHUNKS = CHUNKS, LINE_CHUNKS = STAGE_CHUNKS;
+static constexpr u32 FIRST_TERM = 0, TERMS = COLUMNS, X_CHUNKS = CHUNKS;
+// A lane gets the sums of two rows that are 8 apart in its operand. To make those a pair, it reads every second line.
+using WeightLines = Lines<TILE_ROWS, STAGE_CHUNKS, 2>;
 {% endif %}
-static constexpr u32 STEPS = (TERMS + DEPTH - 1) / DEPTH, WEIGHT_CHUNKS = TILE_ROWS * STAGE_CHUNKS;
+using XLines = Lines<TILE_TOKENS, STAGE_CHUNKS, 1>;
+static constexpr u32 STEPS = (TERMS + DEPTH - 1) / DEPTH, STAGE_BYTES = WeightLines::BYTES + XLines::BYTES;
 
-// A stage holds the weights, then x.
-static INLINE Packed* stage_of(u32 step) {
-    return (Packed*)dynamic_shared + step % STAGES * (TILE_ROWS + TILE_TOKENS) * STAGE_CHUNKS;
-}
+// The operands of a few instructions for each sum. One such part is loaded while the one before it is multiplied.
+static constexpr u32 PART_LENGTH = clamp(8 / (ROW_TILES * TOKEN_TILES), 1u, DEPTH / 32), PARTS = DEPTH / 16 / PART_LENGTH;
+struct Part {
+    vec4<u32> weights[PART_LENGTH][ROW_TILES];
+    vec4<u32> x[PART_LENGTH * TOKEN_TILES / 2];  // two operands in each
+};
 
-// The same chunk of eight neighbouring lines lies in different banks.
-static INLINE u32 spread(u32 line, u32 chunk, u32 line_chunks) {
-    return line * line_chunks + (chunk ^ line % min(line_chunks, 8u));
-}
-
-INLINE void fetch_chunk(Packed* target, u32 expert, u32 row, u32 chunk, bool is_real) {
-{% if format == "bf16" %}
-    copy_async(target, weights.first + (expert * ROWS + min(row, ROWS - 1)) * u64(CHUNKS) + (is_real ? chunk : 0), is_real);
-{% else %}
-    const Chunk values = decode(load_weights(expert, row, chunk));
-    *target = is_real ? pack8xbf16(values.low, values.high) : Packed{};
-{% endif %}
-}
-
-INLINE void fetch_weights(Tile tile, u32 step, u32 thread) {
-    UNROLL for (u32 first = 0; first < WEIGHT_CHUNKS; first += THREADS) {
-        const u32 line = (first + thread) / LINE_CHUNKS, own = (first + thread) % LINE_CHUNKS;
-        if (WEIGHT_CHUNKS % THREADS && first + thread >= WEIGHT_CHUNKS) break;
-        Packed* target = stage_of(step) + spread(line, own, LINE_CHUNKS);
+INLINE void fetch_weights(Tile tile, u32 step, u32 stage, u32 thread) {
+    WeightLines::template each_piece<FETCHERS>(stage, thread, [&](u32 target, Piece own, Piece fixed) {
 {% if transposes %}
-        const u32 row = FIRST_TERM + step * DEPTH + line - FIRST_ROW, chunk = tile.first_row / 8 + own;
-        fetch_chunk(target, 0, row, chunk, row < ROWS && chunk < CHUNKS);
+        const u32 row = FIRST_TERM - FIRST_ROW + step * DEPTH + own.line, chunk = tile.first_row / 8 + own.chunk;
+        const bool is_real = row + fixed.line < ROWS && chunk + fixed.chunk < CHUNKS;
 {% else %}
-        // A lane gets the sums of two lines that are 8 apart. In this order, those are a pair of rows.
-        const u32 row = tile.first_row + line / 16 * 16 + line % 8 * 2 + line / 8 % 2, chunk = step * STAGE_CHUNKS + own;
-        fetch_chunk(target, tile.expert, row, chunk, CHUNKS % STAGE_CHUNKS == 0 || chunk < CHUNKS);
+        const u32 row = tile.first_row + own.line, chunk = step * STAGE_CHUNKS + own.chunk;
+        const bool is_real = (ROWS % TILE_ROWS == 0 || row + fixed.line < ROWS) && chunk + fixed.chunk < CHUNKS;
 {% endif %}
-    }
+{% if format == "bf16" %}
+        const Packed* source = weights.first + (i64(tile.expert * ROWS) + i32(row)) * CHUNKS + chunk;
+        copy_async(target, source + (fixed.line * CHUNKS + fixed.chunk), is_real);
+{% else %}
+        const Chunk values = decode(load_weights(tile.expert, row + fixed.line, chunk + fixed.chunk));
+        in_shared<Packed>(target) = is_real ? pack8xbf16(values.low, values.high) : Packed{};
+{% endif %}
+    });
 }
 
-// A place past the tile's members keeps what it held, which reaches only that place's own sums.
-INLINE void fetch_x(Tile tile, u32 step, u32 thread) {
-    UNROLL for (u32 first = 0; first < TILE_TOKENS * STAGE_CHUNKS; first += THREADS) {
-        const u32 place = (first + thread) / STAGE_CHUNKS, own = (first + thread) % STAGE_CHUNKS;
-        const u32 chunk = FIRST_TERM / 8 + step * STAGE_CHUNKS + own;
-        const bool is_real = FIRST_TERM / 8 + STEPS * STAGE_CHUNKS <= X_CHUNKS || chunk < X_CHUNKS;
-        const Packed* source = x.first + x_row(tile, place) * u64(X_CHUNKS) + (is_real ? chunk : 0);
-        if (place < min(tile.members, TILE_TOKENS)) {
-            copy_async(stage_of(step) + WEIGHT_CHUNKS + spread(place, own, STAGE_CHUNKS), source, is_real);
+INLINE void fetch_x(Tile tile, u32 step, u32 stage, u32 thread) {
+    XLines::template each_piece<FETCHERS>(stage + WeightLines::BYTES, thread, [&](u32 target, Piece own, Piece fixed) {
+        const u32 chunk = FIRST_TERM / 8 + step * STAGE_CHUNKS + own.chunk;
+{% if tiling == "dense" %}
+        const Packed* source = x.first + u64(tile.first_member + own.line) * X_CHUNKS + chunk + fixed.line * X_CHUNKS;
+{% else %}
+        const Packed* source = x.first + u64(x_row(tile, own.line + fixed.line)) * X_CHUNKS + chunk;
+{% endif %}
+        copy_async(target, source + fixed.chunk, own.line + fixed.line < tile.members && chunk + fixed.chunk < X_CHUNKS);
+    });
+}
+
+static INLINE Part load_part(u32 stage, u32 part, u32 first_place, u32 first_row, u32 lane) {
+    Part found;
+    UNROLL for (u32 k = 0; k < PART_LENGTH; k++) {
+        const u32 chunk = 2 * (part * PART_LENGTH + k);
+        UNROLL for (u32 i = 0; i < ROW_TILES; i++) {
+{% if transposes %}
+            const Piece own{lane / 16 * 8 + lane % 8, first_row / 8 + lane / 8 % 2};
+            found.weights[k][i] = load_transposed(WeightLines::address(stage, own, {8 * chunk, 2 * i}));
+{% else %}
+            const Piece own{first_row + lane % 8 * 2 + lane / 8 % 2, lane / 16};
+            found.weights[k][i] = load_matrices(WeightLines::address(stage, own, {16 * i, chunk}));
+{% endif %}
+        }
+        const Piece own = TOKEN_TILES > 1 ? Piece{first_place + lane / 16 * 8 + lane % 8, lane / 8 % 2} : Piece{first_place + lane % 8, lane / 8};
+        UNROLL for (u32 j = k * TOKEN_TILES % 2; j < TOKEN_TILES; j += 2) {
+            found.x[(k * TOKEN_TILES + j) / 2] = load_matrices(XLines::address(stage + WeightLines::BYTES, own, {8 * j, chunk}));
         }
     }
-}
-
-// Sixteen of the tile's rows, by the sixteen terms from that chunk on.
-static INLINE vec4<u32> weight_operand(const Packed* stage, u32 first_row, u32 chunk, u32 lane) {
-{% if transposes %}
-    return load_transposed(stage + spread(8 * chunk + lane / 16 * 8 + lane % 8, first_row / 8 + lane / 8 % 2, LINE_CHUNKS));
-{% else %}
-    return load_matrices(stage + spread(first_row + lane % 16, chunk + lane / 16, LINE_CHUNKS));
-{% endif %}
+    return found;
 }
 
 INLINE vec4<f32> sums_so_far(Tile tile, u32 first_place, u32 first_row, u32 lane) {
@@ -99,66 +110,58 @@ INLINE vec4<f32> sums_so_far(Tile tile, u32 first_place, u32 first_row, u32 lane
     return sums;
 }
 
-// Of eight places and sixteen rows.
-INLINE void finish_sums(Tile tile, u32 first_place, u32 first_row, u32 lane, vec4<f32> sums) {
-    const u32 place = first_place + lane % 4 * 2;
-    UNROLL for (u32 i = 0; i < 2; i++) {
-{% if transposes %}
-        // Lanes that are 4 apart have the two rows of a pair. Each takes one of their two places.
-        const u32 is_odd = lane / 4 % 2;
-        const f32 own = is_odd ? sums[2 * i + 1] : sums[2 * i], other = swap_lanes(is_odd ? sums[2 * i] : sums[2 * i + 1], 4);
-        finish_pair(tile, place + is_odd, first_row + 8 * i + lane / 8 * 2, {is_odd ? other : own, is_odd ? own : other});
-{% else %}
-        finish_pair(tile, place + i, first_row + lane / 4 * 2, {sums[i], sums[i + 2]});
-{% endif %}
-    }
-}
-
 INLINE void multiply_tile(Tile tile, u32 thread) {
-    const u32 lane = thread % 32, first_row = thread / 32 % ROW_WARPS * WARP_ROWS;
-    const u32 first_place = thread / 32 / ROW_WARPS * WARP_TOKENS;
-    const bool has_work = first_place < min(tile.members, TILE_TOKENS);
+    const bool fetches = !HAS_FETCH_WARPS || thread >= MULTIPLIERS, multiplies = !HAS_FETCH_WARPS || thread < MULTIPLIERS;
+    const u32 fetcher = (thread - HAS_FETCH_WARPS * MULTIPLIERS) % FETCHERS, lane = thread % 32;
+    const u32 first_row = thread / 32 % ROW_WARPS * WARP_ROWS, first_place = thread % MULTIPLIERS / 32 / ROW_WARPS * WARP_TOKENS;
 
-    for (u32 step = 0; step < min(STAGES - 1, STEPS); step++) fetch_weights(tile, step, thread);
+    // Steps past the last are fetched as zeros, which keeps the loop free of branches.
+    const u32 first_stage = shared_start(), last_stage = first_stage + (STAGES - 1) * STAGE_BYTES;
+    _Pragma("unroll 1") for (u32 step = 0; fetches && step < STAGES - 1; step++) {
+        fetch_weights(tile, step, first_stage + step * STAGE_BYTES, fetcher);
+    }
 {% if tiling == "dense" %}
     await_inputs();
 {% endif %}
-    for (u32 step = 0; step < STAGES - 1; step++) {
-        if (step < STEPS) fetch_x(tile, step, thread);
+    _Pragma("unroll 1") for (u32 step = 0; step < STAGES - 1; step++) {
+        if (fetches) fetch_x(tile, step, first_stage + step * STAGE_BYTES, fetcher);
         end_copy_group();
     }
 
-    vec4<f32> sums[WARP_TOKENS / 8][WARP_ROWS / 16];
-    UNROLL for (u32 j = 0; j < WARP_TOKENS / 8; j++) {
-        UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++) sums[j][i] = sums_so_far(tile, first_place + 8 * j, first_row + 16 * i, lane);
+    vec4<f32> sums[TOKEN_TILES][ROW_TILES];
+    UNROLL for (u32 n = 0; n < TOKEN_TILES * ROW_TILES; n++) {
+        sums[n / ROW_TILES][n % ROW_TILES] = sums_so_far(tile, first_place + n / ROW_TILES * 8, first_row + n % ROW_TILES * 16, lane);
     }
+    await_copy_groups<STAGES - 2>();
+    workgroupBarrier();
+    Part parts[2];
+    if (multiplies) parts[0] = load_part(first_stage, 0, first_place, first_row, lane);
+    u32 stage = first_stage, free_stage = last_stage;
     _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++) {
-        await_copy_groups<STAGES - 2>();
-        workgroupBarrier();
-        if (const u32 ahead = step + STAGES - 1; ahead < STEPS) {
-            fetch_weights(tile, ahead, thread);
-            fetch_x(tile, ahead, thread);
-        }
-        end_copy_group();
-        if (!has_work) continue;
-
-        const Packed* stage = stage_of(step);
-        UNROLL for (u32 chunk = 0; chunk < STAGE_CHUNKS; chunk += 4) {
-            vec4<u32> early[WARP_ROWS / 16], late[WARP_ROWS / 16];
-            UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++) {
-                early[i] = weight_operand(stage, first_row + 16 * i, chunk, lane);
-                late[i] = weight_operand(stage, first_row + 16 * i, chunk + 2, lane);
+        UNROLL for (u32 part = 0; part < PARTS; part++) {
+            if (part == PARTS - 1) {
+                await_copy_groups<STAGES - 2>();
+                workgroupBarrier();
+                free_stage = stage;
+                stage = stage == last_stage ? first_stage : stage + STAGE_BYTES;
             }
-            UNROLL for (u32 j = 0; j < WARP_TOKENS / 8; j++) {
-                const u32 place = first_place + 8 * j + lane % 8;
-                const vec4<u32> tokens = load_matrices(stage + WEIGHT_CHUNKS + spread(place, chunk + lane / 8, STAGE_CHUNKS));
-                UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++) multiply_bf16(sums[j][i], early[i], tokens.x, tokens.y);
-                UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++) multiply_bf16(sums[j][i], late[i], tokens.z, tokens.w);
+            if (multiplies) {
+                parts[(part + 1) % 2] = load_part(stage, (part + 1) % PARTS, first_place, first_row, lane);
+                UNROLL for (u32 n = 0; n < PART_LENGTH * TOKEN_TILES; n++) {
+                    const vec4<u32> both = parts[part % 2].x[n / 2];
+                    UNROLL for (u32 i = 0; i < ROW_TILES; i++) {
+                        const vec4<u32> rows = parts[part % 2].weights[n / TOKEN_TILES][i];
+                        multiply_bf16(sums[n % TOKEN_TILES][i], rows, both[n % 2 * 2], both[n % 2 * 2 + 1]);
+                    }
+                }
+            }
+            if (fetches && part == 0) fetch_weights(tile, step + STAGES - 1, free_stage, fetcher);
+            if (fetches && part == min(1u, PARTS - 2)) {
+                fetch_x(tile, step + STAGES - 1, free_stage, fetcher);
+                end_copy_group();
             }
         }
     }
-    if (!has_work) return;
-    UNROLL for (u32 j = 0; j < WARP_TOKENS / 8; j++) {
-        UNROLL for (u32 i = 0; i < WARP_ROWS / 16; i++) finish_sums(tile, first_place + 8 * j, first_row + 16 * i, lane, sums[j][i]);
-    }
+    await_copy_groups<0>();
+    if (multiplies) finish_warp(tile, first_place, first_row, lane, sums);
 }

@@ -11,6 +11,7 @@ using u32 = unsigned int;
 using i32 = int;
 using f32 = float;
 using u64 = unsigned long long;
+using i64 = long long;
 using f64 = double;
 template <class T> using atomic = T;
 

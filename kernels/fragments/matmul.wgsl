@@ -50,10 +50,7 @@ fn plus_pairs(a: vec2<f32>, b: vec2<f32>) -> vec2<f32> {
     return vec2(plus(a.x, b.x), plus(a.y, b.y));
 }
 
-fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>) {
-    if place >= tile.members || tile.first_row + even_row >= OUTPUTS {
-        return;
-    }
+fn store_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>) {
     let pair = (FIRST_OUTPUT + tile.first_row + even_row) / 2u;
     var sums = vec2(pinned(plain.x), pinned(plain.y));
 {% if update_parts %}
@@ -63,4 +60,10 @@ fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>) {
     sums = plus_pairs(sums, vectors.bias[tile.expert * {{ all_rows // 2 }}u + pair]);
 {% endif %}
     epilogue(out_row(tile, place), pair, sums);
+}
+
+fn finish_pair(tile: Tile, place: u32, even_row: u32, plain: vec2<f32>) {
+    if place < tile.members && tile.first_row + even_row < OUTPUTS {
+        store_pair(tile, place, even_row, plain);
+    }
 }

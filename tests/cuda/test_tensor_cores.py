@@ -8,9 +8,9 @@ from doppler_engine.config.sections import TensorRuleConfig
 from doppler_engine.graph import training_ops
 from tests.kernels.cases import AttentionCase, ExpertsCase, ProductCase, embedded, matrix, single_tokens
 from tests.support.marks import emulated_or_real
-from tests.support.plans import COMPILED, logits_of
+from tests.support.plans import COMPILED, in_int8, logits_of, with_product
 
-SMALL, LARGE = TensorRuleConfig((), 8, 16, 128, 3, 8, 16, 2), TensorRuleConfig((), 32, 64, 64, 2, 16, 32, 4)
+SMALL, LARGE = TensorRuleConfig((), 8, 16, 128, 3, 8, 16, 2), TensorRuleConfig((), 32, 64, 64, 2, 16, 32, 0)
 
 
 def run(config, graph, sizes, steps):
@@ -73,3 +73,22 @@ def test_attention_is_near_float32_and_a_lone_token_has_the_bits_of_one_in_a_til
     graph, sizes, _ = case.build()
     sizes = replace(sizes, draft_tokens=case.chunk, sequences=case.chunk)  # so long a span then attends token by token
     np.testing.assert_array_equal(run(config, graph, sizes, case.build()[2]), found)
+
+
+def _stacked(format):
+    return [ProductCase(300, 37, tokens=19, format=format, other_format=format, epilogue="gate", bias=True)]
+
+
+@emulated_or_real(
+    ["case"],
+    [_stacked("q4_k"), _stacked("q6_k")],
+    [
+        *map(_stacked, ("q8_0", "q5_0", "q4_0", "q5_k", "mxfp4")),
+        [ExpertsCase(experts=5, chosen=2, tokens=150, format="q8_0", hidden=300, width=70)],
+        [ProductCase(inputs=2381, outputs=2381, tokens=900, format="q8_0", epilogue="add")],
+    ],
+)
+def test_int8_on_tensor_cores_gives_the_cpus_bits(case, on_cuda):
+    config = on_cuda("int8")
+    found = run(replace(config, kernels=with_product(config.kernels, "tiled")), *case.build())
+    np.testing.assert_array_equal(found, run(in_int8(COMPILED), *case.build()))

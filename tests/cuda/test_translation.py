@@ -29,7 +29,10 @@ _INT8 = {entry.name: entry for entry in INT8_TABLE}
 
 @emulated_or_real(["name"], [["experts-tiled"], ["mxfp4-row"]], [[name] for name in _INT8 if name.startswith("q")])
 def test_translated_int8_kernels_give_the_cpus_bits(name, on_cuda):
-    config, work = replace(on_cuda("int8"), kernels=_INT8[name].kernels), _INT8[name].case.build()
+    config, work = (
+        replace(on_cuda("int8", int8_tensor_product=()), kernels=_INT8[name].kernels),
+        _INT8[name].case.build(),
+    )
     np.testing.assert_array_equal(run(config, *work), run(in_int8(COMPILED), *work))
 
 

@@ -56,9 +56,10 @@ def test_devices_check_fails_without_the_software_fma(adapter, doppler):
         assert (status, "does not conform, but does with kernels=portable kernels.fma=software" in out) == (1, True)
 
 
-@pytest.mark.thorough
-@pytest.mark.skipif(GPU == "cuda", reason="NVRTC is told to keep the order, and needs no pin")
+@pytest.mark.hardware
 def test_the_test_fails_without_pins(adapter, monkeypatch):
+    if GPU == "cuda" or adapter.is_software:
+        pytest.skip("NVRTC is told to keep the order, and the software `fma`'s flushing keeps it too")
     environment = shaders._environment()
 
     def unpinned(name):

@@ -48,6 +48,7 @@ class DeviceLimits(NamedTuple):
     submission_flops: float
     # An idle device gets this many dispatches early, and works on them while the rest are encoded.
     head_starts: tuple[int, ...]
+    overlap_tokens: int = 0  # the most of a step whose kernels may start early
     dynamic_bytes: int = 0  # of workgroup memory, for the kernels of kernels/cuda/
 
 
@@ -56,6 +57,7 @@ class Command(NamedTuple):
     bind_group: Any
     grid: tuple[int, int, int]
     dispatch: Dispatch
+    overlaps: bool
 
 
 # Buffers to read back, each with a byte count from its start. The results are concatenated.

@@ -30,8 +30,15 @@ class Gpu:
 
     @property
     def target(self) -> Target:
-        rules = self.settings.tensor_product if self.settings.name == "cuda" else ()
-        return Target(self.kernels, self.limits.binding_bytes, self.arithmetic, rules)
+        target, settings = (
+            Target(self.kernels, self.limits.binding_bytes, self.arithmetic, self.limits.workgroup_bytes),
+            self.settings,
+        )
+        if settings.name == "cuda" and self.info.generation:
+            return target._replace(
+                tensor_product=settings.tensor_product, int8_tensor_product=settings.int8_tensor_product
+            )
+        return target
 
     def open_queue(self, ring: Sequence[Any], traced_dispatches: int = 0) -> Queue:
         return self.device.open_queue(self.settings, ring, traced_dispatches)
@@ -134,7 +141,9 @@ class Programs(Generic[K]):
                     flops = 0.0
                 flops += dispatch.flops(shape)
                 grid = fold_grid(workgroups, limits.workgroups)
-                batches[-1].append(Command(pipeline, bind_group, grid, dispatch))
+                batches[-1].append(
+                    Command(pipeline, bind_group, grid, dispatch, 0 < shape.tokens <= limits.overlap_tokens)
+                )
         return batches
 
     def run(self, key: K, shape: StepShape) -> None:

@@ -26,6 +26,8 @@ Upload = tuple[BufferSpec, int, NDArray[Any]]
 _THREADS = 256
 _ROUNDS = 4
 _SLICE_BYTES = 40
+# More draws fill the device anyway, and longer slices then spend less of their time on reductions.
+_FEW_DRAWS, _LONGER = 32, 8
 _SAMPLER = struct.Struct("<2I2f4I4f")
 
 
@@ -71,27 +73,41 @@ class GpuReadout:
         return dispatches
 
     def _sampling(self, available: dict[str, BufferSpec], sizes: dict[str, Any]) -> list[Dispatch]:
-        common = sizes | {"slice_length": self._slice_length, "max_logit_gap": MAX_LOGIT_GAP}
+        length, slices = self._slice_length, self._slices
+        if self._capacity.draws <= _FEW_DRAWS or slices == 1:
+            return self._stages(available, sizes, length, range(1, self._capacity.draws + 1))
+        few, many = range(1, _FEW_DRAWS + 1), range(_FEW_DRAWS + 1, self._capacity.draws + 1)
+        return self._stages(available, sizes, length, few) + self._stages(available, sizes, _LONGER * length, many)
+
+    def _stages(
+        self, available: dict[str, BufferSpec], sizes: dict[str, Any], length: int, draws: range
+    ) -> list[Dispatch]:
+        common, slices = (
+            sizes | {"slice_length": length, "max_logit_gap": MAX_LOGIT_GAP},
+            ceil_div(self._vocabulary, length),
+        )
         top_logprobs = self._capacity.top_logprobs
 
         def stage(kernel: str, groups: int, runs: Callable[[StepShape], bool], **parameters: Any) -> Dispatch:
             shader = specialise(kernel, **common, **parameters)
             buffers = {name: available[name] for name in shader.bindings}
-            return Dispatch(kernel, shader, buffers, lambda shape: shape.draws * groups * runs(shape))
+            return Dispatch(
+                kernel, shader, buffers, lambda shape: shape.draws * groups * (shape.draws in draws and runs(shape))
+            )
 
         filters: dict[str, Callable[[StepShape], bool]] = {
             "top_k": lambda shape: shape.has_top_k,
             "top_p": lambda shape: shape.has_top_p,
         }
         return [
-            stage("sample_scan", self._slices, lambda shape: True),
-            stage("sample_sum", self._slices, lambda shape: True),
+            stage("sample_scan", slices, lambda shape: True),
+            stage("sample_sum", slices, lambda shape: True),
             *(
-                stage("sample_histogram", self._slices, runs, kind=kind, round=number)
+                stage("sample_histogram", slices, runs, kind=kind, round=number)
                 for kind, runs in filters.items()
                 for number in range(_ROUNDS)
             ),
-            stage("sample_draw", self._slices, lambda shape: shape.is_random),
+            stage("sample_draw", slices, lambda shape: shape.is_random),
             stage("sample_finish", 1, lambda shape: True, top_logprobs=top_logprobs, counts_draws=self._counts_draws),
         ]
 

@@ -1,5 +1,7 @@
 """Runs a training graph's phases on a GPU. Token ids go to the device; losses and the gradient's norm come back."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from doppler_engine.arrays import Floats, ceil_div
@@ -32,7 +34,8 @@ class TrainingContext(StepContext):
     """Nothing is fused, since the backward pass reads what fusion would leave out."""
 
     def __init__(self, graph: Graph, capacity: TrainingCapacity, target: Target) -> None:
-        super().__init__(graph, capacity.of_steps(graph), target, unfused)
+        steps = replace(capacity.of_steps(graph), cache_dtype="f16" if target.arithmetic == "bfloat16" else "f32")
+        super().__init__(graph, steps, target, unfused)
         self._limits = capacity
 
     def most_tokens(self, axis: Axis) -> int:

@@ -86,7 +86,7 @@ class GpuRelaxation(Relaxation):
         try:
             with self._device.errors("making the read-back buffer"):
                 self._ring.append(gpu.device.create_readable(self._buffers["progress"].size))
-            self._queue = gpu.open_queue(self._ring)
+                self._queue = gpu.open_queue(self._ring)
             self._step = self._programs.submissions("step", _NO_TOKENS, is_idle=False)
         except BaseException:
             self.close()

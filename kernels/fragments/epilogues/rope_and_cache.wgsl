@@ -14,17 +14,18 @@ const KEY_PAIRS = {{ kv_heads }}u * HEAD_PAIRS;
 
 fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
     var result = values;
-    if pair < QUERY_PAIRS + KEY_PAIRS {
 {% if rope_pairs %}
-        if pair % HEAD_PAIRS < {{ rope_pairs }}u {
-            let cos_sin = rope_table[batch.tokens[token].position * {{ rope_pairs }}u + pair % HEAD_PAIRS];
-            let terms = times4(values.xyyx, cos_sin.xyxy);
-            result = vec2(plus(terms.x, -terms.y), plus(terms.z, terms.w));
-        }
+    // Without a branch, the reads for all of a thread's pairs can be on their way at once.
+    let cos_sin = rope_table[batch.tokens[token].position * {{ rope_pairs }}u + min(pair % HEAD_PAIRS, {{ rope_pairs - 1 }}u)];
+    let terms = times4(values.xyyx, cos_sin.xyxy);
+    let is_turned = pair < QUERY_PAIRS + KEY_PAIRS && pair % HEAD_PAIRS < {{ rope_pairs }}u;
+    result = select(values, vec2(plus(terms.x, -terms.y), plus(terms.z, terms.w)), is_turned);
 {% endif %}
+    let slot = batch.tokens[token].cache_slots[{{ pool }}];
+    if pair < QUERY_PAIRS + KEY_PAIRS {
         out[token * {{ out_stride // 2 }}u + pair] = result;
     }
     if pair >= QUERY_PAIRS {
-        cache[batch.tokens[token].cache_slots[{{ pool }}] * 2u * KEY_PAIRS + pair - QUERY_PAIRS] = to_cached(result);
+        cache[slot * 2u * KEY_PAIRS + pair - QUERY_PAIRS] = to_cached(result);
     }
 }

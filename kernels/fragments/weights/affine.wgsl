@@ -10,26 +10,24 @@ fn integers_of(stored: StoredChunk) -> vec2<u32> {
 {% endif %}
 }
 
-const BYTES = vec4(0xffu, 0xff00u, 0xff0000u, 0xff000000u);
-const BYTE_VALUES = vec4(1.0, 0x1p8f, 0x1p16f, 0x1p24f);
-// Codes are converted where they stand in their word, which spares the shifts. This is what a 1 is worth there.
-const PLACE_VALUES = Chunk(BYTE_VALUES, BYTE_VALUES{{ " * 16.0" if code_bits == 4 }});
-const INVERSE_PLACE_VALUES = Chunk(1.0 / PLACE_VALUES.low, 1.0 / PLACE_VALUES.high);
+// A code stays where it is in its word. Under the right exponent it counts in ones, above a power of two that is then
+// taken off. That is quicker than a shift and a conversion.
+fn as_floats(words: vec4<u32>, places: vec4<u32>) -> vec4<f32> {
+    let powers = (vec4(150u) - places) << vec4(23u);
+    return bitcast<vec4<f32>>((words & (vec4({{ 15 if code_bits == 4 else 255 }}u) << places)) | powers) - bitcast<vec4<f32>>(powers);
+}
 
-fn codes_in_place(stored: StoredChunk) -> Chunk {
-{% if code_bits == 4 %}
-    let words = vec4(stored.low) & BYTES;
-    return Chunk(vec4<f32>(words & vec4(0x0f0f0f0fu)), vec4<f32>(words & vec4(0xf0f0f0f0u)));
-{% else %}
-    let codes = codes_of(stored);
-    return Chunk(vec4<f32>(vec4(codes.x) & BYTES), vec4<f32>(vec4(codes.y) & BYTES));
-{% endif %}
+fn quad_of_codes(word: u32, first_place: u32) -> vec4<f32> {
+    return as_floats(vec4(word, word, word >> 16u, word >> 16u), vec4(0u, 8u, 0u, 8u) + first_place);
 }
 
 // Dequantises with a single rounding, as GGML does. The products are exact, so no compiler can change a bit.
 fn decode(stored: StoredChunk) -> Chunk {
     let both = factors(stored);
-    let codes = codes_in_place(stored);
-    let scales = Chunk(INVERSE_PLACE_VALUES.low * both.x, INVERSE_PLACE_VALUES.high * both.x);
-    return Chunk(fma(codes.low, scales.low, vec4(-both.y)), fma(codes.high, scales.high, vec4(-both.y)));
+{% if code_bits == 4 %}
+    let codes = Chunk(quad_of_codes(stored.low, 0u), quad_of_codes(stored.low, 4u));
+{% else %}
+    let codes = Chunk(quad_of_codes(codes_of(stored).x, 0u), quad_of_codes(codes_of(stored).y, 0u));
+{% endif %}
+    return Chunk(fma(codes.low, vec4(both.x), vec4(-both.y)), fma(codes.high, vec4(both.x), vec4(-both.y)));
 }

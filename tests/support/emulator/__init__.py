@@ -60,7 +60,7 @@ class _Queue(Queue):
 
     def start(self, commands):
         with CompiledMath().flushing():
-            for library, words, grid, _ in commands:
+            for library, words, grid, *_ in commands:
                 library.launch(ctypes.c_void_p(words.ctypes.data), grid[0])
 
     def collect(self):
@@ -75,7 +75,7 @@ class Emulator(Device):
         return nullcontext()
 
     def limits_under(self, settings):
-        return DeviceLimits(1024, 48 << 10, 64, capped(2**33, settings.max_binding_bytes), 2**31, inf, (), 99 << 10)
+        return DeviceLimits(1024, 48 << 10, 64, capped(2**33, settings.max_binding_bytes), 2**31, inf, (), 0, 99 << 10)
 
     def open_queue(self, settings, ring, traced_dispatches):
         return _Queue()

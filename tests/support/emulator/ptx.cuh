@@ -24,9 +24,12 @@ template <class T> INLINE array<T, 32> exchange(T own) {
 }
 INLINE f32 swap_lanes(f32 value, u32 bits) { return exchange(value)[threadIdx.x % 32 ^ bits]; }
 
+INLINE u32 shared_start() { return 0; }
+template <class T> INLINE T& in_shared(u32 address) { return *(T*)(dynamic_shared + address); }
+
 // A copy lands as late as it may, so a missing wait shows.
-INLINE void copy_async(vec4<u32>* target, const void* source, bool is_real = true) {
-    copies[threadIdx.x].push_back({target, is_real ? source : nullptr, groups[threadIdx.x]});
+INLINE void copy_async(u32 target, const void* source, bool is_real = true) {
+    copies[threadIdx.x].push_back({dynamic_shared + target, is_real ? source : nullptr, groups[threadIdx.x]});
 }
 INLINE void end_copy_group() { groups[threadIdx.x]++; }
 template <int PENDING> INLINE void await_copy_groups() {
@@ -37,8 +40,8 @@ template <int PENDING> INLINE void await_copy_groups() {
     }
 }
 
-INLINE vec4<u32> load_matrices(const vec4<u32>* row, bool transposes = false) {
-    const auto rows = exchange((const unsigned short*)row);
+INLINE vec4<u32> load_matrices(u32 row, bool transposes = false) {
+    const auto rows = exchange((const unsigned short*)(dynamic_shared + row));
     vec4<u32> parts{};
     for (u32 i = 0; i < 8; i++) {
         const u32 line = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
@@ -46,7 +49,7 @@ INLINE vec4<u32> load_matrices(const vec4<u32>* row, bool transposes = false) {
     }
     return parts;
 }
-INLINE vec4<u32> load_transposed(const vec4<u32>* row) { return load_matrices(row, true); }
+INLINE vec4<u32> load_transposed(u32 row) { return load_matrices(row, true); }
 
 template <u32 BITS, class T, class F> INLINE void multiply(vec4<T>& sums, vec4<u32> own_a, vec2<u32> own_b, F value) {
     const auto a = exchange(own_a);

@@ -47,7 +47,8 @@ class CudaDevice(Device):
 
     def __init__(self, card: CudaCard) -> None:
         self.card = card
-        self.info = DeviceInfo(card.model, "{}, NVRTC {}.{}".format(card.driver, *version()), f"sm_{card.architecture}")
+        generation = f"sm_{card.architecture}" if card.has_tensor_cores else None
+        self.info = DeviceInfo(card.model, "{}, NVRTC {}.{}".format(card.driver, *version()), generation)
         try:
             self._context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(card.ordinal))))
         except CudaError as error:
@@ -84,13 +85,12 @@ class CudaDevice(Device):
             workgroups=attribute(self.card.ordinal, "MAX_GRID_DIM_X"),
             submission_flops=inf,
             head_starts=(),
+            overlap_tokens=settings.overlap_tokens * (self.card.architecture >= _OVERLAPS_FROM),
             dynamic_bytes=attribute(self.card.ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
 
     def open_queue(self, settings: CudaBackendConfig, ring: Sequence[Any], traced_dispatches: int) -> Queue:
-        if traced_dispatches:
-            return TracedCudaQueue(self, self.stream, ring, overlaps=False)
-        return CudaQueue(self, self.stream, ring, settings.overlap and self.card.architecture >= _OVERLAPS_FROM)
+        return (TracedCudaQueue if traced_dispatches else CudaQueue)(self, self.stream, ring)
 
     def create_buffer(self, spec: BufferSpec) -> Allocation:
         size = round_up(max(1, spec.size), BUFFER_UNIT)

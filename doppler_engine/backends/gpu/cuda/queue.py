@@ -61,18 +61,17 @@ class _Submission:
 
 
 class CudaQueue(Queue):
-    def __init__(self, device: Device, stream: Any, ring: Sequence[Any], overlaps: bool) -> None:
+    def __init__(self, device: Device, stream: Any, ring: Sequence[Any]) -> None:
         self._device, self._stream, self._ring = device, stream, deque(ring)
         self._in_flight: deque[tuple[Any, int, Any]] = deque()
         self._events: list[Any] = []
         self._staging: dict[Any, Any] = {}  # by readback buffer: pinned memory, from which a copy never blocks
         self._launch = cu.CUlaunchConfig()
         self._launch.blockDimY = self._launch.blockDimZ = 1
-        if overlaps:
-            early = cu.CUlaunchAttribute()
-            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            self._launch.attrs, self._launch.numAttrs = [early], 1
+        early = cu.CUlaunchAttribute()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        self._launch.attrs = [early]
         try:
             for readable in ring:
                 self._staging[readable] = device.create_readable(_STAGING_BYTES)
@@ -123,9 +122,9 @@ class CudaQueue(Queue):
     def _launch_all(self, commands: Sequence[Command], stream: Any) -> None:
         launch = self._launch
         launch.hStream = stream
-        for (handle, threads, dynamic_bytes), arguments, grid, _ in commands:
+        for (handle, threads, dynamic_bytes), arguments, grid, _, overlaps in commands:
             launch.gridDimX, launch.gridDimY, launch.gridDimZ = grid
-            launch.blockDimX, launch.sharedMemBytes = threads, dynamic_bytes
+            launch.blockDimX, launch.sharedMemBytes, launch.numAttrs = threads, dynamic_bytes, int(overlaps)
             checked(cu.cuLaunchKernelEx(launch, handle, arguments.address, 0))
 
     def collect(self) -> bytes:
@@ -145,16 +144,16 @@ class CudaQueue(Queue):
 class TracedCudaQueue(CudaQueue):
     """Each step is a graph of its own with an event between any two kernels, so that no time is the host's."""
 
-    def __init__(self, device: Device, stream: Any, ring: Sequence[Any], overlaps: bool) -> None:
+    def __init__(self, device: Device, stream: Any, ring: Sequence[Any]) -> None:
         self._timings: deque[list[Timing]] = deque()
         self._clock = 0
-        super().__init__(device, stream, ring, overlaps)
+        super().__init__(device, stream, ring)
 
     def _run(self, submission: _Submission) -> None:
         events: list[Any] = []
 
         def record(stream: Any) -> None:
-            for commands in ([], *([command] for command in submission.commands)):
+            for commands in ([], *([command._replace(overlaps=False)] for command in submission.commands)):
                 self._launch_all(commands, stream)
                 events.append(checked(cu.cuEventCreate(0)))
                 checked(cu.cuEventRecordWithFlags(events[-1], stream, cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL))

@@ -13,6 +13,7 @@ from doppler_engine.graph import ops
 _COMPRESS_THREADS = 32
 _TENSOR_ROWS = 16  # the queries of one instruction
 _TILE_HEADS = 4
+_MOST_THREADS, _STAGED_QUADS = 256, 16
 
 
 def rope_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
@@ -92,7 +93,9 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
     size = capacity.sequences * capacity.decode_span * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
     operands |= given(splits=partial_sums, max_splits=most_splits, group_heads=lone_heads, is_lone=True)
-    operands |= given(threads=min(kernels.decode_attention.keys, BLOCK_KEYS))
+    operands |= given(threads=min(min(kernels.decode_attention.keys, BLOCK_KEYS) * lone_heads, _MOST_THREADS))
+    # Half of the workgroup memory stages the keys.
+    operands |= given(most_staged_quads=min(_STAGED_QUADS, context.target.workgroup_bytes // (2 * 16 * BLOCK_KEYS)))
     yield context.dispatch(
         f"{op.out.name} splits",
         lone,

@@ -14,7 +14,7 @@ from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
 from doppler_engine.backends.gpu.packing import vector_buffer
 from doppler_engine.backends.gpu.shaders import specialise
 from doppler_engine.backends.gpu.step_layout import StepLayout
-from doppler_engine.config.sections import TensorRuleConfig, WgslKernelsConfig
+from doppler_engine.config.sections import Int8TensorRuleConfig, TensorRuleConfig, WgslKernelsConfig
 from doppler_engine.errors import InputError
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
@@ -58,7 +58,9 @@ class Target(NamedTuple):
     kernels: WgslKernelsConfig
     max_binding_bytes: int
     arithmetic: str = "float32"
-    tensor_product: tuple[TensorRuleConfig, ...] = ()  # only CUDA has any
+    workgroup_bytes: int = 16384  # what WebGPU promises
+    tensor_product: tuple[TensorRuleConfig, ...] = ()  # only CUDA has these two
+    int8_tensor_product: tuple[Int8TensorRuleConfig, ...] = ()
 
 
 class StepContext:
@@ -67,7 +69,8 @@ class StepContext:
     ) -> None:
         self.graph = graph
         self.capacity = capacity
-        self.kernels, self.max_binding_bytes, self.arithmetic, self.tensor_product = target
+        self.target = target
+        self.kernels, self.max_binding_bytes, self.arithmetic, *_ = target
         self.ops = fusion(graph)
         # Stored in bfloat16 by the kernel that makes them, which spares a dispatch.
         self.rounded = _only_multiplied(self.ops) if self.arithmetic == "bfloat16" else set()

@@ -74,7 +74,10 @@ def matmul_gradient(context: StepContext, op: training.MatMulGradient) -> Dispat
     operands |= given(axis=axis, all_rows=op.dy.width, chosen=1, x_depth=1, tiling="dense", is_one_tile=False)
     operands |= given(epilogue="store", has_norm=False, has_bias=False, update_parts=None)
     if context.arithmetic == "bfloat16":
-        kernel, form = "cuda/tensor_matmul", tensor_form(facts.match(context.tensor_product, context.most_tokens(axis)))
+        kernel, form = (
+            "cuda/tensor_matmul",
+            tensor_form(facts.match(context.target.tensor_product, context.most_tokens(axis))),
+        )
         form |= given(x=(yield from round_input(context, op.dy, None)), is_transposed=True)
     else:
         kernel, rule = (

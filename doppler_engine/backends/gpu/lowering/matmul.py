@@ -23,14 +23,21 @@ from doppler_engine.backends.gpu.lowering.context import (
 )
 from doppler_engine.backends.gpu.packing import PackedMatrix, Pairing, Segment
 from doppler_engine.config.rules import MatrixFacts, counts_by_form, counts_by_rule
-from doppler_engine.config.sections import Int8RuleConfig, RowRuleConfig, TensorRuleConfig, TiledRuleConfig
+from doppler_engine.config.sections import (
+    Int8RuleConfig,
+    Int8TensorRuleConfig,
+    RowRuleConfig,
+    TensorRuleConfig,
+    TiledRuleConfig,
+)
 from doppler_engine.graph import ops
 from doppler_engine.graph.adaptation import Adaptation
 from doppler_engine.graph.parts import Value, stacked_bias
 from doppler_engine.graph.passes import Fused
 
-Rule = RowRuleConfig | TiledRuleConfig | Int8RuleConfig | TensorRuleConfig
+Rule = RowRuleConfig | TiledRuleConfig | Int8RuleConfig | TensorRuleConfig | Int8TensorRuleConfig
 _KERNELS = {
+    Int8TensorRuleConfig: "cuda/int8_matmul",
     Int8RuleConfig: "int8_tiled_matmul",
     RowRuleConfig: "row_matmul",
     TiledRuleConfig: "tiled_matmul",
@@ -63,11 +70,11 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
     if context.arithmetic == "bfloat16":
         rounded = yield from round_input(context, op.x, norm)
         together = _input(context, op, matrix, None, rounded) | given(x_is_bf16=True)
-        rules = counts_by_rule(context.tensor_product, facts, most_tokens)
+        rules = counts_by_rule(context.target.tensor_product, facts, most_tokens)
         work += [(rule, counts, together, floats) for rule, counts in rules.items()]
     else:
         apart = together = _input(context, op, matrix, norm)
-        forms = counts_by_form(context.kernels, facts, most_tokens, False) if floats else {}
+        forms = counts_by_form(context.kernels, context.kernels.tiled_product, facts, most_tokens) if floats else {}
         if norm and (unfused := [counts for rule, counts in forms.items() if not _fuses_norm(facts, rule)]):
             norming, normed = _norm_apart(context, norm, frozenset().union(*unfused))
             yield norming
@@ -79,7 +86,8 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
         quantizing, quantized = quantize_input(context, op.x, norm)
         yield quantizing
         inputs = _input(context, op, matrix, None, quantized.buffers["out"]) | given(**quantized.parameters)
-        forms = counts_by_form(context.kernels, facts, most_tokens, True)
+        tiled = context.target.int8_tensor_product or context.kernels.int8_product
+        forms = counts_by_form(context.kernels, tiled, facts, most_tokens)
         work += [(rule, counts, inputs, integers) for rule, counts in forms.items()]
     if update := _LoraUpdate.of(context, op, matrix, adaptations):
         yield update.shrink(together)
@@ -210,13 +218,15 @@ def _epilogue(context: StepContext, after: ops.Op | None) -> Operands:
 
 def tensor_form(rule: TensorRuleConfig) -> Operands:
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows, depth=rule.depth, stages=rule.stages)
-    return tile | given(warp_tokens=rule.warp_tokens, warp_rows=rule.warp_rows, warps=rule.warps)
+    return tile | given(warp_tokens=rule.warp_tokens, warp_rows=rule.warp_rows, fetch_warps=rule.fetch_warps)
 
 
 def _form(context: StepContext, matrix: MatrixFacts, rule: Rule, tokens: int, is_int8: bool) -> Operands:
     if isinstance(rule, TensorRuleConfig):
         return tensor_form(rule)
     tile = given(tile_tokens=rule.tokens, tile_rows=rule.rows)
+    if isinstance(rule, Int8TensorRuleConfig):
+        return tile | given(warp_tokens=rule.warp_tokens, warp_rows=rule.warp_rows)
     if isinstance(rule, TiledRuleConfig | Int8RuleConfig):
         return tile | given(depth=rule.depth, thread_tokens=rule.thread_tokens, thread_rows=rule.thread_rows)
     lanes = ceil_div(matrix.inputs, int8.BLOCK) if is_int8 else arithmetic.lanes(matrix.inputs)

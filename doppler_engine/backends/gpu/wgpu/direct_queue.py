@@ -59,7 +59,7 @@ class DirectQueue(StepQueue):
         self._send_held: Callable[[], None] | None = None
 
     def prepare(self, commands: Sequence[Command]) -> Any:
-        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid, _ in commands]
+        return [(pipeline._internal, bind_group._internal, *grid) for pipeline, bind_group, grid, *_ in commands]
 
     def submit(self, writes: Writes, submissions: Sequence[Any], copies: Copies) -> None:
         readable, size = self._next_readable()._internal, sum(size for _, size in copies)
