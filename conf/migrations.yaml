@@ -17,6 +17,8 @@ added:
   - {version: 2, key: task.text, value: null, choices: [score]}
   - {version: 2, key: task.words, value: null, choices: [score]}
   - {version: 2, key: task.bytes, value: null, choices: [score]}
+  - {version: 2, key: model.rope_factors, value: short}
+  - {version: 2, key: "task.experts.*.model.rope_factors", value: short}
   - {version: 2, key: notes, value: null}
   - {version: 2, key: tags, value: []}
   - {version: 2, key: interventions, value: []}

@@ -45,8 +45,10 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if token >= batch.token_count {
         return;
     }
-    let source = (batch.tokens[token].cache_slots[{{ pool }}] * 2u * KV_HEADS + item % KV_HEADS) * QUADS;
+    let source = (batch.tokens[token].cache_slots[{{ pool }}] * {{ halves }}u * KV_HEADS + item % KV_HEADS) * QUADS;
     let start = cold_start(batch.tokens[token].cache_slots[{{ cold_pool }}], item % KV_HEADS);
     store_key(source, start);
+{% if halves == 2 %}
     store_value(source + KV_HEADS * QUADS, start + {{ cold_halves[0][1] }}u);
+{% endif %}
 }

@@ -22,11 +22,6 @@ const KEY_QUADS = {{ key_heads }}u * QUADS;
 {{ binding() }} var<storage, read_write> memory: array<vec4<f32>>;
 {{ binding() }} var<storage, read_write> out: array<f32>;
 
-// Sums over the key's elements run as four chains, one for each place in a quad.
-fn total(parts: vec4<f32>) -> f32 {
-    return plus(plus(plus(parts.x, parts.y), parts.z), parts.w);
-}
-
 @compute @workgroup_size({{ threads }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let walk = find_walk(workgroup, thread);

@@ -18,6 +18,8 @@ fn compute(row: u32, column: u32) {
     let at = row * {{ out_stride }}u + column;
 {% if kind == "Add" %}
     out[at] = plus(residual[at], times(x[at], f32({{ scale }})));
+{% elif kind == "Multiply" %}
+    out[at] = times(x[at], factors[{{ "row * %du" % factors_stride if is_one_factor else "at" }}]);
 {% elif kind == "Activate" %}
     out[at] = activate(x[at]);
 {% elif kind == "Gate" %}
@@ -30,6 +32,8 @@ fn compute(row: u32, column: u32) {
 {% elif kind == "SoftCapGradient" %}
     let scaled = times(dy[at], f32({{ function.scale }}));
     out[at] = {{ "times(scaled, soft_cap_slope(y[at], f32(%r)))" % (1 / function.cap) if function.cap else "scaled" }};
+{% elif kind == "ActivationGradient" %}
+    out[at] = times(dy[at], activation_and_slope(x[at]).y);
 {% elif kind == "GateGradient" %}
     let slope = dy[row * {{ dy_stride }}u + column];
     let both = activation_and_slope(x[at]);

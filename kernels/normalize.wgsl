@@ -1,4 +1,4 @@
-// RMSNorm or LayerNorm on its own. A workgroup takes one token.
+// RMSNorm or LayerNorm on its own. A workgroup takes one row.
 {% set threads = 256 %}
 {% include "fragments/common.wgsl" %}
 {% include "fragments/chunk.wgsl" %}
@@ -50,7 +50,7 @@ fn normed(token: u32, chunk: u32, mean: f32, scale: f32) -> Chunk {
 @compute @workgroup_size({{ threads }})
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let token = group_index(workgroup);
-    if token >= row_count() {
+    if token >= row_count() * {{ token_rows }}u {
         return;
     }
     let mean = {{ "times(row_dot(thread, token, 0.0, false), f32(%r))" % (1 / columns) if is_layer_norm else "0.0" }};

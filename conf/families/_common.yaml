@@ -65,12 +65,16 @@ architecture:
       eps: ???
       gain_offset: 0.0  # added to each stored gain
       is_layer_norm: false  # otherwise RMSNorm
-    sandwich_norms: false  # a norm after each mixer and FFN, as well as before
+    pre_norms: true  # a norm before each mixer and FFN
+    post_norms: false  # and one after each
+    parallel_residual: false  # whether the FFN reads the layer's input, as the mixer does
+    layer_inputs: null  # or the width, vocabulary and activation of per-layer embeddings
+    layer_scales: false  # a stored factor for each layer's output
     residual_scale: 1.0  # of what each mixer and FFN adds
     logit_scale: 1.0
     logit_cap: null  # c for c * tanh(logit / c)
   layer:
-    mixer: attention  # or short_conv, or delta_net
+    mixer: attention  # or latent_attention, short_conv, delta_net or mamba2
     ffn: dense  # or experts
   attention:
     heads: ???
@@ -79,7 +83,13 @@ architecture:
     qkv_bias: false
     out_bias: false
     head_norms: false  # of each query and key head, before RoPE
+    projection_norms: false  # of all queries together, and of all keys
+    value_norm: false  # of each value head, without a gain
+    values_from_keys: false  # whether the key projection gives the values too
+    cache_of: null  # the earlier layer whose keys and values this one reads, having none of its own
+    query_growth: null  # or a rate and a period: queries are multiplied by 1 + rate * ln(1 + position // period)
     rope:  # or null
+      is_used: true  # in this layer
       parameters: ???  # an object as Transformers writes it, or null
       theta: ???
       fraction: 1.0  # of a head that turns
@@ -89,6 +99,24 @@ architecture:
     window: null  # the tokens that one sees, itself included
     sinks: false
     output_gate: false
+  latent_attention:
+    heads: ???
+    query_rank: ???  # or null, for one full projection
+    rank: ???  # of the latent that keys and values are made from
+    plain_dim: ???  # the elements of a query or key head that do not turn
+    rope_dim: ???  # and those that do
+    value_dim: ???
+    bias: false  # of the projections down, and of the output
+    norm_eps: ???  # of the two latents
+    rope: {is_used: true, parameters: "???", theta: "???", fraction: 1.0, is_interleaved: false}
+    scale: ???
+  mamba2:
+    heads: ???
+    head_dim: ???
+    state_size: ???
+    taps: ???
+    conv_bias: ???
+    bias: ???  # of the two projections
   short_conv:
     taps: ???
     bias: ???
@@ -102,7 +130,7 @@ architecture:
     width: ???
     bias: false
     is_gated: true
-    activation: {name: silu}  # or gelu, in its tanh approximation
+    activation: {name: silu}  # or exact_gelu, or gelu for its tanh approximation
   experts:
     count: ???
     chosen: ???
@@ -110,6 +138,10 @@ architecture:
     width: ???
     bias: false  # of the router too
     activation: {name: silu}  # or gelu, or clamped_swiglu with alpha and limit
+    sigmoid: null  # for a softmax router; or the groups, the chosen_groups and the weights' scale of a sigmoid one
+    shared_width: 0  # of an expert that every token uses
+    shared_gate: false  # whether a sigmoid of its own weighs that one
+    branch_norms: false  # Gemma 4's: the router and both kinds of expert have their own norms, and each expert a scale
 
 prefixes: []
 tensors: {}

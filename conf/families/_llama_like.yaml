@@ -57,6 +57,16 @@ tensors:
   gate: "{prefix}layers.{layer}.mlp.gate_proj"
   up: "{prefix}layers.{layer}.mlp.up_proj"
   down: "{prefix}layers.{layer}.mlp.down_proj"
+  router: "{prefix}layers.{layer}.mlp.gate"
+  expert_gate:
+    - "{prefix}layers.{layer}.mlp.experts.{expert}.gate_proj"
+    - {name: "{prefix}layers.{layer}.mlp.experts.gate_up_proj", weight: "", parts: 2, part: 0}
+  expert_up:
+    - "{prefix}layers.{layer}.mlp.experts.{expert}.up_proj"
+    - {name: "{prefix}layers.{layer}.mlp.experts.gate_up_proj", weight: "", parts: 2, part: 1}
+  expert_down:
+    - "{prefix}layers.{layer}.mlp.experts.{expert}.down_proj"
+    - {name: "{prefix}layers.{layer}.mlp.experts.down_proj", weight: ""}
 
 # Old checkpoints store RoPE's frequencies, which follow from the settings.
 unused_tensors: ["*.rotary_emb.inv_freq"]

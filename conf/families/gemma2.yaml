@@ -27,7 +27,7 @@ architecture:
   model:
     embedding_scale: =hidden_size ** 0.5
     norm: {gain_offset: 1.0}
-    sandwich_norms: true
+    post_norms: true
     logit_cap: =final_logit_softcapping
   attention:
     qkv_bias: =attention_bias

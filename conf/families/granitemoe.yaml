@@ -1,23 +1,13 @@
-extends: _llama_like
+extends: granite
 
 settings:
-  attention_bias: {kind: flag, absent: false}
   num_local_experts: {kind: depth, absent: 8}
   num_experts_per_tok: {kind: depth, absent: 2}
-  embedding_multiplier: {kind: positive, absent: 1.0}
-  attention_multiplier: {kind: positive, absent: 1.0}
-  residual_multiplier: {kind: positive, absent: 1.0}
-  logits_scaling: {kind: positive, absent: 1.0}
 
 harmless: [output_router_logits, router_aux_loss_coef]
 
 architecture:
-  model:
-    embedding_scale: =embedding_multiplier
-    residual_scale: =residual_multiplier
-    logit_scale: =1 / logits_scaling
   layer: {ffn: experts}
-  attention: {qkv_bias: =attention_bias, out_bias: =attention_bias, scale: =attention_multiplier}
   experts: {count: =num_local_experts, chosen: =num_experts_per_tok, width: =intermediate_size}
 
 tensors:

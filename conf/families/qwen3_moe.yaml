@@ -25,15 +25,3 @@ architecture:
     chosen: =num_experts_per_tok
     normalize: =norm_topk_prob
     width: =moe_intermediate_size
-
-tensors:
-  router: "{prefix}layers.{layer}.mlp.gate"
-  expert_gate:
-    - "{prefix}layers.{layer}.mlp.experts.{expert}.gate_proj"
-    - {name: "{prefix}layers.{layer}.mlp.experts.gate_up_proj", weight: "", parts: 2, part: 0}
-  expert_up:
-    - "{prefix}layers.{layer}.mlp.experts.{expert}.up_proj"
-    - {name: "{prefix}layers.{layer}.mlp.experts.gate_up_proj", weight: "", parts: 2, part: 1}
-  expert_down:
-    - "{prefix}layers.{layer}.mlp.experts.{expert}.down_proj"
-    - {name: "{prefix}layers.{layer}.mlp.experts.down_proj", weight: ""}

@@ -5,4 +5,5 @@ quantize: null
 verify: true
 tokenizer: null
 chat_template: null
+rope_factors: short
 ignore_settings: []

@@ -15,10 +15,10 @@ Role = Literal["embedding", "lm_head", "matmul", "norm", "router", "expert", "ot
 # The first that matches wins.
 _ROLES: tuple[tuple[str, Role], ...] = (
     (r"norm|\bln_", "norm"),
-    (r"\b(router|ffn_gate_inp|(mlp|block_sparse_moe)\.gate)\.", "router"),
+    (r"\b(router|shared_expert_gate|ffn_gate_inp(_shexp)?|(mlp|block_sparse_moe)\.gate)\.", "router"),
     (r"(bias|_scales)$|conv1d|conv\.conv\.|\b(wpe|position_embd)\.", "other"),
-    (r"\b(embed_tokens|wte|token_embd)\.weight$", "embedding"),
-    (r"(\blm_head|^output)\.weight$", "lm_head"),
+    (r"\b(embed_tokens(_per_layer)?|embed_in|wte|token_embd)\.weight$", "embedding"),
+    (r"(\blm_head|^embed_out|^output)\.weight$", "lm_head"),
     (r"\bexperts\.|_exps\.|block_sparse_moe\.", "expert"),
     (r"\.weight$", "matmul"),
 )

@@ -1,5 +1,6 @@
 """Lazy views of a tensor: slices, transposes, permutations and joins, whose rows are read only when asked for."""
 
+import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,12 @@ def transposed(matrix: Tensor) -> Tensor:
 def untransposed(matrix: Tensor) -> Tensor | None:
     """The matrix that this one is the transpose of, still in its stored format."""
     return matrix.original if isinstance(matrix, _Transposed) else None
+
+
+def of_array(name: str, values: Floats) -> Tensor:
+    """Constants that no checkpoint stores."""
+    key = of_array, hashlib.sha256(values.tobytes()).digest()
+    return _View(name, values.shape, "f32", lambda start, stop: values[start:stop], key)
 
 
 def entry(tensor: Tensor, index: int) -> Tensor:

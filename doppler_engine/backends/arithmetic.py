@@ -23,6 +23,11 @@ RECIPROCAL_SEED, INVERSE_ROOT_SEED, HALF_ROOT_2_BITS = 0x7EF311C7, 0x5F375A86, 0
 # GELU's tanh approximation is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x)).
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+# The normal distribution's tail beyond x is exp(-x * x / 2) * t * series(t), with t = 1 / (1 + x / 4). The terms are
+# a least-squares fit from 0 to 15, with a relative error below 1e-7.
+TAIL_TERMS: tuple[float, ...] = (0.019267034, -0.076940075, 0.083895445, -0.01324222, 0.046329126)
+TAIL_TERMS += (0.06913806, 0.07788967, 0.09428491, 0.0996375, 0.09974057)
+NORMAL_PEAK = 1 / math.sqrt(math.tau)
 
 Doubles = NDArray[np.float64]
 _DECIMAL = Context(prec=40)
@@ -125,6 +130,13 @@ def times_sigmoid(x: Floats, z: Floats) -> Floats:
     return times(x, reciprocal(plus(exp(-z), 1)))
 
 
+def normal_cdf(x: Floats) -> Floats:
+    """The exact GELU is x times this."""
+    t = reciprocal(fma(held := np.minimum(np.abs(x), 15), 0.25, 1))
+    tail = times(times(_series(TAIL_TERMS, t), t), exp(times(times(held, held), -0.5)))
+    return np.where(x < 0, tail, plus(1, -tail))
+
+
 def soft_cap(x: Floats, cap: float) -> Floats:
     """cap * tanh(x / cap)"""
     power, rest = _exp_parts(np.clip(times(x, 2 / cap), -40, 40))
@@ -158,10 +170,14 @@ def inverse_rms(x: Floats, eps: float) -> Floats:
     return inverse_root(fma(dot(x, x), 1 / x.shape[-1], eps))[..., None]
 
 
+def centred(x: Floats) -> Floats:
+    return plus(x, -times(dot(x, np.ones_like(x)), 1 / x.shape[-1])[..., None])
+
+
 def normalize(x: Floats, gains: Floats, bias: Floats | None, eps: float) -> Floats:
     """RMSNorm over the last axis or, with a bias, LayerNorm."""
     if bias is not None:
-        x = plus(x, -times(dot(x, np.ones_like(x)), 1 / x.shape[-1])[..., None])
+        x = centred(x)
     y = times(times(x, inverse_rms(x, eps)), gains)
     return y if bias is None else plus(y, bias)
 

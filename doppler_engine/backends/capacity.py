@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from doppler_engine.arrays import ceil_div
+from doppler_engine.graph.parts import KvCache
 
 CacheFormat = Literal["f16", "f32", "int8", "int4"]
 CACHE_BITS: dict[CacheFormat, int] = {"f32": 32, "f16": 16, "int8": 8, "int4": 4}
@@ -31,8 +32,12 @@ class Tier(NamedTuple):
         """The keys that any query from position `first` to `last` reads here."""
         return range(first_visible(first, self.window), last + 1 - self.youngest)
 
-    def token_bytes(self, heads: int, head_dim: int) -> int:
-        return 4 * heads * (head_words(self.keys, head_dim) + head_words(self.values, head_dim))
+    def formats(self, cache: KvCache) -> tuple[CacheFormat, ...]:
+        """Of the keys, and of the values if the cache has any."""
+        return (self.keys, self.values) if cache.has_values else (self.keys,)
+
+    def token_bytes(self, cache: KvCache) -> int:
+        return 4 * cache.heads * sum(head_words(format, cache.head_dim) for format in self.formats(cache))
 
 
 class Compression(NamedTuple):

@@ -22,8 +22,11 @@ def product(left: Floats, right: Floats) -> Floats:
     return chain(left[:, None], right.T)
 
 
-def norm_gradient(dy: Floats, x: Floats, gains: Floats, eps: float) -> Floats:
-    scale, gained = arithmetic.inverse_rms(x, eps), times(dy, gains)
+def norm_gradient(dy: Floats, x: Floats, gains: Floats, eps: float, is_layer_norm: bool) -> Floats:
+    gained = times(dy, gains)
+    if is_layer_norm:
+        x, gained = arithmetic.centred(x), arithmetic.centred(gained)
+    scale = arithmetic.inverse_rms(x, eps)
     pull = times(times(times(arithmetic.dot(x, gained)[..., None], 1 / x.shape[-1]), scale), scale)
     return times(plus(gained, -times(x, pull)), scale)
 
@@ -33,15 +36,22 @@ def rope_gradient(first: Floats, second: Floats, cos: Floats, sin: Floats) -> tu
     return plus(times(first, cos), times(second, sin)), plus(times(second, cos), -times(first, sin))
 
 
-def gate_gradient(dy: Floats, gate: Floats, up: Floats, is_gelu: bool) -> tuple[Floats, Floats]:
-    """The activation is gate * sigmoid(z)."""
-    z, z_slope = gate, np.ones_like(gate)
-    if is_gelu:
-        cubic = times(times(held := np.clip(gate, -15, 15), held), GELU_CUBIC)
+def activation_and_slope(x: Floats, name: str) -> tuple[Floats, Floats]:
+    """SiLU and GELU's approximation are x * sigmoid(z)."""
+    z, z_slope, held = x, np.ones_like(x), np.clip(x, -15, 15)
+    if name == "exact_gelu":
+        cdf, bell = arithmetic.normal_cdf(x), arithmetic.exp(times(times(held, held), -0.5))
+        return times(x, cdf), plus(cdf, times(times(held, arithmetic.NORMAL_PEAK), bell))
+    if name == "gelu":
+        cubic = times(times(held, held), GELU_CUBIC)
         z, z_slope = times(held, plus(cubic, GELU_LINEAR)), plus(times(cubic, 3), GELU_LINEAR)
     sigmoid = reciprocal(plus(arithmetic.exp(-z), 1))
-    slope = times(sigmoid, plus(times(times(gate, z_slope), plus(1, -sigmoid)), 1))
-    return times(times(dy, up), slope), times(dy, times(gate, sigmoid))
+    return times(x, sigmoid), times(sigmoid, plus(times(times(x, z_slope), plus(1, -sigmoid)), 1))
+
+
+def gate_gradient(dy: Floats, gate: Floats, up: Floats, name: str) -> tuple[Floats, Floats]:
+    active, slope = activation_and_slope(gate, name)
+    return times(times(dy, up), slope), times(dy, active)
 
 
 def soft_cap_slope(capped: Floats, cap: float) -> Floats:

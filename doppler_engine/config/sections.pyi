@@ -11,6 +11,7 @@ class ModelConfig:
     verify: bool
     tokenizer: str | None
     chat_template: str | None
+    rope_factors: Literal["short", "long"]
     ignore_settings: tuple[str, ...]
 
 @dataclass(frozen=True)

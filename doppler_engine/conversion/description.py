@@ -115,8 +115,8 @@ def _inference(spec: ModelSpec, attending: list[AttentionSpec]) -> Json:
             "rmsNormEps": spec.norm.eps,
             "rmsNormWeightOffset": spec.norm.gain_offset == 1,
             "postAttentionNorm": True,
-            "preFeedforwardNorm": spec.sandwich_norms,
-            "postFeedforwardNorm": spec.sandwich_norms,
+            "preFeedforwardNorm": spec.post_norms,
+            "postFeedforwardNorm": spec.post_norms,
         },
         "ffn": {"activation": spec.layers[0].ffn.activation.name, "gatedActivation": True, "swigluLimit": None},
         "rope": {"mropeInterleaved": False, "mropeSection": None, "partialRotaryFactor": None}
@@ -143,7 +143,7 @@ def _inference(spec: ModelSpec, attending: list[AttentionSpec]) -> Json:
 
 def _rope(attention: AttentionSpec, local: str) -> Json:
     """The base and a linear factor follow from the first two frequencies. Any other scaling fails to read back."""
-    first, second = (*attention.rope.frequencies, 1.0)[:2] if attention.rope else (1.0, 1.0)
+    first, second = (*filter(None, attention.rope.frequencies), 1.0, 1.0)[:2] if attention.rope else (1.0, 1.0)
     theta, factor = (float(f"{value:.9g}") for value in ((first / second) ** (attention.head_dim / 2), 1 / first))
     return {
         f"rope{local}Theta": theta,

@@ -116,6 +116,7 @@ def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record,
     if len(token_ids) + room > (context := model.config.kv_cache.max_seq_len):
         raise PromptTooLongError(
             f"the prompt has {len(token_ids)} tokens, which leaves no room in kv_cache.max_seq_len={context}"
+            + model.length_cure(len(token_ids) + room)
         )
     expected, adaptation = expected_of(options.match, record), model.adapters.choose(record.get("adapters"))
     stream = int(record.get("stream", 0))

@@ -58,7 +58,7 @@ class StepStats:
 
     def speeds(self, graph: Graph, memory: Memory, capacity: Capacity) -> dict[str, float | None]:
         cache_bytes = sum(
-            self.keys_read[tier] * tier.token_bytes(cache.heads, cache.head_dim)
+            self.keys_read[tier] * tier.token_bytes(cache)
             for cache in graph.caches
             for tier in capacity.tiers(cache.window)
         )

@@ -33,32 +33,32 @@ class Adaptation:
             return None
         a = np.concatenate([update.a for update, _, _ in updates])
         b = [
-            update.b.reshape(-1, parts, site.run, len(update.a))[:, site.part % parts].reshape(-1, len(update.a))
+            (update.b[site.rows(len(update.b) // site.period * site.run)] if is_module else update.b)
             * np.float32(update.scale * scale)
-            for update, scale, parts in updates
+            for update, scale, is_module in updates
         ]
         return a, np.concatenate(b, axis=1)
 
-    def _updates(self, site: Site | None) -> list[tuple[LowRank, float, int]]:
-        """A site's updates, each with its adapter's scale and the number of fused projections that its B spans."""
+    def _updates(self, site: Site | None) -> list[tuple[LowRank, float, bool]]:
+        """A site's updates, each with its adapter's scale, and whether its B spans the whole of a fused module."""
         return [
-            (adapter.updates[target], scale, parts)
+            (adapter.updates[target], scale, is_module)
             for adapter, scale in self.parts
-            for target, parts in (_targets(site) if site else ())
+            for target, is_module in (_targets(site) if site else ())
             if target in adapter.updates
         ]
 
 
-def _targets(site: Site) -> list[tuple[Target, int]]:
-    return [(bare_module(site.module), site.parts), ((site.layer, site.role), 1)]
+def _targets(site: Site) -> list[tuple[Target, bool]]:
+    return [(bare_module(site.module), True), ((site.layer, site.role), False)]
 
 
 def refuse_misfit(adapter: LoraAdapter, graph: Graph) -> None:
     """Refuses an adapter unless each of its matrices fits a projection, or is for a part that never runs."""
     shapes = {
-        target: (parts * projection.outputs, projection.weight.shape[1])
+        target: (projection.outputs // site.run * (site.period if is_module else site.run), projection.weight.shape[1])
         for site, projection in graph.sites.items()
-        for target, parts in _targets(site)
+        for target, is_module in _targets(site)
     }
     acting = {
         target: update

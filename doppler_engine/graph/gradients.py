@@ -47,6 +47,10 @@ def differentiate(graph: Graph, parameters: Parameters) -> TrainingGraph:
 def _for_training(graph: Graph, parameters: Parameters) -> Iterator[ops.Op]:
     """Keys and values are needed only until their layer's attention has run, so layers of one shape share a cache."""
     caches: dict[tuple[int, int, int | None], KvCache] = {}
+
+    def reused(cache: KvCache) -> KvCache:
+        return caches.setdefault((cache.heads, cache.head_dim, cache.window), cache)
+
     for op in graph.ops:
         match op:
             case ops.MatMul() if lora := parameters.of_matmul.get(op):
@@ -60,8 +64,10 @@ def _for_training(graph: Graph, parameters: Parameters) -> Iterator[ops.Op]:
                 yield training.Shrink(low, lora, op.x)
                 yield replace(op, out=frozen, stacks=(tuple(rest),))
                 yield training.Expand(op.out, lora, frozen, low, stack)
-            case ops.RopeAndCache(cache=cache) | ops.Attention(cache=cache):
-                yield replace(op, cache=caches.setdefault((cache.heads, cache.head_dim, cache.window), cache))
+            case ops.RopeAndCache():
+                yield replace(op, cache=reused(op.cache), shares=False)
+            case ops.Attention():
+                yield replace(op, cache=reused(op.cache))
             case _:
                 yield op
 
@@ -111,8 +117,15 @@ class _Backward:
     def _rule(self, op: ops.Op, dy: Value) -> Iterator[tuple[Value, Value]]:
         """The gradient rules. Yields each varying input of the op, with its contribution to that input's gradient."""
         recompute = self._recompute
-        if isinstance(op, ops.Add) and op.scale == 1:
-            yield from ((value, dy) for value in op.inputs if value in self._varying)
+        if isinstance(op, ops.Add):
+            if op.x in self._varying:
+                scale = SoftCap("softcap", op.scale, None)
+                yield op.x, dy if op.scale == 1 else self._emit(ops.Activate(_gradient_of(op.x), dy, scale))
+            if op.residual in self._varying:
+                yield op.residual, dy
+            return
+        if isinstance(op, ops.Concatenate):
+            yield from self._back_in_place(op, dy)
             return
         if isinstance(op, training.Expand):
             [x], low = self._producers[op.low].inputs, op.low
@@ -127,7 +140,9 @@ class _Backward:
                 self._emit(training.MatMulGradient(dx, dy, tuple(part.weight for part in op.stacks[0])))
             case training.Shrink():
                 self._emit(training.ShrinkGradient(dx, op.lora, dy))
-            case ops.Normalize() if not op.norm.bias:
+            case ops.Multiply() if op.factors not in self._varying:
+                self._emit(ops.Multiply(dx, dy, recompute(op.factors)))
+            case ops.Normalize():
                 self._emit(training.NormGradient(dx, dy, recompute(x), op.norm))
             case ops.RopeAndCache():
                 self._emit(training.RopeGradient(dx, dy, recompute(x), op))
@@ -142,8 +157,22 @@ class _Backward:
                 )
             case ops.Gate(function=Activation() as activation):
                 self._emit(training.GateGradient(dx, dy, recompute(x), activation))
+            case ops.Activate(function=Activation() as activation):
+                self._emit(training.ActivationGradient(dx, dy, recompute(x), activation))
+            case ops.Activate(function=SoftCap(cap=None)):
+                self._emit(replace(op, out=dx, x=dy))
             case ops.Activate(function=SoftCap() as softcap):
                 self._emit(training.SoftCapGradient(dx, dy, recompute(op.out), softcap))
             case _:
                 raise NotImplementedError(f"{op.out.name} has no gradient rule")
         yield x, dx
+
+    def _back_in_place(self, op: ops.Concatenate, dy: Value) -> Iterator[tuple[Value, Value]]:
+        """Each piece's gradient, between zeros."""
+        stop = 0
+        for source, start, width in op.pieces:
+            stop += width
+            if source is not None and (x := op.sources[source]) in self._varying:
+                rest = x.width * x.depth - start - width
+                pieces = ops.Slice(None, 0, start), ops.Slice(0, stop - width, width), ops.Slice(None, 0, rest)
+                yield x, self._emit(ops.Concatenate(_gradient_of(x), pieces, dy))

@@ -1,11 +1,23 @@
 """A model as a list of ops, and the builder with which a model is written."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from doppler_engine.graph import ops
-from doppler_engine.graph.parts import Axis, Columns, KvCache, Norm, Projection, RecurrentState, Site, Stack, Value
+from doppler_engine.graph.parts import (
+    Activation,
+    Axis,
+    Columns,
+    KvCache,
+    Norm,
+    Projection,
+    RecurrentState,
+    Site,
+    SoftCap,
+    Stack,
+    Value,
+)
 
 T = TypeVar("T", bound=ops.Op)
 
@@ -27,6 +39,7 @@ class Graph:
     stages: dict[Stage, Columns]
     unused_tensors: tuple[str, ...] = ()  # patterns for the parts of the checkpoint that never run
     trained_floats: int = 0
+    head_widths: dict[Stage, int] = field(default_factory=dict)  # of the stages that are divided into heads
 
     def each(self, kind: type[T]) -> list[T]:
         return [op for op in self.ops if isinstance(op, kind)]
@@ -41,7 +54,7 @@ class Graph:
 
     @property
     def states(self) -> list[RecurrentState]:
-        return [op.state for op in self.ops if isinstance(op, ops.Convolve | ops.DeltaScan)]
+        return [op.state for op in self.ops if isinstance(op, ops.Convolve | ops.DeltaScan | ops.SelectiveScan)]
 
     @cached_property
     def readback(self) -> dict[Value, slice]:
@@ -65,13 +78,17 @@ class Builder:
         self.layer: int | None = None
         self._ops: list[ops.Op] = []
         self._stages: dict[Stage, Columns] = {}
+        self._head_widths: dict[Stage, int] = {}
 
     def graph(self) -> Graph:
-        return Graph(tuple(self._ops), self._ops[-1].out, self._stages)
+        return Graph(tuple(self._ops), self._ops[-1].out, self._stages, head_widths=self._head_widths)
 
     def label(self, **stages: Value | Columns) -> None:
         for name, part in stages.items():
             self._stages[Stage(name, self.layer)] = part if isinstance(part, Columns) else Columns(part, 0, part.width)
+
+    def divide_into_heads(self, width: int, *stages: str) -> None:
+        self._head_widths |= {Stage(name, self.layer): width for name in stages}
 
     def value(self, name: str, width: int, axis: Axis = "tokens", depth: int = 1) -> Value:
         self.label(**{name: (value := Value(str(Stage(name, self.layer)), width, axis, depth))})
@@ -89,6 +106,23 @@ class Builder:
 
     def add(self, name: str, residual: Value, x: Value, scale: float) -> Value:
         return self.emit(ops.Add(self.like(name, x), x, residual, scale))
+
+    def activate(self, name: str, x: Value, function: Activation | SoftCap) -> Value:
+        return self.emit(ops.Activate(self.like(name, x), x, function))
+
+    def scale(self, name: str, x: Value, factor: float) -> Value:
+        return self.activate(name, x, SoftCap("softcap", factor, None))
+
+    def multiply(self, name: str, x: Value, factors: Value) -> Value:
+        return self.emit(ops.Multiply(self.like(name, x), x, factors))
+
+    def concatenate(self, name: str, *parts: Value | Columns, depth: int = 1) -> Value:
+        """The parts end to end, cut into `depth` rows. Columns count through all of a token's rows."""
+        spans = [part if isinstance(part, Columns) else Columns(part, 0, part.width * part.depth) for part in parts]
+        sources = list(dict.fromkeys(span.value for span in spans))
+        pieces = tuple(ops.Slice(sources.index(span.value), span.start, span.width) for span in spans)
+        out = self.value(name, sum(span.width for span in spans) // depth, depth=depth)
+        return self.emit(ops.Concatenate(out, pieces, *sources))
 
     def linear(self, name: str, x: Value, *stack: Projection) -> Value:
         return self.product(name, x, (stack,), None)

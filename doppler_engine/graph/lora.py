@@ -1,17 +1,30 @@
 """The layout of a trainable adapter's LoRA A and B matrices in one flat array of parameters."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Literal, NamedTuple
 
-from doppler_engine.arrays import Floats
+import numpy as np
+
+from doppler_engine.arrays import Floats, Ints
+from doppler_engine.errors import refuse
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
+from doppler_engine.graph.parts import Site
 
 # The optimiser's arrays, with a float for every parameter. `means` and `squares` are AdamW's two moments.
 Slot = Literal["parameters", "gradients", "means", "squares"]
 SLOTS: tuple[Slot, ...] = ("parameters", "gradients", "means", "squares")
+# Llama's names for the projections, which stand for these roles in every family.
+_TARGETS = {
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "attention_out": "o_proj",
+    "gate": "gate_proj",
+    "up": "up_proj",
+    "down": "down_proj",
+}
 
 
 class Block(NamedTuple):
@@ -30,12 +43,13 @@ class Block(NamedTuple):
 
 
 class TrainedPart(NamedTuple):
-    """One adapted projection of a stack. It writes `outputs` of the matmul, and reads `lows` of A x."""
+    """One adapted module of a stack. It writes `outputs` of the matmul, and reads `lows` of A x."""
 
     module: str
     outputs: slice
     lows: slice
     b: Block
+    rows: Ints  # of the module's own B, for each of ours. A fused module may interleave its projections.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,31 +67,54 @@ class Parameters:
     count: int
 
     def matrices(self, flat: Floats) -> dict[str, tuple[Floats, Floats]]:
-        """Views of A and B, by the name of their module."""
+        """A and B as PEFT lays them out, by the name of their module. Only `flattened` writes them back."""
         return {
-            part.module: (lora.a.within(flat)[part.lows], part.b.within(flat))
+            part.module: (lora.a.within(flat)[part.lows], part.b.within(flat)[np.argsort(part.rows)])
             for lora in self.of_matmul.values()
             for part in lora.parts
         }
 
+    def flattened(self, matrices: Mapping[str, tuple[Floats, Floats]]) -> Floats:
+        flat = np.empty(self.count, np.float32)
+        for lora in self.of_matmul.values():
+            for part in lora.parts:
+                a, b = matrices[part.module]
+                lora.a.within(flat)[part.lows], part.b.within(flat)[:] = a, b[part.rows]
+        return flat
+
 
 def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: float) -> Parameters:
-    """Lays out A and B for each module whose name ends with one of `targets`, such as q_proj."""
+    """Lays out A and B for each module that `targets` name, such as q_proj."""
     of_matmul, count = {}, 0
     for op in graph.each(ops.MatMul):
-        stops = accumulate(part.outputs for part in op.stacks[0])
-        chosen = [
-            (part.site.module, slice(stop - part.outputs, stop))
-            for part, stop in zip(op.stacks[0], stops, strict=True)
-            if part.site and part.site.module.rpartition(".")[2] in targets
-        ]
+        modules: dict[str, list[tuple[Site, range]]] = {}
+        stop = 0
+        for part in op.stacks[0]:
+            own = range(stop, stop := stop + part.outputs)
+            if part.site:
+                modules.setdefault(part.site.module, []).append((part.site, own))
+        chosen = [fused for fused in modules.values() if _is_target([site for site, _ in fused], targets)]
         if not chosen:
             continue
         a, parts = Block(count, rank * len(chosen), op.x.width), []
         count = a.stop
-        for index, (module, outputs) in enumerate(chosen):
+        for index, fused in enumerate(chosen):
+            module, outputs = fused[0][0].module, slice(fused[0][1].start, fused[-1][1].stop)
+            rows = np.concatenate([site.rows(len(own)) for site, own in fused])
             b = Block(count, outputs.stop - outputs.start, rank)
-            parts.append(TrainedPart(module, outputs, slice(index * rank, (index + 1) * rank), b))
+            parts.append(TrainedPart(module, outputs, slice(index * rank, (index + 1) * rank), b, rows))
             count = b.stop
         of_matmul[op] = Lora(a, tuple(parts), scale)
+    if not of_matmul:
+        raise refuse("task.lora.target_modules", "this model has none of these projections")
     return Parameters(of_matmul, count)
+
+
+def _is_target(fused: list[Site], targets: Collection[str]) -> bool:
+    """Of the projections of one module."""
+    names = [_TARGETS.get(site.role, site.role) for site in fused]
+    if 0 < (named := sum(name in targets for name in names)) < len(names):
+        module = fused[0].module.rpartition(".")[2]
+        problem = f"this model has {', '.join(names)} as one module, {module}; name all of them or none"
+        raise refuse("task.lora.target_modules", problem)
+    return named > 0

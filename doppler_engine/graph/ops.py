@@ -1,12 +1,14 @@
 """The ops. Each reads values and defines one, `out`."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.graph import parts
 from doppler_engine.graph.edits import EditSite
 
 UNIT_LENGTH_EPS = 1e-6
+SIGMOID_SUM_EPS = 1e-20
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +74,36 @@ class Add(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Multiply(Op):
+    """x * factors, element by element, or with one factor for a whole row."""
+
+    x: parts.Value
+    factors: parts.Value
+
+
+class Slice(NamedTuple):
+    """Neighbouring elements of one of an op's `sources`, or zeros. A token's rows count as if laid end to end."""
+
+    source: int | None
+    start: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Concatenate(Op):
+    """Pieces of up to three values, end to end. It also slices, and reshapes between width and depth."""
+
+    pieces: tuple[Slice, ...]
+    x: parts.Value
+    y: parts.Value | None = None
+    z: parts.Value | None = None
+
+    @property
+    def sources(self) -> list[parts.Value]:
+        return [source for source in (self.x, self.y, self.z) if source]
+
+
+@dataclass(frozen=True, eq=False)
 class SelectOutputs(Op):
     x: parts.Value
 
@@ -80,13 +112,15 @@ class SelectOutputs(Op):
 class RopeAndCache(Op):
     """Applies the head norms and RoPE to the queries and keys, which `out` holds. x begins with q, k and v.
 
-    Keys and values go to the KV cache. A backend may permute the elements of query and key heads alike.
+    Keys and values go to the KV cache, unless an earlier layer has written them there and this op only `shares` it.
+    A backend may permute the elements of query and key heads alike.
     """
 
     x: parts.Value
     norms: tuple[parts.Norm, parts.Norm] | None
     rotation: parts.RopeTable | None
     cache: parts.KvCache
+    shares: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +128,7 @@ class Attention(Op):
     """Causal grouped-query attention over the KV cache, which holds this step's keys already.
 
     A sink is a head's score for a key without a value. The result is multiplied by sigmoid(gate).
+    Where keys are their own values, the elements of a result that RoPE turned may be in either order.
     """
 
     rotated: parts.Value
@@ -108,11 +143,15 @@ class Attention(Op):
 class TopKRouter(Op):
     """The ids of each token's top-k experts, best first and ties to the lowest id, and then their weights.
 
-    The weights are a softmax over all experts or, with `normalize`, the chosen. The ids also go to the readback.
+    The weights are a softmax over all experts or, with `normalize`, the chosen. With `sigmoid`, they are the logits'
+    sigmoids, over their sum if it normalises. Each is then multiplied by its expert's scale. The ids also go to the
+    readback.
     """
 
     logits: parts.Value
     normalize: bool
+    sigmoid: parts.SigmoidRouting | None = None
+    scales: Tensor | None = None
 
     @property
     def readback_width(self) -> int:
@@ -154,6 +193,22 @@ class DeltaScan(Op):
     step_bias: Tensor
     key_heads: int
     state: parts.RecurrentState  # [value head, key width, value width]
+
+
+@dataclass(frozen=True, eq=False)
+class SelectiveScan(Op):
+    """Mamba-2's recurrence. x is the heads' inputs u, and then the vectors B and C, which all heads share.
+
+    For each head, with dt = softplus(steps + step_bias): S = S * exp(-exp(log_rates) * dt) + B (u * dt);
+    out = C S + u * skips.
+    """
+
+    x: parts.Value
+    steps: parts.Columns
+    log_rates: Tensor
+    step_bias: Tensor
+    skips: Tensor
+    state: parts.RecurrentState  # [head, element of B, element of u]
 
 
 @dataclass(frozen=True, eq=False)

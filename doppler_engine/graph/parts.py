@@ -34,14 +34,19 @@ class Columns:
 
 @dataclass(frozen=True)
 class Site:
-    """A projection that LoRA can adapt. A fused module has `parts` of them, interleaved in runs of `run` outputs."""
+    """A projection that LoRA can adapt. Of every `period` outputs of its module, it has the `run` from `first` on."""
 
     layer: int
     role: str
     module: str
-    parts: int
-    part: int
+    first: int
     run: int
+    period: int
+
+    def rows(self, outputs: int) -> Ints:
+        """The module's row for each of the projection's outputs."""
+        turn, place = np.divmod(np.arange(outputs), self.run)
+        return np.asarray(turn * self.period + self.first + place)
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,11 @@ class KvCache:
     heads: int
     head_dim: int
     window: int | None
+    has_values: bool = True  # otherwise a key is its own value, as in latent attention
+
+    @property
+    def value_heads(self) -> int:
+        return self.heads * self.has_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,9 +132,9 @@ class RecurrentState:
 
 @dataclass(frozen=True)
 class Activation:
-    """An activation without settings. GELU is its tanh approximation."""
+    """An activation without settings. `gelu` is the tanh approximation of `exact_gelu`."""
 
-    name: Literal["silu", "gelu"]
+    name: Literal["silu", "gelu", "exact_gelu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -143,3 +153,12 @@ class SoftCap:
     name: Literal["softcap"]
     scale: float
     cap: float | None
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """Experts are ranked by sigmoid(logit) + bias, within the groups whose two best have the highest sums."""
+
+    bias: Tensor
+    groups: int
+    chosen_groups: int

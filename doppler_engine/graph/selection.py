@@ -5,11 +5,7 @@ from typing import NamedTuple, get_args
 
 from doppler_engine.config.sections import DimsChoice, HeadsConfig, PositionsChoice, StageName
 from doppler_engine.errors import refuse
-from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph, Stage
-
-_OF_ATTENTION = ("q_proj", "k_proj", "v_proj", "q_rope", "k_rope")
-_OF_DELTA_NET = ("linear_z_proj", "linear_core_out")
 
 
 def chosen_stages(stages: Collection[Stage], name: str, layers: Sequence[int] | None, key: str) -> list[Stage]:
@@ -32,23 +28,13 @@ def chosen_dims(graph: Graph, stage: Stage, width: int, dims: DimsChoice, key: s
         if max(dims or [0]) >= width:
             raise refuse(f"{key}.dims", f"{stage.name} has only {width} dims, which count from 0")
         return dims
-    if not (size := _head_width(graph, stage)):
-        named = ", ".join(("attn_out", *_OF_ATTENTION, *_OF_DELTA_NET))
+    if not (size := graph.head_widths.get(stage)):
+        named = ", ".join(dict.fromkeys(each.name for each in graph.head_widths if each in graph.stages))
         raise refuse(f"{key}.dims", f"{stage.name} is not divided into heads; these are: {named}")
     if max(dims.heads) >= width // size:
         problem = f"{stage.name} has only {width // size} heads in layer {stage.layer}, which count from 0"
         raise refuse(f"{key}.dims.heads", problem)
     return tuple(head * size + element for head in dims.heads for element in range(size))
-
-
-def _head_width(graph: Graph, stage: Stage) -> int | None:
-    output = graph.stages.get(Stage("attn_out", stage.layer))
-    match next((op for op in graph.ops if output and op.out is output.value), None):
-        case ops.Attention(cache=cache) if stage.name in ("attn_out", *_OF_ATTENTION):
-            return cache.head_dim
-        case ops.GatedHeadNorm(norm=norm) if stage.name in ("attn_out", *_OF_DELTA_NET):
-            return norm.gain.shape[0]
-    return None
 
 
 def elements_of(graph: Graph, stage: Stage, dims: Sequence[int] | None) -> list[int]:

@@ -70,11 +70,14 @@ class Expand(LoraOp):
     stack: Stack
 
     def products(self) -> Iterator[ThinProduct]:
-        trained = {part.outputs.stop: part for part in self.lora.parts}
         for projection, stop in zip(self.stack, accumulate(each.outputs for each in self.stack), strict=True):
+            outputs = slice(stop - projection.outputs, stop)
+            part = next((part for part in self.lora.parts if part.outputs.start < stop <= part.outputs.stop), None)
             # A projection that is not adapted has a B of rank 0.
-            part, outputs = trained.get(stop), slice(stop - projection.outputs, stop)
-            lows, b = (part.lows, part.b) if part else (slice(0), Block(0, projection.outputs, 0))
+            lows, b = slice(0), Block(0, projection.outputs, 0)
+            if part:
+                first = part.b.start + (outputs.start - part.outputs.start) * part.b.columns
+                lows, b = part.lows, Block(first, projection.outputs, part.b.columns)
             yield ThinProduct(
                 View.of(self.out, outputs),
                 View.of(self.low, lows),
@@ -174,6 +177,13 @@ class AttentionGradient(Op):
 
 @dataclass(frozen=True, eq=False)
 class GateGradient(Op):
+    dy: Value
+    x: Value
+    function: Activation
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationGradient(Op):
     dy: Value
     x: Value
     function: Activation

@@ -89,6 +89,12 @@ class ResolvedModel:
         if (highest := max(token_ids, default=0)) >= self.spec.vocabulary:
             raise InputError(f"token {highest} is outside the model's vocabulary of {self.spec.vocabulary}")
 
+    def length_cure(self, tokens: int) -> str:
+        """What a refusal of that many tokens ends with, if it is LongRoPE's short factors that they outrun."""
+        if self.spec.long_context and tokens > self.spec.context:
+            return f"; past {self.spec.context} tokens this model needs model.rope_factors=long"
+        return ""
+
     def boundary_tokens(self) -> list[int]:
         """What stands for an empty context: the start token that the tokenizer names, or else its end token."""
         named = special_tokens(self.checkpoint)
@@ -132,7 +138,7 @@ def open_model(config: Config[Any], models: ModelCache, role: str) -> ResolvedMo
     assert config.model
     checkpoint = models.checkpoint(role, config.model, config.seed)
     settings = text_settings(checkpoint.json("config.json"))
-    spec, layout = read_architecture(settings, config.model.ignore_settings)
+    spec, layout = read_architecture(settings, config.model.ignore_settings, config.model.rope_factors)
     tokenizer = load_tokenizer(config.model, checkpoint)
     template = None if role == DRAFT else load_chat_template(config.model, checkpoint)  # a draft never sees text
     own = cast(InferenceConfig[Any], config)

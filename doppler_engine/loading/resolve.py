@@ -84,7 +84,7 @@ def _resolve_cache(model: ResolvedModel, config: Config[Any], decisions: Decisio
     if not (cache := config.kv_cache):
         return config
     if cache.max_seq_len > model.spec.context:
-        reason = f"the model's context is shorter than {cache.max_seq_len}"
+        reason = f"the model's context is shorter than {cache.max_seq_len}{model.length_cure(cache.max_seq_len)}"
         config = decisions.apply(config, "kv_cache.max_seq_len", model.spec.context, reason)
     if cache.name != "contiguous" and cache.prefix_cache and config.probes:
         config = decisions.apply(config, "kv_cache.prefix_cache", False, "probes need every token to be computed")

@@ -1,6 +1,8 @@
 """The families of conf/families, whose formulas turn a config.json into a `ModelSpec` and a tensor layout."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
+from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import jinja2
 
 from doppler_engine.artifacts.extending import read_extended
+from doppler_engine.backends.arithmetic import ln
 from doppler_engine.bundled import CONF
 from doppler_engine.config.schema import find_faults
 from doppler_engine.config.tree import from_tree, to_tree
@@ -19,6 +22,7 @@ from doppler_engine.models.weights import Layout, Place
 
 _FOLDER = CONF / "families"
 _JINJA = jinja2.Environment(undefined=jinja2.StrictUndefined)
+_JINJA.globals["ln"] = ln
 Settings = Mapping[str, Any]
 
 
@@ -36,7 +40,7 @@ def evaluate(node: Any, scope: Mapping[str, Any]) -> Any:
         try:
             if isinstance(value := _formula(node[1:])(scope), jinja2.Undefined):
                 bool(value)  # raises, with the name
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the family's formula {node} cannot be evaluated: {error}") from error
         return value
     return node
@@ -50,20 +54,34 @@ def _formula(source: str) -> Any:
 def text_settings(config_json: Settings) -> dict[str, Any]:
     """The settings of the text model, which a multimodal checkpoint keeps under `text_config`."""
     nested = config_json.get("text_config")
-    return {**config_json, **nested, "text_config": None} if isinstance(nested, dict) else dict(config_json)
+    if not isinstance(nested, dict):
+        return dict(config_json)
+    # It is the outer model that has the head.
+    tied = {"tie_word_embeddings": True} if config_json.get("tie_word_embeddings") is True else {}
+    return {**config_json, **nested, **tied, "text_config": None}
 
 
-def read_architecture(settings: Settings, ignored: Collection[str]) -> tuple[ModelSpec, Layout]:
+def read_architecture(
+    settings: Settings, ignored: Collection[str], rope_factors: str = "short"
+) -> tuple[ModelSpec, Layout]:
     if (name := settings.get("model_type")) not in (supported := model_types()):
-        raise InputError(f"config.json: model_type {name!r} is not supported; supported: {', '.join(supported)}")
+        raise InputError(
+            f"config.json: model_type {name!r} is not supported; the nearest that is: {_nearest(settings)}. "
+            f"All that are supported: {', '.join(supported)}"
+        )
     family = read_extended(_FOLDER / f"{name}.yaml")
     _refuse_unknown(family, settings, ignored)
     values = _values(family, settings)
     model = evaluate(family["architecture"]["model"], values)
     _refuse_layer_types(family, values, model["layers"])
-    layers = [_layer(family, values | {"layer": index}, model["context"], ignored) for index in range(model["layers"])]
+    scopes = [values | {"layer": index} for index in range(model["layers"])]
+    layers = [_layer(family, scope, model["context"], ignored, rope_factors) for scope in scopes]
     stretched = (rope["context"] for layer in layers if (rope := layer["mixer"].get("rope")))
-    spec = from_tree(ModelSpec, model | {"layers": layers, "context": min(stretched, default=model["context"])})
+    context = min(stretched, default=model["context"])
+    # Only LongRoPE's short factors shorten a context.
+    long_context = model["context"] if context < model["context"] else None
+    spec = from_tree(ModelSpec, model | {"layers": layers, "context": context, "long_context": long_context})
+    unused = (evaluate(pattern, scope) for scope in scopes for pattern in family["unused_tensors"])
     places = {
         role: [
             Place(entry) if isinstance(entry, str) else Place(**evaluate(entry, values))
@@ -71,10 +89,25 @@ def read_architecture(settings: Settings, ignored: Collection[str]) -> tuple[Mod
         ]
         for role, entries in family["tensors"].items()
     }
-    return spec, Layout(family["prefixes"], places, family["unused_tensors"])
+    return spec, Layout(family["prefixes"], places, list(filter(None, dict.fromkeys(unused))))
 
 
-def _layer(family: Settings, scope: dict[str, Any], context: int, ignored: Collection[str]) -> dict[str, Any]:
+def _nearest(settings: Settings) -> str:
+    """The family that is most alike, by its name and by the keys that it reads. A rare key counts for more."""
+    own_name = str(settings.get("model_type"))[:64]
+    families = {name: set(read_extended(_FOLDER / f"{name}.yaml")["settings"]) for name in model_types()}
+    readers = Counter(key for keys in families.values() for key in keys if key in settings)
+
+    def likeness(name: str) -> float:
+        shared = sum(1 / count for key, count in readers.items() if key in families[name])
+        return shared + 2 * SequenceMatcher(None, own_name, name).ratio()
+
+    return max(families, key=likeness)
+
+
+def _layer(
+    family: Settings, scope: dict[str, Any], context: int, ignored: Collection[str], rope_factors: str
+) -> dict[str, Any]:
     blocks = family["architecture"]
     try:
         for name, formula in family["let"].items():
@@ -83,8 +116,9 @@ def _layer(family: Settings, scope: dict[str, Any], context: int, ignored: Colle
         layer = {part: {"name": kind, **evaluate(blocks[kind], scope)} for part, kind in kinds.items()}
     except ZeroDivisionError as error:
         raise InputError("config.json: there are more attention heads than the hidden size has elements") from error
-    if rope := layer["mixer"].get("rope"):
-        read = read_rope(**rope, head_dim=layer["mixer"]["head_dim"], context=context, ignored=ignored)
+    if (rope := layer["mixer"].pop("rope", None)) and rope.pop("is_used"):
+        width = layer["mixer"]["head_dim" if kinds["mixer"] == "attention" else "rope_dim"]
+        read = read_rope(**rope, head_dim=width, context=context, ignored=ignored, factors=rope_factors)
         layer["mixer"]["rope"] = to_tree(read)
     return layer
 

@@ -43,7 +43,8 @@ class _Frequencies(NamedTuple):
 class _Parameters:
     """RoPE's parameters. It tracks unread ones, so that a parameter which no formula uses is noticed."""
 
-    def __init__(self, given: Mapping[str, Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], is_long: bool = False) -> None:
+        self.is_long = is_long
         self.unread = {key: value for key, value in given.items() if value is not None}
 
     def number(self, key: str, absent: float | None = None) -> float:
@@ -52,6 +53,12 @@ class _Parameters:
         if type(value) not in (int, float) or not 0 <= value <= _LARGEST or (value == 0 and absent != 0):
             raise InputError(f"config.json: RoPE's {key} must be a positive number up to {_LARGEST:g}, not {value!r}")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.unread.pop(key, None)
+        if not isinstance(values, list) or len(values) != count:
+            raise InputError(f"config.json: RoPE's {key} must be a list of {count} numbers")
+        return [_Parameters({key: value}).number(key) for value in values]
 
 
 def read_rope(
@@ -62,18 +69,23 @@ def read_rope(
     head_dim: int,
     context: int,
     ignored: Collection[str],
+    factors: str = "short",
 ) -> RopeSpec:
-    """`parameters` is config.json's object or None. It may override `theta` and the rotated `fraction` of a head."""
+    """`parameters` is config.json's object or None. It may override `theta` and the rotated `fraction` of a head.
+
+    `factors` chooses between LongRoPE's two lists.
+    """
     if not isinstance(parameters, dict | None):
         raise InputError(f"config.json: RoPE's settings must be an object, not {parameters!r}")
     if head_dim > _WIDEST_HEAD:
         raise InputError(f"config.json implies heads of {head_dim:,} elements; the most is {_WIDEST_HEAD:,}")
-    given = _Parameters(parameters or {})
+    given = _Parameters(parameters or {}, factors == "long")
     old_spelling = given.unread.pop("type", "default")
     kind = str(given.unread.pop("rope_type", old_spelling))
     if kind not in _SCALINGS:
         raise InputError(f"config.json: RoPE scaling {kind!r} is not supported; supported: {', '.join(_SCALINGS)}")
-    stated = given.number("partial_rotary_factor", fraction)
+    # The proportional kind pairs the whole head's elements, and reads the fraction for itself.
+    stated = 1 if kind == "proportional" else given.number("partial_rotary_factor", fraction)
     width = int(head_dim * stated)
     if (stated != 1 and fraction == 1) or not 0 < width <= head_dim or width % 2:
         raise InputError(
@@ -93,11 +105,24 @@ def read_rope(
 
 def _divisors(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
     """A divisor for each frequency: the form in which GGUF keeps Llama 3's scaling."""
-    divisors = parameters.unread.pop("divisors", None)
-    if not isinstance(divisors, list) or len(divisors) != len(plain.frequencies):
-        raise InputError(f"config.json: RoPE's divisors must be a list of {len(plain.frequencies)} numbers")
-    checked = [_Parameters({"divisors": divisor}).number("divisors") for divisor in divisors]
-    return _Frequencies(plain.frequencies / checked, 1.0, plain.context)
+    return _Frequencies(plain.frequencies / parameters.numbers("divisors", len(plain.frequencies)), 1.0, plain.context)
+
+
+def _longrope(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
+    """Transformers switches lists as a sequence grows, which would make a token depend on what follows it."""
+    short, long = (parameters.numbers(key, len(plain.frequencies)) for key in ("short_factor", "long_factor"))
+    trained = parameters.number("original_max_position_embeddings", plain.context)
+    factor = parameters.number("factor", plain.context / trained)
+    implied = math.sqrt(1 + ln(factor) / ln(trained)) if min(factor, trained) > 1 else 1.0
+    divisors, context = (long, plain.context) if parameters.is_long else (short, min(plain.context, int(trained)))
+    return _Frequencies(plain.frequencies / divisors, parameters.number("attention_factor", implied), context)
+
+
+def _proportional(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
+    """Only the fastest pairs turn."""
+    pairs = len(plain.frequencies)
+    turns = np.arange(pairs) < int(parameters.number("partial_rotary_factor", 1) * pairs)
+    return _Frequencies(plain.frequencies * turns / parameters.number("factor", 1), 1.0, plain.context)
 
 
 def _linear(plain: _Frequencies, theta: float, parameters: _Parameters) -> _Frequencies:
@@ -148,5 +173,7 @@ _SCALINGS: dict[str, Callable[[_Frequencies, float, _Parameters], _Frequencies]]
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "proportional": _proportional,
     "divisors": _divisors,
 }

@@ -9,6 +9,12 @@ from doppler_engine.models.rope import RopeSpec
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    rate: float
+    period: int
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     name: Literal["attention"]
     heads: int
@@ -17,6 +23,11 @@ class AttentionSpec:
     qkv_bias: bool
     out_bias: bool
     head_norms: bool
+    projection_norms: bool
+    value_norm: bool
+    values_from_keys: bool
+    cache_of: int | None
+    query_growth: QueryGrowth | None
     rope: RopeSpec | None
     scale: float
     cap: float | None
@@ -30,6 +41,32 @@ class AttentionSpec:
                 f"config.json: {self.heads} heads of width {self.head_dim} cannot share {self.kv_heads} key heads; "
                 "the heads must divide evenly, and the width must be even"
             )
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    name: Literal["latent_attention"]
+    heads: int
+    query_rank: int | None
+    rank: int
+    plain_dim: int
+    rope_dim: int
+    value_dim: int
+    bias: bool
+    norm_eps: float
+    rope: RopeSpec
+    scale: float
+
+
+@dataclass(frozen=True)
+class Mamba2Spec:
+    name: Literal["mamba2"]
+    heads: int
+    head_dim: int
+    state_size: int
+    taps: int
+    conv_bias: bool
+    bias: bool
 
 
 @dataclass(frozen=True)
@@ -63,6 +100,13 @@ class DenseSpec:
 
 
 @dataclass(frozen=True)
+class SigmoidRouterSpec:
+    groups: int
+    chosen_groups: int
+    scale: float
+
+
+@dataclass(frozen=True)
 class ExpertsSpec:
     name: Literal["experts"]
     count: int
@@ -71,15 +115,29 @@ class ExpertsSpec:
     width: int
     bias: bool
     activation: Activation | ClampedSwiGlu
+    sigmoid: SigmoidRouterSpec | None
+    shared_width: int
+    shared_gate: bool
+    branch_norms: bool
 
     def __post_init__(self) -> None:
-        if self.chosen > self.count:
+        if not 0 < self.chosen <= self.count:
             raise InputError(f"config.json: a token cannot choose {self.chosen} of {self.count} experts")
+        if not self.width:
+            raise InputError("config.json gives no width for its experts")
+        if self.sigmoid:
+            groups, kept = self.sigmoid.groups, self.sigmoid.chosen_groups
+            members, rest = divmod(self.count, groups)
+            if rest or members < 2 or kept > groups or kept * members < self.chosen:
+                raise InputError(
+                    f"config.json: a token cannot choose {self.chosen} of {self.count} experts "
+                    f"from {kept} of {groups} equal groups of two or more"
+                )
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec | ShortConvSpec | DeltaNetSpec
+    mixer: AttentionSpec | LatentAttentionSpec | ShortConvSpec | DeltaNetSpec | Mamba2Spec
     ffn: DenseSpec | ExpertsSpec
 
 
@@ -91,6 +149,13 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class LayerInputsSpec:
+    width: int
+    vocabulary: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     vocabulary: int
     hidden: int
@@ -99,18 +164,29 @@ class ModelSpec:
     embedding_scale: float
     learned_positions: bool
     norm: NormSpec
-    sandwich_norms: bool
+    pre_norms: bool
+    post_norms: bool
+    parallel_residual: bool
+    layer_inputs: LayerInputsSpec | None
+    layer_scales: bool
     residual_scale: float
     logit_scale: float
     logit_cap: float | None
     layers: tuple[LayerSpec, ...]
+    long_context: int | None  # what `context` would be with LongRoPE's long factors, if it has the short ones
 
     @property
     def windows(self) -> tuple[int | None, ...]:
         """The different windows of its attention layers. None stands for the whole sequence."""
-        mixers = (layer.mixer for layer in self.layers)
-        return tuple(dict.fromkeys(mixer.window for mixer in mixers if mixer.name == "attention")) or (None,)
+        mixers = (layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec | LatentAttentionSpec))
+        return tuple(dict.fromkeys(mixer.window if mixer.name == "attention" else None for mixer in mixers)) or (None,)
 
     @property
     def is_recurrent(self) -> bool:
-        return any(layer.mixer.name != "attention" for layer in self.layers)
+        return any(not isinstance(layer.mixer, AttentionSpec | LatentAttentionSpec) for layer in self.layers)
+
+    @property
+    def untrainable_block(self) -> str | None:
+        """The first block that training cannot differentiate."""
+        blocks = (block.name for layer in self.layers for block in (layer.mixer, layer.ffn))
+        return next((name for name in blocks if name not in ("attention", "dense")), None)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Self
 
+import numpy as np
+
 from doppler_engine.artifacts import views
 from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.tensor import Tensor
@@ -25,9 +27,15 @@ class Place:
     weight: str = ".weight"
     bias: str = ".bias"
     transposed: bool = False
-    parts: int = 1
+    parts: int | list[int] = 1
     part: int = 0
     run: int | None = None
+
+    def rows(self, outputs: int) -> tuple[int, int, int]:
+        """For a role with that many outputs: its first row in the tensor, the rows of a run, and of a period."""
+        shares = [1] * self.parts if isinstance(self.parts, int) else self.parts
+        run, own = self.run or outputs, shares[self.part]
+        return run * sum(shares[: self.part]) // own, run, run * sum(shares) // own
 
 
 @dataclass(frozen=True)
@@ -82,7 +90,8 @@ class Weights:
         name = self._name(place, place.bias if is_bias else place.weight)
         self._unused.discard(name)
         is_transposed, is_stacked = place.transposed and not is_bias, self._experts and "{expert}" not in place.name
-        whole = (shape[0] * place.parts, *shape[1:])
+        first, run, period = place.rows(shape[0])
+        whole = (shape[0] // run * period, *shape[1:])
         stored = whole[::-1] if is_transposed else whole
         if is_stacked:
             tensor = views.entry(self._checkpoint.tensor(name, (self._experts, *stored)), int(self._fields["expert"]))
@@ -90,8 +99,7 @@ class Weights:
             tensor = self._checkpoint.tensor(name, stored)
         if is_transposed:
             tensor = views.transposed(tensor)
-        run = place.run or shape[0]
-        return tensor if place.parts == 1 else views.runs(tensor, place.part * run, run, place.parts * run)
+        return tensor if run == period else views.runs(tensor, first, run, period)
 
     def tensor(self, role: str, *shape: int) -> Tensor:
         return self._take(role, False, shape)
@@ -104,6 +112,10 @@ class Weights:
         bias = self.bias(role, width) if spec.is_layer_norm else None
         return Norm(self.tensor(role, width), spec.gain_offset, bias, spec.eps)
 
+    def plain_norm(self, width: int) -> Norm:
+        """An RMSNorm without a gain."""
+        return Norm(views.of_array("ones", np.ones(width, np.float32)), 0.0, None, self._spec.norm.eps)
+
     def projection(self, role: str, outputs: int, inputs: int, bias: bool) -> Projection:
         weight = self.tensor(role, outputs, inputs)
         return Projection(weight, self.bias(role, outputs) if bias else None, self._site(role, outputs))
@@ -114,7 +126,7 @@ class Weights:
             return None
         place = self._place(role)
         module = self._name(place, "")
-        return Site(int(self._fields["layer"]), role, module, place.parts, place.part, place.run or outputs)
+        return Site(int(self._fields["layer"]), role, module, *place.rows(outputs))
 
     def stack(self, outputs: Mapping[str, int], inputs: int, bias: bool) -> Stack:
         return tuple(self.projection(role, width, inputs, bias) for role, width in outputs.items())

@@ -200,7 +200,7 @@ class Intake:
         length, wanted = len(prompt.token_ids), request.sampling.get("max_tokens", 0)
         if length + wanted > (context := model.config.kv_cache.max_seq_len):
             problem = f"{wanted} tokens after a prompt of {length} are more than kv_cache.max_seq_len={context}"
-            raise request.refusal("max_tokens", problem, _TOO_LONG)
+            raise request.refusal("max_tokens", problem + model.length_cure(length + wanted), _TOO_LONG)
         return prompt
 
     def _constraint(self, request: ClientRequest) -> Constraint | None:

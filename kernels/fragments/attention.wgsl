@@ -1,4 +1,4 @@
-// Reading queries and the paged KV cache. A slot holds all of a token's key heads, then all its value heads.
+// Reading queries and the paged KV cache. A slot holds all of a token's key heads, then any value heads.
 {% include "fragments/common.wgsl" %}
 {% include "fragments/heads.wgsl" %}
 {% include "fragments/cache/" ~ cache_dtype ~ ".wgsl" %}
@@ -21,7 +21,7 @@ fn slot_of(sequence: u32, pool: u32, position: u32) -> u32 {
 }
 
 fn hot_start(slot: u32, head: u32) -> u32 {
-    return (slot * 2u * KV_HEADS + head / (HEADS / KV_HEADS)) * QUADS;
+    return (slot * {{ halves }}u * KV_HEADS + head / (HEADS / KV_HEADS)) * QUADS;
 }
 {% if hot_window %}
 
@@ -45,9 +45,9 @@ fn key_start(sequence: u32, position: u32, head: u32, is_cold: bool) -> u32 {
 fn load_{{ half }}(start: u32, quad: u32) -> vec4<f32> {
 {% if hot_window %}
     if start >= COLD {
-        return load_cold_{{ half }}(start - COLD, quad);
+        return load_cold_{{ half if halves == 2 else "key" }}(start - COLD, quad);
     }
 {% endif %}
-    return from_cached(cache[start + {{ loop.index0 }}u * KV_HEADS * QUADS + quad]);
+    return from_cached(cache[start + {{ loop.index0 % halves }}u * KV_HEADS * QUADS + quad]);
 }
 {% endfor %}

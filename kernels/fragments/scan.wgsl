@@ -19,3 +19,8 @@ fn find_walk(workgroup: Workgroup, thread: u32) -> Walk {
     let channel = group_index(workgroup) % groups * {{ threads }}u + thread;
     return Walk(channel, batch.spans[index], batch.tokens[batch.spans[index].first_token].position > 0u);
 }
+
+// Sums over a column of a state run as four chains, one for each place in a quad.
+fn total(parts: vec4<f32>) -> f32 {
+    return plus(plus(plus(parts.x, parts.y), parts.z), parts.w);
+}

@@ -1,6 +1,6 @@
 // A row x of queries, keys and values, for a workgroup that takes one head. `eps` is none if heads have no norms.
 const ROTATED_HEADS = {{ heads + kv_heads }}u;
-const ALL_HEADS = {{ heads + 2 * kv_heads }}u;
+const ALL_HEADS = {{ heads + halves * kv_heads }}u;
 {% if eps is none %}
 const HEAD_DIM = {{ head_dim }}u;
 

@@ -9,7 +9,7 @@ from doppler_engine.backends.capacity import Compression
 from doppler_engine.graph import ops
 from doppler_engine.graph.edits import Edit, EditKind, EditSite
 from doppler_engine.graph.graph import Builder
-from doppler_engine.graph.parts import Activation, KvCache, Norm, Projection, RecurrentState
+from doppler_engine.graph.parts import Activation, Columns, KvCache, Norm, Projection, RecurrentState, SigmoidRouting
 from doppler_engine.graph.passes import with_interventions
 from doppler_engine.models.rope import read_rope
 from tests.support.plans import GREEDY, ArrayTensor, capacity, step, tensor
@@ -120,6 +120,7 @@ class ExpertsCase:
     format: str = "bf16"
     normalize: bool = True
     all_tied: bool = False  # then every token goes to the same few experts
+    groups: tuple[int, int] | None = None  # of a sigmoid router: all, and the chosen
     tolerance = 1e-5
 
     def build(self):
@@ -127,7 +128,13 @@ class ExpertsCase:
         x = graph.normalize("normed", source, norm(2, self.hidden))
         router = Projection(tensor(uniform(3, self.experts, self.hidden) * (not self.all_tied) / 4), None)
         logits = graph.linear("logits", x, router)
-        choices = graph.emit(ops.TopKRouter(graph.value("choices", 2 * self.chosen), logits, self.normalize))
+        sigmoid = self.groups and SigmoidRouting(
+            tensor(uniform(4, self.experts) * (not self.all_tied) - 1), *self.groups
+        )
+        scales = self.groups and tensor(uniform(5, self.experts) + 2)
+        choices = graph.emit(
+            ops.TopKRouter(graph.value("choices", 2 * self.chosen), logits, self.normalize, sigmoid, scales)
+        )
 
         def stacks(parts, outputs, inputs):
             return tuple(
@@ -160,6 +167,7 @@ class AttentionCase:
     head_norms: bool = False
     sinks: bool = False
     gate: bool = False
+    has_values: bool = True
 
     @property
     def tolerance(self):
@@ -168,9 +176,15 @@ class AttentionCase:
 
     def build(self):
         graph, x = embedded(tensor(uniform(1, 97, 20)))
-        cache, positions = KvCache("cache", self.kv_heads, self.head_dim, self.window), max(self.lengths) + 2
+        cache, positions = (
+            KvCache("cache", self.kv_heads, self.head_dim, self.window, self.has_values),
+            max(self.lengths) + 2,
+        )
         widths = [heads * self.head_dim for heads in (self.heads, self.kv_heads, self.kv_heads, self.heads)]
-        stack = [projection(2 * n, width, 20, "bf16", bias=True) for n, width in enumerate(widths[: 3 + self.gate])]
+        stack = [
+            projection(2 * n, width, 20, "bf16", bias=True)
+            for n, width in enumerate(widths[: 2 + self.has_values + self.gate])
+        ]
         parts = graph.linear("parts", x, *stack)
         rope = read_rope(None, 100.0, self.turned, self.is_interleaved, self.head_dim, positions, ())
         norms = (norm(8, self.head_dim), norm(9, self.head_dim)) if self.head_norms else None
@@ -192,6 +206,7 @@ class TieredCase:
     head_dim: int
     window: int | None = None
     cache_dtype: str = "f32"
+    has_values: bool = True
     tolerance = 1e-5
 
     def _heads(self, seed, format):
@@ -204,10 +219,15 @@ class TieredCase:
 
     def build(self):
         _, keys, values = self.compression
-        parts = np.hstack([uniform(0, 97, 4 * self.head_dim), self._heads(1, keys), self._heads(4, values)])
+        parts = np.hstack(
+            [uniform(0, 97, 4 * self.head_dim), self._heads(1, keys), *[self._heads(4, values)] * self.has_values]
+        )
         graph, x = embedded(tensor(parts))
         x = graph.linear("same", x, Projection(tensor(np.eye(x.width)), None))
-        cache, rotated = KvCache("cache", 2, self.head_dim, self.window), graph.value("rotated", 6 * self.head_dim)
+        cache, rotated = (
+            KvCache("cache", 2, self.head_dim, self.window, self.has_values),
+            graph.value("rotated", 6 * self.head_dim),
+        )
         graph.emit(ops.RopeAndCache(rotated, x, None, None, cache))
         out = graph.value("attended", 4 * self.head_dim)
         graph.select_outputs("out", graph.emit(ops.Attention(out, rotated, cache, 0.5, None, None, None)))
@@ -275,3 +295,44 @@ class InterventionCase:
         edits = tuple(Edit(x.name, kind, vector) for kind, vector in zip(kinds, vectors, strict=True))
         steps = [replace(only, edits=[edits[:count] for count in range(9)]), only]
         return with_interventions(whole, [EditSite(x.name, 8, False)]), sizes, steps
+
+
+@dataclass(frozen=True)
+class SelectiveCase:
+    heads: int
+    head_dim: int
+    size: int
+    lengths: tuple[int, ...]
+    chunk: int
+    tolerance = 1e-5
+
+    def build(self):
+        inner = self.heads * self.head_dim
+        graph, x = embedded(tensor(uniform(1, 97, self.heads + inner + 2 * self.size) * 3))
+        steps, signal = x.split(self.heads, inner + 2 * self.size)
+        rates, bias, skips = map(
+            tensor, (uniform(3, self.heads) + 1, np.linspace(-12, 3, self.heads), uniform(4, self.heads))
+        )
+        core, memory = graph.value("core", inner), RecurrentState("memory", (self.heads, self.size, self.head_dim))
+        graph.emit(ops.SelectiveScan(core, graph.concatenate("signal", signal), steps, rates, bias, skips, memory))
+        graph.select_outputs("out", core)
+        return sequences(graph, self.lengths, self.chunk, 64)
+
+
+@dataclass(frozen=True)
+class PiecesCase:
+    """A row is cut into several that each have a norm, and joined again with other pieces."""
+
+    rows: int
+    width: int
+    tolerance = 1e-5
+
+    def build(self):
+        graph, x = embedded(tensor(uniform(1, 5, self.rows * self.width + 3) * 9))
+        first, rest = x.split(3, self.rows * self.width)
+        normed = graph.normalize("normed", graph.concatenate("rows", rest, depth=self.rows), norm(2, self.width))
+        squared = graph.multiply("squared", x, graph.activate("active", x, Activation("exact_gelu")))
+        joined = graph.concatenate("joined", Columns(normed, 1, rest.width - 1), first, squared)
+        weight = graph.activate("weight", graph.concatenate("logit", Columns(x, 1, 1)), Activation("sigmoid"))
+        graph.select_outputs("out", graph.multiply("weighed", joined, weight))
+        return single_tokens(graph, 5)

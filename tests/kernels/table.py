@@ -12,7 +12,9 @@ from tests.kernels.cases import (
     DeltaCase,
     ExpertsCase,
     InterventionCase,
+    PiecesCase,
     ProductCase,
+    SelectiveCase,
     TieredCase,
 )
 from tests.support.plans import KERNEL_SETS, with_product
@@ -101,6 +103,12 @@ BLOCK_CASES = {
     "wide_delta_net": DeltaCase(key_heads=1, key_dim=128, heads=2, value_dim=128, lengths=(9, 3), chunk=5),
     "interventions": InterventionCase(width=77),
     "wide_interventions": InterventionCase(width=8203),
+    "mamba2": SelectiveCase(heads=5, head_dim=20, size=12, lengths=(1, 2, 300), chunk=128),
+    "pieces": PiecesCase(rows=7, width=43),
+    "sigmoid_router": ExpertsCase(experts=300, chosen=5, tokens=40, hidden=8, width=2, groups=(6, 2)),
+    "tied_groups": ExpertsCase(experts=8, chosen=3, tokens=2, normalize=False, all_tied=True, groups=(4, 2)),
+    "latent": replace(_SMALL, kv_heads=1, lengths=(2, 70), turned=0.25, is_interleaved=True, has_values=False),
+    "compressed_latent": TieredCase(Compression(9, "int8", "int4"), head_dim=12, has_values=False),
 }
 EXPERTS = ExpertsCase(experts=5, chosen=2, tokens=37)
 LONG_CONTEXT = AttentionCase(heads=1, kv_heads=1, head_dim=8, lengths=(8200,), chunk=512, page_size=256)

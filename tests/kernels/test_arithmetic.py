@@ -1,5 +1,6 @@
 """The definition against float64, the CPU's kernels against the definition, and WGSL against those, all by equality."""
 
+import math
 from dataclasses import replace
 from fractions import Fraction
 
@@ -39,6 +40,11 @@ def test_a_function_of_the_definition_is_accurate(defined, x, true, units):
     np.testing.assert_allclose(defined(x), true(x.astype(float)), rtol=units * 2.0**-23, atol=0)
 
 
+def test_the_normal_distribution_is_accurate():
+    true = np.array([math.erfc(-x / 2**0.5) / 2 for x in SIGNED.tolist()])
+    np.testing.assert_allclose(arithmetic.normal_cdf(SIGNED), true, rtol=0, atol=2 * 2.0**-23)
+
+
 def test_the_definitions_fma_rounds_once():
     # In float64 this sum lands on the middle between two float32, and the exact one lies just below it.
     a, b, c = 1 + 2.0**-23, 2.0**-24 * (1 - 2.0**-23), 1 + 2.0**-23
@@ -56,12 +62,13 @@ def test_the_hosts_own_functions_are_accurate():
 
 def test_the_cpus_functions_are_the_definitions():
     wide = np.concatenate([SIGNED, SIGNED * 3, [np.nan]]).astype("f4")
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore"), MATH.flushing():
         for found, expected in (
             (MATH.exp(wide), arithmetic.exp(wide)),
             (MATH.softplus(wide), arithmetic.softplus(wide)),
             (MATH.activate(wide, Activation("silu")), arithmetic.times_sigmoid(wide, wide)),
             (MATH.activate(wide, SoftCap("softcap", 1, 3.0)), arithmetic.soft_cap(wide, 3.0)),
+            (MATH.activate(wide, Activation("exact_gelu")), arithmetic.times(wide, arithmetic.normal_cdf(wide))),
             (MATH.log(POSITIVE), arithmetic.log(POSITIVE)),
             (MATH.reciprocal(POSITIVE), arithmetic.reciprocal(POSITIVE)),
             (MATH.total_mass(-np.abs(SIGNED)), arithmetic.total_mass(arithmetic.exp(-np.abs(SIGNED)))),

@@ -30,7 +30,7 @@ from tests.support.plans import (
 
 # Between them, these have every kernel.
 QUICK = re.compile(
-    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|many_experts|crowded_experts|head_norms|delta_net|convolution|int8_keys.*)"
+    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|many_experts|crowded_experts|head_norms|delta_net|mamba2|pieces|convolution|int8_keys.*)"
 )
 
 
@@ -63,7 +63,7 @@ def test_the_table_covers_every_kernel_of_a_model():
         for entry in INT8_TABLE[:2]
         for dispatch in dispatches_of(*entry.case.build()[:2], entry.kernels, "int8")
     }
-    tested_elsewhere = {"elementwise", "score", "record", "check_finite", "shrink", "merge_logits", "round_input"}
+    tested_elsewhere = {"score", "record", "check_finite", "shrink", "merge_logits", "round_input"}
     assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_elsewhere
 
 

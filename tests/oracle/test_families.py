@@ -7,8 +7,8 @@ import doppler_engine as de
 from doppler_engine.models.family import model_types, read_architecture, text_settings
 from tests.oracle.record_families import NEW_TOKENS, PROMPT_LENGTHS
 from tests.support import tiny
-from tests.support.families import DISTINCT, FAMILIES, WRAPPED, recorded, write_family
-from tests.support.marks import thorough
+from tests.support.families import DISTINCT, FAMILIES, VARIED, WRAPPED, recorded, write_family
+from tests.support.marks import hardware, thorough
 
 PROMPTS = [tiny.token_prompt(length) for length in PROMPT_LENGTHS]
 EXACTLY = [f"sampling.max_tokens={NEW_TOKENS}", "sampling.stop_token_ids=[]", "kv_cache.dtype=f32"]
@@ -27,9 +27,10 @@ def test_every_family_has_a_tiny_checkpoint():
 @pytest.mark.parametrize(
     ("name", "kernel_set"),
     [
-        thorough(name, kernels, when=kernels == "subgroup" and name != "gpt_oss")
-        for name in DISTINCT
-        for kernels in ("compiled", "numpy", "subgroup")
+        *((name, "compiled") for name in DISTINCT),
+        *(thorough(name, "numpy", when=name not in VARIED) for name in DISTINCT),
+        *(thorough(name, "subgroup", when=name != "gpt_oss") for name in VARIED),
+        *(hardware(name, "subgroup") for name in DISTINCT if name not in VARIED),
     ],
     indirect=["kernel_set"],
 )
@@ -44,7 +45,7 @@ def test_logprobs_and_their_bits_in_any_batch_order_and_chunk(name, kernel_set, 
     assert [result.logprobs for result in again] == [result.logprobs for result in batch + batch[2:4]]
 
 
-@pytest.mark.parametrize("name", DISTINCT)
+@pytest.mark.parametrize("name", [thorough(name, when=name not in VARIED) for name in DISTINCT])
 def test_chunks_of_one_token_and_of_the_whole_prompt_give_the_same_bits(name, checkpoints):
     layouts = (
         ["scheduler.prefill_chunk=1", "kv_cache.page_size=3"],

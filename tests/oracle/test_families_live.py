@@ -60,6 +60,15 @@ def test_the_recorded_values_are_what_transformers_gives(name, tmp_path):
                 "attn_out": "linear_attn.out_proj in",
             },
         ),
+        ("gpt_neox", 1, {"ffn_in": "mlp in", "ffn_act": "mlp.act out", "attn_out": "attention.dense in"}),
+        ("olmo2", 1, {"q_proj": "self_attn.q_proj out", "post_attn": "mlp in", "ffn_out": "mlp out"}),
+        ("gemma4", 3, {"q_proj": "self_attn.q_proj out", "ffn_out": "mlp out", "layer_out": " out"}),
+        (
+            "deepseek_v3",
+            1,
+            {"q_proj": "self_attn.q_b_proj out", "attn_out": "self_attn.o_proj in", "ffn_out": "mlp out"},
+        ),
+        ("granitemoehybrid", 2, {"linear_core_out": "mamba.norm in", "attn_out": "mamba.out_proj in"}),
         ("lfm2", 2, {"conv_in_proj": "conv.in_proj out", "conv_out": "conv.out_proj in"}),
     ],
 )
@@ -68,8 +77,8 @@ def test_probes_see_what_hooks_see(name, layer, stages, backend, checkpoints):
 
     prompt, model, hooked = tiny.token_prompt(30), load_family(checkpoints(name), name), {}
     for stage, place in stages.items():
-        module, side = place.split()
-        model.model.layers[layer].get_submodule(module).register_forward_hook(
+        module, side = place.split(" ")
+        model.base_model.layers[layer].get_submodule(module).register_forward_hook(
             lambda _, inputs, output, stage=stage, side=side: hooked.update(
                 {stage: inputs[0] if side == "in" else output}
             )
@@ -83,9 +92,19 @@ def test_probes_see_what_hooks_see(name, layer, stages, backend, checkpoints):
         np.testing.assert_allclose(
             caught[f"{stage}.{layer}"], hooked[stage].reshape(30, -1), rtol=0, atol=1e-4, err_msg=stage
         )
-    scores = torch.tensor(caught[min(tensor for tensor in caught if tensor.startswith("attn_scores"))])
-    weights = next(each for each in outputs.attentions if each is not None)[0]
-    np.testing.assert_allclose(scores.reshape(30, 30, -1).softmax(1).permute(2, 0, 1), weights, rtol=0, atol=1e-5)
+    scores = [caught[key] for key in sorted(caught) if key.startswith("attn_scores") and "positions" not in key]
+    for ours, theirs in zip(scores, (each[0] for each in outputs.attentions if each is not None), strict=True):
+        weights = torch.tensor(ours).reshape(30, 30, -1).softmax(1).permute(2, 0, 1)
+        np.testing.assert_allclose(weights, theirs, rtol=0, atol=1e-5)
+
+
+def test_longropes_long_factors_are_those_of_a_long_sequence_in_transformers(checkpoints):
+    prompt, folder = tiny.token_prompt(300), checkpoints("phi3")
+    expected = record.greedy(load_family(folder, "phi3"), prompt["token_ids"], 3)
+    settings = ["kv_cache.dtype=f32", "kv_cache.max_seq_len=512", "sampling.max_tokens=3", "model.rope_factors=long"]
+    [result] = tiny.generate(tiny.config(folder, *settings), [prompt])
+    assert result.token_ids == expected["token_ids"]
+    np.testing.assert_allclose(result.logprobs, expected["logprobs"], rtol=0, atol=1e-4)
 
 
 def test_expert_counts_are_those_of_transformers_router(backend, checkpoints):
@@ -107,7 +126,12 @@ def test_expert_counts_are_those_of_transformers_router(backend, checkpoints):
 
 
 SMALL = "distilbert/distilgpt2"
-LARGER = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
+LARGER = (
+    "EleutherAI/pythia-160m",
+    "ibm-granite/granite-4.0-350m",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 
 
 @pytest.mark.hub

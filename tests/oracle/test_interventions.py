@@ -18,6 +18,9 @@ _ATTENTION = {"v_proj": "self_attn.v_proj out", "attn_out": "self_attn.o_proj in
 PLACES = {
     "qwen3": (0, 16, _ATTENTION | _DENSE),
     "mixtral": (0, 12, _ATTENTION | {"ffn_in": "mlp in", "ffn_out": "mlp out"}),
+    "gemma4": (1, 16, {"v_proj": "self_attn.v_proj out", "attn_out": "self_attn.o_proj in"}),
+    "deepseek_v3": (0, 6, {"attn_out": "self_attn.o_proj in", "q_proj": "self_attn.q_b_proj out"}),
+    "granitemoehybrid": (0, 12, {"attn_out": "mamba.out_proj in"}),
     "qwen3_5": (0, 10, {"attn_out": "linear_attn.out_proj in", "o_proj": "linear_attn.out_proj out"} | _DENSE),
 }
 _EVERYWHERE = {"attn_input": " in", "attn_normed": "input_layernorm out", "layer_out": " out"}

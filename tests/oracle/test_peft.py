@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 
 import doppler_engine as de
-from doppler_engine.bundled import CONF
-from doppler_engine.config.yaml_io import read_yaml
+from doppler_engine.models.family import read_architecture
 from doppler_engine.tasks.train.schedule import starting_values
 from tests.support import adapters, gguf_files, runs, tiny, training
-from tests.support.families import FAMILIES
+from tests.support.families import DISTINCT, FAMILIES
 from tests.support.marks import hardware
 
 pytestmark = pytest.mark.oracle
-TRAINABLE = ("plain", "mistral", "qwen2", "qwen3", "gemma2", "gemma3")
+TRAINABLE = ["plain", *(name for name in DISTINCT if not read_architecture(FAMILIES[name], ())[0].untrainable_block)]
 TOKENS = tiny.token_prompt(70)["token_ids"]
 
 
@@ -22,7 +21,9 @@ def base_model(folder):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def their_logprobs(model, token_ids):
@@ -51,6 +52,9 @@ def assert_scores_as_peft(folder, adapter, *changes):
         ("plain", "numpy", {"rank_pattern": {"0.mlp.up_proj": 7}, "alpha_pattern": {".*v_proj": 20}}),
         hardware("plain", "wgpu", {}),
         ("gpt2", "numpy", {"target_modules": ["c_attn", "c_proj", "c_fc"], "fan_in_fan_out": True}),
+        ("gpt_neox", "numpy", {"target_modules": ["query_key_value", "dense"]}),
+        ("phi3", "numpy", {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+        ("deepseek_v3", "numpy", {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]}),
         ("gemma2", "numpy", {}),
         ("qwen3", "numpy", {}),
         ("gemma3_multimodal", "numpy", {"target_modules": r".*language_model.*_proj"}),
@@ -68,8 +72,10 @@ def test_an_adapter_that_peft_saved(name, device, settings, checkpoints, tmp_pat
     assert_scores_as_peft(checkpoints(name), tmp_path / "saved", f"backend={device}")
 
 
-@pytest.mark.filterwarnings("error:.*missing adapter keys")
-@pytest.mark.parametrize("name", ["plain", "gemma3", "gemma3_multimodal"])
+@pytest.mark.filterwarnings("error:.*missing adapter keys", "ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    "name", ["plain", "gemma3", "gemma3_multimodal", "gpt2", "gpt_neox", "phi3", "gemma4_multimodal"]
+)
 def test_peft_loads_an_adapter_that_we_trained(name, checkpoints):
     run = de.run(training.config(checkpoints(name), "task.epochs=3", "task.optimizer.learning_rate=0.02"))
     assert_scores_as_peft(checkpoints(name), run.dir / "adapter")
@@ -89,8 +95,8 @@ def peft_twin(task, values):
     import torch
     from peft import LoraConfig, get_peft_model
 
-    lora = task.config.task.lora
-    settings = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.target_modules))
+    lora, names = task.config.task.lora, {module.rpartition(".")[2] for module in task.parameters.matrices(values)}
+    settings = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(names))
     model, matrices = get_peft_model(base_model(task.config.model.source), settings), {}
     for module, both in task.parameters.matrices(values).items():
         layer = model.base_model.model.get_submodule(module)
@@ -107,11 +113,7 @@ def their_losses(model, examples):
     return torch.cat([-their_logprobs(model, each.token_ids.tolist())[each.counts[1:].tolist()] for each in examples])
 
 
-def test_every_family_that_trains_is_compared():
-    compared = {(FAMILIES.get(name) or tiny.SETTINGS)["model_type"] for name in TRAINABLE}
-    assert compared == set(read_yaml(CONF / "training.yaml")["families"])
-
-
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize(
     ("name", "device", "changes"),
     [

@@ -23,7 +23,7 @@ def adapted(name, source, scale=1.0, **fields):
 
 def model(folder):
     stock = {"revision": "auto", "quantize": None, "verify": True, "tokenizer": None, "chat_template": None}
-    return {"source": str(folder), **stock, "ignore_settings": []}
+    return {"source": str(folder), **stock, "rope_factors": "short", "ignore_settings": []}
 
 
 def ensemble(name, members, merge="weighted", **fields):

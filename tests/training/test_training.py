@@ -147,10 +147,24 @@ def test_a_further_layer_costs_one_buffer_of_activations(tmp_path):
     assert buffers(9) - buffers(3) == 6
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "lfm2"])
-def test_other_families_are_refused_by_name(name, checkpoints):
-    with pytest.raises(de.ConfigError, match=f"the family {name} cannot be trained; these can: llama"):
+@pytest.mark.parametrize(
+    ("name", "block"), [("mixtral", "experts"), ("lfm2", "short_conv"), ("moonlight", "latent_attention")]
+)
+def test_other_blocks_are_refused_by_name(name, block, checkpoints):
+    with pytest.raises(de.ConfigError, match=f"cannot be trained, since it has a block of {block}"):
         de.run(training.config(checkpoints(name)))
+
+
+@pytest.mark.parametrize(
+    ("name", "targets", "words"),
+    [
+        ("phi3", "q_proj,v_proj", "q_proj, k_proj, v_proj as one module, qkv_proj"),
+        ("gpt_neox", "gate_proj", "has none of these"),
+    ],
+)
+def test_targets_that_the_model_cannot_have_are_refused(name, targets, words, checkpoints):
+    with pytest.raises(de.ConfigError, match=words):
+        de.run(training.config(checkpoints(name), f"task.lora.target_modules=[{targets}]"))
 
 
 def test_divergence_is_an_error_and_leaves_no_adapter(doppler, settings):

@@ -98,7 +98,7 @@ def test_a_gpu_gives_the_cpus_gradients_and_step_with_any_weights(name, changes,
         np.testing.assert_array_equal(ours, on_cpu)
 
 
-@pytest.mark.parametrize("name", ["plain", thorough("qwen2"), thorough("gemma2")])
+@pytest.mark.parametrize("name", ["plain", *map(thorough, ("qwen2", "gemma2", "gpt_neox", "gemma4"))])
 def test_a_loss_is_exactly_the_logprob_that_scoring_gives_with_the_adapter(name, checkpoints):
     run = de.run(config := training.config(checkpoints(name), *THREE_STEPS, "task.checkpoint_every=1"))
     with runs.loaded(config) as task:
@@ -134,11 +134,11 @@ def by_definition(op, frame, slots):
         case ops.CrossEntropy():
             return list(map(defined.cross_entropy_gradient, frame[op.logits], frame.step.targets))
         case ops.NormGradient():
-            return defined.norm_gradient(frame[op.dy], frame[op.x], op.norm.gains(), op.norm.eps)
+            return defined.norm_gradient(frame[op.dy], frame[op.x], op.norm.gains(), op.norm.eps, bool(op.norm.bias))
         case ops.GateGradient():
-            return np.hstack(
-                defined.gate_gradient(frame[op.dy], *np.hsplit(frame[op.x], 2), op.function.name == "gelu")
-            )
+            return np.hstack(defined.gate_gradient(frame[op.dy], *np.hsplit(frame[op.x], 2), op.function.name))
+        case ops.ActivationGradient():
+            return times(frame[op.dy], defined.activation_and_slope(frame[op.x], op.function.name)[1])
         case ops.SoftCapGradient():
             return times(times(frame[op.dy], op.function.scale), defined.soft_cap_slope(frame[op.y], op.function.cap))
         case ops.RopeGradient():
@@ -152,9 +152,10 @@ def rope_by_definition(op, frame):
     dy, x = (frame[each].reshape(tokens, -1, rope.cache.head_dim) for each in (op.dy, op.x))
     (*rotated, values), before = (np.split(each, [-2 * rope.cache.heads, -rope.cache.heads], 1) for each in (dy, x))
     cos, sin = np.moveaxis(rope.rotation.table[frame.step.positions, None], 3, 0)
-    parts = [np.concatenate(defined.rope_gradient(*np.split(each, 2, 2), cos, sin), 2) for each in rotated]
+    thirds = (np.split(each, [rope.rotation.pairs, 2 * rope.rotation.pairs], 2) for each in rotated)
+    parts = [np.concatenate([*defined.rope_gradient(*pair, cos, sin), rest], 2) for *pair, rest in thirds]
     for index, norm in enumerate(rope.norms or ()):
-        parts[index] = defined.norm_gradient(parts[index], before[index], norm.gains(), norm.eps)
+        parts[index] = defined.norm_gradient(parts[index], before[index], norm.gains(), norm.eps, False)
     return np.concatenate([*parts, values], 1).reshape(tokens, -1)
 
 
@@ -178,7 +179,7 @@ def attention_by_definition(op, frame):
     return np.concatenate(parts).swapaxes(0, 1).reshape(tokens, -1)
 
 
-@pytest.mark.parametrize("name", ["plain", thorough("gemma2"), thorough("qwen3")])
+@pytest.mark.parametrize("name", ["plain", thorough("gemma2"), thorough("qwen3"), thorough("gpt_neox")])
 def test_the_cpus_backward_pass_and_step_are_the_definitions(name, checkpoints):
     def checked(op, compute):
         def run(frame):
@@ -216,7 +217,9 @@ def test_the_cpus_backward_pass_and_step_are_the_definitions(name, checkpoints):
         np.testing.assert_array_equal(after, defined.adamw(*before, step, clipping))
 
 
-@pytest.mark.parametrize("name", ["plain", thorough("gemma2"), thorough("qwen3")])
+@pytest.mark.parametrize(
+    "name", ["plain", thorough("gemma2"), thorough("qwen3"), thorough("gpt_neox"), thorough("gemma4")]
+)
 def test_numpy_trains_as_the_compiled_kernels_do_but_for_rounding(name, checkpoints):
     found = []
     for kernels in ("numpy", "compiled"):

@@ -38,6 +38,29 @@ def test_yarn_ignores_what_transformers_ignores():
     assert published != spec_of("mistral", rope_scaling=yarn | {"attention_factor": 0.878})
 
 
+@pytest.mark.parametrize(
+    ("like", "model_type", "nearest"),
+    [
+        ("moonlight", "kimi_k2", "deepseek_v3"),
+        ("lfm2", "lfm2_moe", "lfm2"),
+        ("qwen3_moe", "qwen2_moe", "qwen3_moe"),
+        ("granitemoehybrid", "bamba", "granitemoehybrid"),
+        ("gpt2", "gpt_bigcode", "gpt2"),
+    ],
+)
+def test_an_unsupported_model_is_refused_with_the_nearest_family(like, model_type, nearest):
+    with pytest.raises(de.InputError, match=rf"'{model_type}' is not supported; the nearest that is: {nearest}\."):
+        spec_of(like, model_type=model_type)
+
+
+def test_longrope_refuses_what_its_short_factors_do_not_reach_with_the_cure(checkpoints):
+    prompts, settings = [tiny.token_prompt(300)], ["kv_cache.max_seq_len=512", "sampling.max_tokens=1"]
+    with pytest.raises(de.InputError, match=r"past 256 tokens this model needs model\.rope_factors=long"):
+        tiny.generate(tiny.config(checkpoints("phi3"), *settings), prompts)
+    [result] = tiny.generate(tiny.config(checkpoints("phi3"), *settings, "model.rope_factors=long"), prompts)
+    assert len(result.token_ids) == 1
+
+
 def test_gemma3_scaling_keeps_the_base_that_rope_parameters_gives():
     by_layer = {"full_attention": {"rope_type": "default", "rope_theta": 700.0}}
     assert spec_of("gemma3", rope_parameters=by_layer) == spec_of("gemma3", rope_theta=700.0) != spec_of("gemma3")
@@ -56,6 +79,15 @@ def test_gemma3_scaling_keeps_the_base_that_rope_parameters_gives():
         ("gpt_oss", {"quantization_config": {"quant_method": "fp8"}}, "quant_method='fp8' is not supported"),
         ("mixtral", {"num_experts_per_tok": 4}, "cannot choose 4 of 3"),
         ("gpt2", {"n_embd": 1}, "more attention heads than"),
+        ("deepseek_v3", {"n_group": 5}, "3 of 12 experts from 2 of 5 equal groups"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax' is not supported"),
+        ("granitemoehybrid", {"mamba_n_groups": 8}, "mamba_n_groups=8 is not supported"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 1.0]}, "time_step_limit=.* is not supported"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv=8.0 is not supported"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all' is not supported"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "'full_attention' is not in list"),
+        ("ministral3", {"rope_parameters": {"rope_theta": 9.0}}, "llama_4_scaling_beta"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1.0]}}, "short_factor must be a list of 4"),
         ("mistral", {"hidden_size": 1e308}, "hidden_size"),
         ("mistral", {"rope_theta": 10**400}, "rope_theta"),
         ("mistral", {"rope_scaling": {"rope_type": "linear", "factor": 1e308}}, "factor must be"),
@@ -71,12 +103,7 @@ def test_a_setting_that_we_cannot_follow_is_named(name, changes, words):
     [
         (FAMILIES["qwen3"] | {"quantization_config": {"quant_method": "fp8"}}, "use the unquantised release"),
         (
-            {
-                "model_type": "mistral3",
-                "text_config": FAMILIES["mistral"],
-                "vision_config": {},
-                "spatial_merge_size": 2,
-            },
+            {"model_type": "llava", "text_config": FAMILIES["qwen2"], "vision_config": {}, "image_seq_length": 576},
             "use a text-only release",
         ),
     ],

@@ -170,7 +170,7 @@ _ON_A_GPU = "or use model.quantize, or a GPU"
 
 def _cache_bytes(graph: Graph, capacity: Capacity) -> int:
     pages = sum(
-        capacity.cache_slots(tier.window) * tier.token_bytes(cache.heads, cache.head_dim)
+        capacity.cache_slots(tier.window) * tier.token_bytes(cache)
         for cache in graph.caches
         for tier in capacity.tiers(cache.window)
     )

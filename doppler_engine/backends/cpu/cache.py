@@ -62,7 +62,7 @@ class Store:
         shape = capacity.cache_slots(tier.window), cache.heads, cache.head_dim
         self.halves: list[Half] = [
             _IntegerCache(format, shape, math) if format.startswith("int") else _FloatCache(format, shape)
-            for format in (tier.keys, tier.values)
+            for format in tier.formats(cache)
         ]
         self.arrays = [array for half in self.halves for array in half.arrays]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.tensor import row_ranges
-from doppler_engine.backends.arithmetic import GELU_CUBIC, GELU_LINEAR
+from doppler_engine.backends.arithmetic import GELU_CUBIC, GELU_LINEAR, NORMAL_PEAK
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet
 from doppler_engine.backends.cpu.rowwise import Math, not_finite, rotate
 from doppler_engine.backends.training import NORM_PARTS, AdamStep, mass_parts
@@ -85,8 +85,11 @@ def scatter(op: training.Scatter, frame: Frame) -> Floats:
 def norm_gradient(norm: Norm, math: Math) -> Callable[[Floats, Floats], Floats]:
     gains = norm.gains()
 
+    def centred(x: Floats) -> Floats:
+        return x - math.dot(x, np.ones_like(x)) * (1 / x.shape[-1]) if norm.bias else x
+
     def compute(dy: Floats, x: Floats) -> Floats:
-        scale, gained = math.inverse_rms(x, norm.eps), dy * gains
+        scale, gained = math.inverse_rms(x := centred(x), norm.eps), centred(dy * gains)
         return np.asarray((gained - x * (math.dot(x, gained) * (1 / x.shape[-1]) * scale * scale)) * scale)
 
     return compute
@@ -108,15 +111,27 @@ def rope_gradient(op: training.RopeGradient, kernels: KernelSet[Any]) -> Compute
     return lambda frame: by_rows(kernels, op.out.width, compute, frame[op.dy], frame[op.x], frame.step.positions)
 
 
+def _activation_and_slope(x: Floats, function: Activation, math: Math) -> tuple[Floats, Floats]:
+    z, pull = x, x
+    if function.name == "exact_gelu":
+        cdf, held = math.normal_cdf(x), np.clip(x, -15, 15)
+        return x * cdf, cdf + held * NORMAL_PEAK * math.exp(held * held * -0.5)
+    if function.name == "gelu":
+        cubic: Any = (held := np.clip(x, -15, 15)) * held * GELU_CUBIC
+        z, pull = held * (cubic + GELU_LINEAR), x * (cubic * 3 + GELU_LINEAR)
+    sigmoid = math.reciprocal(math.exp(-z) + 1)
+    return x * sigmoid, sigmoid * (pull * (1 - sigmoid) + 1)
+
+
+def activation_gradient(function: Activation, math: Math) -> Callable[[Floats, Floats], Floats]:
+    return lambda dy, x: dy * _activation_and_slope(x, function, math)[1]
+
+
 def gate_gradient(function: Activation, math: Math) -> Callable[[Floats, Floats], Floats]:
     def compute(dy: Floats, x: Floats) -> Floats:
         gate, up = np.split(x, 2, axis=1)
-        z, pull = gate, gate
-        if function.name == "gelu":
-            cubic: Any = (held := np.clip(gate, -15, 15)) * held * GELU_CUBIC
-            z, pull = held * (cubic + GELU_LINEAR), gate * (cubic * 3 + GELU_LINEAR)
-        sigmoid = math.reciprocal(math.exp(-z) + 1)
-        return np.hstack([dy * up * (sigmoid * (pull * (1 - sigmoid) + 1)), dy * (gate * sigmoid)])
+        active, slope = _activation_and_slope(gate, function, math)
+        return np.hstack([dy * up * slope, dy * active])
 
     return compute
 

@@ -113,6 +113,10 @@ class KernelSet(ABC, Generic[M]):
     def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats: ...
 
     @abstractmethod
+    def selective_scan(self, x: Floats, decays: Floats, steps: Floats, states: Floats, step: Step) -> Floats:
+        """The caller adds the skips."""
+
+    @abstractmethod
     def times_transposed(self, matrix: M, dy: Floats) -> Floats:
         """dy @ matrix"""
 

@@ -118,6 +118,10 @@ class Program:
                 return kernels.gate(op)
             case ops.Add():
                 return lambda frame: frame[op.residual] + (frame[op.x] if op.scale == 1 else frame[op.x] * op.scale)
+            case ops.Multiply():
+                return lambda frame: frame[op.x] * frame[op.factors]
+            case ops.Concatenate():
+                return lambda frame: rowwise.concatenate(op, [frame[source] for source in op.sources])
             case ops.SelectOutputs():
                 return lambda frame: frame[op.x][frame.step.outputs]
             case ops.RopeAndCache():
@@ -126,15 +130,17 @@ class Program:
                 order = _score_order(self._rotations[op.rotated], op.cache)
                 return partial(self._attend, op, kernels.attend(op, self._stores[op.cache], order))
             case ops.TopKRouter():
-                return lambda frame: self._note(
-                    op, frame, rowwise.route(frame[op.logits], op.out.width // 2, op.normalize, self._math)
-                )
+                route = rowwise.router(op, self._math)
+                return lambda frame: self._note(op, frame, route(frame[op.logits]))
             case ops.MixExperts():
                 return lambda frame: rowwise.mix_experts(frame[op.x], frame[op.choices])
             case ops.Convolve():
                 return partial(self._convolve, op, op.taps.whole()[:, 0].T.copy(), op.bias.whole() if op.bias else None)
             case ops.DeltaScan():
                 return partial(self._delta_scan, op, arithmetic.exp(op.log_rates.whole()), op.step_bias.whole())
+            case ops.SelectiveScan():
+                rates, skips = arithmetic.exp(op.log_rates.whole()), op.skips.whole().repeat(op.state.shape[2])
+                return partial(self._selective_scan, op, rates, op.step_bias.whole(), skips)
             case ops.GatedHeadNorm():
                 return partial(self._gated_head_norm, op, self._math.normalizer(op.norm))
             case ops.Intervene():
@@ -165,6 +171,8 @@ class Program:
                 return kernels.attention_gradient(op, _score_order(op.rotation, op.forward.cache))
             case training.GateGradient():
                 return self._by_rows(op, gradients.gate_gradient(op.function, self._math))
+            case training.ActivationGradient():
+                return self._by_rows(op, gradients.activation_gradient(op.function, self._math))
             case training.SoftCapGradient():
                 return self._by_rows(op, gradients.soft_cap_gradient(op.function))
         raise NotImplementedError(type(op).__name__)
@@ -212,7 +220,7 @@ class Program:
     def _rope_and_cache(self, op: ops.RopeAndCache, into_hot_tier: Compute, frame: Frame) -> Floats:
         out = into_hot_tier(frame)
         *colder, hot = self._stores[op.cache]
-        for cold in colder:
+        for cold in () if op.shares else colder:
             copy_to_cold(cold, hot, frame.cache_slots)
         return out
 
@@ -231,6 +239,13 @@ class Program:
         decays = self._math.exp(-rates * self._math.softplus(frame[op.steps] + step_bias))
         strengths = self._math.times_sigmoid(np.ones_like(decays), frame[op.strengths])
         return self._kernels.delta_scan(frame[op.x], decays, strengths, self._states[op.state], frame.step)
+
+    def _selective_scan(
+        self, op: ops.SelectiveScan, rates: Floats, bias: Floats, skips: Floats, frame: Frame
+    ) -> Floats:
+        x, steps = frame[op.x], self._math.softplus(frame[op.steps] + bias)
+        y = self._kernels.selective_scan(x, self._math.exp(-rates * steps), steps, self._states[op.state], frame.step)
+        return y + x[:, : op.out.width] * skips
 
     def _gated_head_norm(self, op: ops.GatedHeadNorm, normalize: Callable[[Floats], Floats], frame: Frame) -> Floats:
         x, gate = frame[op.x], frame[op.gate]

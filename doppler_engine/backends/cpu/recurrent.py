@@ -1,4 +1,4 @@
-"""The recurrent ops: causal convolution and the gated delta rule. A step's `StateSlots` index `states`."""
+"""The recurrent ops: causal convolution, the gated delta rule and Mamba-2. A step's `StateSlots` index `states`."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -65,4 +65,18 @@ def delta_scan(x: Floats, decays: Floats, strengths: Floats, states: Floats, ste
     # A quarter of the heads at a time stays in cache through a prompt.
     shares = [slice(heads * part // 4, heads * (part + 1) // 4) for part in range(4)]
     workers.each([(run, share) for run in runs(step, states) for share in shares], scan)
+    return out.reshape(len(x), -1)
+
+
+def selective_scan(x: Floats, decays: Floats, steps: Floats, states: Floats, step: Step) -> Floats:
+    _, heads, size, head_dim = states.shape
+    inputs = x[:, : -2 * size].reshape(len(x), heads, 1, head_dim) * steps[:, :, None, None]
+    out = np.empty((len(x), heads, head_dim), np.float32)
+    for tokens, state, copies in runs(step, states):
+        for token in tokens:
+            state *= decays[token, :, None, None]
+            state += x[token, -2 * size : -size, None] * inputs[token]
+            out[token] = x[token, -size:] @ state
+            if token in copies:
+                copies[token][...] = state
     return out.reshape(len(x), -1)

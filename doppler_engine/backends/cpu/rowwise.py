@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.backends.arithmetic import GELU_CUBIC, GELU_LINEAR, total_mass
+from doppler_engine.backends.arithmetic import GELU_CUBIC, GELU_LINEAR, TAIL_TERMS, total_mass
+from doppler_engine.graph import ops
 from doppler_engine.graph.edits import Edit, EditKind
-from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm, RopeTable, SoftCap
+from doppler_engine.graph.parts import Activation, ClampedSwiGlu, Norm, RopeTable, SigmoidRouting, SoftCap
 
 
 def normalizer(norm: Norm) -> Callable[[Floats], Floats]:
@@ -33,9 +34,19 @@ def soft_cap(x: Floats, cap: float) -> Floats:
     return np.asarray(np.tanh(x / cap) * cap)
 
 
+def normal_cdf(x: Floats) -> Floats:
+    t = 1 / (1 + np.abs(x) / 4)
+    tail = np.polyval(np.array(TAIL_TERMS, np.float32), t) * t * np.exp(x * x / -2)
+    return np.where(x < 0, tail, 1 - tail)
+
+
 def activate(x: Floats, function: Activation | SoftCap) -> Floats:
     if function.name == "softcap":
         return soft_cap(x * function.scale, function.cap) if function.cap else x * function.scale
+    if function.name == "exact_gelu":
+        return x * normal_cdf(x)
+    if function.name == "sigmoid":
+        return times_sigmoid(1.0, x)
     return times_sigmoid(x, x if function.name == "silu" else x * (GELU_LINEAR + GELU_CUBIC * x * x))
 
 
@@ -80,6 +91,9 @@ class Math:
     def softplus(self, x: Floats) -> Floats:
         return np.logaddexp(0, x)
 
+    def normal_cdf(self, x: Floats) -> Floats:
+        return normal_cdf(x)
+
     def times_sigmoid(self, x: Floats, z: Floats) -> Floats:
         return times_sigmoid(x, z)
 
@@ -94,12 +108,50 @@ class Math:
         return total_mass(np.exp(gaps))
 
 
-def route(logits: Floats, chosen: int, normalize: bool, math: Math) -> Floats:
-    ids = np.argsort(-logits, axis=1, kind="stable")
-    weights = math.exp(np.take_along_axis(logits, ids, axis=1) - logits.max(axis=1, keepdims=True))
-    # Unlike `sum`, this adds from left to right.
-    totals = np.cumsum(weights[:, :chosen] if normalize else weights, axis=1)[:, -1:]
-    return np.concatenate([ids[:, :chosen].astype(np.float32), weights[:, :chosen] * math.reciprocal(totals)], axis=1)
+def router(op: ops.TopKRouter, math: Math) -> Callable[[Floats], Floats]:
+    chosen, scales = op.out.width // 2, op.scales.whole() if op.scales else None
+    bias = op.sigmoid.bias.whole() if op.sigmoid else 0
+
+    def route(logits: Floats) -> Floats:
+        # Unlike `sum`, `cumsum` adds from left to right.
+        if op.sigmoid:
+            scores = math.activate(logits, Activation("sigmoid"))
+            ids = _ranked(_in_best_groups(scores + bias, op.sigmoid))[:, :chosen]
+            weights = np.take_along_axis(scores, ids, axis=1)
+            if op.normalize:
+                weights *= math.reciprocal(np.cumsum(weights, axis=1)[:, -1:] + ops.SIGMOID_SUM_EPS)
+            weights[np.isnan(scores).any(axis=1)] = np.nan
+        else:
+            ids = _ranked(logits)
+            weights = math.exp(np.take_along_axis(logits, ids, axis=1) - logits.max(axis=1, keepdims=True))
+            totals = np.cumsum(weights[:, :chosen] if op.normalize else weights, axis=1)[:, -1:]
+            ids, weights = ids[:, :chosen], weights[:, :chosen] * math.reciprocal(totals)
+        return np.concatenate([ids.astype(np.float32), weights if scales is None else weights * scales[ids]], axis=1)
+
+    return route
+
+
+def _ranked(scores: Floats) -> Ints:
+    return np.argsort(-scores, axis=1, kind="stable")
+
+
+def _in_best_groups(scores: Floats, routing: SigmoidRouting) -> Floats:
+    """The scores, with minus infinity for the experts of the other groups."""
+    if routing.chosen_groups == routing.groups:
+        return scores
+    grouped = scores.reshape(len(scores), routing.groups, -1)
+    ascending = np.sort(grouped, axis=2)
+    ranks = np.argsort(_ranked(ascending[:, :, -1] + ascending[:, :, -2]), axis=1)
+    return np.where(ranks[:, :, None] < routing.chosen_groups, grouped, -np.inf).reshape(scores.shape)
+
+
+def concatenate(op: ops.Concatenate, sources: list[Floats]) -> Floats:
+    rows = [each.reshape(-1, value.depth * value.width) for each, value in zip(sources, op.sources, strict=True)]
+    pieces = [
+        np.zeros((len(rows[0]), width), np.float32) if source is None else rows[source][:, start : start + width]
+        for source, start, width in op.pieces
+    ]
+    return np.concatenate(pieces, axis=1).reshape(-1, op.out.width)
 
 
 def mix_experts(x: Floats, choices: Floats) -> Floats:

@@ -69,7 +69,7 @@ class GpuPlan(Plan):
             (
                 capacity.pools.index(tier.window),
                 tier_buffer(cache, tier, capacity),
-                capacity.page_size * tier.token_bytes(cache.heads, cache.head_dim),
+                capacity.page_size * tier.token_bytes(cache),
             )
             for cache in graph.caches
             for tier in capacity.tiers(cache.window)

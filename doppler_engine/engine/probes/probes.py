@@ -95,11 +95,18 @@ def _taps_of(probe: ProbeConfig, graph: Graph, model: ResolvedModel, key: str) -
             dims = chosen_dims(graph, stage, width, probe.dims, key)
             if isinstance(probe.save, MeanByConfig) and not dims:
                 raise refuse(f"{key}.dims", f"must be listed for a mean of {_SCORES}, whose width is the sample's own")
-            records = tuple(record_of(graph, Stage(name, stage.layer), None) for name in ("q_rope", "k_rope"))
-            yield Tap(probe, stage, dims, records, attention)
+            yield Tap(probe, stage, dims, _queries_and_keys(stage, attention), attention)
         else:
             dims = chosen_dims(graph, stage, stage_width(graph, stage), probe.dims, key)
             yield Tap(probe, stage, dims, (record_of(graph, stage, dims),), lens_token=token)
+
+
+def _queries_and_keys(stage: Stage, attention: ops.Attention) -> tuple[ops.Record, ...]:
+    rotated, wide = attention.rotated, attention.out.width
+    parts = {"queries": range(wide), "keys": range(wide, rotated.width)}
+    return tuple(
+        ops.Record(Value(f"{stage} {name}", len(own), "tokens", 1), rotated, tuple(own)) for name, own in parts.items()
+    )
 
 
 def record_of(graph: Graph, stage: Stage, dims: Sequence[int] | None) -> ops.Record:

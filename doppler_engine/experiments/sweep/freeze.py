@@ -42,7 +42,7 @@ class Freezer:
 def _commit(source: str, revision: str | None) -> str | None:
     with suppress(InputError):  # the job fails with this error, and the others go on
         if is_hub_id(source):
-            return locate(sections.ModelConfig(source, revision, None, False, None, None, ()))[0].commit
+            return locate(sections.ModelConfig(source, revision, None, False, None, None, "short", ()))[0].commit
     return revision
 
 

@@ -115,6 +115,7 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
         start = start if sequences[0][: len(start)] == start else []
         if not self.config.task.truncate or len(start) + excess >= kept:
             cure = "raise that" + ", or set task.truncate=true" * (not self.config.task.truncate)
+            cure += self.model.length_cure(longest + room)
             needed = f"{longest} tokens" + f" and needs room for {room} more" * bool(room)
             raise InputError(f"the question has {needed}, more than kv_cache.max_seq_len={limit}; {cure}")
         return [start + tokens[len(start) + excess :] for tokens in sequences]

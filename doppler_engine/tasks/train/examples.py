@@ -79,7 +79,7 @@ class ExampleReader:
         if counts[limit:].any() and not self._task.truncate:
             raise InputError(
                 f"it has {np.flatnonzero(counts)[-1] + 1} tokens, more than task.max_seq_len={limit}; "
-                "raise that, or set task.truncate=true"
+                "raise that, or set task.truncate=true" + self._model.length_cure(len(token_ids))
             )
         if not len(counted := np.flatnonzero(counts[:limit])):
             return None

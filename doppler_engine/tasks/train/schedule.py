@@ -47,10 +47,8 @@ def split(records: Records, share: float, seed: int) -> tuple[Records, Records]:
 def starting_values(parameters: Parameters, seed: int) -> Floats:
     """As in PEFT: A is uniform within 1 / sqrt(inputs), and B is zero."""
     values: Floats = (_random_bits(parameters.count, seed, _Draw.START, 0) / 2.0**63 - 1).astype(np.float32)
-    for a, b in parameters.matrices(values).values():
-        a /= math.sqrt(a.shape[1])
-        b[...] = 0
-    return values
+    drawn = parameters.matrices(values).items()
+    return parameters.flattened({module: (a / math.sqrt(a.shape[1]), np.zeros_like(b)) for module, (a, b) in drawn})
 
 
 def in_batches(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:

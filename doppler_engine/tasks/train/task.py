@@ -14,9 +14,7 @@ import numpy as np
 from doppler_engine.artifacts.adapters import peft
 from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
 from doppler_engine.backends.training import TrainingCapacity
-from doppler_engine.bundled import CONF
 from doppler_engine.config.root import Config
-from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import RunError, refuse
 from doppler_engine.graph.gradients import differentiate
@@ -70,9 +68,9 @@ class TrainTask(Task[TrainConfig]):
 
     def resolve(self, config: Config[TrainConfig]) -> Config[TrainConfig]:
         self._model = model = resolve(config, self.context.models, self.context.decisions)
-        family, known = model.settings["model_type"], read_yaml(CONF / "training.yaml")["families"]
-        if family not in known:
-            raise refuse("model.source", f"the family {family} cannot be trained; these can: {', '.join(known)}")
+        if block := model.spec.untrainable_block:
+            problem = f"this {model.settings['model_type']} model cannot be trained, since it has a block of {block}"
+            raise refuse("model.source", f"{problem}; only attention and dense FFNs can")
         if config.task.max_seq_len <= model.spec.context:
             return model.config
         reason = f"the model's context is shorter than {config.task.max_seq_len}"

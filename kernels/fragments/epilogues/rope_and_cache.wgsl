@@ -10,7 +10,9 @@ const KEY_PAIRS = {{ kv_heads }}u * HEAD_PAIRS;
 {{ binding() }} var<storage, read> rope_table: array<vec2<f32>>;
 {% endif %}
 {{ binding() }} var<storage, read_write> out: array<vec2<f32>>;
+{% if not shares %}
 {{ binding() }} var<storage, read_write> cache: array<CachedPair>;
+{% endif %}
 
 fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
     var result = values;
@@ -25,7 +27,9 @@ fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
     if pair < QUERY_PAIRS + KEY_PAIRS {
         out[token * {{ out_stride // 2 }}u + pair] = result;
     }
+{% if not shares %}
     if pair >= QUERY_PAIRS {
-        cache[slot * 2u * KEY_PAIRS + pair - QUERY_PAIRS] = to_cached(result);
+        cache[slot * {{ halves }}u * KEY_PAIRS + pair - QUERY_PAIRS] = to_cached(result);
     }
+{% endif %}
 }

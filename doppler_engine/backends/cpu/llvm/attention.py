@@ -18,7 +18,7 @@ Head = list[Number]
 class AttentionShape:
     order: tuple[int, ...]  # of a head's elements in a score
     group: int  # the query heads that share a key head
-    tiers: tuple[tuple[CacheFormat, CacheFormat], ...]  # of keys and values, the oldest first
+    tiers: tuple[tuple[CacheFormat, ...], ...]  # of keys and any values, the oldest first
     scale: float
     cap: float | None
     has_sinks: bool
@@ -33,11 +33,12 @@ class AttentionShape:
 
 
 class CachedTier:
-    def __init__(self, code: Code, formats: tuple[CacheFormat, CacheFormat], width: int) -> None:
+    def __init__(self, code: Code, formats: tuple[CacheFormat, ...], width: int) -> None:
         self._slots, self.own_slots = code.takes_arrays(I64, I64)
         self._reach, self.youngest, self.window = code.takes_integers(3)
         # Readers, which take the row `slot * key_heads + head`.
-        self.key, self.value = (_takes_half(code, format, width) for format in formats)
+        halves = [_takes_half(code, format, width) for format in formats]
+        self.key, self.value = halves[0], halves[-1]
 
     def slot(self, owner: Number, position: Number) -> Number:
         return self._slots[owner * self._reach + position]

@@ -43,12 +43,15 @@ class CompiledMath(rowwise.Math):
     def softplus(self, x: Floats) -> Floats:
         return _apply(math.softplus, (), x)
 
+    def normal_cdf(self, x: Floats) -> Floats:
+        return _apply(math.normal_cdf, (), x)
+
     def times_sigmoid(self, x: Floats, z: Floats) -> Floats:
         return _apply(math.times_sigmoid, (), x, z)
 
     def activate(self, x: Floats, function: Activation | SoftCap) -> Floats:
         if function.name != "softcap":
-            return _apply(math.silu if function.name == "silu" else math.gelu, (), x)
+            return _apply(math.ACTIVATIONS[function.name], (), x)
         return _apply(math.soft_cap, (function.cap,), x * function.scale) if function.cap else x * function.scale
 
     def normalizer(self, norm: Norm) -> Callable[[Floats], Floats]:

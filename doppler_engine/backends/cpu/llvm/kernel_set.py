@@ -15,7 +15,7 @@ from doppler_engine.backends.cpu.llvm.elementwise import CompiledMath
 from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, compiler, tile_lanes
 from doppler_engine.backends.cpu.llvm.matmul import UNITS, Panels
 from doppler_engine.backends.cpu.llvm.quantized import QuantizedPanels
-from doppler_engine.backends.cpu.llvm.recurrent import delta_scan
+from doppler_engine.backends.cpu.llvm.recurrent import delta_scan, selective_scan
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
 from doppler_engine.backends.cpu.recurrent import runs
 from doppler_engine.backends.cpu.threads import ThreadPool
@@ -130,13 +130,24 @@ class LlvmKernelSet(KernelSet[StackedPanels]):
 
     def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute:
         key_width, pairing = op.cache.heads * op.cache.head_dim, None
-        fixed: list[Argument] = [*hot.arrays, op.x.width, op.out.width - key_width, key_width, op.cache.head_dim]
+        fixed: list[Argument] = [
+            hot.arrays[0],
+            hot.arrays[-1],
+            op.x.width,
+            op.out.width - key_width,
+            key_width,
+            op.cache.head_dim,
+        ]
         fixed += [argument for norm in op.norms or () for argument in rowwise.norm_arguments(norm)]
         if op.rotation:
             pairing = "neighbours" if op.rotation.is_interleaved else "halves"
             fixed += [np.ascontiguousarray(op.rotation.table, np.float32), op.rotation.pairs]
         kernel = compile_kernel(
-            rowwise.rope_and_cache, op.norms and rowwise.norm_shape(op.norms[0]), pairing, hot.tier.keys
+            rowwise.rope_and_cache,
+            op.norms and rowwise.norm_shape(op.norms[0]),
+            pairing,
+            hot.tier.keys,
+            0 if op.shares else len(hot.halves),
         )
 
         def compute(frame: Frame) -> Floats:
@@ -150,7 +161,7 @@ class LlvmKernelSet(KernelSet[StackedPanels]):
 
     def attend(self, op: ops.Attention, stores: list[Store], order: Ints) -> Compute:
         heads, head_dim = op.cache.heads, op.cache.head_dim
-        formats = tuple((store.tier.keys, store.tier.values) for store in stores)
+        formats = tuple(store.tier.formats(op.cache) for store in stores)
         group = op.out.width // (heads * head_dim)
         shape = AttentionShape(tuple(order.tolist()), group, formats, op.scale, op.cap, bool(op.sinks))
         decode = compile_kernel(decode_attention, shape)
@@ -175,12 +186,22 @@ class LlvmKernelSet(KernelSet[StackedPanels]):
 
     def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats:
         _, heads, key_dim, value_dim = states.shape
-        out, kernel = np.empty((len(x), heads * value_dim), np.float32), compile_kernel(delta_scan, key_dim)
-        sizes = heads, (x.shape[1] - out.shape[1]) // (2 * key_dim), value_dim
+        sizes = heads, (x.shape[1] - heads * value_dim) // (2 * key_dim), value_dim
+        return self._scan(compile_kernel(delta_scan, key_dim), (x, decays, strengths), states, step, sizes)
+
+    def selective_scan(self, x: Floats, decays: Floats, steps: Floats, states: Floats, step: Step) -> Floats:
+        _, heads, size, head_dim = states.shape
+        return self._scan(compile_kernel(selective_scan, size), (x, decays, steps), states, step, (heads, head_dim))
+
+    def _scan(
+        self, kernel: Kernel, inputs: tuple[Floats, ...], states: Floats, step: Step, sizes: tuple[int, ...]
+    ) -> Floats:
+        _, heads, _, width = states.shape
+        out = np.empty((len(inputs[0]), heads * width), np.float32)
         for tokens, state, copies in runs(step, states):
             for first, stop in pairwise(sorted({tokens.start, *(token + 1 for token in copies), tokens.stop})):
                 work = 4 * (stop - first) * state.size
-                self._pool.run(kernel, heads, work, x, decays, strengths, state, out, first, stop, *sizes)
+                self._pool.run(kernel, heads, work, *inputs, state, out, first, stop, *sizes)
                 if stop - 1 in copies:
                     copies[stop - 1][...] = state
         return out

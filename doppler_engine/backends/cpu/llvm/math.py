@@ -91,6 +91,23 @@ def gelu(x: Number) -> Number:
     return times_sigmoid(x, held * fma(held * held, arithmetic.GELU_CUBIC, arithmetic.GELU_LINEAR))
 
 
+def normal_cdf(x: Number) -> Number:
+    t = reciprocal(fma(held := x.at_least(-x).at_most(15), 0.25, 1))
+    tail = _series(arithmetic.TAIL_TERMS, t) * t * exp(held * held * -0.5)
+    return x.compare("<", 0).choose(tail, -tail + 1)
+
+
+def exact_gelu(x: Number) -> Number:
+    return x * normal_cdf(x)
+
+
+def sigmoid(x: Number) -> Number:
+    return reciprocal(exp(-x) + 1)
+
+
+ACTIVATIONS = {function.__name__: function for function in (silu, gelu, exact_gelu, sigmoid)}
+
+
 def dot(code: Code, width: int, factors: Callable[[Number], tuple[Number, Operand]]) -> Number:
     total, lanes = Variable(code.floats(0, 1)), arithmetic.lanes(width)
     for lane in code.range(0, lanes, 1):

@@ -1,4 +1,4 @@
-"""The gated delta rule's kernel. A work item is one head of one sequence, and a vector holds columns of its state."""
+"""The delta rule's and Mamba-2's kernels. A work item is a head of a sequence; a vector holds columns of its state."""
 
 from collections.abc import Iterator
 
@@ -21,19 +21,37 @@ class _FourChains:
         return first + second + third + fourth
 
 
+def _elements(code: Code, count: int) -> Iterator[tuple[Number, int]]:
+    """Each with its place in a quad."""
+    for quad in code.range(0, whole := count - count % 4, 4):
+        yield from ((quad + place, place) for place in range(4))
+    yield from ((code.integer(whole + place), place) for place in range(count % 4))
+
+
+def selective_scan(code: Code, size: int) -> None:
+    x, decays, steps, state, out = code.takes_arrays(F32, F32, F32, F32, F32)
+    first, stop, heads, head_dim = code.takes_integers(4)
+    memory = state.after(code.item * size * head_dim)
+    for token in code.range(first, stop, 1):
+        row, own = x.after(token * (heads * head_dim + 2 * size)), token * heads + code.item
+        b, c = row.after(heads * head_dim), row.after(heads * head_dim + size)
+        for column, lanes in code.across(head_dim):
+            change, answer = row.vector(code.item * head_dim + column, lanes) * steps[own], _FourChains(code, lanes)
+            for element, place in _elements(code, size):
+                at = element * head_dim + column
+                memory[at] = kept = fma(b[element], change, memory.vector(at, lanes) * decays[own])
+                answer.add(place, c[element], kept)
+            out[own * head_dim + column] = answer.total()
+
+
 def delta_scan(code: Code, key_dim: int) -> None:
     x, decays, strengths, state, out = code.takes_arrays(F32, F32, F32, F32, F32)
     first, stop, heads, key_heads, value_dim = code.takes_integers(5)
     memory, key_width = state.after(code.item * key_dim * value_dim), key_heads * key_dim
 
-    def elements() -> Iterator[tuple[Number, int]]:
-        for quad in code.range(0, whole := key_dim - key_dim % 4, 4):
-            yield from ((quad + place, place) for place in range(4))
-        yield from ((code.integer(whole + place), place) for place in range(key_dim % 4))
-
     def squares(head: Array) -> Number:
         chains = _FourChains(code, 1)
-        for element, place in elements():
+        for element, place in _elements(code, key_dim):
             chains.add(place, head[element], head[element])
         return chains.total() + UNIT_LENGTH_EPS
 
@@ -44,10 +62,10 @@ def delta_scan(code: Code, key_dim: int) -> None:
         key_scale, query_scale = inverse_root(squares(key)), inverse_root(squares(query) * key_dim)
         for column, lanes in code.across(value_dim):
             recalled, answer = _FourChains(code, lanes), _FourChains(code, lanes)
-            for element, place in elements():
+            for element, place in _elements(code, key_dim):
                 recalled.add(place, key[element], memory.vector(element * value_dim + column, lanes) * decays[own])
             change = fma(-key_scale, recalled.total(), value.vector(column, lanes)) * strengths[own] * key_scale
-            for element, place in elements():
+            for element, place in _elements(code, key_dim):
                 at = element * value_dim + column
                 memory[at] = kept = fma(key[element], change, memory.vector(at, lanes) * decays[own])
                 answer.add(place, query[element], kept)

@@ -57,11 +57,12 @@ def gate(code: Code, function: Activation | ClampedSwiGlu) -> None:
             held, up = opening.at_most(function.limit), up.at_least(-function.limit).at_most(function.limit) + 1
             active = math.times_sigmoid(held, held * function.alpha)
         else:
-            active = (math.silu if function.name == "silu" else math.gelu)(opening)
+            active = math.ACTIVATIONS[function.name](opening)
         out[code.item * width + index] = active * up
 
 
-def rope_and_cache(code: Code, norm: NormShape | None, pairing: Pairing | None, cache_format: str) -> None:
+def rope_and_cache(code: Code, norm: NormShape | None, pairing: Pairing | None, cache_format: str, halves: int) -> None:
+    """Of the keys and the values, it writes the first `halves`."""
     x, out, slots, positions = code.takes_arrays(F32, F32, I64, I64)
     keys, values = code.takes_arrays(*[FLOAT_ELEMENTS[cache_format]] * 2)
     x_width, query_width, key_width, head_dim = code.takes_integers(4)
@@ -80,7 +81,7 @@ def rope_and_cache(code: Code, norm: NormShape | None, pairing: Pairing | None, 
         for head in code.range(0, both, head_dim):
             _rotate(code, out.after(head), table.after(positions[code.item] * pairs * 2), pairs, pairing)
     for index, lanes in code.across(key_width):
-        for cache, source in ((keys, out.after(query_width)), (values, x.after(both))):
+        for cache, source in ((keys, out.after(query_width)), (values, x.after(both)))[:halves]:
             stored = source.vector(index, lanes)
             if cache_format == "f16":
                 fits = stored.compare("<", F16_OVERFLOW) & stored.compare(">", -F16_OVERFLOW)

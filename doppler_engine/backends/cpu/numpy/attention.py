@@ -20,7 +20,7 @@ def attend(op: Attention, stores: list[Store], sinks: Floats | None, frame: Fram
         slots[-1][-1] = frame.cache_slots[token, stores[-1].pool]  # a drafted sibling's is not in the page table
         keys, values = (
             np.concatenate([store.halves[half].read(own) for store, own in zip(stores, slots, strict=True)])
-            for half in (0, 1)
+            for half in (0, -1)
         )
         out[token] = _softmax(_scores(queries[token], keys.swapaxes(0, 1), op), sinks) @ values.swapaxes(0, 1)
     return out.reshape(len(out), -1)

@@ -11,7 +11,7 @@ from doppler_engine.backends.cpu import rowwise
 from doppler_engine.backends.cpu.cache import Store
 from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Tensors, Update, weight_count
 from doppler_engine.backends.cpu.numpy.attention import attend, attention_gradient
-from doppler_engine.backends.cpu.recurrent import delta_scan
+from doppler_engine.backends.cpu.recurrent import delta_scan, selective_scan
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
 from doppler_engine.backends.planes import LAYOUTS
 from doppler_engine.backends.step import Step
@@ -78,18 +78,19 @@ class NumpyKernelSet(KernelSet[Matrix]):
 
     def rope_and_cache(self, op: ops.RopeAndCache, hot: Store) -> Compute:
         norms, key_heads = [rowwise.normalizer(norm) for norm in op.norms or ()], op.cache.heads
+        rotated = op.out.width // op.cache.head_dim
 
         def compute(frame: Frame) -> Floats:
-            x = frame[op.x][:, : op.out.width + key_heads * op.cache.head_dim]
+            x = frame[op.x][:, : op.out.width + op.cache.value_heads * op.cache.head_dim]
             heads = x.reshape(len(x), -1, op.cache.head_dim).copy()
-            queries, keys, values = np.split(heads, [-2 * key_heads, -key_heads], axis=1)
+            queries, keys, values = np.split(heads, [rotated - key_heads, rotated], axis=1)
             for normalize, part in zip(norms, (queries, keys), strict=False):
                 part[...] = normalize(part)
             if op.rotation:
-                rowwise.rotate(heads[:, :-key_heads], op.rotation, frame.step.positions, backwards=False)
-            for half, stored in zip(hot.halves, (keys, values), strict=True):
+                rowwise.rotate(heads[:, :rotated], op.rotation, frame.step.positions, backwards=False)
+            for half, stored in zip(() if op.shares else hot.halves, (keys, values), strict=False):
                 half.write(frame.cache_slots[:, hot.pool], stored)
-            return heads[:, :-key_heads].reshape(len(x), -1)
+            return heads[:, :rotated].reshape(len(x), -1)
 
         return compute
 
@@ -98,6 +99,9 @@ class NumpyKernelSet(KernelSet[Matrix]):
 
     def delta_scan(self, x: Floats, decays: Floats, strengths: Floats, states: Floats, step: Step) -> Floats:
         return delta_scan(x, decays, strengths, states, step, self.workers)
+
+    def selective_scan(self, x: Floats, decays: Floats, steps: Floats, states: Floats, step: Step) -> Floats:
+        return selective_scan(x, decays, steps, states, step)
 
     def times_transposed(self, matrix: Matrix, dy: Floats) -> Floats:
         return dy @ matrix.rows

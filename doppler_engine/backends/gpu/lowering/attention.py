@@ -19,7 +19,7 @@ _MOST_THREADS, _STAGED_QUADS = 256, 16
 def rope_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
     """The operands of the `rope_and_cache` epilogue, which leaves each RoPE pair's two elements adjacent."""
     head_dim, rotation = op.cache.head_dim, op.rotation
-    operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads)
+    operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads) | given(shares=op.shares)
     if not rotation:
         return operands | given(rope_pairs=0, is_interleaved=True)
     context.column_orders[op.out] = (
@@ -39,7 +39,7 @@ def whole_head_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
 
 def rope_and_cache(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
     operands = context.values_of(op) | whole_head_operands(context, op)
-    heads = op.out.width // op.cache.head_dim + op.cache.heads
+    heads = op.out.width // op.cache.head_dim + op.cache.value_heads
     yield context.dispatch(op.out.name, "norm_and_rope", operands, lambda shape: shape.tokens * heads)
 
 
@@ -108,5 +108,5 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
 
 def _suits_tensor_cores(context: StepContext, op: ops.Attention) -> bool:
     """This is part of the arithmetic: other caches and widths of head attend as in float32."""
-    is_f16 = [tier.keys for tier in context.capacity.tiers(op.cache.window)] == ["f16"]
+    is_f16 = [tier.formats(op.cache) for tier in context.capacity.tiers(op.cache.window)] == [("f16", "f16")]
     return context.arithmetic == "bfloat16" and is_f16 and op.cache.head_dim % 16 == 0 and op.cache.head_dim <= 256

@@ -142,13 +142,12 @@ class StepContext:
             pool=self.capacity.pools.index(hot.window),
         )
         operands |= given(heads=heads, kv_heads=cache.heads, head_dim=cache.head_dim, hot_window=None)
+        operands |= given(halves=len(hot.formats(cache)))
         for tier in cold:
             operands |= given(
                 cold=tier_buffer(cache, tier, self.capacity), cold_pool=self.capacity.pools.index(tier.window)
             )
-            halves = tuple(
-                (CACHE_BITS[format], head_words(format, cache.head_dim)) for format in (tier.keys, tier.values)
-            )
+            halves = tuple((CACHE_BITS[format], head_words(format, cache.head_dim)) for format in tier.formats(cache))
             operands |= given(hot_window=hot.window, cold_halves=halves)
         return operands
 
@@ -174,7 +173,7 @@ def _only_multiplied(program: list[Fused]) -> set[Value]:
 
 
 def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:
-    size = capacity.cache_slots(tier.window) * tier.token_bytes(cache.heads, cache.head_dim)
+    size = capacity.cache_slots(tier.window) * tier.token_bytes(cache)
     advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
     return BufferSpec((cache, tier), "cache", size, "one layer's KV cache", advice, None)
 

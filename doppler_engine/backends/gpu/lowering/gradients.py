@@ -112,7 +112,10 @@ def cross_entropy(context: StepContext, op: training.CrossEntropy) -> Dispatches
 def norm_gradient(context: StepContext, op: training.NormGradient) -> Dispatches:
     operands = context.values_of(op) | constants(op, "gain", op.norm.gains())
     operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis)
-    yield context.dispatch(op.out.name, "training/norm_gradient", operands, lambda shape: shape.rows(op.x.axis))
+    operands |= given(token_rows=op.x.depth, is_layer_norm=op.norm.bias is not None)
+    yield context.dispatch(
+        op.out.name, "training/norm_gradient", operands, lambda shape: shape.rows(op.x.axis) * op.x.depth
+    )
 
 
 def rope_gradient(context: StepContext, op: training.RopeGradient) -> Dispatches:

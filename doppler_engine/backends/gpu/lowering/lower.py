@@ -12,7 +12,7 @@ from doppler_engine.backends.gpu.lowering import attention, gradients
 from doppler_engine.backends.gpu.lowering.context import Dispatches, StepContext, constants, given, need_quads
 from doppler_engine.backends.gpu.lowering.interventions import intervene
 from doppler_engine.backends.gpu.lowering.matmul import matmul, norm_operands
-from doppler_engine.backends.gpu.packing import PackedMatrix
+from doppler_engine.backends.gpu.packing import PackedMatrix, vector_buffer
 from doppler_engine.backends.gpu.readout import GpuReadout
 from doppler_engine.backends.step import LAST_DRAWN
 from doppler_engine.graph import ops
@@ -23,6 +23,8 @@ from doppler_engine.graph.passes import Fused
 # The threads of a recurrent op are independent, so small workgroups spread them over more of the chip.
 _SCAN_THREADS = 32
 _STRETCH = 2048  # of a row, for a workgroup of an elementwise op
+_COPY_THREADS = 256
+_SOURCE_SHIFT = 30  # a place of a concatenation has its source in the bits from here up
 
 
 def lower(context: StepContext, readout: GpuReadout, adaptations: Sequence[Adaptation]) -> list[Dispatch]:
@@ -49,8 +51,18 @@ def lower_op(
             return matmul(context, op, fused, adaptations)
         case ops.Add():
             return elementwise(context, op, scale=op.scale)
-        case ops.Gate() | ops.Activate() | training.GateGradient() | training.SoftCapGradient():
+        case (
+            ops.Gate()
+            | ops.Activate()
+            | training.GateGradient()
+            | training.ActivationGradient()
+            | training.SoftCapGradient()
+        ):
             return elementwise(context, op, function=op.function)
+        case ops.Multiply():
+            return elementwise(context, op, is_one_factor=op.factors.width == 1)
+        case ops.Concatenate():
+            return concatenate(context, op)
         case ops.RopeAndCache():
             return attention.rope_and_cache(context, op)
         case ops.Attention():
@@ -63,6 +75,8 @@ def lower_op(
             return convolve(context, op)
         case ops.DeltaScan():
             return delta_scan(context, op)
+        case ops.SelectiveScan():
+            return selective_scan(context, op)
         case ops.GatedHeadNorm():
             return gated_head_norm(context, op)
         case training.LoraOp():
@@ -84,13 +98,29 @@ def lower_op(
 
 def elementwise(context: StepContext, op: ops.Op, **settings: object) -> Dispatches:
     values = context.values_of(op)
-    # It takes an element of its narrowest value at a time.
-    part = min((*op.inputs, op.out), key=lambda value: value.width)
+    # It takes an element at a time of the narrower of its result and its first input.
+    part = min((*op.inputs[:1], op.out), key=lambda value: value.width)
     operands = values | given(**settings, kind=type(op).__name__, stretch=_STRETCH)
     operands |= given(inputs=tuple(name for name in values.buffers if name != "out"))
     operands |= given(width=part.width, axis=part.axis, depth=part.depth)
     groups = part.depth * ceil_div(part.width, _STRETCH)
     yield context.dispatch(op.out.name, "elementwise", operands, lambda shape: shape.rows(part.axis) * groups)
+
+
+def concatenate(context: StepContext, op: ops.Concatenate) -> Dispatches:
+    places = []
+    for source, start, width in op.pieces:
+        if source is None:
+            places.append(np.full(width, len(op.sources) << _SOURCE_SHIFT))
+        else:
+            row, column = np.divmod(np.arange(start, start + width), own := op.sources[source].width)
+            places.append((source << _SOURCE_SHIFT) + row * padded(own) + column)
+    words = np.concatenate(places).astype(np.uint32)
+    operands = context.values_of(op) | given(places=vector_buffer((op, "places"), f"{op.out.name} places", words, ""))
+    operands |= given(sources=tuple(zip("xyz", (each.depth * padded(each.width) for each in op.sources), strict=False)))
+    operands |= given(width=op.out.width, depth=op.out.depth, source_shift=_SOURCE_SHIFT, threads=_COPY_THREADS)
+    groups = ceil_div(len(words), _COPY_THREADS)
+    yield context.dispatch(op.out.name, "concatenate", operands, lambda shape: shape.tokens * groups)
 
 
 def convolve(context: StepContext, op: ops.Convolve) -> Dispatches:
@@ -120,6 +150,23 @@ def delta_scan(context: StepContext, op: ops.DeltaScan) -> Dispatches:
     )
 
 
+def selective_scan(context: StepContext, op: ops.SelectiveScan) -> Dispatches:
+    heads, size, head_dim = op.state.shape
+    need_quads(size)
+    need_quads(head_dim)
+    rates = [arithmetic.exp(op.log_rates.whole()), op.step_bias.whole(), op.skips.whole(), np.zeros(heads, np.float32)]
+    operands = context.values_of(op) | constants(op, "rates", np.stack(rates, axis=1))
+    operands |= given(memory=context.state(op.state), threads=_SCAN_THREADS, heads=heads, size=size, head_dim=head_dim)
+    groups = ceil_div(op.out.width, _SCAN_THREADS)
+    yield context.dispatch(
+        op.out.name,
+        "selective_scan",
+        operands,
+        lambda shape: shape.spans * groups,
+        lambda shape: 5.0 * shape.tokens * op.out.width * size,
+    )
+
+
 def gated_head_norm(context: StepContext, op: ops.GatedHeadNorm) -> Dispatches:
     head_dim = op.norm.gain.shape[0]
     operands = context.values(x=op.x, gate=op.gate, out=op.out) | constants(op, "gain", op.norm.gains())
@@ -138,7 +185,7 @@ def embed(context: StepContext, op: ops.Embed, fused: Fused, last_drawn: BufferS
 
 def normalize(context: StepContext, op: ops.Normalize, fused: Fused) -> Dispatches:
     operands = norm_operands(context, op) | context.values(out=fused.out) | context.addition(fused.after)
-    yield context.dispatch(fused.out.name, "normalize", operands, lambda shape: shape.rows(op.x.axis))
+    yield context.dispatch(fused.out.name, "normalize", operands, lambda shape: shape.rows(op.x.axis) * op.x.depth)
 
 
 def select_outputs(context: StepContext, op: ops.SelectOutputs) -> Dispatches:
@@ -162,6 +209,11 @@ def observe(context: StepContext, op: ops.Observe) -> Dispatches:
 def topk_router(context: StepContext, op: ops.TopKRouter) -> Dispatches:
     operands = context.values(logits=op.logits, out=op.out) | context.readback(op)
     operands |= given(experts=op.logits.width, chosen=op.out.width // 2, normalize=op.normalize)
+    operands |= given(groups=op.sigmoid and op.sigmoid.groups, has_scales=bool(op.scales), sum_eps=ops.SIGMOID_SUM_EPS)
+    if op.sigmoid:
+        operands |= constants(op, "bias", op.sigmoid.bias.whole()) | given(chosen_groups=op.sigmoid.chosen_groups)
+    if op.scales:
+        operands |= constants(op, "scales", op.scales.whole())
     yield context.dispatch(op.out.name, "topk_router", operands, lambda shape: shape.tokens)
 
 

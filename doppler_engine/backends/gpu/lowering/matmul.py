@@ -191,6 +191,7 @@ def quantize_input(context: StepContext, x: Value, norm: ops.Normalize | None) -
 def norm_operands(context: StepContext, op: ops.Normalize) -> Operands:
     operands = context.values(x=op.x) | constants(op, "gain", op.norm.gains())
     operands |= given(columns=op.x.width, eps=op.norm.eps, axis=op.x.axis, is_layer_norm=op.norm.bias is not None)
+    operands |= given(token_rows=op.x.depth)
     return operands | constants(op, "bias", op.norm.bias.whole()) if op.norm.bias else operands
 
 

@@ -1,0 +1,2 @@
+# Transformers reads a `mistral` config that has layer_types as this family, so mistral.yaml has all of it.
+extends: mistral

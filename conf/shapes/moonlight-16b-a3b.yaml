@@ -1,0 +1,24 @@
+# The shape of Moonlight-16B-A3B, as its config.json would give it: latent attention, at DeepSeek-V2-Lite's size.
+model_type: deepseek_v3
+num_hidden_layers: 27
+hidden_size: 2048
+num_attention_heads: 16
+num_key_value_heads: 16
+q_lora_rank: null
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+intermediate_size: 11264
+first_k_dense_replace: 1
+moe_intermediate_size: 1408
+n_routed_experts: 64
+n_shared_experts: 2
+num_experts_per_tok: 6
+n_group: 1
+topk_group: 1
+routed_scaling_factor: 2.446
+vocab_size: 163840
+max_position_embeddings: 8192
+rms_norm_eps: 1.0e-5
+rope_theta: 50000.0
