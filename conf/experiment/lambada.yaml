@@ -3,7 +3,6 @@
 defaults: [base, task: score]
 
 task:
-  prompts: null
   data: {source: EleutherAI/lambada_openai, subset: default, split: test}
   context: "{{ text.rpartition(' ')[0] }}"
   text: " {{ text.rpartition(' ')[2] }}"

@@ -4,7 +4,6 @@
 defaults: [base, task: score]
 
 task:
-  prompts: null
   data: {source: EleutherAI/wikitext_document_level, subset: wikitext-2-raw-v1, split: test}
   context: ""
   text: >-

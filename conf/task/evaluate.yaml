@@ -24,6 +24,7 @@ fewshot:
   revision: auto
   where: null
   shuffle: false
+  per_question: false
   same: null
   answer: null
   separator: "\n\n"

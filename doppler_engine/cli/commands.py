@@ -186,8 +186,16 @@ def run_replay(options: argparse.Namespace) -> bool:
 
 def run_rescore(options: argparse.Namespace) -> bool:
     from doppler_engine.cli.run_display import RunDisplay
-    from doppler_engine.experiments.rescore import rescore
+    from doppler_engine.cli.sweep_display import SweepDisplay
+    from doppler_engine.experiments.rescore import rescore, rescore_sweep
+    from doppler_engine.experiments.sweep.record import is_sweep
 
+    if is_sweep(options.folder):
+        sweep, rows = rescore_sweep(options.folder, options.overrides)
+        with SweepDisplay() as display:
+            display.started(sweep, 0)
+        display.summarise(rows)
+        return all(row["status"] == "complete" for row in rows)
     run = rescore(options.folder, options.overrides)
     print(f"run folder: {run.path}\n", file=sys.stderr)
     RunDisplay(run.config).summarise(run)

@@ -199,9 +199,12 @@ def compare(
     return compare_folders(_path(a), None if b is None else _path(b), CompareOptions(metric, cluster, common))
 
 
-def rescore(folder: Folder, overrides: Iterable[str] = ()) -> Run:
-    """Grade a finished run again into a new folder, with overrides such as `task.grader=number`. No model is loaded."""
-    return _run_of(rescoring.rescore(_path(folder), override_list(overrides)))
+def rescore(folder: Folder, overrides: Iterable[str] = ()) -> Run | Sweep:
+    """Grade a run or a sweep again into a new folder, with overrides such as `task.grader=number`, and no model."""
+    if not is_sweep(path := _path(folder)):
+        return _run_of(rescoring.rescore(path, override_list(overrides)))
+    stored, rows = rescoring.rescore_sweep(path, override_list(overrides))
+    return Sweep(stored.path, stored.space.keys, rows)
 
 
 def report(folder: Folder, *, metric: str | None = None, cluster: str | None = None) -> Path:

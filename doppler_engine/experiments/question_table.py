@@ -127,7 +127,7 @@ class _TableReader:
                     continue
                 if not math.isfinite(value):
                     raise InputError(f"{run.path}: the {self._metric} of the id {outcome.id!r} is {value}")
-                self.is_share &= isinstance(value, bool | np.bool_)
+                self.is_share &= isinstance(value, bool | np.bool_) or self._metric in outcome.shares
                 sums.add(self._place(outcome, run), float(value), outcome.weights.get(self._metric, 1))
         return sums
 

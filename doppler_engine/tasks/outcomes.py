@@ -1,6 +1,6 @@
 """How each question went: what `doppler compare` and the report need to know of a task's rows."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean
@@ -16,6 +16,7 @@ class Outcome:
     id: str | int
     values: Mapping[str, float]  # by metric, the main one first; a metric whose values are bools is a share
     weights: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # of a mean over tokens: their number
+    shares: Collection[str] = field(default=(), kw_only=True)  # further metrics that are shares, such as pass@k
     cluster: Hashable = field(default=None, kw_only=True)  # questions that share one are not independent
     metadata: Any = field(default=None, kw_only=True)  # the fields that `--cluster` can name
     # The rest is shown where configurations disagree.

@@ -18,7 +18,8 @@ def evaluation(checkpoints):
             Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         stock = {"prompt": "Q: {{ q }}\nA:", "target": "{{ a }}"}
         task = stock | task | {"data": {"source": "rows.jsonl"} | task.get("data", {})}
-        file = {"defaults": ["base", {"task": "evaluate"}], "task": task, "sampling": {"max_tokens": 4}}
+        file = {"defaults": ["base", {"task": "evaluate"}], "task": task}
+        file |= {} if task.get("choices") else {"sampling": {"max_tokens": 4}}
         return de.load_config(file, [*tiny.overrides(checkpoints("plain")), *overrides])
 
     return evaluation

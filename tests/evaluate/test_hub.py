@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import shutil
 import socket
 import sys
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,7 @@ import pytest
 from huggingface_hub import constants
 
 import doppler_engine as de
+from doppler_engine.config.load import config_yaml
 from tests.support import tiny
 from tests.support.benchmarks import BENCHMARKS, write_benchmark, write_repository
 
@@ -116,6 +119,21 @@ def test_a_run_is_pinned_to_a_commit_and_then_needs_no_hub(hub, quiz, evaluation
 
 
 @pytest.mark.plugins
+def test_a_pack_names_the_data_set_and_its_replay_downloads_that_commit(quiz, evaluation, tmp_path, monkeypatch):
+    Path("e.yaml").write_text(config_yaml(evaluation(data=DATA, fewshot={"count": 1, "split": "train"})))
+    de.pack(de.sweep("e.yaml", ["task.fewshot.count=0,1", "output.dir=s"]), "s.zip")
+    with zipfile.ZipFile("s.zip") as pack:
+        assert not [name for name in pack.namelist() if name.endswith(".parquet")]
+        assert FIRST in pack.read("pack.json").decode()
+    quiz(SECOND, "New")
+    for folder in ("s", tmp_path / "hub"):
+        shutil.rmtree(folder)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another machine's"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another cache"))
+    assert [verdict.holds for verdict in de.replay("s.zip").verdicts] == [True, True]
+
+
+@pytest.mark.plugins
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -148,7 +166,7 @@ def test_files_without_a_card_are_found_and_a_card_that_changes_their_reading_is
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_a_bundled_benchmark_runs_from_the_hub(name, hub, doppler, checkpoints, tmp_path):
     config = de.load_config(None, [f"experiment={name}"])
-    hub.repositories[config.task.data.source] = {FIRST: write_benchmark(tmp_path, name)}
+    hub.repositories[config.task.data.source] = {FIRST: write_benchmark(tmp_path / "published", name)}
     short = ["task.truncate=true"] if config.sampling else ["task.window=128", "task.stride=64"]
     short += ["sampling.max_tokens=4"] * (name == "gsm8k")
     status, _, err = doppler("run", f"experiment={name}", *tiny.overrides(checkpoints("plain")), *short, "output.dir=r")

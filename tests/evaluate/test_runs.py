@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -17,6 +18,7 @@ from doppler_engine.config.load import config_yaml
 from doppler_engine.config.schema import find_faults
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.tasks.evaluate.graders import grader_named
+from doppler_engine.tasks.evaluate.questions import QuestionSet
 from doppler_engine.tasks.evaluate.rows import AnswerKey, graded_choice, graded_sample
 from tests.support import tiny, tools
 
@@ -119,7 +121,8 @@ def test_calls_are_graded_against_the_expected_ones(evaluation, configure):
 @pytest.mark.thorough
 @pytest.mark.parametrize("task", [SAMPLED, CHOICES], ids=["generated", "choices"])
 def test_resume_shards_and_replay_give_the_same_rows(task, evaluation, doppler):
-    config = evaluation(*DIGITS, "output.dir=whole", data={"shuffle": True}, fewshot={"count": 2}, **task)
+    sampling, fewshot = DIGITS * ("choices" not in task), {"count": 2, "per_question": True}
+    config = evaluation(*sampling, "output.dir=whole", data={"shuffle": True}, fewshot=fewshot, **task)
     whole = de.run(config)
     assert de.replay(whole)
     assert de.replay(whole, sample=3)
@@ -177,6 +180,49 @@ def test_rescore_gives_what_a_new_run_would_without_the_model(evaluation, dopple
     assert "task.prompt: cannot change without a new run" in doppler("rescore", "first", "task.prompt=x")[2]
 
 
+@pytest.mark.thorough
+def test_a_sweep_is_graded_again_and_ranked_by_any_of_its_figures(evaluation, doppler, no_weights):
+    Path("e.yaml").write_text(config_yaml(evaluation(*DIGITS, **SAMPLED)))
+    de.sweep("e.yaml", ["task.fewshot.count=0,1", "task.occurrence=first,last", "output.dir=first"])
+    fresh = de.run(evaluation(*DIGITS, "task.fewshot.count=1", "output.dir=fresh", **SAMPLED | {"extract": "[12]"}))
+    shutil.copytree("first/0", "first/1", dirs_exist_ok=True)
+    assert [each.jobs for each in de.compare("first").standings if 1 in each.jobs] == []
+    again = de.rescore("first", ["task.extract='[12]'", "output.dir=again"])
+    assert [job["status"] for job in again.summary] == ["complete", "not run", "complete", "complete"]
+    assert results_of("again/3") == results_of("fresh") != results_of("first/3")
+    kept = Path("again/3/receipt.json").read_bytes()
+    assert {job["status"] for job in de.resume("again").summary} == {"complete"}
+    assert Path("again/3/receipt.json").read_bytes() == kept
+    assert de.replay("again")
+
+    no_weights()
+    for name in ("pass_at_2", "majority_at_4"):
+        compared = de.compare("again/0", "again/3", metric=name)
+        expected = [fresh.metrics[name + end] for end in ("", "_low", "_high")]
+        assert [compared.b.mean, *compared.b.interval] == pytest.approx(expected)
+    status, out, _ = doppler("rescore", "again", "task.grader=exact")
+    assert (status, out.count("complete")) == (0, 4)
+    for change, words in (("task.occurrence=first", "is swept"), ("seed=3", "seed: cannot change without a new run")):
+        assert words in doppler("rescore", "again", change, "output.dir=x")[2]
+    assert not Path("x").exists()
+
+
+def test_sampling_is_refused_where_nothing_is_generated(evaluation):
+    with pytest.raises(de.ConfigError, match=r"sampling\.temperature: has no effect with task\.choices.* at 0\.0"):
+        evaluation("sampling.temperature=1", **CHOICES)
+
+
+def test_each_question_can_have_its_own_examples_whatever_the_prompt(evaluation):
+    def shown(prompt):
+        config = evaluation(prompt=prompt, fewshot={"count": 2, "per_question": True, "answer": ""})
+        return [re.findall(r"is (\d)", each.records[0]["prompt"]) for each in QuestionSet(config.task, 0)]
+
+    asked = shown("{{ q }}")
+    assert asked == shown("Q: {{ q }}")
+    assert all(len(set(numbers)) == 3 for numbers in asked)
+    assert len({number for numbers in asked for number in numbers[:2]}) > 3
+
+
 def test_rescore_refuses_a_target_that_was_part_of_the_prompts(evaluation):
     run = de.run(evaluation(fewshot={"count": 1}))
     with pytest.raises(de.ConfigError, match="also changes the examples"):
@@ -215,7 +261,7 @@ def test_an_installed_grader_is_used_and_its_version_recorded(evaluation, tmp_pa
 
 def test_score_takes_a_data_set_and_gives_figures_by_word_and_byte(checkpoints):
     Path("pages.json").write_text(json.dumps([{"page": "é b " * 9}, {"page": "one"}]))
-    settings = ["task.prompts=null", "task.data.source=pages.json", "task.text='{{ page }}'", "task.context=''"]
+    settings = ["task.data.source=pages.json", "task.text='{{ page }}'", "task.context=''"]
     settings += ["task.window=16", "task.stride=8"]
     run = de.run(tiny.score_config(checkpoints("plain"), *settings))
     total = sum(row.logprob for row in run.results)
@@ -224,8 +270,8 @@ def test_score_takes_a_data_set_and_gives_figures_by_word_and_byte(checkpoints):
     assert run.metrics["bits_per_byte"] == pytest.approx(-total / 48 / math.log(2))
     assert run.metrics["greedy_match"] == 0
     assert de.replay(run)
-    with pytest.raises(de.ConfigError, match=r"task\.prompts=null"):
-        tiny.score_config(checkpoints("plain"), *settings[1:])
+    with pytest.raises(de.ConfigError, match=r"task\.prompts: would not be read"):
+        tiny.score_config(checkpoints("plain"), *settings, "task.prompts=[Mine]")
 
 
 def test_examples_and_a_questions_context_are_computed_once(evaluation):

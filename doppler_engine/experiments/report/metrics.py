@@ -18,7 +18,7 @@ _LEADING = (
     "tokens_per_sample",
     "stop_rate",
 )
-_COST_ENDINGS = ("_per_second", "_seconds", "_bytes", "_tokens", "samples", "questions")
+_COST_ENDINGS = ("_per_second", "_seconds", "_bytes", "_tokens", "samples", "questions", "parkings")
 _ERRORS = ("_stderr", "_low", "_high")
 _NOT_METRICS = ("job", "format_version")
 

@@ -1,17 +1,19 @@
 """task=evaluate: ask a data set's questions, and grade the answers."""
 
+import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from doppler_engine.bundled import CONF
 from doppler_engine.config.checks import Fields
 from doppler_engine.config.root import GENERATING_SECTIONS, Config, TaskSpec
+from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import Fault, InputError
 from doppler_engine.tasks.data.templates import template_faults
 from doppler_engine.tasks.evaluate.config import EvaluateConfig
 from doppler_engine.tasks.evaluate.graders import TOOL_CALLS, grader_named
 from doppler_engine.tasks.evaluate.questions import QuestionSet
-from doppler_engine.tasks.evaluate.rows import outcome_of
 from doppler_engine.tasks.outcomes import Outcome
 from doppler_engine.text.patterns import Pattern
 
@@ -38,6 +40,11 @@ def _choices_are_only_scored(fields: Fields) -> Iterator[Fault]:
     for key, value in neutral.items():
         if fields[key] != value:
             yield Fault(key, f"must be {value or 'null'} with task.choices, as nothing is generated")
+    # The stock `auto` fields describe the model, and a saved config has them decided.
+    for name, value in read_yaml(CONF / "sampling" / "greedy.yaml").items():
+        if value != "auto" and fields[f"sampling.{name}"] != value:
+            problem = f"has no effect with task.choices, as nothing is generated; leave it at {json.dumps(value)}"
+            yield Fault(f"sampling.{name}", problem)
     if fields["task.grader"] not in (None, "exact"):
         yield Fault("task.grader", "must be exact or null with task.choices, as the likeliest choice is the answer")
 
@@ -73,7 +80,9 @@ def _preview(config: Config[EvaluateConfig]) -> str:
 
 
 def _outcomes(settings: EvaluateConfig, rows: Iterable[Any]) -> Iterator[Outcome]:
-    return (outcome_of(settings, row) for row in rows)
+    from doppler_engine.tasks.evaluate.metrics import evaluation_outcomes
+
+    return evaluation_outcomes(settings, rows)
 
 
 SPEC = TaskSpec(

@@ -14,6 +14,7 @@ class FewshotConfig:
     revision: str | None
     where: str | None
     shuffle: bool | int
+    per_question: bool
     same: str | None
     answer: str | None
     separator: str

@@ -7,8 +7,10 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from doppler_engine.tasks.evaluate.rows import GradedChoice, GradedSample, Label
+from doppler_engine.tasks.evaluate.config import EvaluateConfig
+from doppler_engine.tasks.evaluate.rows import GradedChoice, GradedSample, Label, listed
 from doppler_engine.tasks.intervals import Mean
+from doppler_engine.tasks.outcomes import Outcome
 
 _KS = sorted({*(2**power for power in range(20)), 5, 10, 100, 1000})  # of pass@k, besides the number of samples
 _NOT_SHARES = ("mean_score", "tokens_per_sample")
@@ -42,6 +44,37 @@ def evaluation_metrics(rows: Iterable[Any]) -> dict[str, Any]:
         return overall.metrics()
     ordered = sorted(groups, key=lambda group: (group is None, isinstance(group, str), group))
     return overall.metrics() | {"groups": [{"group": group} | groups[group].metrics() for group in ordered]}
+
+
+def evaluation_outcomes(task: EvaluateConfig, rows: Iterable[Any]) -> Iterator[Outcome]:
+    """Each sample's outcome also has the figures of its whole question, which averaging leaves as they are."""
+    for _, lines in groupby(rows, key=lambda row: row.id):
+        samples = list(lines)
+        shared = {} if isinstance(samples[0], GradedChoice) else dict(_of_samples(samples))
+        yield from (_outcome(task, row, shared) for row in samples)
+
+
+def _outcome(task: EvaluateConfig, row: GradedSample | GradedChoice, shared: dict[str, float]) -> Outcome:
+    if isinstance(row, GradedChoice):
+        values = row.accuracies()
+        answer: str | None = row.text.strip()
+        targets = [row.choices[index].strip() for index in listed(row.target)]
+    else:
+        figures = [("accuracy", bool(row.correct)), ("mean_score", row.score)]
+        values = dict(reversed(figures) if task.grader == "f1" else figures)  # the main one first
+        values |= {name: value for name, value in shared.items() if name.startswith(("pass_at_", "majority_at_"))}
+        answer, targets = row.answer, row.expected or []
+    return Outcome(
+        row.id,
+        values,
+        shares=values.keys() - _NOT_SHARES,
+        cluster=row.cluster,
+        metadata={task.by.strip("{ }"): row.group} if task.by else None,
+        prompt="\n".join(listed(row.prompt)),
+        text=row.text,
+        answer=answer,
+        target=" | ".join(targets),
+    )
 
 
 def _of_samples(samples: list[GradedSample]) -> Iterator[tuple[str, float]]:

@@ -1,9 +1,11 @@
 """From a row to a question: its prompt with any examples, its choices and its target. No model is needed."""
 
+import hashlib
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -146,10 +148,13 @@ def examples_data(task: EvaluateConfig) -> DataConfig:
 
 
 class _Examples:
-    """Holds only as many as a question can need: `count`, and spares for a question that is among them."""
+    """Holds only as many as a question can need: `count`, and spares for a question that is among them.
+
+    With `per_question` it holds all.
+    """
 
     def __init__(self, task: EvaluateConfig, settings: FewshotConfig, seed: int, templates: _Templates) -> None:
-        self._task, self._count = task, settings.count
+        self._task, self._count, self._varies = task, settings.count, settings.per_question
         self._same = _expression("fewshot.same", settings.same)
         self._answer = None if settings.answer is None else RowTemplate("task.fewshot.answer", settings.answer)
         self.dataset = Dataset("task.fewshot", examples_data(task), seed, templates.names)
@@ -169,6 +174,8 @@ class _Examples:
                 break
 
     def _is_full(self, pool: list[tuple[str, tuple[str, str]]]) -> bool:
+        if self._varies:
+            return False
         return len(pool) - max(Counter(identity for identity, _ in pool).values(), default=0) >= self._count
 
     def _shown(self, parts: _Rendered, row: DataFields) -> tuple[str, str]:
@@ -183,12 +190,16 @@ class _Examples:
             raise InputError(f"an example for task.grader={TOOL_CALLS} needs task.fewshot.answer")
         return prompt, parts.choices[right[0]] if parts.choices else " " * bool(prompt[-1:].strip()) + str(right[0])
 
-    def for_question(self, parts: _Rendered, row: DataFields) -> list[tuple[str, str]]:
-        label, own = _label(self._same, row), parts.identity
-        if len(found := [shown for identity, shown in self._pools[label] if identity != own]) < self._count:
+    def for_question(self, parts: _Rendered, row: DataRow) -> list[tuple[str, str]]:
+        """The choice follows from the id alone, so that the jobs of a sweep over prompts have the same examples."""
+        pool, own = self._pools[label := _label(self._same, row.fields)], parts.identity
+        first = int.from_bytes(hashlib.sha256(ascii(row.id).encode()).digest()) if self._varies else 0
+        in_turn = (pool[(first + step) % len(pool)] for step in range(len(pool)))
+        found = list(islice((shown for identity, shown in in_turn if identity != own), self._count))
+        if len(found) < self._count:
             which = f" for {label!r}" * bool(self._same)
             raise InputError(f"task.fewshot.count is {self._count}, but there are only {len(found)} other rows{which}")
-        return found[: self._count]
+        return found
 
 
 class QuestionSet:
@@ -221,7 +232,7 @@ class QuestionSet:
 
     def _question(self, row: DataRow) -> EvalQuestion:
         parts = self._templates.parts(fields := row.fields)
-        examples = self._examples.for_question(parts, fields) if self._examples else []
+        examples = self._examples.for_question(parts, row) if self._examples else []
         system = "".join(template.text(fields) for template in self._system)
         records = [self._record(system, examples, prompt) for prompt in parts.prompts]
         for template in self._tools:

@@ -9,7 +9,6 @@ from doppler_engine.engine.results import Result, Row
 from doppler_engine.errors import InputError
 from doppler_engine.tasks.evaluate.config import EvaluateConfig
 from doppler_engine.tasks.evaluate.graders import TOOL_CALLS, grader_named
-from doppler_engine.tasks.outcomes import Outcome
 from doppler_engine.text.patterns import Pattern
 
 Label = str | int | float | None
@@ -114,24 +113,3 @@ def _extracted(task: EvaluateConfig, sample: Result, response: str) -> str | Non
         return None if sample.tool_call_error else json.dumps(calls, ensure_ascii=False)
     found = [response] if task.extract is None else Pattern(task.extract).captures(response)
     return (found[0 if task.occurrence == "first" else -1].strip() or None) if found else None
-
-
-def outcome_of(task: EvaluateConfig, row: GradedSample | GradedChoice) -> Outcome:
-    if isinstance(row, GradedChoice):
-        values = row.accuracies()
-        answer: str | None = row.text.strip()
-        targets = [row.choices[index].strip() for index in listed(row.target)]
-    else:
-        figures = [("accuracy", bool(row.correct)), ("mean_score", row.score)]
-        values = dict(reversed(figures) if task.grader == "f1" else figures)  # the main one first
-        answer, targets = row.answer, row.expected or []
-    return Outcome(
-        row.id,
-        values,
-        cluster=row.cluster,
-        metadata={task.by.strip("{ }"): row.group} if task.by else None,
-        prompt="\n".join(listed(row.prompt)),
-        text=row.text,
-        answer=answer,
-        target=" | ".join(targets),
-    )

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from doppler_engine.bundled import CONF
 from doppler_engine.config.checks import Fields
 from doppler_engine.config.root import SCORING_SECTIONS, Config, TaskSpec
+from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.engine.records import SCORE_RECORD
 from doppler_engine.engine.results import Score
 from doppler_engine.errors import Fault
@@ -16,7 +18,7 @@ from doppler_engine.tasks.score.config import ScoreConfig
 
 
 def _check_input(task: ScoreConfig, open_run: Any) -> None:
-    if task.prompts is not None:
+    if task.prompts is not None and not (task.data and task.data.source):
         RecordSource(task.prompts, SCORE_RECORD, None)
     if task.reference:
         from doppler_engine.tasks.score.reference import reference_run
@@ -25,7 +27,7 @@ def _check_input(task: ScoreConfig, open_run: Any) -> None:
 
 
 def _preview(config: Config[ScoreConfig]) -> str:
-    if config.task.prompts is not None:
+    if not (config.task.data and config.task.data.source):
         return ""
     from doppler_engine.tasks.score.texts import Texts
 
@@ -48,8 +50,8 @@ def _has_one_source(fields: Fields) -> Iterator[Fault]:
         return
     from doppler_engine.tasks.data.templates import template_faults
 
-    if fields["task.prompts"] is not None:
-        yield Fault("task.prompts", "would not be read, as task.data.source is given; set task.prompts=null")
+    if fields["task.prompts"] not in (None, read_yaml(CONF / "task" / "score.yaml")["prompts"]):
+        yield Fault("task.prompts", "would not be read, as task.data.source is given; give only one of them")
     if fields["task.context"] is not None and fields["task.text"] is None:
         yield Fault("task.text", "is null, but task.context needs a text to follow it")
     yield from template_faults(fields, templates, (*expressions, "task.data.where", "task.data.id"))

@@ -39,6 +39,8 @@ class ScoreTask(InferenceTask[ScoreConfig]):
     def resolve(self, config: Config[ScoreConfig]) -> Config[ScoreConfig]:
         if (data := config.task.data) and data.source:
             config = pinned(config, "task.data", data, self.context.decisions)
+            if config.task.prompts is not None:
+                config = self.context.decisions.apply(config, "task.prompts", None, "task.data replaces the stock one")
         elif data:  # as a config from before there was such a section has it
             config = replace(config, task=replace(config.task, data=None))
         return super().resolve(config)
@@ -80,7 +82,7 @@ class ScoreTask(InferenceTask[ScoreConfig]):
 
     @classmethod
     def row_class(cls, settings: ScoreConfig) -> type[Row]:
-        return CountedScore if settings.prompts is None else Score
+        return CountedScore if settings.data and settings.data.source else Score
 
     @classmethod
     def quality(cls, rows: Iterable[Any]) -> dict[str, Any]:
