@@ -7,7 +7,7 @@ from typing import Literal
 class ModelConfig:
     source: str
     revision: str | None
-    quantize: Literal["q8_0", "q4_k"] | None
+    quantize: Literal["q8_0", "q4_k", "q4_k_m"] | None
     verify: bool
     tokenizer: str | None
     chat_template: str | None
@@ -229,7 +229,7 @@ class NgramSpeculationConfig:
 class DraftModelConfig:
     source: str
     revision: str | None
-    quantize: Literal["q8_0", "q4_k"] | None
+    quantize: Literal["q8_0", "q4_k", "q4_k_m"] | None
     ignore_settings: tuple[str, ...]
 
 @dataclass(frozen=True)

@@ -28,7 +28,18 @@ def gaussian(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize(("format", "bound", "scale"), [("q8_0", 0.008, 1), ("q4_k", 0.074, 1), ("q4_k", 0.074, 1e-4)])
+@pytest.mark.parametrize(
+    ("format", "bound", "scale"),
+    [
+        ("q8_0", 0.008, 1),
+        ("q5_0", 0.045, 1),
+        ("q4_k", 0.074, 1),
+        ("q4_k", 0.074, 1e-4),
+        ("q5_k", 0.038, 1),
+        ("q6_k", 0.019, 1),
+        ("q6_k", 0.019, 1e-2),
+    ],
+)
 def test_the_error_on_rows_that_are_no_whole_blocks(format, bound, scale):
     # Laying each group's range on the 16 codes, with no search, gives 0.078.
     values = gaussian(200, 592) * np.float32(scale)
@@ -38,12 +49,13 @@ def test_the_error_on_rows_that_are_no_whole_blocks(format, bound, scale):
 @seeded(100)
 @given(arrays(np.float32, (2, 256), elements=st.floats(-1024, 1024, width=32)))
 @pytest.mark.filterwarnings("error")
-def test_q4_k_stays_within_a_step_of_any_values(values):
+def test_k_quants_stay_within_a_step_of_any_values(values):
     extent = values.max(axis=1, initial=0) - values.min(axis=1, initial=0)
-    assert (np.abs(round_trip(values, "q4_k") - values).max(axis=1) <= extent / 15 + 1e-6).all()
+    for format, steps in (("q4_k", 15), ("q5_k", 31), ("q6_k", 29)):
+        assert (np.abs(round_trip(values, format) - values).max(axis=1) <= extent / steps + 1e-6).all()
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_k"])
+@pytest.mark.parametrize("format", ["q8_0", "q4_k", "q5_k", "q6_k"])
 def test_a_rows_bytes_do_not_depend_on_the_rows_beside_it(format, monkeypatch):
     values = gaussian(3, 7, 300)
     whole = quantize.encode(values, format)
@@ -116,3 +128,17 @@ def test_random_weights_are_drawn_from_a_few_encoded_rows(format, monkeypatch):
     assert len({row.tobytes() for row in stored}) == 1000
     np.testing.assert_array_equal(tensor.stored(700, 1000), stored[700:])
     assert tensor.widened(0, 100).std() == pytest.approx(0.02, rel=0.05)
+
+
+def test_q4_k_m_gives_more_bits_to_the_head_some_layers_and_rows_that_are_no_whole_blocks():
+    checkpoint = checkpoint_of("random:135m", quantize="q4_k_m")
+
+    def formats(module, *shape):
+        return [checkpoint.tensor(f"model.layers.{layer}.{module}.weight", shape).format for layer in range(30)]
+
+    # As in llama.cpp's file of SmolLM2-135M.
+    wider = [layer in (0, 1, 2, 5, 8, 11, 14, 17, 20, 23, 26, 27, 28, 29) for layer in range(30)]
+    assert formats("mlp.down_proj", 576, 1536) == ["q6_k" if more else "q4_k" for more in wider]
+    assert formats("self_attn.v_proj", 192, 576) == ["q8_0" if more else "q5_0" for more in wider]
+    assert set(formats("mlp.up_proj", 1536, 576)) == {"q5_0"}
+    assert checkpoint.tensor("model.embed_tokens.weight", (49152, 576)).format == "q8_0"

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import doppler_engine as de
 from doppler_engine.artifacts import hub
-from doppler_engine.artifacts.quantize import encode_q4_k
+from doppler_engine.artifacts.k_quants import encode_q4_k
 from doppler_engine.artifacts.rdrr import blake
 from doppler_engine.cli.main import main
 from doppler_engine.config.tree import get_at, leaves, set_at
@@ -72,7 +72,7 @@ def test_a_conversion_runs_as_its_source_does(converted, checkpoints, doppler):
     assert (status, output.splitlines()[-1]) == (0, "9 of 9 files verified by SHA-256")
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_k"])
+@pytest.mark.parametrize("format", ["q8_0", "q4_k", "q4_k_m"])
 def test_a_quantised_conversion_is_repeatable_and_runs_as_quantising_on_load_does(format, checkpoints, doppler):
     shutil.copytree(checkpoints("plain"), "copy")
     for source, destination in ((checkpoints("plain"), "first"), ("copy", "second")):

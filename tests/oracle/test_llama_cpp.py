@@ -13,7 +13,7 @@ from doppler_engine.artifacts.gguf.checkpoint import GgufVocabulary
 from doppler_engine.artifacts.gguf.header import Metadata, read_header
 from doppler_engine.artifacts.manifest import role_of
 from doppler_engine.artifacts.quantize import encode
-from doppler_engine.artifacts.tensor import widen
+from doppler_engine.artifacts.tensor import BLOCKS, widen
 from doppler_engine.text.tokenizer import Tokenizer
 from tests.oracle import record
 from tests.support import llama_cpp, tiny
@@ -56,14 +56,14 @@ FAMILIES = {
 _BYTE_LEVEL = ("gpt2", "gpt_oss", "lfm2", "qwen3_moe", "qwen3_5_text")
 
 
-def write_family(folder, family):
+def write_family(folder, family, **changes):
     import torch
     from huggingface_hub import hf_hub_download
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokens = {"vocab_size": 49152 if family in _BYTE_LEVEL else 400, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **FAMILIES[family], **tokens, pad_token_id=None)
+    config = AutoConfig.for_model(family, **FAMILIES[family] | changes, **tokens, pad_token_id=None)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -148,15 +148,43 @@ def test_smollm2_tokenises_as_the_original_and_scores_as_transformers_does(kind,
     assert_close(logprobs(path, tokens), transformers_logprobs(model, tokens), 2e-3)
 
 
-def test_our_q4_k_error_is_within_5_percent_of_llama_cpps(smollm2):
+@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+def test_our_error_is_within_5_percent_of_llama_cpps(format, smollm2):
     original, ratios = checkpoint_of(SMOLLM2).tensors, []
     for name, theirs in checkpoint_of(smollm2("Q4_K_M")).tensors.items():
-        if theirs.format == "q4_k":
+        if theirs.format == format:
             values = original[name].whole()
-            errors = widen(encode(values, "q4_k"), "q4_k") - values, theirs.whole() - values
+            errors = widen(encode(values, format), format) - values, theirs.whole() - values
             ratios.append(np.linalg.norm(errors[0]) / np.linalg.norm(errors[1]))
     print(len(ratios), "matrices, ratios from", min(ratios), "to", max(ratios))
     assert max(ratios) < 1.05
+
+
+def assert_same_mix(source, path):
+    ours, theirs = checkpoint_of(source, quantize="q4_k_m"), checkpoint_of(path).tensors
+    formats = {name: tensor.format for name, tensor in theirs.items() if tensor.format in BLOCKS}
+    assert {name: ours.tensor(name, theirs[name].shape).format for name in formats} == formats
+    return set(formats.values())
+
+
+def test_q4_k_m_is_within_2_percent_of_the_perplexity_of_llama_cpps_file(smollm2):
+    assert assert_same_mix(SMOLLM2, smollm2("Q4_K_M")) == {"q4_k", "q5_0", "q6_k", "q8_0"}
+    tokens = record.load_tokenizer(SMOLLM2).encode(PASSAGE)
+    ours, theirs = (
+        np.exp(-np.mean(logprobs(source, tokens, f"model.quantize={setting}")))
+        for source, setting in ((SMOLLM2, "q4_k_m"), (smollm2("Q4_K_M"), "null"))
+    )
+    print(len(tokens), "tokens, perplexities:", ours, theirs)
+    assert ours == pytest.approx(theirs, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("llama", {"num_hidden_layers": 9}), ("mixtral", {"num_local_experts": 8})]
+)
+def test_q4_k_m_mixes_as_llama_cpp_does_where_rows_are_whole_blocks(family, changes, tmp_path):
+    folder = write_family(tmp_path / "model", family, hidden_size=256, intermediate_size=256, **changes)
+    path = llama_cpp.quantize(llama_cpp.convert(folder, tmp_path / "f32.gguf", "f32"), "Q4_K_M")
+    assert assert_same_mix(folder, path) >= {"q4_k", "q6_k"}
 
 
 def test_the_older_files_of_a_real_tokenizer_give_the_ids_of_its_tokenizer_json():
