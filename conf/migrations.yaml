@@ -19,6 +19,7 @@ added:
   - {version: 2, key: task.bytes, value: null, choices: [score]}
   - {version: 2, key: model.rope_factors, value: short}
   - {version: 2, key: "task.experts.*.model.rope_factors", value: short}
+  - {version: 2, key: task.lora.source, value: null}
   - {version: 2, key: notes, value: null}
   - {version: 2, key: tags, value: []}
   - {version: 2, key: interventions, value: []}

@@ -7,7 +7,7 @@ only:
 
 # Unknown keys that stand for tensors which we cannot read, so that model.ignore_settings is no cure.
 unreadable:
-  quantization_config: its weights are quantised in a form that is not supported; use the unquantised release, or a GGUF file
+  quantization: its weights are quantised for MLX, which is not supported; use the unquantised release, or a GGUF file
   vision_config: this family is not supported with a vision tower; use a text-only release, or a GGUF file
   audio_config: this family is not supported with an audio tower; use a text-only release, or a GGUF file
 
@@ -30,6 +30,9 @@ harmless:
   - tokenizer_class
   - transformers.js_config
   - use_cache
+  # These are checked apart, for every family.
+  - compression_config
+  - quantization_config
   # Older releases of Transformers saved these in every config. We never take sampling settings from a checkpoint.
   - "*_penalty"
   - "*no_repeat_ngram_size"

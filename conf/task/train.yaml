@@ -15,6 +15,7 @@ chat_variables: {}
 max_seq_len: 1024
 truncate: false
 lora:
+  source: null
   rank: 16
   alpha: 32.0
   target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]

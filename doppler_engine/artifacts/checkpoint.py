@@ -41,6 +41,9 @@ class Checkpoint(ABC):
     def tensor_names(self) -> set[str]:
         """The names of the stored tensors. A model must use or explicitly ignore each one."""
 
+    def is_zero_vector(self, name: str) -> bool:
+        return False
+
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         original = self._original(name, shape)
         return self.quantizer(original, name) if self.quantizer else original

@@ -4,6 +4,8 @@ Arrays are [index in the group, group], so every sum adds whole rows in one orde
 a block's bytes depend on neither the machine nor the blocks beside it.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -79,7 +81,7 @@ def _high_bits(codes: Bytes, bits: int) -> Bytes:
     return np.asarray(np.bitwise_or.reduce(fields, axis=2))
 
 
-def _with_minimum(values: Floats, top: int) -> tuple[tuple[Bytes, ...], Bytes]:
+def _with_minimum(values: Floats, top: int) -> tuple[tuple[NDArray[Any], ...], Bytes]:
     """Each block's packed factors, and its codes. A value is `step * code - depth`, with those of its group."""
     x = np.ascontiguousarray(values.reshape(-1, _GROUP).T)
     steps, depths = _fit(x, top)

@@ -19,7 +19,7 @@ from doppler_engine.artifacts.manifest import is_transposed, role_of
 from doppler_engine.artifacts.q4_k_m import FormatMix
 from doppler_engine.artifacts.random_checkpoint import RandomCheckpoint
 from doppler_engine.artifacts.tensor import BLOCKS, STORAGE, Format, Tensor, bits_per_value, row_ranges, stored_shape
-from doppler_engine.artifacts.views import entry, transposed
+from doppler_engine.artifacts.views import Permuted, entry, transposed
 from doppler_engine.errors import InputError, refuse
 
 log = logging.getLogger(__name__)
@@ -65,11 +65,11 @@ class Quantizer:
 
     def _encoded(self, tensor: Tensor, name: str) -> Tensor:
         format = self._format(name, tensor.shape[-1])
-        if tensor.format in BLOCKS:
-            if bits_per_value(tensor.format) <= bits_per_value(format):
-                self._say(f"matrices in {tensor.format} stay so, since {format} is no smaller")
+        if (held := (tensor.compact if isinstance(tensor, Permuted) else tensor).format) in BLOCKS:
+            if bits_per_value(held) <= bits_per_value(format):
+                self._say(f"matrices in {held} stay so, since {format} is no smaller")
                 return tensor
-            self._say(f"matrices in {tensor.format} are encoded again as {format}, which adds to their error")
+            self._say(f"matrices in {held} are encoded again as {format}, which adds to their error")
         encoded = _Pooled if isinstance(self._checkpoint, RandomCheckpoint) else Encoded
         return encoded(tensor.name, tensor.shape, format, tensor)
 

@@ -8,10 +8,12 @@ from safetensors import SafetensorError, safe_open
 from doppler_engine.arrays import Floats
 from doppler_engine.artifacts.manifest import FileSpan, Manifest, TensorEntry, add_tensors, inside_name
 from doppler_engine.artifacts.stored_checkpoint import INDEX, StoredCheckpoint, open_tensor
+from doppler_engine.artifacts.tensor import RAW
 from doppler_engine.errors import InputError, reading
 
 _SINGLE = "model.safetensors"
-_DTYPES = {"F32": "F32", "F16": "F16", "BF16": "BF16", "U8": "U8", "BOOL": "U8"}
+_DTYPES = {name: name for name in ("F32", "F16", "BF16", "U8", "I8", "I32", "I64")}
+_DTYPES |= {"BOOL": "U8", "F8_E4M3": "E4M3", "F8_E8M0": "U8"}
 
 
 class SafetensorsCheckpoint(StoredCheckpoint):
@@ -41,7 +43,9 @@ class SafetensorsCheckpoint(StoredCheckpoint):
 def read_arrays(path: Path) -> dict[str, Floats]:
     """Every tensor of a small file, copied into memory."""
     entries = _read_header(path, path.name)
-    if odd := [name for name, entry in entries.items() if not entry.shape or not entry.size or entry.dtype == "U8"]:
+    if odd := [
+        name for name, entry in entries.items() if not entry.shape or not entry.size or entry.dtype.lower() in RAW
+    ]:
         raise InputError(f"{path}: {odd[0]} is not an array of floats")
     return {name: open_tensor(name, entry, path.parent).whole().copy() for name, entry in entries.items()}
 

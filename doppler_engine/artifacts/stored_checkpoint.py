@@ -17,9 +17,12 @@ from doppler_engine.artifacts.checkpoint import Checkpoint
 from doppler_engine.artifacts.digests import Digests, examine, size_fault
 from doppler_engine.artifacts.folder import Folder
 from doppler_engine.artifacts.manifest import FileSpan, ListedFile, Manifest, TensorEntry
+from doppler_engine.artifacts.packed import unpack
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Document
 from doppler_engine.artifacts.tensor import (
     BLOCKS,
+    FLOATS,
+    RAW,
     STORAGE,
     BlockFormat,
     Format,
@@ -28,7 +31,7 @@ from doppler_engine.artifacts.tensor import (
     decode_blocks,
     stored_shape,
 )
-from doppler_engine.artifacts.views import join_mxfp4, transposed
+from doppler_engine.artifacts.views import join_mxfp4, join_orders, transposed
 from doppler_engine.errors import InputError
 from doppler_engine.textfile import read_json_object, read_text
 
@@ -60,7 +63,7 @@ class StoredCheckpoint(Checkpoint):
 
     def _arranged(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """The stored tensors under Transformers' names and in its layout."""
-        return join_mxfp4(tensors)
+        return unpack(join_orders(join_mxfp4(tensors)), self.json("config.json"), self.source)
 
     @cached_property
     def manifest(self) -> Manifest:
@@ -113,9 +116,14 @@ class StoredCheckpoint(Checkpoint):
             raise InputError(
                 f"{self.source}: {name} has the shape {list(tensor.shape)}, but its settings imply {list(shape)}"
             )
-        if tensor.format == "u8":
-            raise InputError(f"{self.source}: {name} is stored as bytes, which are no weights")
+        if tensor.format in RAW:
+            raise InputError(
+                f"{self.source}: {name} is stored as {tensor.format.upper()}, which no quantization_config explains"
+            )
         return tensor
+
+    def is_zero_vector(self, name: str) -> bool:
+        return len((tensor := self.tensors[name]).shape) == 1 and tensor.format in FLOATS and not tensor.whole().any()
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """The tensors under their names in the files, not yet verified."""

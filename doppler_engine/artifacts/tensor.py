@@ -4,15 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div
 
-# u8 is no format for weights: it holds masks, and the parts of a packed tensor.
-Format = Literal["f32", "f16", "bf16", "u8", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "mxfp4"]
+FloatFormat = Literal["f32", "f16", "bf16"]
+# These are no formats for weights: they hold masks, and the parts of a packed tensor.
+RawFormat = Literal["u8", "i8", "i32", "i64", "e4m3"]
+Format = FloatFormat | RawFormat | Literal["q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k", "mxfp4", "int4", "fp8"]
+FLOATS: tuple[Format, ...] = get_args(FloatFormat)
+RAW: tuple[Format, ...] = get_args(RawFormat)
 PIECE_BYTES = 16 << 20
 
 
@@ -29,13 +33,24 @@ BLOCKS: dict[Format, BlockFormat] = {
     "q5_k": BlockFormat(256, 176),
     "q6_k": BlockFormat(256, 210),
     "mxfp4": BlockFormat(32, 17),
+    # These two are ours, and a block begins with an f32 scale. An int4's has at most 11 significant bits, and its
+    # lowest four hold the code of zero. Its codes lie as in q4_0, and those of fp8 are E4M3 floats.
+    "int4": BlockFormat(32, 20),
+    "fp8": BlockFormat(128, 132),
 }
+# With a fifth bit of exponent a code is an f16, of 1 / 256 of its value. The two codes for NaN are refused at load.
+_CODES = np.arange(256, dtype=np.uint16)
+E4M3_VALUES: Floats = ((_CODES & 0x7F) << 7 | (_CODES & 0x80) << 8).view(np.float16).astype(np.float32) * 256
 # NumPy has no bfloat16, so its bits travel as integers.
 STORAGE: dict[Format, np.dtype[Any]] = {
     "f32": np.dtype("<f4"),
     "f16": np.dtype("<f2"),
     "bf16": np.dtype("<u2"),
     "u8": np.dtype("u1"),
+    "i8": np.dtype("i1"),
+    "i32": np.dtype("<i4"),
+    "i64": np.dtype("<i8"),
+    "e4m3": np.dtype("u1"),
     **dict.fromkeys(BLOCKS, np.dtype("u1")),
 }
 
@@ -61,9 +76,22 @@ def widen(stored: NDArray[Any], format: Format) -> Floats:
     """Converts or dequantises to float32, including any padding."""
     if format == "bf16":
         return np.asarray(np.left_shift(stored, 16, dtype=np.uint32)).view(np.float32)
+    if format in ("int4", "fp8"):
+        return _decode_own(stored, format)
     if format in BLOCKS:
         return decode_blocks(stored, format.upper())
     return stored.astype(np.float32)
+
+
+def _decode_own(rows: NDArray[np.uint8], format: Format) -> Floats:
+    blocks = rows.reshape(*rows.shape[:-1], rows.shape[-1] // BLOCKS[format].size, BLOCKS[format].size)
+    words, codes = np.ascontiguousarray(blocks[..., :4]).view("<u4"), blocks[..., 4:]
+    if format == "fp8":
+        values = E4M3_VALUES[codes] * words.view("<f4")
+    else:
+        steps = np.concatenate([codes & 15, codes >> 4], axis=-1) - (words & 15).astype(np.float32)
+        values = steps * (words >> 4 << 4).view("<f4")
+    return np.asarray(values, np.float32).reshape(*rows.shape[:-1], math.prod(values.shape[-2:]))
 
 
 def decode_blocks(rows: NDArray[np.uint8], ggml_type: str) -> Floats:

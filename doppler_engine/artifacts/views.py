@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
-from doppler_engine.artifacts.tensor import BLOCKS, Format, Tensor, block_of
+from doppler_engine.artifacts.tensor import BLOCKS, STORAGE, FloatFormat, Format, Tensor, block_of
 from doppler_engine.errors import InputError
 
 _MXFP4_CODE_BYTES = 16
+_ORDER = "_column_order"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,52 @@ class _View(Tensor):
 
     def stored(self, start: int, stop: int) -> NDArray[Any]:
         return self.read(start, stop)
+
+
+def lazy(name: str, shape: tuple[int, ...], format: Format, read: Callable[[int, int], NDArray[Any]]) -> Tensor:
+    """A tensor whose stored rows `read` makes."""
+    return _View(name, shape, format, read)
+
+
+@dataclass(frozen=True)
+class Permuted(Tensor):
+    """A matrix that stays quantised only with its columns in another order: `compact` is `self[:, order]`."""
+
+    compact: Tensor
+    order: Ints = field(compare=False)
+
+    @classmethod
+    def of(cls, compact: Tensor, order: Ints) -> "Permuted":
+        return cls(compact.name, compact.shape, "f32", compact, order)
+
+    def stored(self, start: int, stop: int) -> NDArray[Any]:
+        return self.compact.widened(start, stop).take(np.argsort(self.order), axis=1)
+
+
+def split_orders(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """For RDRR: each permuted matrix as its compact form, with its order as a tensor beside it."""
+
+    def parts(name: str, tensor: Tensor) -> dict[str, Tensor]:
+        if not isinstance(tensor, Permuted):
+            return {name: tensor}
+        order = tensor.order.astype("<i4")
+        return {
+            name: tensor.compact,
+            name + _ORDER: lazy(name, order.shape, "i32", lambda start, stop: order[start:stop]),
+        }
+
+    return {key: part for name, tensor in tensors.items() for key, part in parts(name, tensor).items()}
+
+
+def join_orders(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    joined = dict(tensors)
+    for name, matrix in tensors.items():
+        if matrix.format == "int4" and (stored := joined.pop(name + _ORDER, None)):
+            fits = stored.format == "i32" and stored.shape == matrix.shape[1:] and len(stored.shape) == 1
+            if not fits or (np.sort(order := stored.stored(0, *stored.shape)) != np.arange(len(order))).any():
+                raise InputError(f"{stored.name} is not an order of its matrix's columns")
+            joined[name] = Permuted.of(matrix, order.astype(np.int64))
+    return joined
 
 
 @dataclass(frozen=True)
@@ -63,6 +110,8 @@ def entry(tensor: Tensor, index: int) -> Tensor:
 
 def runs(tensor: Tensor, first: int, length: int, period: int) -> Tensor:
     """A strided slice: from every `period` rows, the `length` that begin at `first`."""
+    if isinstance(tensor, Permuted):
+        return Permuted.of(runs(tensor.compact, first, length, period), tensor.order)
 
     def read(start: int, stop: int) -> NDArray[Any]:
         run, place = np.divmod(np.arange(start, stop), length)
@@ -97,6 +146,23 @@ def computed(tensor: Tensor, function: Callable[[Floats], Floats], shape: tuple[
         return function(tensor.widened(start, stop)).reshape(stop - start, *shape[1:])
 
     return _View(tensor.name, shape, "f32", read)
+
+
+def rounded(tensor: Tensor, format: FloatFormat) -> Tensor:
+    """To the nearest, and ties to even. It refuses a finite value that would become infinite."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        bits = (values := tensor.widened(start, stop)).view(np.uint32)
+        with np.errstate(over="ignore"):
+            if format == "bf16":
+                stored = np.where(np.isnan(values), 0x7FC0, (bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype("<u2")
+            else:
+                stored = values.astype(STORAGE[format])
+        if format == "f16" and (np.isinf(stored) & np.isfinite(values)).any():
+            raise InputError(f"{tensor.name} has values that are too large for f16")
+        return stored
+
+    return tensor if tensor.format == format else _View(tensor.name, tensor.shape, format, read)
 
 
 def joined(parts: Sequence[Tensor], alternating: bool) -> Tensor:

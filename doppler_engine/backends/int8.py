@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from doppler_engine.arrays import Floats, Ints, ceil_div
 from doppler_engine.artifacts.tensor import BLOCKS, Tensor
 from doppler_engine.backends.arithmetic import ROUNDER, chain, fma, plus, reciprocal, times
-from doppler_engine.backends.planes import LAYOUTS
+from doppler_engine.backends.planes import INTEGER_FORMATS, LAYOUTS
 from doppler_engine.graph import ops
 from doppler_engine.graph.graph import Graph
 
@@ -27,7 +27,7 @@ def integer_weights(graph: Graph) -> dict[ops.MatMul, set[Tensor]]:
         pairs_span_parts = op.out in gated or any(part.outputs % 2 for part in op.stacks[0])
         if len(formats) > 1 or (pairs_span_parts and len(set(*formats)) > 1):
             continue
-        if weights := {part.weight for stack in op.stacks for part in stack if part.weight.format in LAYOUTS}:
+        if weights := {part.weight for stack in op.stacks for part in stack if part.weight.format in INTEGER_FORMATS}:
             found[op] = weights
     return found
 
@@ -59,6 +59,9 @@ def parts(weights: Tensor) -> list[tuple[Ints, Floats]]:
     found: list[tuple[Any, Any]]
     if format == "mxfp4":
         found = [(np.take(MXFP4_INTEGERS, codes), np.ldexp(1.0, major.astype(np.int64) - 128))]
+    elif format == "int4":
+        scales = ((word := fields(major, "<u4", 1)) >> 4 << 4).view("<f4")
+        found = [(codes, scales), (np.ones_like(codes), -scales * (word & 15))]
     elif layout.has_minimum:
         both = fields(major, "<f2", 2).repeat(values // BLOCK, axis=1).astype(np.float32) * fields(minor, "u1", 2)
         found = [(codes, both[..., 0]), (np.ones_like(codes), -both[..., 1])]

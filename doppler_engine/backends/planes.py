@@ -61,6 +61,7 @@ class Layout(NamedTuple):
     zero_code: int = 0  # the code of a weight of zero
     has_minimum: bool = False  # which is taken off each weight
     has_halves: bool = False  # of 32 codes, with a scale each
+    has_integers: bool = True  # otherwise its codes are floats, and it cannot multiply in int8
 
 
 LAYOUTS: dict[Format, Layout] = {
@@ -68,6 +69,8 @@ LAYOUTS: dict[Format, Layout] = {
     "q4_0": Layout(4, 0, 2, lambda b: _Parts(_nibbles(b[..., 2:], 16), None, b[..., :2]), 8),
     "q5_0": Layout(5, 0, 2, _q5_0, 16),
     "mxfp4": Layout(4, 0, 1, lambda b: _Parts(_nibbles(b[..., 1:], 16), None, b[..., :1])),
+    "int4": Layout(4, 0, 4, lambda b: _Parts(_nibbles(b[..., 4:], 16), None, b[..., :4]), has_minimum=True),
+    "fp8": Layout(8, 0, 4, lambda b: _Parts(_words(b[..., 4:], -1), None, b[..., :4]), has_integers=False),
     "q4_k": Layout(
         4,
         2,
@@ -93,6 +96,7 @@ LAYOUTS: dict[Format, Layout] = {
         has_halves=True,
     ),
 }
+INTEGER_FORMATS = tuple(format for format, layout in LAYOUTS.items() if layout.has_integers)
 
 
 def plane_starts(format: Format, columns: int) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from doppler_engine.config.compose import BASE, SearchPath
 from doppler_engine.config.interpolate import escape
 from doppler_engine.config.load import compose, finish
 from doppler_engine.config.overrides import parse_overrides
-from doppler_engine.config.sections import ModelConfig
+from doppler_engine.config.sections import AdapterConfig, ModelConfig
 from doppler_engine.conversion.convert import convert
 from doppler_engine.conversion.manifest import materialize, verify
 from doppler_engine.conversion.sign import make_keys, sign
@@ -23,15 +23,21 @@ from doppler_engine.errors import Fault
 from doppler_engine.tasks.registry import TASKS
 
 _ACTING = {
-    "convert": ("revision", "quantize", "verify", "tokenizer", "chat_template", "ignore_settings"),
-    "manifest": ("ignore_settings",),
-    "verify": ("revision",),
+    "convert": (
+        *(
+            f"model.{key}"
+            for key in ("revision", "quantize", "verify", "tokenizer", "chat_template", "ignore_settings")
+        ),
+        "adapters",
+    ),
+    "manifest": ("model.ignore_settings",),
+    "verify": ("model.revision",),
 }
 
 
-def requested_model(command: str, source: str, overrides: Sequence[str]) -> ModelConfig:
+def requested(command: str, source: str, overrides: Sequence[str]) -> tuple[ModelConfig, Sequence[AdapterConfig]]:
     parsed = parse_overrides(overrides, search := SearchPath(TASKS, BASE))
-    acting = [f"model.{key}" for key in _ACTING[command]]
+    acting = _ACTING[command]
     faults = parsed.faults + [axis.refusal() for axis in parsed.axes]
     faults += [
         Fault(key, f"is not for `doppler {command}`, which takes {', '.join(acting)}")
@@ -44,7 +50,7 @@ def requested_model(command: str, source: str, overrides: Sequence[str]) -> Mode
     else:
         config = finish(TASKS, compose(search, {}), [("model.source", escape(source)), *values], faults, Path.cwd())
     assert config.model
-    return config.model
+    return config.model, config.adapters or ()
 
 
 @contextmanager
@@ -65,20 +71,22 @@ def byte_progress(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 def run_convert(options: argparse.Namespace) -> bool:
-    model = requested_model("convert", options.source, options.overrides)
+    model, adapters = requested("convert", options.source, options.overrides)
     with byte_progress("converting") as progress:
-        size = convert(model, options.destination, options.shard_bytes, progress)
+        size = convert(
+            model, options.destination, options.shard_bytes, progress, adapters, options.format, options.dtype
+        )
     print(f"{options.destination}: {size / 1e6:,.1f} MB of weights")
     return True
 
 
 def run_manifest(options: argparse.Namespace) -> bool:
-    print(materialize(requested_model("manifest", options.source, options.overrides)))
+    print(materialize(requested("manifest", options.source, options.overrides)[0]))
     return True
 
 
 def run_verify(options: argparse.Namespace) -> bool:
-    findings, faults = verify(requested_model("verify", options.source, options.overrides))
+    findings, faults = verify(requested("verify", options.source, options.overrides)[0])
     for file, digest, fault in findings:
         status = "BAD" if fault else "ok" if file.digest else "no digest"
         print(f"{status:9}  {digest or '':64}  {file.name}")

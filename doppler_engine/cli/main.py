@@ -22,7 +22,7 @@ examples:
   doppler compare sweeps/NAME                    which is best, and is that beyond noise?
   doppler replay runs/NAME                       is it still the same, bit for bit?
   doppler serve runs/NAME/config.yaml            that config, behind OpenAI's API
-  doppler convert ./model ./small model.quantize=q4_k
+  doppler convert ./model ./small model.quantize=q4_k_m
   doppler check > experiment.yaml                a complete config to edit
 
 exit status: 0 success, 1 a run, job or comparison failed, 2 bad config or input"""
@@ -112,12 +112,18 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     export.add_argument("file", type=Path, metavar="FILE", help="ending in .csv, .jsonl or .parquet")
     pack.add_argument("file", type=Path, metavar="FILE.zip")
     pack.add_argument("--with-model", action="store_true", help="hold local models too; the hub's are only named")
-    convert = command("convert", "write a checkpoint as an RDRR artifact", "SOURCE DEST [model.KEY=value ...]")
+    convert = command(
+        "convert",
+        "write a checkpoint as RDRR or safetensors, with adapters merged",
+        "SOURCE DEST [--format FORMAT] [model.KEY=value ...] [adapters=[...]]",
+    )
     manifest = command("manifest", "record the digests of safetensors or GGUF files, beside them", "SOURCE")
     verify = command("verify", "hash an artifact's files and check them", "ARTIFACT [model.revision=REVISION]")
     for each, name in ((convert, "SOURCE"), (manifest, "SOURCE"), (verify, "ARTIFACT")):
         each.add_argument("source", metavar=name, help="as for model.source, or a name from the catalog")
     convert.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    convert.add_argument("--format", choices=["rdrr", "safetensors"], default="rdrr", help="rdrr, unless given")
+    convert.add_argument("--dtype", choices=["bf16", "f16", "f32"], help="of safetensors, in place of the source's")
     convert.add_argument("--shard-bytes", type=int, metavar="N", help="in place of that in conf/convert.yaml")
     for each in (convert, manifest, verify):
         each.add_argument("overrides", nargs="*", default=[], metavar="model.KEY=value", help="as for a run")

@@ -11,6 +11,7 @@ from doppler_engine.artifacts.rdrr.inference import transformers_settings
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
 from doppler_engine.config.sections import ModelConfig
 from doppler_engine.errors import InputError
+from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.tokenizer import chat_template_text, end_of_sequence_ids, load_tokenizer
 from doppler_engine.models.decoder import build_decoder
 from doppler_engine.models.family import read_architecture, text_settings
@@ -27,14 +28,12 @@ _TEMPLATE_MARKS = {
 }
 
 
-def needed_tensors(model: ModelConfig, checkpoint: StoredCheckpoint) -> list[str]:
-    """The names of the tensors to convert, in layer order. A checkpoint that could not run is refused here."""
+def checked_model(model: ModelConfig, checkpoint: StoredCheckpoint) -> tuple[Graph, list[str]]:
+    """Its graph, and the tensors that text needs, in layer order. A checkpoint that could not run is refused here."""
     spec, layout = read_architecture(text_settings(checkpoint.json("config.json")), model.ignore_settings)
-    build_decoder(spec, Weights(checkpoint, layout, spec), 1)
+    graph = build_decoder(spec, Weights(checkpoint, layout, spec), 1)
     names = [name for name in checkpoint.tensors if not layout.leaves_unused(name)]
-    if left_out := len(checkpoint.tensors) - len(names):
-        log.info("%d tensors that text does not need are left out", left_out)
-    return sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(8), name))
+    return graph, sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(8), name))
 
 
 def describe_model(model: ModelConfig, checkpoint: StoredCheckpoint, files: Collection[str]) -> Json:
@@ -69,7 +68,8 @@ def describe_model(model: ModelConfig, checkpoint: StoredCheckpoint, files: Coll
 def _reads_back(described: Json, spec: ModelSpec, checkpoint: StoredCheckpoint) -> bool:
     """Whether the description gives the same architecture again. The format lacks fields for many features."""
     try:
-        return read_architecture(transformers_settings(described, checkpoint.tensors, Path(MANIFEST)), ())[0] == spec
+        shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+        return read_architecture(transformers_settings(described, shapes, Path(MANIFEST)), ())[0] == spec
     except InputError:
         return False
 

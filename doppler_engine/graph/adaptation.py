@@ -37,7 +37,23 @@ class Adaptation:
             * np.float32(update.scale * scale)
             for update, scale, is_module in updates
         ]
-        return a, np.concatenate(b, axis=1)
+        return a if site.order is None else a.take(site.order, axis=1), np.concatenate(b, axis=1)
+
+    def of_modules(self, graph: Graph) -> dict[str, tuple[Floats, Floats]]:
+        """LoRA A and B of each adapted module, whole and in the checkpoint's layout, with the scales folded into B."""
+        found: dict[str, list[tuple[Floats, Floats]]] = {}
+        for site, projection in graph.sites.items():
+            for update, scale, is_module in self._updates(site):
+                b = update.b * np.float32(update.scale * scale)
+                if not is_module:  # it adapts one projection, which may be a part of a fused module
+                    own, b = b, np.zeros((projection.outputs // site.run * site.period, len(update.a)), np.float32)
+                    b[site.rows(len(own))] = own
+                elif site.first:  # the module's first projection has brought it
+                    continue
+                found.setdefault(site.module, []).append((update.a, b))
+        return {
+            module: (np.vstack([a for a, _ in each]), np.hstack([b for _, b in each])) for module, each in found.items()
+        }
 
     def _updates(self, site: Site | None) -> list[tuple[LowRank, float, bool]]:
         """A site's updates, each with its adapter's scale, and whether its B spans the whole of a fused module."""

@@ -138,6 +138,8 @@ class _Backward:
         match op:
             case ops.MatMul(choices=None):
                 self._emit(training.MatMulGradient(dx, dy, tuple(part.weight for part in op.stacks[0])))
+            case ops.Permute():
+                self._emit(ops.Permute(dx, dy, op.order.argsort()))
             case training.Shrink():
                 self._emit(training.ShrinkGradient(dx, op.lora, dy))
             case ops.Multiply() if op.factors not in self._varying:

@@ -1,9 +1,13 @@
 """A model as a list of ops, and the builder with which a model is written."""
 
-from dataclasses import dataclass, field
+import logging
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from doppler_engine.artifacts.views import Permuted
 from doppler_engine.graph import ops
 from doppler_engine.graph.parts import (
     Activation,
@@ -18,6 +22,8 @@ from doppler_engine.graph.parts import (
     Stack,
     Value,
 )
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=ops.Op)
 
@@ -71,6 +77,11 @@ class Graph:
         return max((place.stop for place in self.readback.values()), default=0)
 
 
+def _compact(part: Projection) -> Projection:
+    assert isinstance(part.weight, Permuted)
+    return replace(part, weight=part.weight.compact, site=part.site and replace(part.site, order=part.weight.order))
+
+
 class Builder:
     """Every value is a stage of the current layer under its name."""
 
@@ -79,6 +90,7 @@ class Builder:
         self._ops: list[ops.Op] = []
         self._stages: dict[Stage, Columns] = {}
         self._head_widths: dict[Stage, int] = {}
+        self._has_decoded = False
 
     def graph(self) -> Graph:
         return Graph(tuple(self._ops), self._ops[-1].out, self._stages, head_widths=self._head_widths)
@@ -129,6 +141,14 @@ class Builder:
 
     def product(self, name: str, x: Value, stacks: tuple[Stack, ...], choices: Value | None) -> Value:
         out = self.value(name, sum(part.outputs for part in stacks[0]), x.axis, choices.width // 2 if choices else 1)
+        weights = [part.weight for stack in stacks for part in stack]
+        if orders := [weight.order for weight in weights if isinstance(weight, Permuted)]:
+            if len(orders) == len(weights) and not choices and all(np.array_equal(orders[0], each) for each in orders):
+                x = self.emit(ops.Permute(replace(x, name=f"{out.name} permuted input"), x, orders[0]))
+                stacks = (tuple(map(_compact, stacks[0])),)
+            elif not self._has_decoded:
+                self._has_decoded = True
+                log.info("act-order matrices of experts, or of one input in several orders, are decoded to f32 at load")
         return self.emit(ops.MatMul(out, x, stacks, choices))
 
     def select_outputs(self, name: str, x: Value) -> Value:

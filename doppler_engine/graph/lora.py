@@ -59,6 +59,7 @@ class Lora:
     a: Block
     parts: tuple[TrainedPart, ...]
     scale: float
+    columns: Ints  # of the modules' own A, for each of ours; see `Site.order`
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,10 @@ class Parameters:
     def matrices(self, flat: Floats) -> dict[str, tuple[Floats, Floats]]:
         """A and B as PEFT lays them out, by the name of their module. Only `flattened` writes them back."""
         return {
-            part.module: (lora.a.within(flat)[part.lows], part.b.within(flat)[np.argsort(part.rows)])
+            part.module: (
+                lora.a.within(flat)[part.lows].take(np.argsort(lora.columns), axis=1),
+                part.b.within(flat)[np.argsort(part.rows)],
+            )
             for lora in self.of_matmul.values()
             for part in lora.parts
         }
@@ -79,7 +83,7 @@ class Parameters:
         for lora in self.of_matmul.values():
             for part in lora.parts:
                 a, b = matrices[part.module]
-                lora.a.within(flat)[part.lows], part.b.within(flat)[:] = a, b[part.rows]
+                lora.a.within(flat)[part.lows], part.b.within(flat)[:] = a[:, lora.columns], b[part.rows]
         return flat
 
 
@@ -104,7 +108,8 @@ def place_parameters(graph: Graph, targets: Collection[str], rank: int, scale: f
             b = Block(count, outputs.stop - outputs.start, rank)
             parts.append(TrainedPart(module, outputs, slice(index * rank, (index + 1) * rank), b, rows))
             count = b.stop
-        of_matmul[op] = Lora(a, tuple(parts), scale)
+        order = chosen[0][0][0].order
+        of_matmul[op] = Lora(a, tuple(parts), scale, np.arange(op.x.width) if order is None else order)
     if not of_matmul:
         raise refuse("task.lora.target_modules", "this model has none of these projections")
     return Parameters(of_matmul, count)

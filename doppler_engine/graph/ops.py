@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from doppler_engine.arrays import Ints
 from doppler_engine.artifacts.tensor import Tensor
 from doppler_engine.graph import parts
 from doppler_engine.graph.edits import EditSite
@@ -48,6 +49,14 @@ class MatMul(Op):
     x: parts.Value
     stacks: tuple[parts.Stack, ...]
     choices: parts.Value | None
+
+
+@dataclass(frozen=True, eq=False)
+class Permute(Op):
+    """x[:, order]"""
+
+    x: parts.Value
+    order: Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """The operands of ops: activations, weights with their settings, KV caches and recurrent states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -42,6 +42,8 @@ class Site:
     first: int
     run: int
     period: int
+    # Where the matmul reads its input permuted, as act-order weights need: the module's own column for each.
+    order: Ints | None = field(default=None, compare=False)
 
     def rows(self, outputs: int) -> Ints:
         """The module's row for each of the projection's outputs."""

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from doppler_engine.artifacts.extending import read_extended
+from doppler_engine.artifacts.quantization_config import read_quantization
 from doppler_engine.backends.arithmetic import ln
 from doppler_engine.bundled import CONF
 from doppler_engine.config.schema import find_faults
@@ -70,6 +71,7 @@ def read_architecture(
             f"All that are supported: {', '.join(supported)}"
         )
     family = read_extended(_FOLDER / f"{name}.yaml")
+    read_quantization({key: value for key, value in settings.items() if key not in ignored})
     _refuse_unknown(family, settings, ignored)
     values = _values(family, settings)
     model = evaluate(family["architecture"]["model"], values)

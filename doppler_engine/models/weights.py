@@ -149,6 +149,8 @@ class Weights:
 
     def refuse_unused(self) -> None:
         unused = sorted(name for name in self._unused if not self._layout.leaves_unused(name))
+        # AutoGPTQ gives every projection a bias, of zeros where the model has none.
+        unused = [name for name in unused if not (name.endswith(".bias") and self._checkpoint.is_zero_vector(name))]
         if unused:
             more = f" and {len(unused) - 5} more" if len(unused) > 5 else ""
             raise InputError(

@@ -274,7 +274,8 @@ def test_a_damaged_header_loads_or_is_refused(plain, tmp_path, data):
 
 
 def test_block_sizes_and_kinds_of_token_are_the_packages():
-    assert {name: gguf.GGML_QUANT_SIZES[Type[name.upper()]] for name in BLOCKS} == BLOCKS
+    theirs = {name: block for name, block in BLOCKS.items() if name not in ("int4", "fp8")}
+    assert {name: gguf.GGML_QUANT_SIZES[Type[name.upper()]] for name in theirs} == theirs
     assert {kind.name: kind.value for kind in PieceKind} == {kind.name: kind.value for kind in gguf.TokenType}
 
 

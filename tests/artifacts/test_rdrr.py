@@ -19,6 +19,7 @@ from doppler_engine.artifacts.k_quants import encode_q4_k
 from doppler_engine.artifacts.rdrr import blake
 from doppler_engine.cli.main import main
 from doppler_engine.config.tree import get_at, leaves, set_at
+from doppler_engine.conversion import description
 from doppler_engine.conversion.convert import convert
 from tests.support import gguf_files, tiny
 from tests.support.artifacts import (
@@ -198,6 +199,77 @@ def test_each_family_is_converted_and_described_exactly_or_not_at_all(name, chec
     assert sample("out") == expected
 
 
+def _layers(*types):
+    return {"layerPattern": {"type": "custom", "layerTypes": types}}
+
+
+# What Doppler (JavaScript) writes for these, where it differs from what we can describe.
+THEIR_FIELDS = {
+    "qwen3_5_multimodal": (
+        {"linearNumKeyHeads": 2, "linearKeyHeadDim": 12, "linearNumValueHeads": 4, "linearValueHeadDim": 10}
+        | {"linearConvKernelDim": 4, "linearNormMode": "shared"},
+        _layers("linear_attention", "full_attention", "linear_attention")
+        | {"attention": {"attentionOutputGate": True, "outputGateType": "swish"}}
+        | {
+            "rope": {"ropeTheta": 300, "mropeInterleaved": True, "mropeSection": [2, 1, 1], "partialRotaryFactor": 0.25}
+        },
+    ),
+    "lfm2": (
+        {"intermediateSize": 70},
+        _layers("conv", "full_attention", "conv") | {"normalization": {"postAttentionNorm": False}},
+    ),
+    "gpt_oss_mxfp4": (
+        {},
+        {
+            "ffn": {"activation": "silu", "swigluLimit": 1.5},
+            "rope": {"ropeTheta": 150000, "ropeScalingType": "yarn", "ropeScalingFactor": 32}
+            | {"yarnBetaFast": 32, "yarnBetaSlow": 1, "yarnOriginalMaxPos": 4096}
+            | {"ropeLocalTheta": None, "ropeLocalScalingType": "yarn", "ropeLocalScalingFactor": 32}
+            | {"ropeLocalYarnBetaFast": 32, "ropeLocalYarnBetaSlow": 1, "ropeLocalYarnOriginalMaxPos": 4096},
+        },
+    ),
+    "ernie4_5": ({}, {"rope": {"ropeInterleaved": True}}),
+}
+
+
+@pytest.mark.parametrize("name", THEIR_FIELDS)
+def test_a_family_runs_from_the_fields_that_the_other_engine_writes(name, checkpoints, doppler, monkeypatch):
+    def restate(content):
+        sizes, blocks = THEIR_FIELDS[name]
+        content["metadata"], content["architecture"] = {}, content["architecture"] | sizes
+        for block, fields in blocks.items():
+            content["inference"][block] |= fields
+
+    monkeypatch.setattr(description, "_reads_back", lambda *arguments: True)
+    assert doppler("convert", checkpoints(name), "out")[0] == 0
+    edit_json(Path("out/manifest.json"), restate)
+    Path("out/config.json").unlink()
+    assert sample("out") == sample(checkpoints(name))
+
+
+def test_a_tokenizer_that_is_named_by_hub_id_is_fetched_unless_one_is_given(
+    foreign, checkpoints, tmp_path, monkeypatch
+):
+    def fetch(repository, revision, names):
+        if repository != "owner/name":
+            raise de.InputError(f"{repository} is gated")
+        return tmp_path / "commit"
+
+    monkeypatch.setattr(hub, "fetch", fetch)
+    (tmp_path / "commit").mkdir()
+    path, expected = (
+        (foreign / "tokenizer.json").rename(tmp_path / "commit/tokenizer.json"),
+        sample(checkpoints("plain")),
+    )
+    edit_json(foreign / "manifest.json", lambda content: content.update(tokenizer={"hfModel": "owner/name"}))
+    assert sample(foreign) == expected
+    assert tiny.resolved(tiny.config(foreign)).files()[path] == "tokenizer"
+    edit_json(foreign / "manifest.json", lambda content: content.update(tokenizer={"modelId": "owner/other"}))
+    with pytest.raises(de.ConfigError, match=r"model\.tokenizer: .* from the hub, but owner/other is gated"):
+        sample(foreign)
+    assert sample(foreign, tokenizer=str(path)) == expected
+
+
 def test_a_template_that_is_only_named_must_be_given(foreign, checkpoints):
     edit_json(foreign / "manifest.json", lambda content: content["inference"].update(chatTemplate={"type": "llama3"}))
     with pytest.raises(de.InputError, match=r"only names its chat template \(llama3\).*model\.chat_template"):
@@ -282,6 +354,9 @@ def test_q4_k_layouts(layout, foreign):
         (("inference", "rope", "ropeScalingType"), "llama3", "ropeScalingType must be"),
         (("inference", "attention", "valueNorm"), True, "valueNorm must be false"),
         (("inference", "ffn", "activation"), "gelu", "no family has this inference.ffn.activation"),
+        (("inference", "ffn", "swigluLimit"), 7, "llama in all else, which has no inference.ffn.swigluLimit=7"),
+        (("inference", "rope", "partialRotaryFactor"), 0.25, "no inference.rope.partialRotaryFactor=0.25"),
+        (("inference", "rope", "mropeInterleaved"), True, "no inference.rope.mropeInterleaved=true"),
         (("inference", "pipeline"), {"steps": []}, "pipeline must be null"),
         (("weightsRef",), {"artifactRoot": "x"}, "another artifact"),
     ],

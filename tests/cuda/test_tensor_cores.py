@@ -81,7 +81,7 @@ def _stacked(format):
 
 @emulated_or_real(
     ["case"],
-    [_stacked("q4_k"), _stacked("q6_k")],
+    [_stacked("q4_k"), _stacked("q6_k"), _stacked("int4")],
     [
         *map(_stacked, ("q8_0", "q5_0", "q4_0", "q5_k", "mxfp4")),
         [ExpertsCase(experts=5, chosen=2, tokens=150, format="q8_0", hidden=300, width=70)],

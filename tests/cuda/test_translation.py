@@ -18,7 +18,7 @@ def test_the_translated_kernels_conform(on_cuda):
     assert conforms(on_cuda())
 
 
-@emulated_or_real(["name"], [["two_formats"], ["int8_keys_int4_values"]])
+@emulated_or_real(["name"], [["two_formats"], ["int8_keys_int4_values"], ["act_order"], ["fp8"]])
 def test_translated_bit_fields_give_the_cpus_bits(name, on_cuda):
     work = BLOCK_CASES[name].build()
     np.testing.assert_array_equal(run(on_cuda(), *work), run(COMPILED, *work))
@@ -27,7 +27,9 @@ def test_translated_bit_fields_give_the_cpus_bits(name, on_cuda):
 _INT8 = {entry.name: entry for entry in INT8_TABLE}
 
 
-@emulated_or_real(["name"], [["experts-tiled"], ["mxfp4-row"]], [[name] for name in _INT8 if name.startswith("q")])
+@emulated_or_real(
+    ["name"], [["experts-tiled"], ["mxfp4-row"], ["int4-row"]], [[name] for name in _INT8 if name.startswith("q")]
+)
 def test_translated_int8_kernels_give_the_cpus_bits(name, on_cuda):
     config, work = (
         replace(on_cuda("int8", int8_tensor_product=()), kernels=_INT8[name].kernels),

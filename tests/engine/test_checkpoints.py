@@ -31,7 +31,7 @@ def sample(folder, *overrides):
         ({"rope_scaling": {"factor": 2.0}}, "does not understand factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "not understood.*rope_interleaved"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config: its weights are quantised"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config.quant_method=None is not supported"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
         ({"num_key_value_heads": 4}, "6 heads .* 4 key heads"),
         ({"edit": lambda tensors: tensors.pop("lm_head.weight")}, "lacks the tensor lm_head.weight"),

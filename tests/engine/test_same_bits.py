@@ -7,7 +7,7 @@ import pytest
 
 import doppler_engine as de
 from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
-from tests.support import tiny
+from tests.support import packed, tiny
 from tests.support.adapters import using, write_peft
 from tests.support.families import FAMILIES
 from tests.support.marks import ON_GPU, hardware, thorough
@@ -25,6 +25,7 @@ FEATURES = {
     "f32_cache": ["kv_cache.dtype=f32"],
     "q8_0": ["model.quantize=q8_0"],
     "q4_k": ["model.quantize=q4_k"],
+    "q4_k_m": ["model.quantize=q4_k_m"],
     "compressed": ["kv_cache=tiered", "kv_cache.max_seq_len=256", "kv_cache.tiering.hot_window=16"],
     "speculation": ["speculative=ngram"],
 }
@@ -54,6 +55,12 @@ def test_a_gpu_gives_the_cpus_bytes_for_each_family(name, checkpoints, adapter):
 @pytest.mark.parametrize("changes", FEATURES.values(), ids=FEATURES)
 def test_a_gpu_gives_the_cpus_bytes_with_each_feature(changes, checkpoints, adapter):
     assert_same_bytes(adapter, checkpoints("plain"), *changes)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("form", ["awq", "gptq_act_order", "fp8"])
+def test_a_gpu_gives_the_cpus_bytes_for_published_quantisations(form, adapter, tmp_path):
+    assert_same_bytes(adapter, packed.write(tmp_path, form)[0])
 
 
 @pytest.mark.hardware

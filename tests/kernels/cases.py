@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from doppler_engine.artifacts.tensor import BLOCKS, stored_shape
+from doppler_engine.artifacts.views import Permuted
 from doppler_engine.backends.capacity import Compression
 from doppler_engine.graph import ops
 from doppler_engine.graph.edits import Edit, EditKind, EditSite
@@ -28,6 +29,10 @@ def matrix(seed, rows, columns, format, magnitude):
     blocks = stored.reshape(-1, BLOCKS[format].size)
     if format == "mxfp4":
         blocks[:, 0] = 120 + blocks[:, 0] % 4
+    if format in ("int4", "fp8"):
+        scales = uniform(seed, len(blocks), 1) * np.float32(magnitude / (8 if format == "int4" else 100))
+        words = scales.astype("<f2").astype("<f4").view("<u4") | (blocks[:, :1] & 15) if format == "int4" else scales
+        blocks[:, :4] = words.view(np.uint8)
     for start in _SCALE_BYTES.get(format, ()):
         scales = uniform(seed + start, len(blocks), 1) * magnitude / (500 if format.endswith("k") else 30)
         blocks[:, start : start + 2] = scales.astype("<f2").view(np.uint8)
@@ -89,6 +94,7 @@ class ProductCase:
     norm: str | None = None
     bias: bool = False
     magnitude: float = 1.0
+    is_permuted: bool = False
     tolerance = 1e-5
 
     def build(self):
@@ -98,6 +104,9 @@ class ProductCase:
         stack = [projection(3, self.outputs, self.inputs, self.format, self.bias)]
         if self.epilogue in ("gate", "stacked"):
             stack.append(projection(5, self.outputs, self.inputs, self.other_format, self.bias))
+        if self.is_permuted:
+            order = uniform(9, self.inputs).argsort()
+            stack = [Projection(Permuted.of(part.weight, order), part.bias) for part in stack]
         y = graph.linear("y", x, *stack)
         if self.epilogue == "sandwich":
             y = graph.normalize("after", y, norm(7, self.outputs))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from doppler_engine.artifacts.tensor import BLOCKS
 from doppler_engine.backends.capacity import Compression
+from doppler_engine.backends.planes import INTEGER_FORMATS
 from doppler_engine.config import sections
 from doppler_engine.graph.parts import Activation, ClampedSwiGlu, SoftCap
 from tests.kernels.cases import (
@@ -86,6 +87,8 @@ BLOCK_CASES = {
     "clamped": ProductCase(
         inputs=40, outputs=33, tokens=3, epilogue="gate", function=ClampedSwiGlu("clamped_swiglu", 1.7, 0.5)
     ),
+    "act_order": ProductCase(inputs=141, outputs=7, tokens=3, format="int4", norm="rms", is_permuted=True),
+    "fp8": ProductCase(inputs=300, outputs=7, tokens=3, format="fp8"),
     "two_formats": ProductCase(inputs=300, outputs=7, tokens=3, format="q4_k", other_format="q6_k", epilogue="stacked"),
     "every_expert": ExpertsCase(experts=3, chosen=3, tokens=2, normalize=False),
     "many_experts": ExpertsCase(experts=300, chosen=10, tokens=40, hidden=8, width=2, normalize=False),
@@ -206,7 +209,7 @@ def _int8_entries():
 
     gated = ProductCase(inputs=601, outputs=35, tokens=5, epilogue="gate", norm="rms", bias=True)
     for product in ("row", "tiled"):
-        for format in BLOCKS:
+        for format in INTEGER_FORMATS:
             yield entry(f"{format}-{product}", replace(gated, format=format, other_format=format), product, subgroup)
         for name, case in {
             "experts": replace(EXPERTS, format="q4_k", hidden=300, width=70),

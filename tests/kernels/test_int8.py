@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from doppler_engine.backends import arithmetic, int8
-from doppler_engine.backends.planes import LAYOUTS
+from doppler_engine.backends.planes import INTEGER_FORMATS, LAYOUTS
 from doppler_engine.graph.parts import Projection
 from tests.kernels.cases import ProductCase, embedded, matrix, single_tokens
 from tests.kernels.table import INT8_TABLE
@@ -30,7 +30,7 @@ def product(config, x, *weights):
     return logits_of(config, *single_tokens(graph, len(x)))
 
 
-@pytest.mark.parametrize("format", LAYOUTS)
+@pytest.mark.parametrize("format", INTEGER_FORMATS)
 def test_the_parts_of_a_matrix_add_up_to_what_ggml_decodes(format):
     weights = matrix(0, 5, 512, format, 1.0)
     whole = sum(integers * factors[..., None].astype(np.float64) for integers, factors in int8.parts(weights))
@@ -53,7 +53,8 @@ def test_the_cpus_products_are_the_definitions(format, processor, compiler):
     x, weights = activations(7, 601), matrix(0, 37, 601, format, 1.0)
     expected = arithmetic.dot(x[:, None], weights.whole())
     with as_on(processor):
-        np.testing.assert_array_equal(product(in_int8(COMPILED), x, weights), int8.product(x, weights))
+        in_integers = int8.product(x, weights) if format in INTEGER_FORMATS else expected
+        np.testing.assert_array_equal(product(in_int8(COMPILED), x, weights), in_integers)
         np.testing.assert_array_equal(product(COMPILED, x, weights), expected)
         np.testing.assert_array_equal(product(COMPILED, x[:2], weights), expected[:2])
 
@@ -64,6 +65,8 @@ def test_each_matrix_of_a_stack_is_multiplied_as_its_format_allows(compiler):
     expected = np.hstack([int8.product(x, quantized), arithmetic.dot(x[:, None], plain.whole())])
     np.testing.assert_array_equal(product(in_int8(COMPILED), x, quantized, plain), expected)
     np.testing.assert_allclose(product(in_int8(STOCK), x, quantized, plain), expected, atol=1e-5)
+    floats = matrix(3, 4, 300, "fp8", 1.0)
+    np.testing.assert_array_equal(product(in_int8(COMPILED), x, quantized, floats)[:, 6:], product(COMPILED, x, floats))
     np.testing.assert_array_equal(product(in_int8(COMPILED), x, odd, quantized), product(COMPILED, x, odd, quantized))
 
 

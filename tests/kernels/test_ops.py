@@ -30,7 +30,7 @@ from tests.support.plans import (
 
 # Between them, these have every kernel.
 QUICK = re.compile(
-    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|many_experts|crowded_experts|head_norms|delta_net|mamba2|pieces|convolution|int8_keys.*)"
+    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|act_order|many_experts|crowded_experts|head_norms|delta_net|mamba2|pieces|convolution|int8_keys.*)"
 )
 
 

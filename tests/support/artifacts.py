@@ -14,7 +14,7 @@ import doppler_engine as de
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.sources import open_checkpoint
 from doppler_engine.bundled import CONF
-from doppler_engine.conversion.description import needed_tensors
+from doppler_engine.conversion.description import checked_model
 from doppler_engine.loading.tokenizer import load_chat_template, load_tokenizer
 from tests.support import tiny
 
@@ -65,7 +65,7 @@ def check_fully(source):
     model, checkpoint = model_of(source), checkpoint_of(source, verify=False)
     load_tokenizer(model, checkpoint)
     load_chat_template(model, checkpoint)
-    return needed_tensors(model, checkpoint)
+    return checked_model(model, checkpoint)[1]
 
 
 @functools.cache

@@ -101,7 +101,7 @@ def test_a_setting_that_we_cannot_follow_is_named(name, changes, words):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        (FAMILIES["qwen3"] | {"quantization_config": {"quant_method": "fp8"}}, "use the unquantised release"),
+        (FAMILIES["qwen3"] | {"quantization_config": {"quant_method": "hqq"}}, "the unquantised release"),
         (
             {"model_type": "llava", "text_config": FAMILIES["qwen2"], "vision_config": {}, "image_seq_length": 576},
             "use a text-only release",

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from doppler_engine.artifacts.digests import Digests
-from doppler_engine.artifacts.folder import Folder
+from doppler_engine.artifacts.folder import Folder, HubFolder
 from doppler_engine.artifacts.manifest import ListedFile, Manifest
 from doppler_engine.artifacts.rdrr.document import MANIFEST, Document, tokenizer_files
 from doppler_engine.artifacts.rdrr.inference import transformers_settings
 from doppler_engine.artifacts.stored_checkpoint import StoredCheckpoint
 from doppler_engine.artifacts.tensor import Tensor
-from doppler_engine.artifacts.views import runs, transposed
+from doppler_engine.artifacts.views import join_mxfp4, runs, transposed
+from doppler_engine.errors import ConfigError, InputError, refuse
 
 _EMBEDDING = "model.embed_tokens.weight"
 _HEAD = {"max_tokens": "maxTokens", "temperature": "temperature", "max_output_chars": "maxOutputChars"}
@@ -38,7 +39,24 @@ class RdrrCheckpoint(StoredCheckpoint):
         self._note_read(MANIFEST)
 
     def file(self, name: str) -> Path | None:
-        return super().file(tokenizer_files(self.stored.content).get(name, name))
+        own = tokenizer_files(self.stored.content)
+        found = super().file(own.get(name, name))
+        return self._hub_tokenizer() if name == "tokenizer.json" and not (found or own) else found
+
+    def _hub_tokenizer(self) -> Path | None:
+        """A manifest may only name the model on the hub whose tokenizer it uses."""
+        stated = self.stored.content.get("tokenizer") or {}
+        if not (repository := stated.get("hfModel") or stated.get("modelId")):
+            return None
+        try:
+            path = HubFolder(repository, repository, "", "main", ["tokenizer.json"]).file("tokenizer.json")
+        except InputError as error:
+            problem = error.faults[0].problem if isinstance(error, ConfigError) else error
+            where = f"{self.source} takes its tokenizer from the hub"
+            raise refuse("model.tokenizer", f"{where}, but {problem}; or give the path of one") from error
+        if path not in self.files_read:
+            self.files_read.append(path)
+        return path
 
     def json(self, name: str) -> dict[str, Any]:
         found = super().json(name) if self.file(name) else self._from_manifest(name)
@@ -50,8 +68,8 @@ class RdrrCheckpoint(StoredCheckpoint):
     def _from_manifest(self, name: str) -> dict[str, Any]:
         content = self.stored.content
         if name == "config.json":
-            names = {_usual_name(tensor) for tensor in self.stored.manifest.tensors}
-            return transformers_settings(content, names, self.folder.path / MANIFEST)
+            shapes = {_usual_name(tensor): entry.shape for tensor, entry in self.stored.manifest.tensors.items()}
+            return transformers_settings(content, shapes, self.folder.path / MANIFEST)
         tokenizer = content.get("tokenizer") or {}
         if name == "generation_config.json" and "eosTokens" in tokenizer:
             return {"eos_token_id": tokenizer["eosTokens"]}
@@ -75,7 +93,7 @@ class RdrrCheckpoint(StoredCheckpoint):
                 # The shape decides, since the converter sets embeddingTranspose by a guess that is often wrong.
                 is_transposed = name == _EMBEDDING and is_matrix and tensor.shape[0] == hidden != tensor.shape[1]
                 arranged[name] = transposed(tensor) if is_transposed else tensor
-        return arranged
+        return join_mxfp4(arranged)
 
 
 def _usual_name(name: str) -> str:

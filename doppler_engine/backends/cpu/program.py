@@ -112,6 +112,8 @@ class Program:
                 if op.choices:
                     return partial(self._experts, op, op.choices, matrices, bias)
                 return partial(self._product, op, matrices[0], bias)
+            case ops.Permute():
+                return lambda frame: frame[op.x].take(op.order, axis=1)
             case ops.Activate():
                 return lambda frame: self._math.activate(frame[op.x], op.function)
             case ops.Gate():

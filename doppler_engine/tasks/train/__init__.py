@@ -18,6 +18,6 @@ SPEC = TaskSpec(
     schema="task.train.json",
     sections=("model", "kernels"),
     task=f"{__name__}.task:TrainTask",
-    paths=("data", "validation"),
+    paths=("data", "validation", "lora.source"),
     check_input=_check_input,
 )

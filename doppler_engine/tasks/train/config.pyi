@@ -6,6 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class LoraConfig:
+    source: str | None
     rank: int
     alpha: float
     target_modules: tuple[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], ...]

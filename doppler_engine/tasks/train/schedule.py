@@ -1,5 +1,6 @@
 """All that the seed and the config decide: the split, the adapter's start, and each step's examples and rate."""
 
+import logging
 import math
 from collections.abc import Sequence
 from enum import IntEnum
@@ -10,14 +11,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.artifacts.adapters.adapter import LoraAdapter
 from doppler_engine.backends.arithmetic import cos_and_sin, power
 from doppler_engine.backends.training import AdamStep
 from doppler_engine.errors import refuse
+from doppler_engine.graph.adaptation import Adaptation
+from doppler_engine.graph.graph import Graph
 from doppler_engine.graph.lora import Parameters
-from doppler_engine.tasks.train.config import TrainConfig
+from doppler_engine.tasks.train.config import LoraConfig, TrainConfig
 from doppler_engine.tasks.train.examples import Example
 
+log = logging.getLogger(__name__)
+
 Records = list[list[Example]]
+Matrices = dict[str, tuple[Floats, Floats]]
 
 
 class _Draw(IntEnum):
@@ -49,6 +56,24 @@ def starting_values(parameters: Parameters, seed: int) -> Floats:
     values: Floats = (_random_bits(parameters.count, seed, _Draw.START, 0) / 2.0**63 - 1).astype(np.float32)
     drawn = parameters.matrices(values).items()
     return parameters.flattened({module: (a / math.sqrt(a.shape[1]), np.zeros_like(b)) for module, (a, b) in drawn})
+
+
+def continued(adapter: LoraAdapter, graph: Graph, lora: LoraConfig, fresh: Matrices) -> Matrices:
+    """Starting matrices that compute the adapter's function. The fresh ones fill in what it lacks."""
+    given = Adaptation(((adapter, lora.rank / lora.alpha),)).of_modules(graph)
+    if missing := sorted({module.rpartition(".")[2] for module in given.keys() - fresh.keys()}):
+        raise refuse("task.lora.target_modules", f"leaves out {', '.join(missing)}, which {adapter.source} adapts")
+    ranks = {len(a) for a, _ in given.values()}
+    if max(ranks) > lora.rank:
+        raise refuse("task.lora.rank", f"must be at least {max(ranks)}, the rank of {adapter.source}")
+    if ranks != {lora.rank} or len(given) < len(fresh):
+        log.info("task.lora has a higher rank or more modules than %s; what it adds starts afresh", adapter.source)
+    if not all(math.isclose(update.scale, lora.alpha / lora.rank) for update in adapter.updates.values()):
+        log.info("the B matrices of %s are rescaled for task.lora's alpha / rank", adapter.source)
+    return fresh | {
+        module: (np.vstack([a, fresh[module][0][len(a) :]]), np.hstack([b, fresh[module][1][:, len(a) :]]))
+        for module, (a, b) in given.items()
+    }
 
 
 def in_batches(examples: Sequence[Example], size: int) -> list[Sequence[Example]]:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from doppler_engine.artifacts.adapters import peft
-from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER
+from doppler_engine.artifacts.adapters.sources import TRAINED_FOLDER, open_adapter
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.config.root import Config
 from doppler_engine.engine.results import Row
 from doppler_engine.errors import RunError, refuse
 from doppler_engine.graph.gradients import differentiate
 from doppler_engine.graph.lora import place_parameters
+from doppler_engine.loading.adapters import AdapterSet
 from doppler_engine.loading.model_cache import MAIN
 from doppler_engine.loading.resolve import resolve
 from doppler_engine.tasks.data.files import matching_files
@@ -27,7 +28,7 @@ from doppler_engine.tasks.task import FinishedRun, Loaded, RunContext, Section, 
 from doppler_engine.tasks.train import files
 from doppler_engine.tasks.train.config import TrainConfig
 from doppler_engine.tasks.train.examples import Example, ExampleReader, batch_of
-from doppler_engine.tasks.train.schedule import Schedule, in_batches, split, starting_values
+from doppler_engine.tasks.train.schedule import Schedule, continued, in_batches, split, starting_values
 
 
 @dataclass(frozen=True)
@@ -71,15 +72,25 @@ class TrainTask(Task[TrainConfig]):
         if block := model.spec.untrainable_block:
             problem = f"this {model.settings['model_type']} model cannot be trained, since it has a block of {block}"
             raise refuse("model.source", f"{problem}; only attention and dense FFNs can")
+        resolved, decisions = model.config, self.context.decisions
+        self._start = open_adapter(source) if (source := config.task.lora.source) else None
+        if self._start and self._start.source != source:
+            reason = "the commit that it names in the cache or on the hub"
+            resolved = decisions.apply(resolved, "task.lora.source", self._start.source, reason)
         if config.task.max_seq_len <= model.spec.context:
-            return model.config
+            return resolved
         reason = f"the model's context is shorter than {config.task.max_seq_len}"
-        return self.context.decisions.apply(model.config, "task.max_seq_len", model.spec.context, reason)
+        return decisions.apply(resolved, "task.max_seq_len", model.spec.context, reason)
 
     def load(self) -> Loaded:
         task, lora = self.config.task, self.config.task.lora
         decoder = self._model.graph(task.max_seq_len)
         self.parameters = place_parameters(decoder, lora.target_modules, lora.rank, lora.alpha / lora.rank)
+        self._starting_values = starting_values(self.parameters, self.config.seed)
+        if self._start:
+            AdapterSet.of([(self._start, 1.0)]).check(decoder, self._model.config.model.source, AdapterSet({}))
+            fresh = self.parameters.matrices(self._starting_values)
+            self._starting_values = self.parameters.flattened(continued(self._start, decoder, lora, fresh))
         graph = differentiate(decoder, self.parameters)
         lengths = [sorted(each.computed for each in part) for part in (self._training, self._validation)]
         tokens = max(sum(part[-task.batch_size :]) for part in lengths)
@@ -90,7 +101,8 @@ class TrainTask(Task[TrainConfig]):
         backend, weights_reused = self.context.models.backend(MAIN, self.config)
         self.trainer = self.context.models.compiled(MAIN, None, [backend], lambda: backend.trainer(graph, capacity))
         self._loading = loading_metrics(time.perf_counter() - started, weights_reused, self.trainer.memory)
-        return Loaded(self.trainer.device, self.trainer.kernel_digests, self._model.files())
+        start_files = dict.fromkeys(self._start.files if self._start else (), "adapter")
+        return Loaded(self.trainer.device, self.trainer.kernel_digests, self._model.files() | start_files)
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[TrainingStep]:
         if not wanted:
@@ -137,7 +149,7 @@ class TrainTask(Task[TrainConfig]):
             for slot, values in saved.slots.items():
                 self.trainer.write(slot, values)
             return saved.step
-        self.trainer.write("parameters", starting_values(self.parameters, self.config.seed))
+        self.trainer.write("parameters", self._starting_values)
         return 0
 
     def _save_adapter(self, folder: Path | None) -> str:

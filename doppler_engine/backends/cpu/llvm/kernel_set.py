@@ -19,7 +19,7 @@ from doppler_engine.backends.cpu.llvm.recurrent import delta_scan, selective_sca
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
 from doppler_engine.backends.cpu.recurrent import runs
 from doppler_engine.backends.cpu.threads import ThreadPool
-from doppler_engine.backends.planes import LAYOUTS, plane_starts
+from doppler_engine.backends.planes import INTEGER_FORMATS, LAYOUTS, plane_starts
 from doppler_engine.backends.step import Step
 from doppler_engine.config.root import decided
 from doppler_engine.config.sections import CompiledKernelsConfig
@@ -98,7 +98,7 @@ class LlvmKernelSet(KernelSet[StackedPanels]):
     def times(self, matrix: StackedPanels, x: Floats, in_int8: bool) -> Floats:
         products = [
             run.times_in_int8(x, self._pool)
-            if in_int8 and isinstance(run, QuantizedPanels)
+            if in_int8 and isinstance(run, QuantizedPanels) and run.format in INTEGER_FORMATS
             else run.times(x, self._pool)
             for run in matrix.runs
         ]

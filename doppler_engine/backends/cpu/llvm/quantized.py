@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints, ceil_div
-from doppler_engine.artifacts.tensor import Format
+from doppler_engine.artifacts.tensor import BLOCKS, Format
 from doppler_engine.backends import arithmetic
 from doppler_engine.backends.arithmetic import CHUNK, ROUNDER
 from doppler_engine.backends.cpu.llvm.code import F16, F32, I8, I16, I32, I64, Array, Code, Number, Variable, fma
@@ -127,6 +127,11 @@ class PlaneReader:
         layout = self._layout
         if self._format == "mxfp4":
             return [((self._field(rows, self._major, block, 8) & 255) << 23).cast("bitcast", F32) * 0.5]
+        if self._format == "int4":
+            scale = ((word := self._word(rows, self._major + block)) & -16).cast("bitcast", F32)
+            return [scale, -scale * (word & 15).cast("sitofp", F32)]
+        if self._format == "fp8":
+            return [self._word(rows, self._major + block // (BLOCKS["fp8"].values // BLOCK)).cast("bitcast", F32) * 256]
         if not layout.minor_bytes:
             return [_half(self._field(rows, self._major, block, 16))]
         major = self._field(rows, self._major, block // 8, 8 * layout.major_bytes)
@@ -135,8 +140,14 @@ class PlaneReader:
         return [_half(major) * first, (-_half(major >> 16) if layout.has_minimum else _half(major)) * second]
 
     def weights(self, rows: Array, block: Number, chunk: Number | int, factors: list[Number]) -> Iterator[Number]:
-        """A chunk's columns, as GGML decodes them. The products are exact."""
+        """A chunk's columns, as artifacts/tensor.py decodes them."""
         scale = factors[0]
+        if self._format == "fp8":
+            # With a fifth bit of exponent a code is an f16, of 1 / 256 of its value.
+            for quad in self.codes(rows, block, chunk):
+                for shift in range(0, 32, 8):
+                    yield _half(((quad >> shift) & 0x7F) << 7 | ((quad >> shift) & 0x80) << 8) * scale
+            return
         if self._layout.has_halves:
             scale = self._code.integer(chunk).compare("<", _BLOCK_CHUNKS // 2).choose(*factors)
         offset = factors[1] if self._layout.has_minimum else scale * -zero_code(self._format)

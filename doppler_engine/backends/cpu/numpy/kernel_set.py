@@ -13,7 +13,7 @@ from doppler_engine.backends.cpu.kernel_set import Compute, Frame, KernelSet, Te
 from doppler_engine.backends.cpu.numpy.attention import attend, attention_gradient
 from doppler_engine.backends.cpu.recurrent import delta_scan, selective_scan
 from doppler_engine.backends.cpu.threads import ThreadPool, blas_build
-from doppler_engine.backends.planes import LAYOUTS
+from doppler_engine.backends.planes import INTEGER_FORMATS
 from doppler_engine.backends.step import Step
 from doppler_engine.graph import ops
 from doppler_engine.graph.training_ops import AttentionGradient
@@ -27,7 +27,9 @@ class Matrix:
     def __init__(self, stack: Tensors) -> None:
         self.height, first = sum(tensor.shape[0] for tensor in stack), 0
         self.rows = np.empty((self.height, stack[0].shape[1]), np.float32)
-        self.has_codes = np.repeat([each.format in LAYOUTS for each in stack], [each.shape[0] for each in stack])
+        self.has_codes = np.repeat(
+            [each.format in INTEGER_FORMATS for each in stack], [each.shape[0] for each in stack]
+        )
         for tensor in stack:
             for start, stop in tensor.pieces():
                 self.rows[first + start : first + stop] = tensor.widened(start, stop)

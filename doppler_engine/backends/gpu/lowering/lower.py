@@ -22,6 +22,7 @@ from doppler_engine.graph.passes import Fused
 
 # The threads of a recurrent op are independent, so small workgroups spread them over more of the chip.
 _SCAN_THREADS = 32
+_PERMUTE_THREADS = 128
 _STRETCH = 2048  # of a row, for a workgroup of an elementwise op
 _COPY_THREADS = 256
 _SOURCE_SHIFT = 30  # a place of a concatenation has its source in the bits from here up
@@ -49,6 +50,8 @@ def lower_op(
             return intervene(context, op)
         case ops.MatMul():
             return matmul(context, op, fused, adaptations)
+        case ops.Permute():
+            return permute(context, op)
         case ops.Add():
             return elementwise(context, op, scale=op.scale)
         case (
@@ -191,6 +194,13 @@ def normalize(context: StepContext, op: ops.Normalize, fused: Fused) -> Dispatch
 def select_outputs(context: StepContext, op: ops.SelectOutputs) -> Dispatches:
     operands = context.values(x=op.x, out=op.out) | given(columns=op.x.width)
     yield context.dispatch(op.out.name, "select_outputs", operands, lambda shape: shape.outputs)
+
+
+def permute(context: StepContext, op: ops.Permute) -> Dispatches:
+    order = vector_buffer((op, "order"), f"{op.out.name} order", op.order.astype(np.uint32), "")
+    operands = context.values_of(op) | given(order=order, columns=op.x.width, axis=op.x.axis, threads=_PERMUTE_THREADS)
+    groups = ceil_div(op.x.width, _PERMUTE_THREADS)
+    yield context.dispatch(op.out.name, "permute", operands, lambda shape: shape.rows(op.x.axis) * groups)
 
 
 def observe(context: StepContext, op: ops.Observe) -> Dispatches:
