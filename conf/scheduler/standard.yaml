@@ -1,3 +1,3 @@
-max_batch: 32
-prefill_chunk: 512
+max_batch: auto
+prefill_chunk: auto
 run_ahead: 4

@@ -3,7 +3,7 @@ port: 8000
 api_key_file: null
 model_name: auto
 max_body_bytes: 1048576
-max_queue: 128
+max_queue: 1024
 max_choices: 128
 chat_max_tokens: auto
 max_top_logprobs: 20

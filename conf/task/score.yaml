@@ -18,7 +18,7 @@ context: null
 text: null
 words: null
 bytes: null
-window: 1024
-stride: 512
+window: auto
+stride: auto
 reference: null
 shard: null

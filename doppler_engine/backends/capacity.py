@@ -153,6 +153,11 @@ class Capacity:
     def states(self) -> int:
         return self.own_state(self.sequences, 0) + self.snapshots
 
+    def moved_states(self, larger: "Capacity") -> list[tuple[int, int, int]]:
+        """For the sequences' states and for the snapshots: the first one here, its place in `larger`, and a count."""
+        own = self.own_state(self.sequences, 0)
+        return [(0, 0, own), *[(own, larger.own_state(larger.sequences, 0), self.snapshots)] * (self.snapshots > 0)]
+
 
 class Seating(NamedTuple):
     """A merger's table, with a seat for the logits of each member. Heads may be padded to different widths."""

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
@@ -21,6 +21,7 @@ from doppler_engine.graph.lora import Slot
 
 # For each of a pool's arrays, a row for each page.
 SavedPages = list[NDArray[Any]]
+TEMPLATES = "templates"  # among a GPU's `kernel_digests`, that of their sources before any size is filled in
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,16 @@ class Memory:
         device_bytes = parts[0].device_bytes and sum(part.device_bytes or 0 for part in parts)
         weights, caches = sum(part.weight_bytes for part in parts), sum(part.cache_bytes for part in parts)
         return cls(weights, caches, device_bytes, parts[0].weight_bytes_per_step)
+
+
+class Footprint(NamedTuple):
+    """The bytes that a plan would take."""
+
+    weights: int
+    unloaded_weights: int  # those that the backend does not hold yet
+    cache: int
+    working: int
+    oversize: int  # by how much its buffers exceed what a kernel can bind
 
 
 class Timing(NamedTuple):
@@ -99,6 +110,10 @@ class Plan(ABC):
         """Put such a copy back, into any pages, ahead of the next step."""
 
     @abstractmethod
+    def take_over(self, smaller: Self) -> None:
+        """Copy all that its sequences and its cache hold. It has the same graph, and no step in flight."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -149,9 +164,18 @@ class Backend(ABC):
     """Holds weights, so that several plans can share one load of them."""
 
     device: DeviceInfo
+    is_on_host: bool  # its memory is the host's
 
     @abstractmethod
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan: ...
+
+    @abstractmethod
+    def footprint(self, graph: Graph, capacity: Capacity) -> Footprint:
+        """It allocates nothing and reads no matrix."""
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """None if the device cannot tell."""
 
     @abstractmethod
     def merger(self, seating: Seating, capacity: Capacity) -> Merger: ...

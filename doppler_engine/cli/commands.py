@@ -150,6 +150,12 @@ def run_check(options: argparse.Namespace) -> bool:
             from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
 
             resolve_device(config, Decisions(), ONLY_RANK)
+    if options.memory:
+        from doppler_engine.experiments.memory import memory_reports
+
+        for number, report in enumerate(memory_reports(configs)):
+            print(f"job {number}:\n" * (len(configs) > 1) + report)
+        return True
     previews = check_input(configs, lambda path: resolve_name("doppler_engine.experiments.store:StoredRun")(path))
     print("---\n".join(map(config_yaml, configs)), end="")
     sys.stderr.writelines(f"\n{preview}\n" for preview in previews)

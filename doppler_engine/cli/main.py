@@ -75,6 +75,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             metavar="TEXT",
             help="a prompt, taken literally, in place of task.prompts; may be repeated",
         )
+    check.add_argument("--memory", action="store_true", help="print the memory that it needs here, and not the config")
     run.add_argument("--resume", type=Path, metavar="DIR", help="finish the run that broke off in this folder")
     sweep.add_argument("--dry-run", action="store_true", help="validate and list the jobs; run nothing")
     sweep.add_argument("--resume", type=Path, metavar="DIR", help="finish the sweep in this folder")

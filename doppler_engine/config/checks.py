@@ -53,14 +53,14 @@ def cross_faults(tree: Tree, spec: TaskSpec, known: list[Fault]) -> list[Fault]:
 
 
 def _pool_holds_a_sequence(fields: Fields) -> Iterator[Fault]:
-    if fields["kv_cache.name"] == "contiguous":
+    if fields["kv_cache.name"] == "contiguous" or fields["kv_cache.num_pages"] == "auto":
         return
     pages, size, length = (int(fields[f"kv_cache.{name}"]) for name in ("num_pages", "page_size", "max_seq_len"))
     if pages * size < length:
         yield Fault(
             "kv_cache.num_pages",
             f"{pages} pages of {size} tokens cannot hold one sequence of kv_cache.max_seq_len={length}; "
-            f"use at least {-(-length // size)} pages, or shorter sequences",
+            f"use at least {-(-length // size)} pages or `auto`, or shorter sequences",
         )
 
 

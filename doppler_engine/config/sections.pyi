@@ -170,7 +170,7 @@ class PagedCacheConfig:
     max_seq_len: int
     dtype: Literal["f16", "f32"]
     page_size: int
-    num_pages: int
+    num_pages: int | Literal["auto"]
     prefix_cache: bool
 
 @dataclass(frozen=True)
@@ -202,7 +202,7 @@ class TieredCacheConfig:
     max_seq_len: int
     dtype: Literal["f16", "f32"]
     page_size: int
-    num_pages: int
+    num_pages: int | Literal["auto"]
     prefix_cache: bool
     tiering: TieringConfig
 
@@ -210,8 +210,8 @@ KvCacheConfig = PagedCacheConfig | ContiguousCacheConfig | TieredCacheConfig
 
 @dataclass(frozen=True)
 class SchedulerConfig:
-    max_batch: int
-    prefill_chunk: int
+    max_batch: int | Literal["auto"]
+    prefill_chunk: int | Literal["auto"]
     run_ahead: int
 
 @dataclass(frozen=True)

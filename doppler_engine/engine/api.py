@@ -71,7 +71,8 @@ class Engine:
             self._constraint = constraint_for(model)
             self._swapper = HotSwapper(config.hot_swap) if config.hot_swap else None
             options = self._prepare(model, decisions)
-            self._core = resources.enter_context(closing(EngineCore(model, place(model, self._models), options)))
+            core = EngineCore(model, place(model, self._models), options, decisions)
+            self._core = resources.enter_context(closing(core))
             self._core.hold([model.adapters.choose(None)])
             self._models.pin()
             if config.hot_swap and config.hot_swap.manifest:
@@ -86,7 +87,7 @@ class Engine:
 
     @property
     def config(self) -> InferenceConfig[Any]:
-        """The config, with each `auto` of the model and device replaced by what was chosen."""
+        """The config, with each `auto` of the model and device replaced by what was chosen. Sizes stay `auto`."""
         return self._core.model.config
 
     def generate(self, prompts: Iterable[Input], *, probes: Entries | None = None, **settings: Any) -> list[Result]:

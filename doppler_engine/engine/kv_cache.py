@@ -34,6 +34,16 @@ class PagePool:
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
 
+    def enlarge(self, pages: int) -> None:
+        self._users += [0] * (pages - self.size)
+        self._blank[:0] = range(pages - 1, self.size - 1, -1)
+        self.size = pages
+
+    @property
+    def idle(self) -> int:
+        """The pages that only the prefix cache keeps."""
+        return len(self._idle)
+
     @property
     def available(self) -> int:
         return len(self._blank) + len(self._idle)
@@ -93,6 +103,10 @@ class _PoolTables:
         self._capacity = capacity
         self._table = table
         self._positions: dict[int, int] = {}
+
+    def enlarge(self, capacity: Capacity, table: Ints) -> None:
+        self._capacity, self._table = capacity, table
+        self.pool.enlarge(capacity.pool_pages(self.window))
 
     def pages_of(self, slot: int) -> Ints:
         return self._table[slot, self.held[slot].start : self.held[slot].stop]
@@ -176,6 +190,19 @@ class BlockManager:
         self._growing = next((pool for pool in self._pools if not pool.window), None)
         self.parked: dict[int, tuple[int, list[SavedPages]]] = {}  # by slot: how many pages, and each holder's copy
 
+    def enlarge(self, capacity: Capacity) -> None:
+        """Every page keeps its number."""
+        sequences, pools, pages = self.tables.shape
+        self.tables = np.pad(
+            self.tables, [(0, capacity.sequences - sequences), (0, 0), (0, capacity.pages_per_sequence - pages)]
+        )
+        for pool in range(pools):
+            self._pools[pool].enlarge(capacity, self.tables[:, pool])
+
+    @property
+    def idle_pages(self) -> int:
+        return max(holdings.pool.idle for holdings in self._pools)
+
     @property
     def pages_in_use(self) -> list[int]:
         return [holdings.pool.size - holdings.pool.available for holdings in self._pools]
@@ -257,6 +284,10 @@ class Snapshots:
         self._first = capacity.own_state(capacity.sequences, 0)
         self._pinned: list[int] = []
         self._being_written: dict[bytes, int] = {}
+
+    def enlarge(self, capacity: Capacity) -> None:
+        self._pool.enlarge(capacity.snapshots)
+        self._first = capacity.own_state(capacity.sequences, 0)
 
     def has(self, key: bytes) -> bool:
         return self._pool.has(key)

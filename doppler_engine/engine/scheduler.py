@@ -30,6 +30,13 @@ class Scheduler:
         self.cached_tokens = 0  # all that the prefix cache has spared
         self.parkings = 0
 
+    def enlarge(self, capacity: Capacity) -> None:
+        """Between steps, once the plans hold the same in a capacity that is nowhere smaller."""
+        self._free_slots += range(self.capacity.sequences, capacity.sequences)  # it stays a heap
+        self.capacity = capacity
+        self.paging.enlarge(capacity)
+        self._snapshots.enlarge(capacity)
+
     def add(self, sequence: Sequence) -> None:
         if self._prefix_cache and not sequence.is_probed:
             sequence.is_cached, sequence.page_keys = True, []
@@ -179,6 +186,8 @@ class Scheduler:
         if not self.waiting or not self._free_slots:
             return None
         sequence, page_size = self._next_in_line(), self.capacity.page_size
+        if sequence.positions > self.capacity.positions:
+            return None  # until the core has grown
         # A token whose logits are wanted is always computed.
         keys = sequence.page_keys[: sequence.first_output // page_size]
         resumable = self.paging.resumable(keys)

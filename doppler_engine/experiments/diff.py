@@ -10,7 +10,7 @@ from doppler_engine.config.load import config_sha256
 from doppler_engine.config.root import UNHASHED, Config
 from doppler_engine.config.tree import to_tree
 from doppler_engine.engine.results import Result, Row, Score
-from doppler_engine.experiments.receipt import Receipt, file_changes
+from doppler_engine.experiments.receipt import Receipt, file_changes, has_same_kernels
 from doppler_engine.experiments.store import StoredRun, result_line
 
 OTHER_PROBE_VALUES = "the probes saw other values"
@@ -44,7 +44,7 @@ def config_changes(old: Config[Any], new: Config[Any]) -> list[str]:
 
 def surroundings_changes(old: Receipt, new: Receipt) -> list[str]:
     lines = [line for key in ("arithmetic", "device", "packages") for line in tree_changes(old[key], new[key], key)]
-    return lines + ["the kernels' source differs"] * (old["kernels"] != new["kernels"])
+    return lines + ["the kernels' source differs"] * (not has_same_kernels(old, new))
 
 
 @dataclass

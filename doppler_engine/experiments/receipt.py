@@ -10,9 +10,11 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from doppler_engine.artifacts.stored_checkpoint import SMALL_FILES
+from doppler_engine.backends.interface import TEMPLATES
 from doppler_engine.config.load import config_sha256
 from doppler_engine.config.migrate import VERSION
 from doppler_engine.config.root import Config
+from doppler_engine.engine.sizing import SIZE_KEYS
 from doppler_engine.loading.conformance import THIS_DEVICE, arithmetic_record
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.storage import version_of
@@ -59,17 +61,28 @@ def broken_off(receipt: Receipt, error: BaseException) -> Receipt:
     return receipt | {"status": status, "error": str(error) or type(error).__name__, "finished": now()}
 
 
+def size_decisions(receipt: Receipt) -> list[dict[str, Any]]:
+    return [decision for decision in receipt["decisions"] if decision["key"] in SIZE_KEYS]
+
+
+def has_same_kernels(old: Receipt, new: Receipt) -> bool:
+    """A GPU's kernels are specialised for sizes. Where `auto` chose those, only the templates must be the same."""
+    if TEMPLATES in old["kernels"] and (size_decisions(old) or size_decisions(new)):
+        return bool(old["kernels"][TEMPLATES] == new["kernels"].get(TEMPLATES))
+    return bool(old["kernels"] == new["kernels"])
+
+
 def earlier_release(receipt: Receipt) -> str | None:
     """The release that wrote it, if that had older formats. Its arithmetic may have differed too."""
     is_older = receipt["formats"].get("config", VERSION) < VERSION
     return f"doppler-engine {receipt['packages'].get('doppler-engine')}" if is_older else None
 
 
-def promises_same_bits(old: Receipt, new: Receipt, has_same_kernels: bool) -> bool:
+def promises_same_bits(old: Receipt, new: Receipt, has_same_settings: bool) -> bool:
     if old["arithmetic"] != new["arithmetic"]:
         return False
     same_device = all(old["device"][key] == new["device"][key] for key in ("name", "driver"))
-    return new["arithmetic"]["same_bits_on"] != THIS_DEVICE or (same_device and has_same_kernels)
+    return new["arithmetic"]["same_bits_on"] != THIS_DEVICE or (same_device and has_same_settings)
 
 
 @cache

@@ -14,7 +14,7 @@ from doppler_engine.config.root import Config
 from doppler_engine.errors import InputError
 from doppler_engine.experiments import store
 from doppler_engine.experiments.diff import surroundings_changes
-from doppler_engine.experiments.receipt import Receipt, earlier_release, file_changes
+from doppler_engine.experiments.receipt import Receipt, earlier_release, file_changes, has_same_kernels, size_decisions
 from doppler_engine.experiments.run import Watcher, record
 from doppler_engine.experiments.sweep.record import is_sweep
 from doppler_engine.loading.model_cache import ModelCache
@@ -66,7 +66,9 @@ def resume(folder: Path, config: Config[Any], watcher: Watcher) -> store.StoredR
             raise InputError(f"{folder} cannot be resumed: {'; '.join(changes) or 'its config now resolves otherwise'}")
         if config.probes:
             raise InputError(f"{folder} cannot be resumed: what its probes saved is not in step with its results")
+        resized = size_decisions(receipt) * (size_decisions(receipt) != size_decisions(earlier))
         receipt.update({key: earlier[key] for key in _INHERITED})
+        receipt["decisions"] += resized
         return keep_whole_lines(folder)
 
     @contextmanager
@@ -106,10 +108,15 @@ def is_same_work(earlier: Receipt, receipt: Receipt, folder: Path) -> bool:
 
     def work(of: Receipt) -> list[Any]:
         files = sorted((file["role"], file["sha256"]) for file in of["files"])
-        portable = of | {"config_sha256": None, "files": files, "device": of["device"] | {"platform": None}}
+        portable = of | {
+            "config_sha256": None,
+            "kernels": None,
+            "files": files,
+            "device": of["device"] | {"platform": None},
+        }
         return [portable[key] for key in _SAME_WORK]
 
-    if work(earlier) != work(receipt):
+    if work(earlier) != work(receipt) or not has_same_kernels(earlier, receipt):
         return False
     digests: list[str] = [earlier["config_sha256"], receipt["config_sha256"]]
     with suppress(InputError):

@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
 from doppler_engine.artifacts.adapters.sources import open_adapter
+from doppler_engine.bundled import CONF
 from doppler_engine.config.load import revalidated
 from doppler_engine.config.root import Config
 from doppler_engine.config.sections import AdapterConfig, DraftSpeculationConfig, SamplingConfig
+from doppler_engine.config.yaml_io import read_yaml
 from doppler_engine.errors import ConfigError, Fault, refuse
 from doppler_engine.loading.adapters import AdapterSet, Scaled
 from doppler_engine.loading.devices import Decisions, resolve_device
@@ -19,12 +22,18 @@ from doppler_engine.loading.tokenizer import differing_tokens
 _HEAD = "structured_json_head"
 
 
+@lru_cache
+def size_rules() -> dict[str, Any]:
+    return read_yaml(CONF / "sizes.yaml")
+
+
 def resolve(config: Config[Any], models: ModelCache, decisions: Decisions, role: str = MAIN) -> ResolvedModel:
     model = open_model(resolve_device(config, decisions, models.rank), models, role)
     checkpoint, config = model.checkpoint, model.config
     if model.config.model.revision != checkpoint.commit:
         config = decisions.apply(config, "model.revision", checkpoint.commit, revision_reason(checkpoint))
     config = _resolve_cache(model, resolve_requests(model, config, decisions), decisions)
+    config = _resolve_windows(config, decisions)
     draft = None
     if (speculative := config.speculative) and speculative.name == "draft":
         draft = _draft(model, config, speculative, models)
@@ -89,6 +98,18 @@ def _resolve_cache(model: ResolvedModel, config: Config[Any], decisions: Decisio
     if cache.name != "contiguous" and cache.prefix_cache and config.probes:
         config = decisions.apply(config, "kv_cache.prefix_cache", False, "probes need every token to be computed")
     return resolve_gating(config, cache.tiering.gating, decisions) if cache.name == "tiered" else config
+
+
+def _resolve_windows(config: Config[Any], decisions: Decisions) -> Config[Any]:
+    """Of a task that scores long texts in windows."""
+    usual = size_rules()["score"]
+    if getattr(config.task, "window", None) == "auto" and config.kv_cache:
+        window = min(usual["window"], config.kv_cache.max_seq_len)
+        config = decisions.apply(config, "task.window", window, f"{usual['window']}, within kv_cache.max_seq_len")
+    if getattr(config.task, "stride", None) == "auto":
+        stride = usual["stride"] if usual["stride"] < config.task.window else config.task.window // 2
+        config = decisions.apply(config, "task.stride", stride, f"{usual['stride']}, or half of a window no longer")
+    return config
 
 
 def _draft(

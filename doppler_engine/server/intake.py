@@ -12,6 +12,7 @@ from typing import Any
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.random_checkpoint import PREFIX
 from doppler_engine.artifacts.sources import is_hub_id
+from doppler_engine.backends.interface import TEMPLATES
 from doppler_engine.bundled import CONF
 from doppler_engine.config.root import decided, shared_fields
 from doppler_engine.config.sections import SamplingConfig, ServerConfig
@@ -58,13 +59,15 @@ def model_names(base: str, adapters: list[str]) -> dict[str, list[str]]:
 def model_digest(core: EngineCore, digests: Digests) -> bytes:
     """A digest of all that the model's results depend on. Files count by content, so a copy has the same."""
     config, source = core.model.config, core.model.config.model.source
+    digests_of_kernels = core.plans[0].kernel_digests  # on a GPU, only that of the templates is the same at any size
     described = {
         "files": sorted(map(digests.of, core.model.own_files())),
         "random": [source, config.seed] if source.startswith(PREFIX) else None,
+        "arithmetic": config.arithmetic.name,
         "quantize": config.model.quantize,
         "interventions": own.digest("").hex() if (own := core.model.interventions.choose(None)) else None,
         "cache": [core.capacity.cache_dtype, core.capacity.compression],
-        "kernels": [to_tree(config.kernels), core.plans[0].kernel_digests],
+        "kernels": [to_tree(config.kernels), digests_of_kernels.get(TEMPLATES, digests_of_kernels)],
         "device": to_tree(core.plans[0].device),
     }
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).digest()

@@ -57,8 +57,7 @@ class ServedEngine(Engine):
         if swap and not swap.manifest:
             raise refuse("hot_swap.manifest", "is null, but a server swaps only to the manifest that is named here")
         model_names(self._name, list(model.adapters.named))
-        # Room for all that any request may ask for, so that none makes the core rebuild.
-        return CoreOptions(True, server.score_prompts, max(server.max_top_logprobs, int(server.score_prompts)))
+        return CoreOptions.for_server(server)
 
     @property
     def models(self) -> list[str]:

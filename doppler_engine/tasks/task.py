@@ -8,15 +8,16 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from doppler_engine.backends.interface import DeviceInfo
-from doppler_engine.config.root import Config, TaskConfig
+from doppler_engine.config.root import Config, TaskConfig, decided
 from doppler_engine.engine.api import Input, as_record
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.core import EngineCore, load_core
 from doppler_engine.engine.probes.observer import Observer
 from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD
-from doppler_engine.engine.request import PromptOptions, Request, prepare_prompt
+from doppler_engine.engine.request import Prompt, PromptOptions, Request, prepare_prompt
 from doppler_engine.engine.results import Result, Row, Score
 from doppler_engine.engine.scoring import Scorer
+from doppler_engine.engine.sizing import Workload
 from doppler_engine.graph.graph import Graph
 from doppler_engine.loading.devices import Decisions, resolve_device
 from doppler_engine.loading.model_cache import MAIN, ModelCache
@@ -157,6 +158,7 @@ class InferenceTask(Task[T]):
 
     core: EngineCore
     reuses_cache: ClassVar[bool] = True  # the prefix cache of the run before it, in a sweep
+    workload: Workload | None = None  # what `auto` sizes are chosen for; without one, they grow with the requests
 
     def resolve(self, config: Config[T]) -> Config[T]:
         self.model = resolve(config, self.context.models, self.context.decisions)
@@ -165,8 +167,18 @@ class InferenceTask(Task[T]):
     def options(self) -> CoreOptions:
         return CoreOptions.of(self.model)
 
+    def expecting(self, prompts: Iterable[Prompt], samples: int) -> Iterator[Prompt]:
+        """The prompts, each entered in the workload as it passes."""
+        self.workload = workload = Workload()
+        for prompt in prompts:
+            workload.add(prompt.token_ids, decided(self.model.sampling.max_tokens), samples)
+            yield prompt
+
     def load(self) -> Loaded:
-        self.core = core = load_core(self.model, self.context.models, self.options(), reuses=self.reuses_cache)
+        models, decisions = self.context.models, self.context.decisions
+        self.core = core = load_core(
+            self.model, models, self.options(), decisions, self.workload, reuses=self.reuses_cache
+        )
         return Loaded(
             core.plans[0].device, core.kernel_digests, self.model.files(), core.observer, (core.placement.graphs[0],)
         )

@@ -10,7 +10,7 @@ const PAGE_SIZE = {{ page_size }}u;
 {{ binding() }} var<storage, read> cache: array<CachedQuad>;
 
 fn query_start(token: u32, head: u32) -> u32 {
-    return token * {{ queries_stride // 4 }}u + head * QUADS;
+    return token * {{ queries_stride // 4 }}u + {{ queries_start // 4 }}u + head * QUADS;
 }
 
 {% include "fragments/scores.wgsl" %}

@@ -39,5 +39,5 @@ fn finish_quad(token: u32, head: u32, quad: u32, values: vec4<f32>, weight: f32)
     result.{{ part }} = times_sigmoid(result.{{ part }}, gates.{{ part }});
 {% endfor %}
 {% endif %}
-    out[token * {{ out_stride // 4 }}u + head * QUADS + quad] = {{ "pack4xbf16(result)" if out_is_bf16 is defined else "result" }};
+    out[token * {{ out_stride // 4 }}u + {{ out_start // 4 }}u + head * QUADS + quad] = {{ "pack4xbf16(result)" if out_is_bf16 is defined else "result" }};
 }

@@ -92,3 +92,12 @@ def test_int8_on_tensor_cores_gives_the_cpus_bits(case, on_cuda):
     config = on_cuda("int8")
     found = run(replace(config, kernels=with_product(config.kernels, "tiled")), *case.build())
     np.testing.assert_array_equal(found, run(in_int8(COMPILED), *case.build()))
+
+
+@emulated_or_real([])
+def test_a_cache_that_is_split_by_head_gives_the_same_bits(on_cuda):
+    case = replace(_ATTENTION, sinks=True, gate=True)
+    graph, sizes, steps = case.build()
+    whole = run(on_cuda("bfloat16", tensor_product=(LARGE,)), *case.build())
+    config = on_cuda("bfloat16", tensor_product=(LARGE,), max_binding_bytes=2**20)
+    np.testing.assert_array_equal(run(config, graph, replace(sizes, pages=1024), steps), whole)  # of 1,792 bytes each

@@ -92,7 +92,10 @@ def test_the_portable_set_runs_on_a_device_opened_without_features(device):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (["backend.max_binding_bytes=200000"], r"KV cache needs 1,572,864 bytes.*kv_cache\.num_pages"),
+        (
+            ["backend.max_binding_bytes=200000", "kv_cache.num_pages=1024"],
+            r"KV cache needs 786,432 bytes.*kv_cache\.num_pages",
+        ),
         (
             ["kernels.tiled_product.0.depth=128", "kernels.tiled_product.0.rows=128"],
             "tiled_matmul needs .* workgroup memory",

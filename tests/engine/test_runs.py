@@ -63,14 +63,15 @@ def test_a_run_folder_is_complete_and_its_config_repeats_it(backend, configure, 
     assert (receipt["status"], receipt["results_sha256"]) == ("complete", sha256(run.dir / "results.jsonl"))
     read = [*checkpoints("plain").iterdir(), tmp_path / "prompts.jsonl"]
     assert {file["path"]: file["sha256"] for file in receipt["files"]} == {str(path): sha256(path) for path in read}
-    assert "auto" not in (run.dir / "config.yaml").read_text().split()
+    undecided = [line.split() for line in (run.dir / "config.yaml").read_text().splitlines() if "auto" in line.split()]
+    assert undecided == [["num_pages:", "auto"]]  # a size is chosen again, for the memory that is free then
 
     monkeypatch.chdir(tmp_path.parent)
     again = de.run(de.load_config(run.dir / "config.yaml", [f"output.dir='{tmp_path}/again'"]))
     repeated = read_json(again.dir, "receipt.json")
     for key in ("config_sha256", "results_sha256", "files", "kernels", "device"):
         assert repeated[key] == receipt[key]
-    assert repeated["decisions"] == []
+    assert [each["key"] for each in repeated["decisions"]] == ["kv_cache.num_pages"]
 
 
 def test_the_config_digest_follows_the_settings(configure):
@@ -159,7 +160,7 @@ def test_bench_counts_what_it_times(backend, checkpoints):
     metrics, kernels = warm.metrics, de.load_config(warm.dir / "config.yaml").kernels.name
     assert find_faults(metrics, "metrics.json") == []
     assert (metrics["prompt_tokens"], metrics["cached_prompt_tokens"], metrics["generated_tokens"]) == (240, 0, 30)
-    assert metrics["cache_bytes"] == 1024 * 16 * 2 * 2 * 24 * 2
+    assert metrics["cache_bytes"] == 512 * 2 * 2 * 24 * 2
     for repeat in metrics["repeats"]:
         assert repeat["time_to_first_token_seconds"] < 120 / repeat["prefill_tokens_per_second"]
         # A step of three tokens reads all weights but the embedding, and 42.5 cached tokens for each on average.

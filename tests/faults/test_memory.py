@@ -36,10 +36,10 @@ def test_a_refusal_states_the_bytes_that_a_load_takes_and_reads_no_matrix(kind, 
 
 
 def test_weights_that_a_sweep_has_loaded_are_not_counted_again(doppler, experiment, configure, monkeypatch):
-    metrics = de.run(configure()).metrics
+    metrics = de.run(configure("kv_cache.num_pages=16")).metrics
     free = iter([metrics["weight_bytes"] + metrics["cache_bytes"], metrics["cache_bytes"]])
     monkeypatch.setattr(host_memory, "free_bytes", lambda: next(free))
-    assert doppler("sweep", experiment, "scheduler.max_batch=1,2")[0] == 0
+    assert doppler("sweep", experiment, "scheduler.max_batch=1,2", "kv_cache.num_pages=16")[0] == 0
     assert next(free, None) is None
 
 

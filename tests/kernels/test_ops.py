@@ -47,6 +47,25 @@ def test_kernel_matches_numpy(entry, require_kernels):
     np.testing.assert_allclose(found, expected, rtol=0, atol=entry.case.tolerance * np.abs(expected).max())
 
 
+SPLIT = [replace(BLOCK_CASES["head_norms"], sinks=True), ATTENTIONS["grouped"], BLOCK_CASES["int8_keys_int4_values"]]
+
+
+def _with_pages(pages, case):
+    graph, sizes, steps = case.build()
+    return graph, replace(sizes, pages=pages), steps
+
+
+@pytest.mark.parametrize(
+    "case", [hardware(SPLIT[0]), thorough(SPLIT[1]), hardware(SPLIT[2])], ids=["sinks_and_gate", "fused", "tiered"]
+)
+def test_a_cache_that_is_split_by_head_gives_the_same_bits(case, adapter):
+    graph, sizes, _ = work = _with_pages(4096, case)
+    [cache] = graph.caches
+    whole = sizes.cache_slots(None) * sizes.tiers(None)[0].token_bytes(cache)
+    split = logits_of(on_gpu(KERNEL_SETS["portable"], max_binding_bytes=whole - 16), *work)
+    np.testing.assert_array_equal(split, logits_of(on_gpu(KERNEL_SETS["portable"]), *case.build()))
+
+
 def test_the_table_covers_every_kernel_of_a_model():
     graphs = [(*entry.case.build()[:2], entry) for entry in TABLE if entry.name in BLOCK_CASES]
     used = {
@@ -62,6 +81,9 @@ def test_the_table_covers_every_kernel_of_a_model():
         dispatch.shader.kernel
         for entry in INT8_TABLE[:2]
         for dispatch in dispatches_of(*entry.case.build()[:2], entry.kernels, "int8")
+    }
+    used |= {
+        dispatch.shader.kernel for dispatch in dispatches_of(*_with_pages(2**22, SPLIT[0])[:2], KERNEL_SETS["portable"])
     }
     tested_elsewhere = {"score", "record", "check_finite", "shrink", "merge_logits", "round_input"}
     assert {path.stem for path in KERNELS.glob("*.wgsl")} - used == tested_elsewhere

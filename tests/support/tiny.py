@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import doppler_engine as de
-from doppler_engine.engine.capacity import CoreOptions, capacity_of
+from doppler_engine.engine.capacity import CoreOptions, Sizes, capacity_of
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model_cache import ModelCache
 from doppler_engine.loading.resolve import resolve
@@ -92,7 +92,11 @@ def resolved(config):
 
 
 def capacity(model):
-    return capacity_of(model, CoreOptions.of(model))
+    """With the sizes that the config fixes, and otherwise those of version 1's stock config."""
+    cache, scheduler = model.config.kv_cache, model.config.scheduler
+    stated = scheduler.max_batch, scheduler.prefill_chunk, getattr(cache, "num_pages", scheduler.max_batch)
+    sizes = (usual if own == "auto" else own for own, usual in zip(stated, (32, 512, 1024), strict=True))
+    return capacity_of(model, CoreOptions.of(model), Sizes(*sizes, cache.max_seq_len))
 
 
 def generate(config, prompts):

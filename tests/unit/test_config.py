@@ -105,12 +105,12 @@ def test_one_refusal_lists_every_fault(from_text):
         (["kernels=portable", "kernels.row_product.0.when=[]"], "kernels.row_product.0.when", "never apply"),
         (["kernels=portable", "kernels.tiled_product.0.tokens=30"], "kernels.tiled_product.0.tokens", "multiple"),
         (["kernels=portable", "kernels.row_lanes.7.lanes=32"], "kernels.row_lanes.7.lanes", "no such key"),
-        (["task=bench", "task.sequences=33", "task.prompt_tokens=4"], "task.sequences", "max_batch=32"),
+        (["task=bench", "task.sequences=33", "scheduler.max_batch=32"], "task.sequences", "max_batch=32"),
         *(
             ([f"task={task}", "diagnostics=residuals"], "diagnostics.probes", f"timings of task={task}")
             for task in ("bench", "tune")
         ),
-        (["task=bench", "task.sequences=32"], "task.sequences", "num_pages=1024"),
+        (["task=bench", "task.sequences=32", "kv_cache.num_pages=1024"], "task.sequences", "num_pages=1024"),
         (["task=bench", "task.prompt_tokens=8192"], "task.prompt_tokens", "max_seq_len=8192"),
         (["kv_cache=contiguous", "kv_cache.page_size=4"], "kv_cache.page_size", "not a known key"),
         (["sampling.max_tokens=1.5"], "sampling.max_tokens", "an integer >= 1"),

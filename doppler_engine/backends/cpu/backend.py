@@ -5,12 +5,13 @@ import platform
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.artifacts.digests import file_sha256
+from doppler_engine.backends import host_memory
 from doppler_engine.backends.capacity import Capacity, Seating
 from doppler_engine.backends.cpu.kernel_set import Frame, KernelSet, weight_stacks
 from doppler_engine.backends.cpu.numpy.kernel_set import NumpyKernelSet
@@ -22,6 +23,7 @@ from doppler_engine.backends.host_memory import memory_errors, refuse_excess
 from doppler_engine.backends.interface import (
     Backend,
     DeviceInfo,
+    Footprint,
     Memory,
     Observations,
     Plan,
@@ -41,6 +43,8 @@ from doppler_engine.graph.passes import assign_buffers
 
 
 class CpuBackend(Backend):
+    is_on_host = True
+
     def __init__(self, threads: int, kernels: NumpyKernelsConfig | CompiledKernelsConfig, arithmetic: str) -> None:
         self.workers, self.arithmetic = ThreadPool(threads), arithmetic
         self.kernels: KernelSet[Any]
@@ -56,6 +60,14 @@ class CpuBackend(Backend):
         check_plan_fits(graph, capacity, self.kernels)
         with memory_errors("the weights and the cache"):
             return CpuPlan(self, graph, capacity)
+
+    def footprint(self, graph: Graph, capacity: Capacity) -> Footprint:
+        weights = sum(map(self.kernels.held_bytes, weight_stacks(graph.ops)))
+        working = _activation_bytes(graph, capacity)
+        return Footprint(weights, _weight_bytes(graph.ops, self.kernels), _cache_bytes(graph, capacity), working, 0)
+
+    def free_bytes(self) -> int:
+        return host_memory.free_bytes()
 
     def merger(self, seating: Seating, capacity: Capacity) -> CpuMerger:
         return CpuMerger(seating, capacity, self.kernels)
@@ -145,6 +157,15 @@ class CpuPlan(Plan):
         for array, rows in zip(self._arrays_of(pool), saved, strict=True):
             array[pages] = rows
 
+    def take_over(self, smaller: Self) -> None:
+        for pool in range(len(self._capacity.pools)):
+            for old, new in zip(smaller._arrays_of(pool), self._arrays_of(pool), strict=True):
+                new[: len(old)] = old
+        for state, old in smaller._program.states.items():
+            for start, to, count in smaller._capacity.moved_states(self._capacity):
+                self._program.states[state][to : to + count] = old[start : start + count]
+        self._readout.take_over(smaller._readout)
+
     def close(self) -> None:
         self._program.close()
         self._readout.close()
@@ -177,19 +198,23 @@ def _cache_bytes(graph: Graph, capacity: Capacity) -> int:
     return pages + sum(4 * capacity.states * math.prod(state.shape) for state in graph.states)
 
 
+def _activation_bytes(graph: Graph, capacity: Capacity | TrainingCapacity) -> int:
+    buffers: dict[int, int] = {}
+    for value, number in assign_buffers(graph.ops, None).items():
+        buffers[number] = max(buffers.get(number, 0), 4 * value.depth * value.width * getattr(capacity, value.axis))
+    return sum(buffers.values())
+
+
 def check_plan_fits(graph: Graph, capacity: Capacity, kernels: KernelSet[Any]) -> None:
     needs = {"the weights": _weight_bytes(graph.ops, kernels), "the cache": _cache_bytes(graph, capacity)}
     refuse_excess(needs, f"choose a smaller model or kv_cache, {_ON_A_GPU}")
 
 
 def check_trainer_fits(graph: TrainingGraph, capacity: TrainingCapacity, kernels: KernelSet[Any]) -> None:
-    buffers: dict[int, int] = {}
-    for value, number in assign_buffers(graph.whole.ops, None).items():
-        buffers[number] = max(buffers.get(number, 0), 4 * value.width * getattr(capacity, value.axis))
     needs = {
         "the weights": _weight_bytes(graph.whole.ops, kernels),
         "the adapter and the optimiser": 4 * len(SLOTS) * graph.whole.trained_floats,
-        "a batch": sum(buffers.values()) + _cache_bytes(graph.whole, capacity.of_steps(graph.whole)),
+        "a batch": _activation_bytes(graph.whole, capacity) + _cache_bytes(graph.whole, capacity.of_steps(graph.whole)),
     }
     refuse_excess(needs, f"choose a smaller model, task.lora.rank or task.batch_size, {_ON_A_GPU}")
 

@@ -71,7 +71,7 @@ class Program:
             each: [Store(each, tier, capacity, self._math) for tier in capacity.tiers(each.window)]
             for each in graph.caches
         }
-        self._states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
+        self.states = {state: np.zeros((capacity.states, *state.shape), np.float32) for state in graph.states}
         self.slots = {slot: np.zeros(graph.trained_floats, np.float32) for slot in SLOTS}
         self._share_read: dict[Tensors, float] = {}
         self.adaptations: dict[bytes, HeldAdaptation] = {}
@@ -82,7 +82,7 @@ class Program:
         return [store for tiers in self._stores.values() for store in tiers]
 
     def memory(self) -> Memory:
-        stored = [*(array for store in self.stores() for array in store.arrays), *self._states.values()]
+        stored = [*(array for store in self.stores() for array in store.arrays), *self.states.values()]
         held = {stack: self._kernels.held_bytes(stack) for stack in self._share_read}
         return Memory(
             weight_bytes=sum(held.values()) + sum(adaptation.bytes for adaptation in self.adaptations.values()),
@@ -92,7 +92,7 @@ class Program:
         )
 
     def close(self) -> None:
-        for held in (self.steps, self._stores, self._states, self.slots, self._share_read, self.adaptations):
+        for held in (self.steps, self._stores, self.states, self.slots, self._share_read, self.adaptations):
             held.clear()
 
     def _compile(self, op: ops.Op) -> Compute:
@@ -231,7 +231,7 @@ class Program:
 
     def _convolve(self, op: ops.Convolve, taps: Floats, bias: Floats | None, frame: Frame) -> Floats:
         y = convolve(
-            frame[op.x] * frame[op.before] if op.before else frame[op.x], taps, self._states[op.state], frame.step
+            frame[op.x] * frame[op.before] if op.before else frame[op.x], taps, self.states[op.state], frame.step
         )
         if bias is not None:
             y += bias
@@ -240,7 +240,7 @@ class Program:
     def _delta_scan(self, op: ops.DeltaScan, rates: Floats, step_bias: Floats, frame: Frame) -> Floats:
         decays = self._math.exp(-rates * self._math.softplus(frame[op.steps] + step_bias))
         strengths = self._math.times_sigmoid(np.ones_like(decays), frame[op.strengths])
-        return self._kernels.delta_scan(frame[op.x], decays, strengths, self._states[op.state], frame.step)
+        return self._kernels.delta_scan(frame[op.x], decays, strengths, self.states[op.state], frame.step)
 
     def _selective_scan(
         self, op: ops.SelectiveScan, rates: Floats, bias: Floats, skips: Floats, frame: Frame

@@ -123,6 +123,9 @@ class CpuReadout:
         self._samplers: dict[int, SequenceSampler] = {}
         self.last_drawn = np.zeros(capacity.sequences, np.int64)
 
+    def take_over(self, smaller: "CpuReadout") -> None:
+        self._samplers, self.last_drawn[: len(smaller.last_drawn)] = dict(smaller._samplers), smaller.last_drawn
+
     def close(self) -> None:
         self._samplers.clear()
 

@@ -1,22 +1,26 @@
 """Weights on the device, and the plan that owns everything else there."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats, Ints
+from doppler_engine.backends import host_memory
 from doppler_engine.backends.capacity import Capacity, Seating
-from doppler_engine.backends.gpu.dispatch import Dispatch, StepShape, padded
-from doppler_engine.backends.gpu.lowering.context import StepContext, readback_buffer, tier_buffer
+from doppler_engine.backends.gpu.cache import TierBuffers, state_buffer, tier_buffers
+from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded
+from doppler_engine.backends.gpu.lowering.context import MeasuringContext, StepContext, readback_buffer
 from doppler_engine.backends.gpu.lowering.interventions import EditUploads
-from doppler_engine.backends.gpu.lowering.lower import lower
+from doppler_engine.backends.gpu.lowering.lower import lower, lower_op
 from doppler_engine.backends.gpu.programs import Gpu, Programs
 from doppler_engine.backends.gpu.readout import DeviceLogits, GpuMerger, GpuReadout
 from doppler_engine.backends.gpu.trainer import GpuTrainer
-from doppler_engine.backends.interface import Backend, Observations, Plan, SavedPages, Trainer
+from doppler_engine.backends.interface import Backend, Footprint, Observations, Plan, SavedPages, Trainer
 from doppler_engine.backends.step import Draws, Step
 from doppler_engine.backends.training import TrainingCapacity
 from doppler_engine.config.sections import KernelsConfig, WgslKernelsConfig
@@ -31,10 +35,27 @@ _STEP = "a step"
 
 class GpuBackend(Backend):
     def __init__(self, gpu: Gpu) -> None:
-        self.gpu, self.device = gpu, gpu.info
+        self.gpu, self.device, self.is_on_host = gpu, gpu.info, gpu.device.is_software
 
     def compile(self, graph: Graph, capacity: Capacity, run_ahead: int) -> Plan:
         return GpuPlan(self.gpu, graph, capacity, run_ahead)
+
+    def footprint(self, graph: Graph, capacity: Capacity) -> Footprint:
+        gpu, context = self.gpu, MeasuringContext(graph, capacity, self.gpu.target)
+        readout = GpuReadout(graph.logits.width, capacity, gpu.kernels.sampling_slice)
+        dispatches = (each for op in context.ops for each in lower_op(context, op, readout.last_drawn, ()))
+        specs = {*readout.buffers, *(spec for each in dispatches for spec in each.buffers.values())}
+        weights = [spec for spec in specs if spec.role == "weights"]
+        return Footprint(
+            weights=sum(spec.size for spec in weights),
+            unloaded_weights=sum(spec.size for spec in weights if spec not in gpu.weights),
+            cache=sum(spec.size for spec in specs if spec.role == "cache"),
+            working=sum(spec.size for spec in specs if spec.role == "working"),
+            oversize=sum(max(0, spec.size - gpu.limits.binding_bytes) for spec in specs),
+        )
+
+    def free_bytes(self) -> int | None:
+        return host_memory.free_bytes() if self.is_on_host else self.gpu.device.free_bytes()
 
     def merger(self, seating: Seating, capacity: Capacity) -> GpuMerger:
         return GpuMerger(seating, capacity, self.gpu)
@@ -65,14 +86,8 @@ class GpuPlan(Plan):
         self._readout = GpuReadout(graph.logits.width, capacity, gpu.kernels.sampling_slice)
         self._readback = readback_buffer(graph, capacity)
         self._edits = EditUploads(graph, capacity)
-        self._paged = [
-            (
-                capacity.pools.index(tier.window),
-                tier_buffer(cache, tier, capacity),
-                capacity.page_size * tier.token_bytes(cache),
-            )
-            for cache in graph.caches
-            for tier in capacity.tiers(cache.window)
+        self._tiers = [
+            tier for cache in graph.caches for tier in tier_buffers(cache, capacity, gpu.limits.binding_bytes)
         ]
         self._readback_width = graph.readback_width
         self.max_in_flight = run_ahead
@@ -165,19 +180,47 @@ class GpuPlan(Plan):
         context = self._context
         return DeviceLogits(self._base.buffers[context.buffer(context.graph.logits)], self._vocabulary)
 
-    def _buffers_of(self, pool: int) -> list[tuple[Any, int]]:
-        return [(self._base.buffers[spec], page_bytes) for own, spec, page_bytes in self._paged if own == pool]
+    def _read_tier(self, tier: TierBuffers, pages: Ints) -> NDArray[Any]:
+        buffers = self._base.buffers
+        return tier.joined([self._device.read_pages(buffers[part], tier.page_bytes, pages) for part in tier.parts])
+
+    def _write_tier(self, tier: TierBuffers, pages: Ints, saved: NDArray[Any]) -> None:
+        for part, rows in zip(tier.parts, tier.split(saved), strict=True):
+            self._device.write_pages(self._base.buffers[part], tier.page_bytes, pages, rows)
 
     def read_pages(self, pool: int, pages: Ints) -> SavedPages:
         self._flush()
         with self._device.errors("moving a sequence's pages to the host"):
-            return [self._device.read_pages(*paged, pages) for paged in self._buffers_of(pool)]
+            return [self._read_tier(tier, pages) for tier in self._tiers if tier.pool == pool]
 
     def write_pages(self, pool: int, pages: Ints, saved: SavedPages) -> None:
         self._flush()
         with self._device.errors("moving a sequence's pages back"):
-            for (buffer, page_bytes), rows in zip(self._buffers_of(pool), saved, strict=True):
-                self._device.write_pages(buffer, page_bytes, pages, rows)
+            for tier, rows in zip((tier for tier in self._tiers if tier.pool == pool), saved, strict=True):
+                self._write_tier(tier, pages, rows)
+
+    def take_over(self, smaller: Self) -> None:
+        smaller._flush()
+        before, after = smaller._context.capacity, self._context.capacity
+
+        def copy(source: BufferSpec, target: BufferSpec, parts: list[tuple[int, int, int]]) -> None:
+            self._device.copy(smaller._base.buffers[source], self._base.buffers[target], parts)
+
+        with self._device.errors("enlarging the cache"):
+            for old, new in zip(smaller._tiers, self._tiers, strict=True):
+                pages = np.arange(before.paged_slots[old.pool] // before.page_size)
+                if len(old.parts) != len(new.parts):
+                    self._write_tier(new, pages, smaller._read_tier(old, pages))
+                    continue
+                for source, target in zip(old.parts, new.parts, strict=True):
+                    copy(source, target, [(0, 0, len(pages) * old.page_bytes)])
+            for state in self._context.graph.states:
+                size = 4 * math.prod(state.shape)
+                moves = [(start * size, to * size, count * size) for start, to, count in before.moved_states(after)]
+                copy(state_buffer(state, before), state_buffer(state, after), moves * (size > 0))
+            for source, target in self._readout.take_over(smaller._readout):
+                copy(source, target, [(0, 0, source.size)])
+            self._device.wait()
 
     def close(self) -> None:
         self._queue.close()

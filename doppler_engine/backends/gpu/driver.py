@@ -113,6 +113,10 @@ class Device(ABC):
     def limits_under(self, settings: Any) -> DeviceLimits:
         """Within the caps of the config's `backend` section."""
 
+    def free_bytes(self) -> int | None:
+        """None if the driver cannot tell."""
+        return None
+
     @abstractmethod
     def open_queue(self, settings: Any, ring: Sequence[Any], traced_dispatches: int) -> Queue:
         """`ring` has a readable buffer for each step in flight. A step may time up to `traced_dispatches`."""

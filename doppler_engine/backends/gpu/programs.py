@@ -10,9 +10,9 @@ from doppler_engine.arrays import ceil_div, round_up
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape
 from doppler_engine.backends.gpu.driver import Command, Device, Queue
 from doppler_engine.backends.gpu.lowering.context import Target
-from doppler_engine.backends.gpu.shaders import Shader
+from doppler_engine.backends.gpu.shaders import Shader, templates_sha256
 from doppler_engine.backends.host_memory import refuse_excess
-from doppler_engine.backends.interface import Memory
+from doppler_engine.backends.interface import TEMPLATES, Memory
 from doppler_engine.config.sections import CudaBackendConfig, WgpuBackendConfig, WgslKernelsConfig
 from doppler_engine.errors import ConfigError, Fault, refuse
 
@@ -63,7 +63,7 @@ class Programs(Generic[K]):
         if self._device.is_software:
             new = sum(spec.size for spec in specs if spec not in lent and spec not in gpu.weights)
             refuse_excess({"a software adapter's buffers": new}, "choose a smaller model, cache or batch")
-        self.kernel_digests: dict[str, str] = (lender.kernel_digests if lender else {}) | {
+        self.kernel_digests: dict[str, str] = (lender.kernel_digests if lender else {TEMPLATES: templates_sha256()}) | {
             dispatch.shader.variant: dispatch.shader.sha256 for dispatch in dispatches
         }
         self.memory = _memory(specs, dispatches)

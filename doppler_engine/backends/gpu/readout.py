@@ -62,6 +62,16 @@ class GpuReadout:
         self._buffers |= {"last_drawn": self.last_drawn, "reports": self.reports}
         self._needs = np.zeros((capacity.sequences, 3), bool)
 
+    @property
+    def buffers(self) -> list[BufferSpec]:
+        return list(self._buffers.values()) if self._capacity.generates else [self.reports]
+
+    def take_over(self, smaller: "GpuReadout") -> list[tuple[BufferSpec, BufferSpec]]:
+        """Goes on with its sequences. Returns its buffers that last from step to step, each with its successor."""
+        self._counts, self._needs[: len(smaller._needs)] = smaller._counts, smaller._needs
+        lasting = ("samplers", "biases", "counts", "last_drawn") * self._capacity.generates
+        return [(smaller._buffers[name], self._buffers[name]) for name in lasting]
+
     def dispatches(self, layout: StepLayout, logits: BufferSpec) -> list[Dispatch]:
         available = self._buffers | {"batch": layout.buffer, "logits": logits}
         sizes = {"batch": layout.bounds, "vocabulary": self._vocabulary, "stride": padded(self._vocabulary)}

@@ -53,6 +53,13 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+@cache
+def templates_sha256() -> str:
+    """Of all templates, and so the same whatever sizes they are specialised for."""
+    paths = sorted(path for path in KERNELS.rglob("*") if path.suffix in (".wgsl", ".cu", ".cuh"))
+    return hashlib.sha256("\0".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()
+
+
 @lru_cache(maxsize=512)
 def specialise(kernel: str, **parameters: Any) -> Shader:
     numbers = count()

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.arithmetic import host_exp
 from doppler_engine.backends.sampler import Merge, Sampler, Strategy, Term, merge_of
 from doppler_engine.backends.step import Draws
@@ -86,7 +85,9 @@ class EnsembleSample:
         self.drawn: list[int] = []
         self.agreements: list[Agreed] = []
         own = output.sequence
-        own.max_draws = min(own.max_draws, *(core.capacity.positions - len(each.token_ids) for core, each in prompts))
+        own.max_draws = min(
+            own.max_draws, *(core.model.config.kv_cache.max_seq_len - len(each.token_ids) for core, each in prompts)
+        )
         draws = len(own.targets) or own.max_draws
         self.members = [
             EnsembleMember(core, prompt, f"{output}, in member {number} of its ensemble", draws, self.drawn)
@@ -124,7 +125,8 @@ def fit_together(samples: Items[EnsembleSample]) -> bool:
     """Whether all members fit the KV cache at full length. One that was swapped out would stall its ensemble."""
     members = [member for sample in samples for member in sample.members]
     for core in {member.core for member in members}:
-        pages = [ceil_div(each.sequence.positions, core.capacity.page_size) for each in members if each.core is core]
-        if len(pages) > core.capacity.sequences or sum(pages) > core.capacity.pages:
+        own = [each.sequence for each in members if each.core is core]
+        must_grow = len(samples) == 1 and core.has_automatic_pages
+        if len(own) > core.capacity.sequences or not (must_grow or core.could_hold(own)):
             return False
     return True

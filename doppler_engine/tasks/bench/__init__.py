@@ -16,9 +16,10 @@ def _bench_fits(fields: Fields) -> Iterator[Fault]:
         yield Fault(
             "task.prompt_tokens", f"{prompt} plus sampling.max_tokens={generated} exceeds kv_cache.max_seq_len={length}"
         )
-    if (sequences := fields["task.sequences"]) > (batch := fields["scheduler.max_batch"]):
+    sequences, batch = fields["task.sequences"], fields["scheduler.max_batch"]
+    if batch != "auto" and sequences > batch:
         yield Fault("task.sequences", f"{sequences} sequences cannot run together with scheduler.max_batch={batch}")
-    if fields["kv_cache.name"] == "contiguous":
+    if fields["kv_cache.name"] == "contiguous" or fields["kv_cache.num_pages"] == "auto":
         return
     if sequences * -(-(prompt + generated) // fields["kv_cache.page_size"]) > (pages := fields["kv_cache.num_pages"]):
         yield Fault("task.sequences", f"{sequences} such sequences cannot run together in kv_cache.num_pages={pages}")

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from doppler_engine.config.root import Config
+from doppler_engine.config.root import Config, decided
 from doppler_engine.engine.request import Prompt, Request
 from doppler_engine.engine.results import Result
+from doppler_engine.engine.sizing import Workload
 from doppler_engine.engine.stats import StepStats, acceptance
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.tasks.bench.config import BenchConfig
@@ -49,6 +50,10 @@ class BenchTask(InferenceTask[BenchConfig]):
         super().__init__(config, context)
         self._rounds: list[StepStats] = []
         self.sample_count = config.task.sequences * config.task.repeats
+        self.workload = Workload(together=config.task.sequences)
+        self.workload.groups[config.task.prompt_tokens, decided(self.model.sampling.max_tokens), 1] = (
+            config.task.sequences
+        )
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Result]:
         # A timing needs the whole batch, whichever results are wanted.

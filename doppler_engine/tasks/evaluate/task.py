@@ -23,6 +23,7 @@ from doppler_engine.engine.request import (
 )
 from doppler_engine.engine.results import Row
 from doppler_engine.engine.scoring import continued
+from doppler_engine.engine.sizing import Workload
 from doppler_engine.engine.tools import tools_of
 from doppler_engine.errors import InputError, refuse
 from doppler_engine.loading.devices import resolve_device
@@ -45,7 +46,7 @@ from doppler_engine.tasks.task import FinishedRun, InferenceTask, RunContext, Se
 log = logging.getLogger(__name__)
 
 _FROM_THE_DATA = ("target", "by", "cluster")
-_MOST_PAGES = load_schema("kv_cache.paged.json")["properties"]["num_pages"]["maximum"]
+_MOST_PAGES = load_schema("kv_cache.paged.json")["properties"]["num_pages"]["anyOf"][0]["maximum"]
 _MOST_PRINTED_GROUPS = 60
 
 
@@ -67,12 +68,16 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
         self._questions = QuestionSet(task, config.seed)
         self.inputs = self._questions.files
         if task.choices is None:
-            self._lacks_room, prompts = False, map(self._prompt, self._questions)
+            self._lacks_room, prompts = False, self.expecting(map(self._prompt, self._questions), task.samples)
             self.sample_count = count_and_warn_of_repeats(prompts, self.model.sampling) * task.samples
             if self._lacks_room:
                 log.warning("after some prompts, kv_cache.max_seq_len leaves room for less than sampling.max_tokens")
         else:
-            self.sample_count = sum(1 for _ in map(self._choice_requests, self._questions))
+            self.sample_count, self.workload = 0, Workload()
+            for question in self._questions:
+                self.sample_count += 1
+                for request in self._choice_requests(question).requests:
+                    self.workload.add(request.prompt.token_ids)
 
     def resolve(self, config: Config[EvaluateConfig]) -> Config[EvaluateConfig]:
         task, decisions = config.task, self.context.decisions
@@ -96,9 +101,9 @@ class EvaluateTask(InferenceTask[EvaluateConfig]):
             and cache.page_size > 1
         ):
             config = decisions.apply(config, "kv_cache.page_size", 1, "so that choices share all of their context")
-            config = decisions.apply(
-                config, "kv_cache.num_pages", min(cache.num_pages * cache.page_size, _MOST_PAGES), "as many tokens"
-            )
+            if cache.num_pages != "auto":
+                pages = min(cache.num_pages * cache.page_size, _MOST_PAGES)
+                config = decisions.apply(config, "kv_cache.num_pages", pages, "as many tokens")
         return config
 
     def options(self) -> CoreOptions:

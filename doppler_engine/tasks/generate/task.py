@@ -31,7 +31,8 @@ class GenerateTask(InferenceTask[Any]):
         self._source = prompt_source(config.task)
         self._constraint = constraint_for(self.model)
         self.inputs = self._source.files
-        self.sample_count = count_and_warn_of_repeats(self._prompts(), self.model.sampling) * config.task.samples
+        prompts = self.expecting(self._prompts(), config.task.samples)
+        self.sample_count = count_and_warn_of_repeats(prompts, self.model.sampling) * config.task.samples
 
     def _prompts(self) -> Iterator[Prompt]:
         options = shared_fields(PromptOptions, self.config.task)

@@ -70,7 +70,7 @@ def _ensembles_are_usable(fields: Fields) -> Iterator[Fault]:
         key, members, merge, weights = f"task.ensembles.{index}", *map(ensemble.get, ("members", "merge", "weights"))
         for place, member in enumerate(members):
             yield from _unknown(f"{key}.members.{place}", "expert", member, experts)
-        if len(members) > (batch := fields["scheduler.max_batch"]):
+        if (batch := fields["scheduler.max_batch"]) != "auto" and len(members) > batch:
             yield Fault(f"{key}.members", f"{len(members)} members cannot run together in scheduler.max_batch={batch}")
         if merge in ("max", "agreement"):
             if weights is not None:

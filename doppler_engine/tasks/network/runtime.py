@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from doppler_engine.engine.request import Prompt, Request
 from doppler_engine.errors import InputError
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.loading.model_cache import ModelCache
+from doppler_engine.loading.resolve import size_rules
 from doppler_engine.tasks.metrics import work_metrics
 from doppler_engine.tasks.network.calls import RouteCall
 from doppler_engine.tasks.network.experts import Expert, ExpertSet
@@ -47,12 +49,19 @@ class ExpertRuntime:
             for expert in own:
                 expert.model.adapters.check(graph, model.config.model.source, model.adapters)
         listed = [ensemble.agreement.top_k for ensemble in task.ensembles if ensemble.agreement]
+        scheduler = experts.config.scheduler
+        if merged and scheduler.max_batch == "auto":
+            batch = max(size_rules()["ensemble_batch"], *(len(ensemble.members) for ensemble in task.ensembles))
+            scheduler = replace(
+                scheduler, max_batch=experts.decisions.note("scheduler.max_batch", batch, "for ensembles")
+            )
         self.cores = {}
         for number, own in users.items():
             model, scores = experts.models[number], bool(scorers[number]) or number in embeds
             top = min(max(model.sampling.top_logprobs, int(scores), *listed), model.spec.vocabulary)
             options = CoreOptions(bool(writers[number]), scores, top, keeps_hidden=number in embeds)
-            self.cores[number] = load_core(model, models, options)
+            model = replace(model, config=replace(model.config, scheduler=scheduler))
+            self.cores[number] = load_core(model, models, options, experts.decisions, None)
             self.cores[number].hold(expert.model.adapters.choose(None) for expert in own)
         self.ensembles: dict[int, EnsembleRunner] = {}
         for vocabulary, numbers in merged.items():

@@ -67,7 +67,9 @@ def _outcomes(settings: ScoreConfig, rows: Iterable[Score]) -> Iterator[Outcome]
 
 def _windows_fit(fields: Fields) -> Iterator[Fault]:
     window, stride = fields["task.window"], fields["task.stride"]
-    if stride >= window:
+    if window == "auto":
+        return
+    if stride != "auto" and stride >= window:
         yield Fault("task.stride", f"must be less than task.window={window}, to leave a token of context")
     if window > (length := fields["kv_cache.max_seq_len"]):
         yield Fault("task.window", f"{window} exceeds kv_cache.max_seq_len={length}")

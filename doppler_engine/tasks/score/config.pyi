@@ -13,7 +13,7 @@ class ScoreConfig(TaskConfig):
     text: str | None
     words: str | None
     bytes: str | None
-    window: int
-    stride: int
+    window: int | Literal["auto"]
+    stride: int | Literal["auto"]
     reference: str | None
     shard: ShardConfig | None

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from doppler_engine.arrays import Floats
 from doppler_engine.backends.arithmetic import host_exp, ln
+from doppler_engine.config.root import decided
 from doppler_engine.config.sections import DiagnosticsConfig
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.core import EngineCore, load_core
 from doppler_engine.engine.outputs import RequestOutput
 from doppler_engine.engine.results import Score
 from doppler_engine.engine.scoring import ScoreItem, Scorer
+from doppler_engine.engine.sizing import Workload
 from doppler_engine.errors import ConfigError, InputError, refuse
 from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
@@ -43,7 +45,7 @@ class Reference:
             if changes := self._run.changed_model_files(model.files(), context.models):
                 raise InputError(f"its model is not the one that ran: {'; '.join(changes)}")
             _refuse_other_vocabulary(own, model)
-        self._scorer = Scorer(model, task.window, task.stride, "task.window")
+        self._scorer = Scorer(model, decided(task.window), decided(task.stride), "task.window")
 
     def refuse_other_tokens(self, items: Iterable[ScoreItem]) -> None:
         for item, row in zip_longest(items, self._run.results()):
@@ -55,10 +57,10 @@ class Reference:
                 continue
             raise refuse("task.reference", f"{self._run.path}: it scored other tokens: {problem}")
 
-    def load(self, options: CoreOptions) -> list[Path]:
+    def load(self, options: CoreOptions, workload: Workload | None) -> list[Path]:
         """Returns the files that it reads."""
         with _refusing(folder := self._run.path):
-            self._core = load_core(self._model, self._models, options)
+            self._core = load_core(self._model, self._models, options, Decisions(), workload)
         then, now = self._run.receipt["device"], self._core.plans[0].device
         if (ran_on := (then["name"], then["driver"])) != (now.name, now.driver):
             log.warning("the reference ran on %s (%s), and now runs on %s (%s)", *ran_on, now.name, now.driver)
@@ -90,7 +92,7 @@ def reference_run(task: ScoreConfig, open_run: Callable[[Path], FinishedRun]) ->
             raise InputError(f"it is a run of task={theirs.name}, and must be one of task=score")
         if theirs.shard:
             raise InputError("it is one shard; name the whole run, even for a shard")
-        if (theirs.window, theirs.stride) != (task.window, task.stride):
+        if task.window not in ("auto", theirs.window) or task.stride not in ("auto", theirs.stride):
             raise InputError(f"it scored other windows; use task.window={theirs.window} task.stride={theirs.stride}")
     return run
 

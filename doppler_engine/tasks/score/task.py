@@ -6,12 +6,13 @@ from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from doppler_engine.config.root import Config
+from doppler_engine.config.root import Config, decided
 from doppler_engine.config.sections import ShardConfig
 from doppler_engine.engine.capacity import CoreOptions
 from doppler_engine.engine.records import SCORE_RECORD, located
 from doppler_engine.engine.results import Row, Score
 from doppler_engine.engine.scoring import ScoreItem, Scorer
+from doppler_engine.engine.sizing import Workload
 from doppler_engine.tasks.data.dataset import pinned
 from doppler_engine.tasks.data.records import RecordSource
 from doppler_engine.tasks.metrics import quality_line
@@ -27,11 +28,15 @@ class ScoreTask(InferenceTask[ScoreConfig]):
 
     def __init__(self, config: Config[ScoreConfig], context: RunContext) -> None:
         super().__init__(config, context)
-        task = config.task
-        self._scorer = Scorer(self.model, task.window, task.stride, "task.window")
+        task = self.config.task
+        self._scorer = Scorer(self.model, decided(task.window), decided(task.stride), "task.window")
         self._source = self._records(task.shard)
         self.inputs = self._source.files
-        self.sample_count = sum(1 for _ in self._items(self._source))
+        self.sample_count, self.workload = 0, Workload()
+        for item, _ in self._items(self._source):
+            self.sample_count += 1
+            for request in self._scorer.requests([item]):
+                self.workload.add(request.prompt.token_ids)
         self._reference = Reference(self.model, task, context) if task.reference else None
         if self._reference:
             self._reference.refuse_other_tokens(item for item, _ in self._items(self._records(None)))
@@ -66,7 +71,7 @@ class ScoreTask(InferenceTask[ScoreConfig]):
 
     def load(self) -> Loaded:
         loaded = super().load()
-        for path in self._reference.load(self.options()) if self._reference else ():
+        for path in self._reference.load(self.options(), self.workload) if self._reference else ():
             loaded.files.setdefault(path, "reference")
         return loaded
 

@@ -16,7 +16,7 @@ def _tuning_fits(fields: Fields) -> Iterator[Fault]:
         ("task.sequences", max(fields["task.sequences"]), "scheduler.max_batch"),
         ("task.context", length, "kv_cache.max_seq_len"),
     ):
-        if most > fields[limit]:
+        if fields[limit] != "auto" and most > fields[limit]:
             yield Fault(key, f"needs {limit} to be at least {most}")
     if generated < 2:
         yield Fault("sampling.max_tokens", "task=tune needs at least 2: the first token comes from the prefill")

@@ -7,13 +7,15 @@ from statistics import geometric_mean
 from typing import Any, get_args
 
 from doppler_engine.config.load import revalidated
-from doppler_engine.config.root import Config
+from doppler_engine.config.root import Config, decided
 from doppler_engine.config.tree import Tree, to_tree
 from doppler_engine.config.yaml_io import dump_yaml
 from doppler_engine.engine.core import load_core
 from doppler_engine.engine.results import Row
 from doppler_engine.engine.sequence import StepKind
+from doppler_engine.engine.sizing import Workload
 from doppler_engine.errors import ConfigError, refuse
+from doppler_engine.loading.devices import Decisions
 from doppler_engine.loading.model import ResolvedModel
 from doppler_engine.storage import write_text, writing
 from doppler_engine.tasks.task import FinishedRun, InferenceTask, Loaded, RunContext
@@ -48,6 +50,10 @@ class TuneTask(InferenceTask[TuneConfig]):
             self._model_with(changes, traced=True)
         self.sample_count = len(self._candidates)
         self._metrics: dict[str, Any] = {}
+        task = config.task
+        self.workload = Workload(together=max(task.sequences), least_chunk=max(task.prompt_tokens))
+        self.workload.groups[task.context, decided(self.model.sampling.max_tokens), max(task.sequences)] += 1
+        self.workload.groups[max(task.prompt_tokens), 1, 1] += 1
 
     def load(self) -> Loaded:
         return super().load()._replace(observer=None)  # the trace is used up here
@@ -83,7 +89,8 @@ class TuneTask(InferenceTask[TuneConfig]):
         return replace(self.model, config=replace(config, diagnostics=diagnostics))
 
     def _times(self, changes: Tree, kinds: Iterable[StepKind], traced: bool) -> Times:
-        core = load_core(self._model_with(changes, traced), self.context.models, self.options(), reuses=False)
+        model, models = self._model_with(changes, traced), self.context.models
+        core = load_core(model, models, self.options(), Decisions(), self.workload, reuses=False)
         return measure(core, self.config.task, kinds)
 
     def metrics(self, rows: Iterable[Trial]) -> dict[str, Any]:

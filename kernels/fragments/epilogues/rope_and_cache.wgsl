@@ -23,7 +23,8 @@ fn epilogue(token: u32, pair: u32, values: vec2<f32>) {
     let is_turned = pair < QUERY_PAIRS + KEY_PAIRS && pair % HEAD_PAIRS < {{ rope_pairs }}u;
     result = select(values, vec2(plus(terms.x, -terms.y), plus(terms.z, terms.w)), is_turned);
 {% endif %}
-    let slot = batch.tokens[token].cache_slots[{{ pool }}];
+    // A split cache is written by store_heads.wgsl, from a buffer with a slot for each token of the step.
+    let slot = {{ "token" if is_staged else "batch.tokens[token].cache_slots[%d]" % pool }};
     if pair < QUERY_PAIRS + KEY_PAIRS {
         out[token * {{ out_stride // 2 }}u + pair] = result;
     }

@@ -89,6 +89,11 @@ class CudaDevice(Device):
             dynamic_bytes=attribute(self.card.ordinal, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
 
+    def free_bytes(self) -> int:
+        with self.errors("measuring its free memory"):
+            status, free, _ = cu.cuMemGetInfo()
+            return int(checked((status, free)))
+
     def open_queue(self, settings: CudaBackendConfig, ring: Sequence[Any], traced_dispatches: int) -> Queue:
         return (TracedCudaQueue if traced_dispatches else CudaQueue)(self, self.stream, ring)
 

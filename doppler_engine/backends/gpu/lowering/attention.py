@@ -19,7 +19,12 @@ _MOST_THREADS, _STAGED_QUADS = 256, 16
 def rope_operands(context: StepContext, op: ops.RopeAndCache) -> Operands:
     """The operands of the `rope_and_cache` epilogue, which leaves each RoPE pair's two elements adjacent."""
     head_dim, rotation = op.cache.head_dim, op.rotation
-    operands = context.cache(op.cache, op.out.width // head_dim - op.cache.heads) | given(shares=op.shares)
+    heads = op.out.width // head_dim - op.cache.heads
+    operands, *others = context.cache_parts(op.cache, heads)
+    operands |= given(heads=heads, kv_heads=op.cache.heads, shares=op.shares, is_staged=bool(others))
+    if others and not op.shares:
+        context.staged = op.cache
+        operands |= given(cache=context.staging(op.cache))
     if not rotation:
         return operands | given(rope_pairs=0, is_interleaved=True)
     context.column_orders[op.out] = (
@@ -44,22 +49,39 @@ def rope_and_cache(context: StepContext, op: ops.RopeAndCache) -> Dispatches:
 
 
 def attend(context: StepContext, op: ops.Attention) -> Dispatches:
+    """Heads attend independently, so each part of a split cache is a smaller attention over its own columns."""
+    parts = context.cache_parts(op.cache, op.out.width // op.cache.head_dim)
+    is_staged, context.staged = context.staged is op.cache, None
+    for number, part in enumerate(parts):
+        if is_staged:
+            first = number * part.parameters["kv_heads"]
+            staged = given(staged=context.staging(op.cache), all_kv_heads=op.cache.heads, first_kv_head=first)
+            yield context.dispatch(op.cache.name, "store_heads", part | staged, lambda shape: shape.tokens)
+        yield from _attend_to_part(context, op, part, number * part.parameters["heads"])
+
+
+def _attend_to_part(context: StepContext, op: ops.Attention, part: Operands, first_head: int) -> Dispatches:
     capacity, kernels, window = context.capacity, context.kernels, op.cache.window
-    heads = op.out.width // op.cache.head_dim
-    operands = context.values(queries=op.rotated, out=op.out) | context.cache(op.cache, heads)
+    heads, kv_heads, first_column = (
+        part.parameters["heads"],
+        part.parameters["kv_heads"],
+        first_head * op.cache.head_dim,
+    )
+    operands = context.values(queries=op.rotated, out=op.out) | part
+    operands |= given(queries_start=first_column, out_start=first_column)
     operands |= given(page_size=capacity.page_size, pages_per_sequence=capacity.pages_per_sequence)
     operands |= given(scale=op.scale, cap=op.cap, window=window, has_sinks=bool(op.sinks), has_gate=bool(op.gate))
     if op.sinks:
-        operands |= constants(op, "sinks", op.sinks.whole())
+        operands |= constants(op, "sinks", op.sinks.whole()[first_head : first_head + heads], first_head)
     if op.gate:
-        operands |= context.values(gate=op.gate)
+        operands |= context.values(gate=op.gate) | given(gate_start=op.gate.start + first_column)
     if operands.parameters["hot_window"]:
         operands |= given(threads=_COMPRESS_THREADS)
         yield context.dispatch(
             f"{op.cache.name} cold",
             "compress",
             operands,
-            lambda shape: ceil_div(shape.tokens * op.cache.heads, _COMPRESS_THREADS),
+            lambda shape: ceil_div(shape.tokens * kv_heads, _COMPRESS_THREADS),
         )
     most_splits = ceil_div(capacity.positions, BLOCK_KEYS)
     if window:
@@ -69,11 +91,11 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
         return min(shape.key_splits, most_splits)
 
     def flops(tokens: int, shape: StepShape) -> float:
-        return 4.0 * tokens * splits(shape) * BLOCK_KEYS * op.out.width
+        return 4.0 * tokens * splits(shape) * BLOCK_KEYS * int(heads) * op.cache.head_dim
 
     def sharing(most: int) -> int:
         """How many query heads of one key head a workgroup takes."""
-        return max(count for count in range(1, most + 1) if heads // op.cache.heads % count == 0)
+        return max(count for count in range(1, most + 1) if heads // kv_heads % count == 0)
 
     if _suits_tensor_cores(context, op):
         tiled = lone = "cuda/tensor_attention"

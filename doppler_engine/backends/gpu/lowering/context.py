@@ -1,6 +1,5 @@
 """What the lowering of every op needs: shaders, and the buffers of values, weights and sequences."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,10 +8,11 @@ import numpy as np
 
 from doppler_engine.arrays import Floats, Ints
 from doppler_engine.backends import int8
-from doppler_engine.backends.capacity import CACHE_BITS, Capacity, Tier, head_words
+from doppler_engine.backends.capacity import CACHE_BITS, Capacity, head_words
+from doppler_engine.backends.gpu.cache import state_buffer, tier_buffers
 from doppler_engine.backends.gpu.dispatch import BufferSpec, Dispatch, StepShape, padded, working_buffer
 from doppler_engine.backends.gpu.packing import vector_buffer
-from doppler_engine.backends.gpu.shaders import specialise
+from doppler_engine.backends.gpu.shaders import Shader, specialise
 from doppler_engine.backends.gpu.step_layout import StepLayout
 from doppler_engine.config.sections import Int8TensorRuleConfig, TensorRuleConfig, WgslKernelsConfig
 from doppler_engine.errors import InputError
@@ -79,6 +79,7 @@ class StepContext:
         self.layout = StepLayout(capacity, self.kernels)
         # For a value whose columns a kernel leaves in another order: the one that stands at each place.
         self.column_orders: dict[Value, Ints] = {}
+        self.staged: KvCache | None = None  # the split cache whose keys and values wait in `staging`
 
     def most_tokens(self, axis: Axis) -> int:
         return self.capacity.tokens if axis == "tokens" else self.capacity.outputs
@@ -133,27 +134,27 @@ class StepContext:
             return self.values(residual=after.residual) | given(added_scale=after.scale)
         return given(added_scale=None)
 
-    def cache(self, cache: KvCache, heads: int) -> Operands:
+    def cache_parts(self, cache: KvCache, heads: int) -> list[Operands]:
+        """For each part of a layer's cache: its buffers, and its share of the heads."""
         need_quads(cache.head_dim)
-        *cold, hot = self.capacity.tiers(cache.window)
-        operands = given(
-            cache=tier_buffer(cache, hot, self.capacity),
-            cache_dtype=hot.keys,
-            pool=self.capacity.pools.index(hot.window),
-        )
-        operands |= given(heads=heads, kv_heads=cache.heads, head_dim=cache.head_dim, hot_window=None)
-        operands |= given(halves=len(hot.formats(cache)))
-        for tier in cold:
-            operands |= given(
-                cold=tier_buffer(cache, tier, self.capacity), cold_pool=self.capacity.pools.index(tier.window)
-            )
-            halves = tuple((CACHE_BITS[format], head_words(format, cache.head_dim)) for format in tier.formats(cache))
-            operands |= given(hot_window=hot.window, cold_halves=halves)
-        return operands
+        tiers = self.capacity.tiers(cache.window)
+        *cold, hot = tier_buffers(cache, self.capacity, self.max_binding_bytes)
+        shared = given(cache_dtype=tiers[-1].keys, pool=hot.pool, head_dim=cache.head_dim, hot_window=None)
+        shared |= given(heads=heads // len(hot.parts), kv_heads=cache.heads // len(hot.parts))
+        shared |= given(halves=len(tiers[-1].formats(cache)))
+        if not cold:
+            return [shared | given(cache=part) for part in hot.parts]
+        halves = tuple((CACHE_BITS[each], head_words(each, cache.head_dim)) for each in tiers[0].formats(cache))
+        shared |= given(hot_window=tiers[-1].window, cold_pool=cold[0].pool, cold_halves=halves)
+        return [shared | given(cache=own, cold=older) for own, older in zip(hot.parts, cold[0].parts, strict=True)]
+
+    def staging(self, cache: KvCache) -> BufferSpec:
+        """Where a step's keys and values wait for the parts of a split cache."""
+        size = self.capacity.tokens * self.capacity.tiers(cache.window)[-1].token_bytes(cache)
+        return working_buffer("a step's keys and values", size, SMALLER_STEPS)
 
     def state(self, state: RecurrentState) -> BufferSpec:
-        size = self.capacity.states * max(4, math.prod(state.shape)) * 4
-        return BufferSpec(state, "cache", size, "one layer's recurrent state", "lower scheduler.max_batch", None)
+        return state_buffer(state, self.capacity)
 
     def readback(self, op: ops.Op, *details: int) -> Operands:
         """The op's first column goes in a buffer, ahead of any `details`, so that layers share a shader."""
@@ -164,18 +165,27 @@ class StepContext:
         )
 
 
+class MeasuringContext(StepContext):
+    """For the sizes of a plan's buffers. It renders no shader, which is most of the time that lowering takes."""
+
+    def dispatch(
+        self,
+        label: str,
+        kernel: str,
+        operands: Operands,
+        workgroups: Callable[[StepShape], int],
+        flops: Callable[[StepShape], float] = lambda shape: 0.0,
+    ) -> Dispatch:
+        blank = Shader(kernel, "", (), (), 0, 0, 0, "")
+        return Dispatch(label, blank, operands.buffers | {"batch": self.layout.buffer}, workgroups, flops)
+
+
 def _only_multiplied(program: list[Fused]) -> set[Value]:
     """Those results of attention and of gated matmuls that nothing reads but matmuls, as their x."""
     made = {op.out for op in program if isinstance(op.main, ops.Attention) or isinstance(op.after, ops.Gate)}
     parts = [part for op in program for part in (op.before, op.main, op.after) if part]
     multiplied = {part.x for part in parts if isinstance(part, ops.MatMul)}
     return (made & multiplied) - {value for part in parts if not isinstance(part, ops.MatMul) for value in part.inputs}
-
-
-def tier_buffer(cache: KvCache, tier: Tier, capacity: Capacity) -> BufferSpec:
-    size = capacity.cache_slots(tier.window) * tier.token_bytes(cache)
-    advice = "lower kv_cache.num_pages (if contiguous, kv_cache.max_seq_len or scheduler.max_batch)"
-    return BufferSpec((cache, tier), "cache", size, "one layer's KV cache", advice, None)
 
 
 def readback_buffer(graph: Graph, capacity: Capacity) -> BufferSpec:
