@@ -246,7 +246,7 @@ class Program:
         self, op: ops.SelectiveScan, rates: Floats, bias: Floats, skips: Floats, frame: Frame
     ) -> Floats:
         x, steps = frame[op.x], self._math.softplus(frame[op.steps] + bias)
-        y = self._kernels.selective_scan(x, self._math.exp(-rates * steps), steps, self._states[op.state], frame.step)
+        y = self._kernels.selective_scan(x, self._math.exp(-rates * steps), steps, self.states[op.state], frame.step)
         return y + x[:, : op.out.width] * skips
 
     def _gated_head_norm(self, op: ops.GatedHeadNorm, normalize: Callable[[Floats], Floats], frame: Frame) -> Floats:
