@@ -3,7 +3,7 @@ name: wgsl
 requires: [subgroup]
 fma: native
 product:
-  - {when: [tokens <= 8], kernel: row}
+  - {when: [tokens <= 16], kernel: row}
   - {when: [tokens <= 24, bits > 8], kernel: row}
   - {when: [tokens <= 80, bits > 8, outputs < 8192], kernel: row}
   - {when: [], kernel: tiled}
@@ -16,9 +16,8 @@ row_lanes:
 row_product:
   - {when: [tokens == 1, bits <= 8, outputs >= 6144, outputs < 65536], tokens: 1, rows: 8, unroll: 2}
   - {when: [tokens == 1, outputs >= 6144], tokens: 1, rows: 8, unroll: 1}
-  - {when: [tokens == 1, inputs >= 4096, outputs >= 4096], tokens: 1, rows: 4, unroll: 2}
+  - {when: [tokens == 1, inputs >= 4096], tokens: 1, rows: 4, unroll: 2}
   - {when: [tokens == 1, bits <= 8], tokens: 1, rows: 4, unroll: 4}
-  - {when: [tokens == 1, inputs >= 4096], tokens: 1, rows: 4, unroll: 4}
   - {when: [tokens == 1], tokens: 1, rows: 2, unroll: 2}
   - {when: [tokens <= 8, outputs < 8192], tokens: 4, rows: 4, unroll: 1}
   - {when: [], tokens: 4, rows: 8, unroll: 1}
@@ -26,15 +25,17 @@ tiled_product:
   - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 32, thread_tokens: 4, thread_rows: 2}
   - {when: [tokens <= 32, outputs >= 65536], tokens: 32, rows: 128, depth: 32, thread_tokens: 8, thread_rows: 4}
   - {when: [tokens <= 32], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
-  - {when: [tokens <= 320, outputs < 4096], tokens: 32, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
+  - {when: [tokens <= 320, outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 4}
+  - {when: [tokens <= 320, outputs < 4096], tokens: 64, rows: 48, depth: 32, thread_tokens: 4, thread_rows: 6}
   - {when: [outputs < 3072], tokens: 64, rows: 64, depth: 32, thread_tokens: 4, thread_rows: 8}
-  - {when: [], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 8}
+  - {when: [outputs < 4096], tokens: 64, rows: 64, depth: 16, thread_tokens: 8, thread_rows: 4}
+  - {when: [], tokens: 64, rows: 64, depth: 8, thread_tokens: 8, thread_rows: 8}
 int8_product:
   - {when: [tokens <= 48], tokens: 16, rows: 32, depth: 256, thread_tokens: 1, thread_rows: 4}
   - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 128, thread_tokens: 2, thread_rows: 4}
   - {when: [tokens <= 768, outputs < 8192], tokens: 64, rows: 64, depth: 64, thread_tokens: 4, thread_rows: 4}
   - {when: [tokens <= 192], tokens: 64, rows: 64, depth: 64, thread_tokens: 4, thread_rows: 4}
-  - {when: [], tokens: 128, rows: 128, depth: 32, thread_tokens: 8, thread_rows: 8}
+  - {when: [], tokens: 64, rows: 64, depth: 64, thread_tokens: 8, thread_rows: 4}
 decode_attention: {keys: 64, heads: 4}
 prefill_attention: {queries: 16, keys: 32}
 sampling_slice: 2048

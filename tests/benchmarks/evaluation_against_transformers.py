@@ -2,7 +2,7 @@
 
     python -m tests.benchmarks.evaluation_against_transformers [--batches 500 1000] [key=value ...]
 
-Each answers 1,000 prompts of 700 tokens with 200 sampled tokens. Ours runs twice, as the first run compiles its kernels.
+Each answers 1,000 prompts of 700 tokens with 200 sampled tokens. Ours runs twice: the first run compiles.
 """
 
 import argparse
@@ -25,7 +25,8 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedToken
 folder, size = sys.argv[1], int(sys.argv[2])
 tokenizer = PreTrainedTokenizerFast(tokenizer_file=folder + "/tokenizer.json")
 model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
-model.generation_config = GenerationConfig(max_new_tokens={NEW_TOKENS}, do_sample=True, temperature=0.8, top_p=0.95, top_k=0)
+sampling = dict(do_sample=True, temperature=0.8, top_p=0.95, top_k=0)
+model.generation_config = GenerationConfig(max_new_tokens={NEW_TOKENS}, **sampling)
 prompts = [json.loads(line)["prompt"] for line in open(folder + "/prompts.jsonl")]
 with open(folder + "/theirs.jsonl", "w") as results:
     for start in range(0, len(prompts), size):

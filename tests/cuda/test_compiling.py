@@ -9,7 +9,6 @@ from doppler_engine.backends.gpu.programs import Programs
 from doppler_engine.bundled import KERNELS
 from doppler_engine.loading import conformance, devices
 from tests.cuda.test_choosing import card
-from tests.energy import support as energy
 from tests.faults.conftest import small_run  # noqa: F401
 from tests.kernels.table import TABLE
 from tests.support.plans import KERNEL_SETS, dispatches_of
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture
-def shaders(small_run, monkeypatch):  # noqa: F811
+def shaders(small_run, checkpoints, monkeypatch):  # noqa: F811
     """One of each kernel: from the table's cases, and from runs on a device that only loads them."""
     from tests.support.emulator import Emulator
 
@@ -28,7 +27,7 @@ def shaders(small_run, monkeypatch):  # noqa: F811
         def pipeline(self, shader):
             found.setdefault(shader.kernel, shader)
 
-    def stop(*arguments):
+    def stop(*arguments, **options):
         raise de.RunError("it is loaded")
 
     monkeypatch.setattr(devices, "cuda_cards", lambda: ([card("H100")], ""))
@@ -40,6 +39,8 @@ def shaders(small_run, monkeypatch):  # noqa: F811
     runs = [
         ["adapter", "arithmetic=bfloat16", "diagnostics.finiteness_guard=true", probe],
         ["train"],
+        ["train", "arithmetic=bfloat16"],
+        ["generate", "arithmetic=bfloat16", f"model.source='{checkpoints('biased_f32')}'"],
         ["score", *int8],
         ["score", *int8, "backend.int8_tensor_product=[]"],
         ["network"],
@@ -49,7 +50,7 @@ def shaders(small_run, monkeypatch):  # noqa: F811
         with suppress(de.RunError):
             de.run(small_run(kind, *changes, "backend=cuda"))
     with suppress(de.RunError):
-        de.run(energy.config("backend=cuda", task="energy_l2"))
+        de.run(de.load_config(None, ["experiment=energy_head", "backend=cuda"]))
     for entry in TABLE:
         for dispatch in dispatches_of(*entry.case.build()[:2], entry.kernels):
             found.setdefault(dispatch.shader.kernel, dispatch.shader)

@@ -14,7 +14,9 @@ fn integers_of(stored: StoredChunk) -> vec2<u32> {
 // taken off. That is quicker than a shift and a conversion.
 fn as_floats(words: vec4<u32>, places: vec4<u32>) -> vec4<f32> {
     let powers = (vec4(150u) - places) << vec4(23u);
-    return bitcast<vec4<f32>>((words & (vec4({{ 15 if code_bits == 4 else 255 }}u) << places)) | powers) - bitcast<vec4<f32>>(powers);
+    // An instruction takes one constant. So that one can both mask and merge, the other must not be known.
+    let merged = (words & (vec4({{ 15 if code_bits == 4 else 255 }}u) << places)) | (powers + vec4(zero_bits()));
+    return bitcast<vec4<f32>>(merged) - bitcast<vec4<f32>>(powers);
 }
 
 fn quad_of_codes(word: u32, first_place: u32) -> vec4<f32> {

@@ -4,7 +4,7 @@ import numpy as np
 
 from doppler_engine.arrays import ceil_div
 from doppler_engine.backends.arithmetic import BLOCK_KEYS
-from doppler_engine.backends.gpu.dispatch import StepShape, working_buffer
+from doppler_engine.backends.gpu.dispatch import Dispatch, StepShape, working_buffer
 from doppler_engine.backends.gpu.lowering.context import Dispatches, Operands, StepContext, constants, given
 from doppler_engine.backends.gpu.packing import vector_buffer
 from doppler_engine.backends.gpu.step_layout import query_tile
@@ -13,6 +13,8 @@ from doppler_engine.graph import ops
 _COMPRESS_THREADS = 32
 _TENSOR_ROWS = 16  # the queries of one instruction
 _TILE_HEADS = 4
+# In a small model at a short context, heads that shared their keys would leave most of the device idle.
+_FEW_HEADS, _FEW_BLOCKS = 16, 128
 _MOST_THREADS, _STAGED_QUADS = 256, 16
 
 
@@ -114,17 +116,24 @@ def _attend_to_part(context: StepContext, op: ops.Attention, part: Operands, fir
 
     size = capacity.sequences * capacity.decode_span * heads * most_splits * (op.cache.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
-    operands |= given(splits=partial_sums, max_splits=most_splits, group_heads=lone_heads, is_lone=True)
-    operands |= given(threads=min(min(kernels.decode_attention.keys, BLOCK_KEYS) * lone_heads, _MOST_THREADS))
+    operands |= given(splits=partial_sums, max_splits=most_splits, is_lone=True)
     # Half of the workgroup memory stages the keys.
     operands |= given(most_staged_quads=min(_STAGED_QUADS, context.target.workgroup_bytes // (2 * 16 * BLOCK_KEYS)))
-    yield context.dispatch(
-        f"{op.out.name} splits",
-        lone,
-        operands,
-        lambda shape: shape.lone_tokens * splits(shape) * heads // lone_heads,
-        lambda shape: flops(shape.lone_tokens, shape),
-    )
+    groups = (1 if lone == "decode_attention" and heads <= _FEW_HEADS else lone_heads), lone_heads
+
+    def lone_dispatch(group: int) -> Dispatch:
+        def workgroups(shape: StepShape) -> int:
+            blocks = shape.lone_tokens * splits(shape) * heads
+            return blocks // group * (group == groups[blocks > _FEW_BLOCKS])
+
+        own = given(
+            group_heads=group, threads=min(min(kernels.decode_attention.keys, BLOCK_KEYS) * group, _MOST_THREADS)
+        )
+        return context.dispatch(
+            f"{op.out.name} splits", lone, operands | own, workgroups, lambda shape: flops(shape.lone_tokens, shape)
+        )
+
+    yield from map(lone_dispatch, dict.fromkeys(groups))
     yield context.dispatch(op.out.name, "merge_attention", operands, lambda shape: shape.lone_tokens * heads)
 
 
