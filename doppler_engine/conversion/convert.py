@@ -75,6 +75,7 @@ def convert(
     opened = AdapterSet.of((open_adapter(use.source), use.scale) for use in adapters)
     graph, names = checked_model(model, source)
     if format == "safetensors":
+        safetensors.refuse_foreign_tensors(source)
         common = dtype or safetensors.usual_dtype(source.tensors)
         tensors = safetensors.unquantized(merged(source.tensors, opened, graph, model, source), common, bool(dtype))
         files = small_files | safetensors.settings_files(source, common)

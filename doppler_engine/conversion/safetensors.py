@@ -38,6 +38,14 @@ def refuse_foreign_settings(source: StoredCheckpoint) -> None:
         )
 
 
+def refuse_foreign_tensors(source: StoredCheckpoint) -> None:
+    if any(".k_b_proj." in name for name in source.tensors):
+        raise InputError(
+            f"{source.source} keeps kv_b_proj as two matrices, which Transformers cannot read; "
+            "convert the original checkpoint instead"
+        )
+
+
 def usual_dtype(tensors: Mapping[str, Tensor]) -> FloatFormat:
     """That of the embedding, which is the model's own even where other matrices are quantised; else bf16."""
     formats = (tensor.format for name, tensor in tensors.items() if role_of(name) == "embedding")
@@ -49,7 +57,7 @@ def unquantized(tensors: Mapping[str, Tensor], dtype: FloatFormat, is_forced: bo
     log.info("matrices are written in %s", dtype)
     found = {}
     for name, tensor in tensors.items():
-        if tensor.format == "mxfp4" and name.endswith("_blocks"):
+        if name.endswith("_blocks") and tensor.format not in RAW:
             name, tensor = name.removesuffix("_blocks"), _each_transposed(tensor)
         is_small = tensor.format in FLOATS and role_of(name) in ("norm", "router", "other")
         is_kept = tensor.format in RAW or not tensor.shape or (is_small and not is_forced)
@@ -58,7 +66,7 @@ def unquantized(tensors: Mapping[str, Tensor], dtype: FloatFormat, is_forced: bo
 
 
 def _each_transposed(stack: Tensor) -> Tensor:
-    """gpt-oss's experts are stored transposed, except in MXFP4."""
+    """Transformers stores gpt-oss's experts transposed once they are no longer NAME_blocks."""
     count, rows, columns = stack.shape
     return views.lazy(
         stack.name, (count, columns, rows), "f32", lambda start, stop: stack.widened(start, stop).swapaxes(1, 2)

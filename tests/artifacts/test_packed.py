@@ -96,6 +96,33 @@ def test_conversions_keep_the_values(form, tmp_path, doppler):
     assert sample("plain") == sample(twin)
 
 
+def test_a_stack_of_experts_in_fp8(tmp_path):
+    def add_stack(stored):
+        for suffix in ("", "_scale_inv"):
+            parts = [stored[f"{module}.weight{suffix}"] for module in modules]
+            stored[f"experts.gate_up_proj{suffix}"] = parts[0][0], np.stack([array for _, array in parts])
+
+    modules = UP, UP.replace("up_", "gate_")
+    tensors = checkpoint_of(packed.write(tmp_path, "fp8", add_stack)[0]).tensors
+    for index, module in enumerate(modules):
+        expert = views.entry(tensors["experts.gate_up_proj"], index)
+        assert (expert.format, expert.equals(tensors[f"{module}.weight"])) == ("fp8", True)
+
+
+def test_early_compressed_tensors_with_another_key_and_unpacked_zero_points(tmp_path):
+    def unpack(stored):
+        words = stored[f"{UP}.weight_zero_point"][1]
+        zeros = (words[:, None] >> np.arange(0, 32, 4)[:, None] & 15) - 8
+        stored[f"{UP}.weight_zero_point"] = "I8", zeros.reshape(160, -1).astype(np.int8)
+
+    folder, twin = packed.write(tmp_path, "compressed_act_order", unpack)
+    edit_json(
+        folder / "config.json", lambda config: config.update(compression_config=config.pop("quantization_config"))
+    )
+    check_fully(folder)
+    assert checkpoint_of(folder).tensors[f"{UP}.weight"].equals(checkpoint_of(twin).tensors[f"{UP}.weight"])
+
+
 def part(name, change):
     return lambda stored: stored.update(
         {f"{UP}.{name}": (stored[f"{UP}.{name}"][0], change(stored[f"{UP}.{name}"][1]))}

@@ -160,6 +160,14 @@ def test_our_error_is_within_5_percent_of_llama_cpps(format, smollm2):
     assert max(ratios) < 1.05
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
+def test_transformers_scores_the_export_of_a_file_as_it_does_the_original(family, tmp_path, doppler):
+    folder, tokens = write_family(tmp_path / "model", family), tiny.token_prompt(100)["token_ids"]
+    path = llama_cpp.convert(folder, tmp_path / "f32.gguf", "f32")
+    assert doppler("convert", path, "out", "--format", "safetensors")[0] == 0
+    assert_close(*(transformers_logprobs(record.load_model(each), tokens) for each in ("out", folder)), 1e-4)
+
+
 def assert_same_mix(source, path):
     ours, theirs = checkpoint_of(source, quantize="q4_k_m"), checkpoint_of(path).tensors
     formats = {name: tensor.format for name, tensor in theirs.items() if tensor.format in BLOCKS}
