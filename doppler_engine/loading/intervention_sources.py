@@ -28,6 +28,7 @@ from doppler_engine.graph.selection import Extent
 from doppler_engine.storage import read_stored
 
 _RECEIPT = "receipt.json"
+_KEPT_BYTES = 8 << 20  # of each layer of a patch's source, for the next job of a sweep
 Layer = int | None
 
 
@@ -195,6 +196,8 @@ class _ArrayRows(Rows):
 class _SavedRows(Rows):
     def __init__(self, name: str, index: dict[tuple[str | int, int], dict[int, Path]], tensor: str) -> None:
         self._name, self._index, self._tensor = name, index, tensor
+        self._kept: dict[Path, tuple[dict[int, Floats], Extent]] = {}
+        self._kept_bytes = 0
 
     def _file(self, key: SampleKey) -> Path:
         """The same sample or choice of the record, or its only one."""
@@ -204,10 +207,17 @@ class _SavedRows(Rows):
             raise InputError(f"{self._name} lacks sample {key.sample} of the record {key.id!r}")
         return samples.get(key.sample) or next(iter(samples.values()))
 
-    def at(self, sample: SampleKey, extent: Extent, positions: PositionsChoice) -> dict[int, Floats]:
-        tensors, about = read_probe_file(self._file(sample), (self._tensor, where := f"{self._tensor}.positions"))
+    def _read(self, path: Path) -> tuple[dict[int, Floats], Extent]:
+        tensors, about = read_probe_file(path, (self._tensor, where := f"{self._tensor}.positions"))
         saved = dict(zip(tensors[where].tolist(), tensors[self._tensor], strict=True))
-        theirs = Extent(about["prompt_length"], about["generated_from"])
+        found = saved, Extent(about["prompt_length"], about["generated_from"])
+        self._kept_bytes += tensors[self._tensor].nbytes
+        if self._kept_bytes <= _KEPT_BYTES:
+            self._kept[path] = found
+        return found
+
+    def at(self, sample: SampleKey, extent: Extent, positions: PositionsChoice) -> dict[int, Floats]:
+        saved, theirs = self._kept.get(path := self._file(sample)) or self._read(path)
         if isinstance(positions, tuple):
             origins = {extent.absolute(each): theirs.absolute(each) for each in positions if extent.absolute(each) >= 0}
         elif theirs.generated_from != extent.generated_from:

@@ -22,6 +22,7 @@ HEADLINES = (
     "valid_rate",
     "kl_divergence",
     "top1_agreement",
+    "logit_difference",
     "perplexity",
     "mean_logprob",
     "acceptance_rate",

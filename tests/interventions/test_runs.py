@@ -141,7 +141,7 @@ def test_a_records_source_is_relative_to_its_file_and_travels_in_a_pack(configur
 def test_a_sweep_loads_the_weights_once_and_compiles_once_for_each_layer(experiment, monkeypatch):
     compiled, original = [], CpuBackend.compile
     monkeypatch.setattr(CpuBackend, "compile", lambda *given: compiled.append(given[0]) or original(*given))
-    swept = ["interventions.0.layers.0=0,1", "interventions.0.dims.heads.0=range(3)", "output.dir=heads"]
+    swept = ["interventions.0.dims.heads.0=range(3)", "interventions.0.layers.0=0,1", "output.dir=heads"]
     de.sweep(experiment, [intervening(entry("zero", "attn_out", dims={"heads": [0]})), "sampling.max_tokens=2", *swept])
     assert column("heads", "weights_reused") == [False, *[True] * 5]
     assert len(set(column("heads", "mean_logprob"))) == 6

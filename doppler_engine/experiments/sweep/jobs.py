@@ -39,7 +39,7 @@ class JobRunner:
         order = {key: place for place, key in enumerate(dict.fromkeys(keys.values()))}
         units = {
             name: config
-            for job in sorted(pending, key=lambda job: order[keys[job.number]])
+            for job in sorted(pending, key=lambda job: (order[keys[job.number]], _sites_key(job.config)))
             for name, config in self._units(job).items()
         }
         is_sharded = self._sweep.settings.sweep.shards > 1
@@ -104,6 +104,11 @@ class JobRunner:
 def _disqualify(folder: Path, reasons: list[str]) -> None:
     """Its results stay until the job is done again, but no summary or report counts them."""
     record.write_error(folder, f"it is out of date: {'; '.join(reasons)}")
+
+
+def _sites_key(config: Config[Any]) -> list[tuple[str, tuple[int, ...]]]:
+    """Jobs that intervene in the same places share a plan, and with it the prefix cache."""
+    return [(each.stage, each.layers or ()) for each in config.interventions]
 
 
 def _weights_key(config: Config[Any]) -> tuple[object, ...]:
