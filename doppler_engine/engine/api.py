@@ -19,7 +19,7 @@ from doppler_engine.engine.capacity import CoreOptions, place
 from doppler_engine.engine.core import EngineCore
 from doppler_engine.engine.outputs import RequestOutput
 from doppler_engine.engine.probes.probes import call_probes
-from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, Record, RecordKind, located
+from doppler_engine.engine.records import PROMPT_RECORD, SCORE_RECORD, Record, RecordKind, are_entries, located
 from doppler_engine.engine.request import (
     PromptOptions,
     Request,
@@ -254,7 +254,7 @@ def _result_of(output: RequestOutput[Any]) -> Result:
 
 
 def _intervening(model: ResolvedModel, given: Entries | None) -> ResolvedModel:
-    return model if given is None else replace(model, interventions=model.interventions.for_call(given))
+    return replace(model, interventions=model.interventions.for_call(given))
 
 
 def parts_of(engine: Engine) -> tuple[EngineCore, ModelCache]:
@@ -276,7 +276,7 @@ def constraint_for(model: ResolvedModel) -> "Constraint | None":
 def as_record(given: object, kind: RecordKind) -> Record:
     """A checked record, from a text, a mapping or token ids in any sequence."""
     if isinstance(given, Mapping):
-        if (own := given.get("interventions")) is not None:  # they may hold arrays, and are checked as they load
+        if are_entries(own := given.get("interventions")):  # they may hold arrays, and are checked as they load
             return {**as_record({**given, "interventions": None}, kind), "interventions": own}
         given = {key: value if key == "metadata" else _plain(value) for key, value in given.items()}
     elif isinstance(given, Iterable) and not isinstance(given, str):

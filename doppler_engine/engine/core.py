@@ -366,7 +366,7 @@ class EngineCore:
             request.probes, (each for own in self._outputs.values() for each in own.request.probes)
         )
         if interventions := request.prompt.interventions:  # with room for the rest of its call
-            needed = needed.with_sites(*interventions.sites, *self.model.interventions.needs.sites)
+            needed = needed.with_sites(*interventions.needs.sites)
         if needed != earlier:
             self._is_sound = False  # first, or an interrupt could leave the old plan under the new options
             self._options = needed

@@ -86,7 +86,10 @@ class RecordKind:
     def _in_our_terms(self, given: Record) -> Record:
         """As data sets are published: a null is an absent value, and further fields become metadata."""
         known = self._known_keys - ({"tools"} if self._is_text(given) else set())  # a text has its tools written out
-        fields = {key: value for key, value in given.items() if value is not None or key not in known}
+        # A data set of medical trials has such a column too. Entries under a misspelt key are refused below.
+        if not any(are_entries(value) for key, value in given.items() if key.lower().startswith("interven")):
+            known -= {"interventions"}
+        fields = {key: value for key, value in given.items() if value is not None or key not in self._known_keys}
         if "messages" in known and fields.get("conversations") is not None and not fields.keys() & self._shape_keys:
             fields["messages"] = _sharegpt_messages(fields.pop("conversations"))
         if "messages" in known:
@@ -108,6 +111,12 @@ class RecordKind:
             can_merge = isinstance(own, dict) and not own.keys() & further.keys()
             fields["metadata"] = (own if can_merge else {"metadata": own}) | further
         return fields
+
+
+def are_entries(value: object) -> bool:
+    """Whether a record's field may be meant as the engine's `interventions`."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(each, Mapping) and not {"op", "stage"}.isdisjoint(each) for each in items)
 
 
 @lru_cache

@@ -100,11 +100,20 @@ class _Patch(NamedTuple):
             raise refuse(f"{self.key}.source", str(error)) from error
 
 
+class InterventionNeeds:
+    """What all the lists of a run or a call take, so that one plan can serve them."""
+
+    def __init__(self) -> None:
+        self.sites: tuple[EditSite, ...] = ()
+        self.files: dict[Path, None] = {}
+
+
 @dataclass(frozen=True, eq=False)
 class Interventions:
     """A checked list, with each entry spelt out by layer. Immutable, so requests share it."""
 
     parts: tuple[tuple[PositionsChoice, Edit | _Patch], ...]
+    needs: InterventionNeeds
 
     @cached_property
     def sites(self) -> tuple[EditSite, ...]:
@@ -147,20 +156,14 @@ class Interventions:
         return SequenceEdits(prompt, generated, extent.generated_from, {each: tuple(at(each)) for each in listed})
 
 
-class _Needs:
-    def __init__(self) -> None:
-        self.sites: tuple[EditSite, ...] = ()
-        self.files: dict[Path, None] = {}
-
-
 class InterventionLoader:
-    """Checks lists against one model. `needs` gathers what all of them take, so that one plan can serve them."""
+    """Checks lists against one model."""
 
     def __init__(self, graph: Callable[[], Graph]) -> None:
         self._graph = cache(graph)
         self._standing: Interventions | None = None
         self._positions = 0
-        self.needs = _Needs()
+        self.needs = InterventionNeeds()
 
     def configured(self, entries: Sequence[InterventionConfig], positions: int) -> "InterventionLoader":
         loader = copy(self)
@@ -170,7 +173,8 @@ class InterventionLoader:
 
     def for_call(self, given: Any) -> "InterventionLoader":
         loader = copy(self)
-        loader._standing = self.choose(given)
+        loader.needs = InterventionNeeds()  # so that a call that cannot fit leaves no trace
+        loader._standing = loader.choose(given)
         return loader
 
     def choose(self, given: Any) -> Interventions | None:
@@ -200,7 +204,7 @@ class InterventionLoader:
             raise ConfigError(faults)
         if not parts:
             return None
-        loaded = Interventions(tuple(parts))
+        loaded = Interventions(tuple(parts), self.needs)
         self.needs.sites = covering_sites((*self.needs.sites, *loaded.sites))
         return loaded
 

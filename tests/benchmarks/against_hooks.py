@@ -47,8 +47,8 @@ def main():
         os.environ["OMP_NUM_THREADS"] = str(options.threads)
     with tempfile.TemporaryDirectory() as scratch:
         clean, heads = ((options.keep or Path(scratch)).absolute() / name for name in ("clean", "heads"))
-        *ours, _ = timed(
-            [*DOPPLER, "run", "experiment=ioi_clean", *common, f"output.dir={clean}"],
+        *ours, _ = timed(  # the clean run goes without its lens, which the baseline lacks
+            [*DOPPLER, "run", "experiment=ioi_clean", "~diagnostics.probes.2", *common, f"output.dir={clean}"],
             [
                 *DOPPLER,
                 "sweep",
@@ -65,9 +65,8 @@ def main():
     *theirs, printed = timed([Path(__file__).with_name("transformers_patching_job.py"), model, *prompts])
     for name, (wall, cpu) in (("doppler", ours), ("Transformers with hooks", theirs)):
         print(f"{name}: {wall:.1f} s, and {cpu:.1f} s of CPU time")
-    print(
-        f"{theirs[0] / ours[0]:.2f} times as fast; the effects differ by {np.abs(own - json.loads(printed)).max():.1e} at most"
-    )
+    gap = np.abs(own - json.loads(printed)).max()
+    print(f"{theirs[0] / ours[0]:.2f} times as fast; the effects differ by {gap:.1e} at most")
     ranked = [f"{job // 12}.{job % 12} ({own[job] - np.median(own):+.2f})" for job in np.argsort(own)]
     print(f"for the right name: {', '.join(ranked[:-6:-1])}; against it: {', '.join(ranked[:3])}")
 

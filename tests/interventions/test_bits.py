@@ -9,9 +9,10 @@ import doppler_engine as de
 from doppler_engine.engine.api import parts_of
 from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
 from tests.support import tiny
+from tests.support.families import FAMILIES
 from tests.support.interventions import entry, every_op, intervening, write_vectors
 from tests.support.marks import ON_GPU, hardware, thorough
-from tests.support.probes import probe
+from tests.support.probes import probe, stages_of
 
 HIDDEN = {"plain": 72, "granitemoe": 48, "qwen3_5": 48, "lfm2": 48}
 VECTOR = tiny.uniform(3, 72)
@@ -28,7 +29,7 @@ def plan_of(engine):
     return parts_of(engine)[0].plans[0]
 
 
-@pytest.mark.parametrize("name", ["plain", "qwen3_5", thorough("granitemoe")])
+@pytest.mark.parametrize("name", ["plain", thorough("qwen3_5"), thorough("granitemoe")])
 def test_any_batch_a_warm_prefix_cache_and_speculation_give_the_same_bits(name, checkpoints):
     folder, records = checkpoints(name), mixed(name)
     with de.Engine(tiny.config(folder, *SAMPLED, "kv_cache.prefix_cache=false")) as engine:
@@ -92,6 +93,24 @@ def test_replacing_values_by_themselves_and_adding_nothing_change_no_result(back
     assert_harmless_edits_change_nothing(configure(backend, *SAMPLED))
 
 
+def test_nor_do_they_in_int8(configure):
+    assert_harmless_edits_change_nothing(configure("arithmetic=int8", "model.quantize=q8_0"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_stage_of_every_family_can_be_edited(name, checkpoints):
+    stages = set(stages_of(checkpoints(name))) - {"attn_scores", "q_rope", "k_rope", "expert_ids", "expert_weights"}
+    lists = [[], [entry("scale", each, None, scale=1) for each in stages]]
+    lists += [[entry("scale", each, None, scale=-0.5)] for each in stages]
+    config = tiny.config(checkpoints(name), "kernels=numpy", "sampling.max_tokens=1")
+    plain, same, *others = (
+        each.logprobs for each in tiny.generate(config, [{"prompt": "abc", "interventions": own} for own in lists])
+    )
+    assert same == plain
+    assert plain not in others
+
+
 def results_and_lens(config, name):
     lens = probe("layer_out", positions=[-1], save={"top_tokens": 2, "token": None})
     with de.Engine(config) as engine:
@@ -107,6 +126,7 @@ def test_a_gpu_gives_the_cpus_bits(name, checkpoints, adapter):
     assert found == expected
 
 
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_another_scale_vector_position_or_head_keeps_the_plan_and_none_adds_nothing(backend, configure):
     with de.Engine(configure(backend, "sampling.max_tokens=2")) as engine:
         plain = str(plan_of(engine))

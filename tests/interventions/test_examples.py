@@ -2,6 +2,7 @@
 
 import re
 from html import unescape
+from pathlib import Path
 from statistics import median
 
 import pytest
@@ -72,3 +73,12 @@ def test_the_steering_example(is_real, checkpoints):
     assert len(set(column("steering", "mean_logprob"))) == 3
     against, plain, towards = column("steering", "accuracy")
     assert not is_real or against < plain < towards
+
+
+@pytest.mark.parametrize("name", ["ioi_heads", "moods", "steering"])
+def test_the_docs_show_an_example_as_it_is_bundled(name):
+    root = Path(__file__).parents[2]
+    lines = (root / f"conf/experiment/{name}.yaml").read_text().splitlines(keepends=True)
+    assert "".join(line for line in lines if not line.startswith("#")) in (root / "docs/interventions.md").read_text(
+        encoding="utf-8"
+    )

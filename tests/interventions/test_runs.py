@@ -82,7 +82,9 @@ def test_patching_a_whole_prompt_gives_the_clean_run_in_score_and_in_evaluate(cl
     assert totals == [each.logprob for each in expected.results] != [each.logprob for each in corrupt.results]
     assert patched.metrics["logit_difference"] == right - wrong
     templates = ["task.data.source=prompts.jsonl", "task.prompt='{{ context }}'", "task.target='{{ answer }}'"]
-    graded = de.run(configure("task=evaluate", *templates, "task.choices='{{ choices }}'", patch))
+    graded = de.run(
+        configure("task=evaluate", *templates, "task.choices='{{ choices }}'", "sampling.max_tokens=128", patch)
+    )
     assert graded.results[0].choice_logprobs == totals
     written = [de.run(configure("task=evaluate", *templates, "sampling.max_tokens=1", *each)) for each in ([patch], [])]
     assert logprobs(written[0]) == logprobs(clean)[:1] != logprobs(written[1])
@@ -146,6 +148,23 @@ def test_a_sweep_loads_the_weights_once_and_compiles_once_for_each_layer(experim
     assert column("heads", "weights_reused") == [False, *[True] * 5]
     assert len(set(column("heads", "mean_logprob"))) == 6
     assert len(compiled) == 2
+
+
+def test_a_data_sets_own_column_of_interventions_is_metadata_and_a_misspelt_key_is_refused(configure):
+    trials = [{"interventions": ["aspirin"]}, {"interventions": [{"drug": "aspirin"}]}, {"intervention": "surgery"}]
+    results = tiny.generate(configure("sampling.max_tokens=1"), [each | {"prompt": "a"} for each in trials])
+    assert [each.metadata for each in results] == trials
+    with pytest.raises(de.InputError, match="did you mean interventions"):
+        de.run(configure(tiny.write_records([{"prompt": "a", "intervention": [entry("zero")]}])))
+
+
+def test_a_plain_run_as_the_reference_gives_the_divergence_that_an_intervention_causes(checkpoints):
+    scoring = [checkpoints("plain"), "task.prompts=[abcdef]"]
+    de.run(tiny.score_config(*scoring, "output.dir=plain"))
+    [score] = de.run(
+        tiny.score_config(*scoring, "task.reference=plain", intervening(entry("zero", "o_proj", positions=[3])))
+    ).results
+    assert [each > 0 for each in score.kl_divergences[1:]] == [False] * 3 + [True] * 3
 
 
 PATCH = {"run": "clean", "probe": "layer_out"}

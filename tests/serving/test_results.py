@@ -9,6 +9,7 @@ import pytest
 import doppler_engine as de
 from doppler_engine.backends.cpu.backend import CpuBackend
 from tests.support import tiny
+from tests.support.interventions import entry, intervening
 from tests.support.marks import thorough
 from tests.support.serving import COMPLETIONS, events, read_reply, serving, tiny_overrides
 
@@ -169,3 +170,12 @@ def test_a_server_generates_and_scores_with_one_cache(serve, monkeypatch):
 def test_an_echo_of_a_text_with_its_own_start_token(server):
     [choice] = server.complete(prompt="<s>Hi", echo=True, max_tokens=0, logprobs=0)["choices"]
     assert (choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]) == (["<s>", "H", "i"], [0, 3, 4])
+
+
+def test_interventions_change_the_fingerprint_and_an_echo_counts_as_the_prompt(server, serve):
+    asked = {"prompt": "Bees", "echo": True, "logprobs": 0, "max_tokens": 3, "temperature": 0}
+    with serve(intervening(entry("scale", positions="generated", scale=-1))) as steered:
+        answers = server.complete(**asked), steered.complete(**asked)
+    plain, edited = (each["choices"][0]["logprobs"]["token_logprobs"] for each in answers)
+    assert (plain[:-2] == edited[:-2], plain[-2] == edited[-2]) == (True, False)
+    assert answers[0]["system_fingerprint"] != answers[1]["system_fingerprint"]

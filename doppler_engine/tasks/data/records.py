@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from doppler_engine.config.paths import INTERVENTION_PATHS, absolute
 from doppler_engine.config.sections import ShardConfig
 from doppler_engine.config.tree import holders
-from doppler_engine.engine.records import PROMPT_RECORD, Record, RecordKind, expected_of, located
+from doppler_engine.engine.records import PROMPT_RECORD, Record, RecordKind, are_entries, expected_of, located
 from doppler_engine.errors import InputError
 from doppler_engine.tasks.data.files import Numbered, TableLayout, located_rows, matching_files, read_rows
 
@@ -36,8 +36,8 @@ class RecordLayout(TableLayout):
         super().refuse_unusable(header, skips_spaces)
         if "continuation" in header and skips_spaces:
             raise InputError("a continuation's leading space counts; put none in the header")
-        for name in {"adapters", "interventions"} & set(map(str.lower, header)):
-            raise InputError(f"`{name}` is a list, which a cell cannot hold; use a .jsonl file, or rename the column")
+        if "adapters" in map(str.lower, header):
+            raise InputError("`adapters` is a list, which a cell cannot hold; use a .jsonl file, or rename the column")
 
     def refuse_unexpected(self, path: Path) -> None:
         raise InputError(f"{path}: found no header with a `{'` or `'.join(self.expected)}` column")
@@ -127,7 +127,7 @@ class RecordSource:
 
 def _with_paths_from(folder: Path, record: Any) -> Any:
     """As in a config, the source of an intervention is relative to the file that states it."""
-    if isinstance(record, dict) and isinstance(record.get("interventions"), list):
+    if isinstance(record, dict) and are_entries(record.get("interventions")):
         for key in INTERVENTION_PATHS:
             for _, node, field in holders(record, key):
                 if isinstance(node.get(field), str) and node[field]:

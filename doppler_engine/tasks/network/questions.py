@@ -76,6 +76,8 @@ class Questions:
 def _prompt(record: Record) -> str:
     if "token_ids" in record:
         raise InputError("a network passes texts from node to node; give `prompt` or `messages`, not `token_ids`")
+    if record.get("interventions"):
+        raise InputError("interventions cannot follow a network's nodes; for one expert, use task=generate")
     if "adapters" in record:
         raise InputError("in a network, adapters belong to experts; remove `adapters` from the record")
     if record.get("tools") or record.get("tool_choice", "auto") not in ("auto", "none"):
