@@ -14,6 +14,7 @@ from tests.support.marks import ON_GPU, hardware, thorough
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
+DIGESTS = {"yarn": "6e3e7ee14d5f9fb8", "gpt_oss": "3a0f971dc674561d", "qwen3_5": "e666ffc2ea062144"}
 FEATURES = {
     "greedy": ["sampling.temperature=0"],
     "filtered": [
@@ -88,9 +89,7 @@ def test_a_gpu_gives_the_cpus_bytes_with_outliers_and_values_that_underflow(adap
     assert_same_bytes(adapter, tiny.write_checkpoint(tmp_path / "model", edit=edit), "kv_cache.dtype=f32")
 
 
-@pytest.mark.parametrize(
-    ("name", "digest"), [("yarn", "6e3e7ee14d5f9fb8"), ("gpt_oss", "3a0f971dc674561d"), ("qwen3_5", "e666ffc2ea062144")]
-)
-def test_the_arithmetic_gives_its_recorded_digests(name, digest, checkpoints):
+@pytest.mark.parametrize("name", DIGESTS)
+def test_the_arithmetic_gives_its_recorded_digests(name, checkpoints):
     """A change here changes every user's results. After a release, it needs a new version of the arithmetic."""
-    assert digest_of(checkpoints(name)) == digest
+    assert digest_of(checkpoints(name)) == DIGESTS[name]

@@ -1,6 +1,5 @@
 """The CPU's compiled kernels against NumPy's, and their forms against each other."""
 
-import platform
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from doppler_engine.config.sections import CompiledKernelsConfig
 from tests.kernels.cases import ProductCase
 from tests.kernels.table import ATTENTIONS, BLOCK_CASES, EXPERTS, LONG_CONTEXT, PRODUCTS
 from tests.support.plans import COMPILED, STOCK, logits_of
+from tests.support.processors import OLDER_PROCESSORS, as_on
 
 jit = pytest.importorskip("doppler_engine.backends.cpu.llvm.jit")
 pytestmark = pytest.mark.usefixtures("compiler")
@@ -54,12 +54,12 @@ def test_no_tile_or_number_of_threads_changes_a_bit():
     assert len({logits_of(config, *work).tobytes() for config in configs}) == 1
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only there can a CPU run the code of an older one")
-def test_code_for_narrow_registers_gives_the_same_bits(monkeypatch):
+@pytest.mark.parametrize("processor", OLDER_PROCESSORS[:1])
+def test_code_for_narrow_registers_gives_the_same_bits(processor):
     works = [CASES[name].build() for name in ("even_bf16", "even_f16", "head_norms")]
     expected = [logits_of(COMPILED, *work).tobytes() for work in works]
-    monkeypatch.setattr(jit, "host", lambda: jit.Processor("haswell", frozenset({"avx2", "fma", "f16c"}), ""))
-    assert [logits_of(COMPILED, *work).tobytes() for work in works] == expected
+    with as_on(processor):
+        assert [logits_of(COMPILED, *work).tobytes() for work in works] == expected
 
 
 def test_each_item_of_each_job_is_done_once_before_the_job_returns():

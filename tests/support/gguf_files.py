@@ -24,10 +24,10 @@ _KEYS = {
 }
 
 
-def metadata():
+def metadata(settings=SETTINGS):
     symbols = tiny.byte_tokenizer()["model"]["vocab"]
     tokens = [*sorted(symbols, key=symbols.get), *tiny.SPECIAL_TOKENS, "ÿÿ"]
-    padding = [f"[PAD{token}]" for token in range(len(tokens), tiny.VOCABULARY)]
+    padding = [f"[PAD{token}]" for token in range(len(tokens), settings["vocab_size"])]
     # The package writes no empty list, so there is one merge, which no text reaches.
     vocabulary = {
         "model": "gpt2",
@@ -40,7 +40,7 @@ def metadata():
         "add_bos_token": True,
     }
     return {
-        **{f"llama.{key}": SETTINGS[name] for key, name in _KEYS.items()},
+        **{f"llama.{key}": settings[name] for key, name in _KEYS.items()},
         **{f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()},
         "tokenizer.chat_template": tiny.CHAT_TEMPLATE,
     }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import binding as llvm
 
 from doppler_engine.backends.cpu.llvm.code import Code
@@ -29,7 +30,10 @@ class Kernel(NamedTuple):
 
 @cache
 def host() -> Processor:
-    features = llvm.get_host_cpu_features()
+    features, simd = llvm.get_host_cpu_features(), np.show_config(mode="dicts")["SIMD Extensions"]
+    # LLVM does not report ARM's dot products on every system, and NumPy does.
+    if "ASIMDDP" in (*simd["baseline"], *simd.get("found", ())):
+        features["dotprod"] = True
     return Processor(llvm.get_host_cpu_name(), frozenset(filter(features.get, features)), features.flatten())
 
 

@@ -7,7 +7,7 @@ from functools import reduce
 from llvmlite import ir
 
 from doppler_engine.backends.cpu.llvm import jit
-from doppler_engine.backends.cpu.llvm.code import I8, I16, I32, Code, Number
+from doppler_engine.backends.cpu.llvm.code import I8, I16, I32, Array, Code, Number
 
 
 def register_words() -> int:
@@ -30,41 +30,42 @@ def _everywhere(word: Number, like: Number) -> Number:
     return Number(word.code, word.code.alike(word, like)[0])
 
 
-def add_dots(start: Number, weights: Sequence[Number], inputs: Sequence[Number], bits: int) -> Number:
-    """To `start`, each lane adds its words of `weights` times the scalar words `inputs`, byte by byte.
+def add_dots(
+    starts: Sequence[Number], inputs: Sequence[Array], weights: Sequence[Sequence[Number]], bits: int
+) -> list[list[Number]]:
+    """The dot products of each input's words with each of the weights', added to that input's start.
 
-    Inputs are signed and never -128. Weights have so many `bits`, and fill one register.
+    An input's bytes are signed and never -128. A weight's have so many `bits`, and each word fills a register.
+    The sums advance side by side, so that no instruction waits for the one before it.
     """
-    total = _everywhere(start, weights[0])
-    pairs = [(own, _everywhere(other, own)) for own, other in zip(weights, inputs, strict=True)]
+    like, words = weights[0][0], range(len(weights[0]))
+    sums = [[_everywhere(start, like)] * len(weights) for start in starts]
+    # AVX2 first adds in 16 bits, which hold only so many products.
+    step = 2 ** max(0, 7 - bits) if jit.is_x86() and not multiplies_unsigned() else 1
+    for together in (words[first : first + step] for first in words[::step]):
+        for source, own_sums in zip(inputs, sums, strict=True):
+            spread = {word: _everywhere(source[word], like) for word in together}
+            for index, own in enumerate(weights):
+                own_sums[index] = _add(own_sums[index], [(own[word], spread[word]) for word in together], bits)
+    return sums
+
+
+def _add(total: Number, pairs: list[tuple[Number, Number]], bits: int) -> Number:
     if multiplies_unsigned():
-        for own, other in pairs:
-            total = _call(f"llvm.x86.avx512.vpdpbusd.{32 * own.lanes}", I32, total, own, other)
-        return total
-    in_bytes = [(own.view(I8), other.view(I8)) for own, other in pairs]
+        return _call(f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}", I32, total, *pairs[0])
+    (weights, inputs), *others = ((own.view(I8), other.view(I8)) for own, other in pairs)
     if jit.is_x86():
-        return total + _avx2_dots(in_bytes, bits)
-    for own, other in in_bytes:
-        if "dotprod" in jit.host().features:
-            total = _call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, own, other)
-        else:
-            products = own.cast("sext", I16) * other.cast("sext", I16)
-            twos = products.pick(range(0, 16, 2), 0) + products.pick(range(1, 16, 2), 0)
-            total += _call("llvm.aarch64.neon.saddlp.v4i32.v8i16", I32, twos)
-    return total
-
-
-def _avx2_dots(pairs: list[tuple[Number, Number]], bits: int) -> Number:
-    """It multiplies unsigned by signed bytes into sums of 16 bits, which hold only so many products."""
-    if bits == 8:
-        pairs = [
-            (own.compare("<", 0).choose(-own, own), _call("llvm.x86.avx2.psign.b", I8, other, own))
-            for own, other in pairs
-        ]
-    twos, together = [_call("llvm.x86.avx2.pmadd.ub.sw", I16, *pair) for pair in pairs], 2 ** max(0, 7 - bits)
-    ones = Number(twos[0].code, ir.Constant(twos[0].value.type, 1))
-    short = (reduce(operator.add, twos[first : first + together]) for first in range(0, len(twos), together))
-    return reduce(operator.add, (_call("llvm.x86.avx2.pmadd.wd", I32, each, ones) for each in short))
+        if bits == 8:  # its first operand is unsigned, so the signs move to the second
+            inputs = _call("llvm.x86.avx2.psign.b", I8, inputs, weights)
+            weights = weights.compare("<", 0).choose(-weights, weights)
+        twos = (_call("llvm.x86.avx2.pmadd.ub.sw", I16, *pair) for pair in [(weights, inputs), *others])
+        short = reduce(operator.add, twos)
+        return total + _call("llvm.x86.avx2.pmadd.wd", I32, short, Number(total.code, short.value.type(1)))
+    if "dotprod" in jit.host().features:
+        return _call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, weights, inputs)
+    products = weights.cast("sext", I16) * inputs.cast("sext", I16)
+    short = products.pick(range(0, 16, 2), 0) + products.pick(range(1, 16, 2), 0)
+    return total + _call("llvm.aarch64.neon.saddlp.v4i32.v8i16", I32, short)
 
 
 def look_up(code: Code, table: Sequence[int], words: Number) -> Number:

@@ -29,6 +29,7 @@ _FEW_TOKENS = 2  # for more, it pays to decode weights once and keep them
 _SPAN_WEIGHTS = 2**18  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
 _MOST_LANES = 128
 _INT8_TILE = 4  # tokens whose chains of dot products are under way together
+_Grid = list[list[Number]]
 
 
 class QuantizedPanels:
@@ -315,31 +316,38 @@ def matmul_in_int8(code: Code, format: Format, rows: int, block_tokens: int) -> 
             totals[token * rows] = code.floats(0, rows)
         for block in code.range(0, reader.blocks, 1):
             reader.prefetch(panel, block)
-            unpacked, records = {}, work.x.after((block * work.tokens + first) * _RECORD)
-            for row in range(0, rows, width):
-                own = reader.at(panel, row)
-                words = [word for chunk in range(_BLOCK_CHUNKS) for word in reader.codes(own, block, chunk)]
-                signed = [word ^ -0x7F7F7F80 for word in words] if _is_signed(format) else words
-                unpacked[row] = signed, reader.factors(own, block)
+            groups = [reader.at(panel, row) for row in range(0, rows, width)]
+            words = [
+                [word for chunk in range(_BLOCK_CHUNKS) for word in reader.codes(own, block, chunk)] for own in groups
+            ]
+            if _is_signed(format):
+                words = [[word ^ -0x7F7F7F80 for word in own] for own in words]
+            factors = [reader.factors(own, block) for own in groups]
             for tile in _tiles(count, _INT8_TILE):
-                for token in tile:
-                    record = records.after(token * _RECORD)
-                    for row, (words, factors) in unpacked.items():
-                        scale, place = record[_BLOCK_WORDS].cast("bitcast", F32), token * rows + row
-                        totals[place] = fma(_term(format, words, factors, record), scale, totals.vector(place, width))
+                start = work.x.after((block * work.tokens + first + tile[0]) * _RECORD)
+                records = [start.after(index * _RECORD) for index in range(len(tile))]
+                own_totals = totals.after(tile[0] * rows)
+                for index, terms in enumerate(_terms(format, records, words, factors)):
+                    scale = records[index][_BLOCK_WORDS].cast("bitcast", F32)
+                    for place, term in zip(range(index * rows, (index + 1) * rows, width), terms, strict=True):
+                        own_totals[place] = fma(term, scale, own_totals.vector(place, width))
         for token in code.range(0, count, 1):
             work.store(first + token, panel, totals.vector(token * rows, rows))
 
 
-def _term(format: Format, words: list[Number], factors: list[Number], record: Array) -> Number:
-    layout, sums = LAYOUTS[format], []
+def _terms(format: Format, records: list[Array], words: _Grid, factors: _Grid) -> _Grid:
+    """A block's terms as [token][group of rows], from its `words` and `factors` for each group."""
+    layout, terms = LAYOUTS[format], [[own[0].code.floats(0, own[0].lanes) for own in words] for _ in records]
+
+    def add(part: int, sums: _Grid) -> None:
+        for own_terms, own_sums in zip(terms, sums, strict=True):
+            own_terms[:] = (fma(own[part], *rest) for own, *rest in zip(factors, own_sums, own_terms, strict=True))
+
     bits, size = layout.code_bits + (format == "mxfp4"), _BLOCK_WORDS // (1 + layout.has_halves)
-    for part, start in enumerate(range(0, _BLOCK_WORDS, size)):
-        inputs = [record[start + word] for word in range(size)]
-        sums.append(
-            add_dots(record[_BLOCK_WORDS + 1 + part], words[start : start + size], inputs, bits).cast("sitofp", F32)
-        )
+    for part, first in enumerate(range(0, _BLOCK_WORDS, size)):
+        starts, inputs = [own[_BLOCK_WORDS + 1 + part] for own in records], [own.after(first) for own in records]
+        sums = add_dots(starts, inputs, [own[first : first + size] for own in words], bits)
+        add(part, [[each.cast("sitofp", F32) for each in own] for own in sums])
     if layout.has_minimum:
-        sums.append(record[_BLOCK_WORDS + 2].cast("bitcast", F32))
-    term = sums[0] * factors[0]
-    return fma(factors[1], sums[1], term) if len(sums) > 1 else term
+        add(1, [[own[_BLOCK_WORDS + 2].cast("bitcast", F32)] * len(words) for own in records])
+    return terms
