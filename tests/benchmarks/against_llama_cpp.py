@@ -50,7 +50,8 @@ def tensors(format):
 def write_model(path, format):
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
     for key, value in gguf_files.metadata(SHAPE).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
     norms = (f"blk.{layer}.{name}" for layer in range(SHAPE["num_hidden_layers"]) for name in ("attn", "ffn"))
     for name in ("output", *norms):
         writer.add_tensor(f"{name}_norm.weight", np.ones(SHAPE["hidden_size"], np.float32))
