@@ -1,6 +1,7 @@
 """Matrix multiplication with weights that stay quantised, in float32 and in int8."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from doppler_engine.artifacts.tensor import BLOCKS, Format
 from doppler_engine.backends import arithmetic
 from doppler_engine.backends.arithmetic import CHUNK, ROUNDER
 from doppler_engine.backends.cpu.llvm.code import F16, F32, I8, I16, I32, I64, Array, Code, Number, Variable, fma
-from doppler_engine.backends.cpu.llvm.jit import compile_kernel, tile_lanes
+from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, tile_lanes
 from doppler_engine.backends.cpu.llvm.math import reciprocal
 from doppler_engine.backends.cpu.llvm.matmul import CACHE_LINE, CHUNK_OF_FLOATS, aligned_zeros, panel_ranges, tile_sizes
 from doppler_engine.backends.cpu.llvm.packed_bytes import add_dots, look_up, multiplies_unsigned, register_words
-from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool, run_alone
+from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool, address, run_alone
 from doppler_engine.backends.int8 import BLOCK, LARGEST_CODE, LEAST_PEAK, MXFP4_INTEGERS
 from doppler_engine.backends.planes import LAYOUTS, plane_starts, to_planes
 from doppler_engine.config.root import decided
@@ -37,46 +38,60 @@ class QuantizedPanels:
 
     def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig) -> None:
         self.height, self.width, self.format, self._settings = height, width, format, settings
-        self._rows, self._blocks, self._starts = tile_lanes(), ceil_div(width, BLOCK), plane_starts(format, width)
-        self._panels = aligned_zeros((ceil_div(height, self._rows), self._starts[-1], self._rows), np.dtype("<u4"))
+        self._rows, self._blocks, starts = tile_lanes(), ceil_div(width, BLOCK), plane_starts(format, width)
+        self._panels = aligned_zeros((ceil_div(height, self._rows), starts[-1], self._rows), np.dtype("<u4"))
+        self._arguments, self._lanes = (address(self._panels), *starts[1:], self._blocks), arithmetic.lanes(width)
 
     def fill(self, first: int, stored: NDArray[Any]) -> None:
         words = to_planes(stored, self.format, self.width, 1)[..., 0]
         for panel, rows, source in panel_ranges(first, len(words), self._rows):
             self._panels[panel, :, rows] = words[source].T
 
-    def arguments(self) -> tuple[Argument, ...]:
+    def arguments(self) -> tuple[int, ...]:
         """For a kernel's `PlaneReader`."""
-        return self._panels, *self._starts[1:], self._blocks
+        return self._arguments
 
     def rows_at(self, ids: Ints) -> Floats:
         out = np.empty((len(ids), self._blocks * BLOCK), np.float32)
         kernel = compile_kernel(decode_rows, self.format, self._rows)
-        run_alone(kernel, len(ids), *self.arguments(), np.ascontiguousarray(ids, np.int64), out)
+        run_alone(kernel, len(ids), *self._arguments, np.ascontiguousarray(ids, np.int64), out)
         return out[:, : self.width]
 
-    def times(self, x: Floats, pool: SpinPool) -> Floats:
-        lanes = arithmetic.lanes(self.width)
-        if len(x) <= _FEW_TOKENS:
-            return self._product(pool, matmul_by_columns, (), _padded(x, self._blocks * BLOCK), len(x), lanes)
-        rounds = ceil_div(self.width, lanes * CHUNK)
-        chunks = _padded(x, lanes * rounds * CHUNK).view(CHUNK_OF_FLOATS).reshape(len(x), rounds, lanes).T.copy()
+    # Each is compiled when it is first needed, and then found quickly: a token's step calls them hundreds of times.
+    @cached_property
+    def _by_columns(self) -> Kernel:
+        return compile_kernel(matmul_by_columns, self.format, self._rows)
+
+    @cached_property
+    def _by_lanes(self) -> Kernel:
         tiles = self._settings.tile_tokens, decided(self._settings.row_tile)
-        return self._product(pool, matmul_by_lanes, tiles, chunks, len(x), lanes, rounds)
+        return compile_kernel(matmul_by_lanes, self.format, self._rows, *tiles)
+
+    @cached_property
+    def _in_int8(self) -> tuple[Kernel, Kernel]:
+        product = compile_kernel(matmul_in_int8, self.format, self._rows, self._settings.tile_tokens)
+        return compile_kernel(quantize, self.format), product
+
+    def times(self, x: Floats, pool: SpinPool) -> Floats:
+        tokens, lanes = len(x), self._lanes
+        if tokens <= _FEW_TOKENS:
+            return self._product(pool, self._by_columns, 1, _padded(x, self._blocks * BLOCK), tokens, lanes)
+        rounds, blocks = ceil_div(self.width, lanes * CHUNK), ceil_div(tokens, self._settings.tile_tokens)
+        chunks = _padded(x, lanes * rounds * CHUNK).view(CHUNK_OF_FLOATS).reshape(tokens, rounds, lanes).T.copy()
+        return self._product(pool, self._by_lanes, blocks, chunks, tokens, lanes, rounds)
 
     def times_in_int8(self, x: Floats, pool: SpinPool) -> Floats:
-        records, kernel = np.empty((self._blocks, len(x), _RECORD), np.int32), compile_kernel(quantize, self.format)
-        pool.run(kernel, len(x), 4 * x.size, _padded(x, self._blocks * BLOCK), records, len(x), self._blocks)
-        return self._product(pool, matmul_in_int8, (self._settings.tile_tokens,), records, len(x))
+        (quantizing, product), tokens = self._in_int8, len(x)
+        records = np.empty((self._blocks, tokens, _RECORD), np.int32)
+        place = address(records)
+        pool.run(quantizing, tokens, 4 * x.size, _padded(x, self._blocks * BLOCK), place, tokens, self._blocks)
+        return self._product(pool, product, ceil_div(tokens, self._settings.tile_tokens), place, tokens)
 
-    def _product(
-        self, pool: SpinPool, emit: Any, tiles: tuple[int, ...], x: NDArray[Any], tokens: int, *sizes: int
-    ) -> Floats:
-        panels, kernel = len(self._panels), compile_kernel(emit, self.format, self._rows, *tiles)
-        out = np.empty((tokens, panels * self._rows), np.float32)
-        span = ceil_div(_SPAN_WEIGHTS, tokens * self._rows * self.width)
-        items = ceil_div(panels, span) * (ceil_div(tokens, tiles[0]) if tiles else 1)
-        pool.run(kernel, items, out.size * self.width, *self.arguments(), x, out, panels, span, tokens, *sizes)
+    def _product(self, pool: SpinPool, kernel: Kernel, blocks: int, x: Argument, tokens: int, *sizes: int) -> Floats:
+        """`blocks` of tokens are work for separate items."""
+        panels, span = len(self._panels), ceil_div(_SPAN_WEIGHTS, tokens * self._rows * self.width)
+        out, items = np.empty((tokens, panels * self._rows), np.float32), ceil_div(panels, span) * blocks
+        pool.run(kernel, items, out.size * self.width, *self._arguments, x, out, panels, span, tokens, *sizes)
         return out[:, : self.height]
 
 
@@ -152,9 +167,13 @@ class PlaneReader:
         if self._layout.has_halves:
             scale = self._code.integer(chunk).compare("<", _BLOCK_CHUNKS // 2).choose(*factors)
         offset = factors[1] if self._layout.has_minimum else scale * -zero_code(self._format)
+        # Converting a code where it stands in its word spares a shift, unless it has the sign bit or a tiny scale.
+        stays = self._layout.code_bits < 8 and self._format != "mxfp4"
+        scales = {shift: scale * 2.0**-shift if stays and shift else scale for shift in range(0, 32, 8)}
         for quad in self.codes(rows, block, chunk):
-            for shift in range(0, 32, 8):
-                yield fma(((quad >> shift) & 255).cast("sitofp", F32), scale, offset)
+            for shift, own_scale in scales.items():
+                code = quad & 127 << shift if stays else (quad >> shift) & 255
+                yield fma(code.cast("sitofp", F32), own_scale, offset)
 
     def chunk(self, rows: Array, any_chunk: Number) -> Iterator[Number]:
         """The columns of a chunk of the row. Past the end, those of the last."""
