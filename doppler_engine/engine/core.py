@@ -146,10 +146,11 @@ class EngineCore:
 
     def _enlarge(self, sizes: Sizes) -> bool:
         """With no step in flight. Sequences and the prefix cache go on as they were. False if memory ran out."""
+        seemed_to_fit = self._sizer.fits(sizes)
         try:
             self.plans += self._compile(sizes)
         except RunError as error:
-            if not self._sizer.fits(sizes):  # it was the least that would do
+            if not seemed_to_fit:  # it was the least that would do
                 raise
             log.warning("the cache could not grow: %s", error)
             self._sizer.note_failure(sizes)
