@@ -23,6 +23,9 @@ only:
 # Transformers 4 saved the first two as copies of rotary_emb_base and rotary_pct.
 harmless: [rope_theta, partial_rotary_factor, is_decoder]
 
+let:
+  stated: =rope_scaling or rope_parameters or {}
+
 architecture:
   model:
     vocabulary: =vocab_size
@@ -38,7 +41,10 @@ architecture:
     head_dim: =hidden_size // num_attention_heads
     qkv_bias: =attention_bias
     out_bias: =attention_bias
-    rope: {parameters: =rope_scaling or rope_parameters, theta: =rotary_emb_base, fraction: =rotary_pct}
+    rope:
+      parameters: =stated
+      theta: =rotary_emb_base
+      fraction: =stated.get('partial_rotary_factor') or rotary_pct
     scale: =(hidden_size // num_attention_heads) ** -0.5
   dense:
     width: =intermediate_size

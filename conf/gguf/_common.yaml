@@ -22,7 +22,8 @@ harmless: [vocab_size, rope.scaling.finetuned, rope.scaling.yarn_ext_factor]
 stop_tokens: []
 
 # GGUF's name, then Transformers' name and any steps from artifacts/gguf/tensors.py. Both may go on with .weight or .bias.
-# `a + b` joins two tensors, `consecutive` or `alternating`. `a#2` reads a tensor a second time.
+# `a + b` joins two tensors, `consecutive` or `alternating` along their second axis, or as `rows`.
+# `a#2` reads a tensor a second time.
 tensors:
   output: lm_head
 layer_prefix: null

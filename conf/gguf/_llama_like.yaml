@@ -26,3 +26,8 @@ layer_tensors:
   ffn_gate: mlp.gate_proj
   ffn_up: mlp.up_proj
   ffn_down: mlp.down_proj
+  ffn_gate_inp: mlp.gate
+  ffn_gate_exps: mlp.experts.{expert}.gate_proj
+  ffn_up_exps: mlp.experts.{expert}.up_proj
+  ffn_down_exps: mlp.experts.{expert}.down_proj
+  ffn_gate_up_exps.weight: mlp.experts.gate_up_proj

@@ -14,6 +14,9 @@ rules: [windows]
 harmless: [expert_feed_forward_length]
 stop_tokens: [<|endoftext|>, <|return|>, <|call|>]
 layer_tensors:
+  ffn_gate_exps: null
+  ffn_up_exps: null
+  ffn_down_exps: null
   attn_sinks.weight: self_attn.sinks
   post_attention_norm: post_attention_layernorm
   ffn_gate_inp: mlp.router

@@ -19,6 +19,10 @@ class Folder:
     def fetch(self, names: Sequence[str]) -> None:
         """A local folder has nothing to fetch."""
 
+    def peek(self, name: str, size: int) -> bytes:
+        """The first bytes of a file that is yet to be fetched. For any other, none."""
+        return b""
+
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()
 
@@ -63,6 +67,13 @@ class HubFolder(Folder):
     def fetch(self, names: Sequence[str]) -> None:
         if self.commit and not all(map(self.has, names)):
             self._snapshot(self.commit, names)
+
+    def peek(self, name: str, size: int) -> bytes:
+        from doppler_engine.artifacts.hub import peek
+
+        if not self.commit or self.has(name):
+            return b""
+        return peek(self._repository, self.commit, f"{self._below}/{name}".lstrip("/"), size)
 
     def _snapshot(self, revision: str, names: Sequence[str]) -> Path:
         from doppler_engine.artifacts.hub import fetch  # slow to import, and a local folder does not need it

@@ -4,10 +4,11 @@ import errno
 import glob
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import constants, get_cached_repo_tree, snapshot_download
+from huggingface_hub import constants, get_cached_repo_tree, get_session, hf_hub_url, snapshot_download
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     GatedRepoError,
@@ -17,6 +18,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils import build_hf_headers
 
 from doppler_engine.errors import DopplerError, InputError, RunError, refuse
 
@@ -76,6 +78,16 @@ def fetch(repository: str, revision: str, names: Sequence[str]) -> Path:
     if doubtful:
         log.warning("cannot ask the hub whether %s has %s; using only what is cached", repository, ", ".join(doubtful))
     return folder
+
+
+def peek(repository: str, commit: str, name: str, size: int) -> bytes:
+    """A file's first bytes, or none. It is left to the download that follows to report what is wrong."""
+    url, headers = hf_hub_url(repository, name, revision=commit), build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    # The hub's HTTP client has errors of its own.
+    with suppress(Exception), get_session().stream("GET", url, headers=headers, timeout=timeout) as response:
+        return next(response.raise_for_status().iter_bytes(size))
+    return b""
 
 
 def http_refusal(repository: str, error: BaseException | None) -> DopplerError | None:

@@ -179,6 +179,18 @@ def joined(parts: Sequence[Tensor], alternating: bool) -> Tensor:
     return _View(first.name, shape, format, read)
 
 
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """Tensors of one shape, concatenated along their first axis."""
+    first, rows = parts[0], parts[0].shape[0]
+    format: Format = first.format if all(part.format == first.format for part in parts) else "f32"
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        met = ((parts[index], index * rows) for index in range(start // rows, (stop - 1) // rows + 1))
+        return np.concatenate([part.read_as(format, max(start - at, 0), min(stop - at, rows)) for part, at in met])
+
+    return _View(first.name, (rows * len(parts), *first.shape[1:]), format, read)
+
+
 def join_mxfp4(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Transformers stores MXFP4 as NAME_blocks and NAME_scales. Each pair becomes one tensor, named NAME_blocks."""
     joined = dict(tensors)

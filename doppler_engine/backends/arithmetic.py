@@ -2,6 +2,7 @@
 
 import math
 from decimal import Context, Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -228,6 +229,7 @@ def ln(x: float) -> float:
     return float(_DECIMAL.ln(Decimal(x)))
 
 
+@lru_cache(maxsize=4096)  # every layer asks for the same frequencies
 def power(base: float, exponent: float) -> float:
     return float(_DECIMAL.power(Decimal(base), Decimal(exponent)))
 

@@ -39,6 +39,7 @@ class Splitter:
     """conf/splitters.yaml says what the fields mean."""
 
     digits_apart: bool
+    first_patterns: list[str]
     pattern: str | None
     composes: bool
     whole_words: bool
@@ -58,8 +59,8 @@ def byte_level(
     """A byte-level BPE tokenizer. A merge is two pieces with a space between. `start` and `end` are BOS and EOS."""
     bytes_as_text = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     steps: list[dict[str, Any]] = [{"type": "Digits", "individual_digits": True}] * splitter.digits_apart
-    if splitter.pattern:
-        steps.append({"type": "Split", "pattern": {"Regex": splitter.pattern}, "behavior": "Isolated", "invert": False})
+    for pattern in filter(None, [*splitter.first_patterns, splitter.pattern]):
+        steps.append({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False})
     steps.append(bytes_as_text | {"use_regex": not splitter.pattern})
     parts = {
         "normalizer": {"type": "NFC"} if splitter.composes else None,
@@ -70,8 +71,13 @@ def byte_level(
     return _definition(pieces, parts, model, start, end)
 
 
-def sentencepiece(pieces: Sequence[Piece], prefix: bool, start: int | None, end: int | None) -> str:
-    """A SentencePiece BPE tokenizer. With `prefix`, a space goes before each stretch between special tokens."""
+def sentencepiece(
+    pieces: Sequence[Piece], prefix: bool, start: int | None, end: int | None, merges: Sequence[str] | None = None
+) -> str:
+    """A SentencePiece BPE tokenizer. With `prefix`, a space goes before each stretch between special tokens.
+
+    Without `merges`, they follow from the scores.
+    """
     normalizers = [{"type": "Prepend", "prepend": SPACE}] * prefix + [_replacing(" ", SPACE)]
     decoders = [_replacing(SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
     decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * prefix
@@ -81,7 +87,7 @@ def sentencepiece(pieces: Sequence[Piece], prefix: bool, start: int | None, end:
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
     model = {
-        "merges": _implied_merges(pieces),
+        "merges": _implied_merges(pieces) if merges is None else [merge.split(" ") for merge in merges],
         "unk_token": next((piece.text for piece in pieces if piece.kind == PieceKind.UNKNOWN), None),
         "fuse_unk": True,
         "byte_fallback": any(piece.kind == PieceKind.BYTE for piece in pieces),

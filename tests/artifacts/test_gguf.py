@@ -176,6 +176,7 @@ def test_a_file_on_the_hub_is_fetched_with_its_parts_and_no_others(plain, tmp_pa
         return snapshot
 
     monkeypatch.setattr(hub, "fetch", fetch)
+    monkeypatch.setattr(hub, "peek", lambda *arguments: b"")
     assert sample(f"owner/name/Q8/{parts[0]}") == sample(plain)
     assert asked[1:] == [("owner/name", snapshot.name, [f"Q8/{part}" for part in parts])]
     with pytest.raises(de.InputError, match=r"lacks the file other\.gguf"):
@@ -185,7 +186,7 @@ def test_a_file_on_the_hub_is_fetched_with_its_parts_and_no_others(plain, tmp_pa
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"architecture": "mamba"}, "architecture 'mamba' is not supported; supported: .*llama"),
+        ({"architecture": "mamba"}, "architecture 'mamba' is not supported; .*supported: .*llama"),
         ({"changes": {"general.type": "adapter"}}, "not a language model"),
         ({"changes": {"tokenizer.ggml.pre": "novel"}}, "pre 'novel' is not one of .*model.tokenizer"),
         ({"changes": {"tokenizer.ggml.model": "bert"}}, "'bert' is not supported"),

@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 
 import doppler_engine as de
 from doppler_engine.artifacts import hub
-from tests.support import tiny
+from tests.support import gguf_files, tiny
 
 COMMIT = "c" * 40
 
@@ -23,7 +23,7 @@ COMMIT = "c" * 40
 def site(checkpoints):
     """It serves the tiny checkpoint as the hub would, but only the first half of the file named `cut`."""
     state = SimpleNamespace(files={path.name: path.read_bytes() for path in checkpoints("plain").iterdir()}, cut=None)
-    state.forbidden = None
+    state.forbidden, state.sent = None, []
 
     def digest(data):
         return hashlib.sha1(data, usedforsecurity=False).hexdigest()
@@ -40,12 +40,14 @@ def site(checkpoints):
             listing = [{"type": "file", "path": n, "size": len(d), "oid": digest(d)} for n, d in state.files.items()]
             about = listing if "/tree/" in self.path else {"id": "owner/tiny", "sha": COMMIT}
             body = json.dumps(about).encode() if self.path.startswith("/api/") else state.files[name]
-            first = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            first, last = (int(end or len(body)) for end in self.headers.get("Range", "bytes=0-")[6:].split("-"))
+            body = body[: last + 1]
             self.send_response(206 if first else 200)
             for header in (("Content-Length", len(body) - first), ("ETag", digest(body)), ("X-Repo-Commit", COMMIT)):
                 self.send_header(*header)
             self.end_headers()
             if self.command == "GET":
+                state.sent.append((name, len(body)))
                 self.wfile.write(body[first : len(body) // 2 if name == state.cut else None])
 
         def do_HEAD(self):
@@ -85,6 +87,19 @@ def test_a_refusal_by_the_hub_keeps_its_reason(where, site, tmp_path, monkeypatc
     site.forbidden = where
     with pytest.raises(de.InputError, match="the hub answered 403 for owner/tiny: This token may not read"):
         hub.fetch("owner/tiny", "main", ["config.json"])
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_download(site, tmp_path, monkeypatch):
+    download = partial(snapshot_download, endpoint=site.url, cache_dir=tmp_path / "cache", token=False)
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "hf_hub_url", partial(hub.hf_hub_url, endpoint=site.url))
+    monkeypatch.setattr(hub, "build_hf_headers", dict)
+    site.files["config.json"] = json.dumps(tiny.SETTINGS | {"model_type": "llama4_text"}).encode()
+    site.files["m.gguf"] = gguf_files.write(tmp_path / "m.gguf", architecture="qwen2moe").read_bytes()
+    for source, nearest in (("owner/tiny", "llama"), ("owner/tiny/m.gguf", "qwen3moe")):
+        with pytest.raises(de.InputError, match=f"is not supported; the nearest that is: {nearest}"):
+            de.run(tiny.config(source))
+    assert [each for each in site.sent if each[0].endswith((".safetensors", ".gguf"))] == [("m.gguf", 4096)]
 
 
 def test_a_full_disk_is_not_blamed_on_the_model(monkeypatch):

@@ -158,9 +158,15 @@ def test_real_weights(source, backend, request):
     cache = ["kv_cache.dtype=f32", "kv_cache.max_seq_len=64", "kv_cache.num_pages=4", "scheduler.prefill_chunk=16"]
     [result] = tiny.generate(de.load_config(None, [f"model.source={source}", backend, *settings, *cache]), [text])
     assert result.prompt_token_ids == record.load_tokenizer(source).encode(text)
+    model, tokens = record.load_model(source), torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])
     with torch.no_grad():
-        logits = record.load_model(source)(torch.tensor([result.prompt_token_ids + result.token_ids[:-1]])).logits[0]
-    expected = logits[-count:].log_softmax(-1).max(-1)
+        expected = model(tokens).logits[0, -count:].log_softmax(-1).max(-1)
+        model.set_attn_implementation("sdpa")
+        other = model(tokens).logits[0, -count:].log_softmax(-1).max(-1)
+    # Pythia's logits reach 845, and float32 leaves Transformers' own two kernels 2e-3 apart.
+    spread = float((expected.values - other.values).abs().max())
     assert result.token_ids == expected.indices.tolist()
-    print("largest difference:", np.abs(result.logprobs - expected.values.numpy()).max())
-    np.testing.assert_allclose(result.logprobs, expected.values, rtol=0, atol=1e-3)
+    print(
+        "largest difference:", np.abs(result.logprobs - expected.values.numpy()).max(), "between their kernels:", spread
+    )
+    np.testing.assert_allclose(result.logprobs, expected.values, rtol=0, atol=max(1e-3, spread))

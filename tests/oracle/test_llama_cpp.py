@@ -1,7 +1,9 @@
 """GGUF files from llama.cpp's own converter and quantiser, against the checkpoints that they were made of."""
 
 import functools
+import json
 import shutil
+from copy import deepcopy
 from pathlib import Path
 from unicodedata import is_normalized
 
@@ -14,6 +16,8 @@ from doppler_engine.artifacts.gguf.header import Metadata, read_header
 from doppler_engine.artifacts.manifest import role_of
 from doppler_engine.artifacts.quantize import encode
 from doppler_engine.artifacts.tensor import BLOCKS, widen
+from doppler_engine.text import definitions
+from doppler_engine.text.older_tokenizers import _piece
 from doppler_engine.text.tokenizer import Tokenizer
 from tests.oracle import record
 from tests.support import llama_cpp, tiny
@@ -33,6 +37,21 @@ _DELTA = {
     "linear_num_value_heads": 6,
     "linear_value_head_dim": 32,
 }
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_GRANITE4 = _GROUPED | _MULTIPLIERS | {"shared_intermediate_size": 32, "mamba_n_heads": 2, "mamba_d_state": 8}
+_GEMMA4 = _GROUPED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "final_logit_softcapping": 3.0,
+}
 FAMILIES = {
     "llama": _GROUPED | {"attention_bias": True, "rope_scaling": dict(tiny.VARIANTS["llama3"]["rope_scaling"])},
     "ernie4_5": _GROUPED | {"head_dim": 32},
@@ -45,36 +64,96 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256, "n_ctx": 256},
-    "granitemoe": _GROUPED
-    | _EXPERTS
-    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0},
+    "granitemoe": _GROUPED | _EXPERTS | _MULTIPLIERS,
     "gpt_oss": _GROUPED | _EXPERTS | {"head_dim": 32, "sliding_window": 8, "rope_scaling": _YARN | {"truncate": False}},
     "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
     "qwen3_5_text": _GROUPED | _DELTA | {"num_hidden_layers": 4, "head_dim": 32, "mtp_num_hidden_layers": 1},
+    "qwen3_5_moe_text": _GROUPED
+    | _DELTA
+    | {"num_hidden_layers": 4, "head_dim": 32, "mtp_num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "gpt_neox": _SIZES | {"rotary_pct": 0.5},
+    "olmo2": _GROUPED,
+    "olmo3": _GROUPED | {"num_hidden_layers": 4, "sliding_window": 8, "rope_scaling": _YARN},
+    "olmoe": _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2},
+    "phi3": _GROUPED
+    | {
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": 256,
+        "max_position_embeddings": 512,
+        "sliding_window": 50,
+    }
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0, 4.0, 6.0, 8.0]}},
+    "smollm3": _GROUPED | {"no_rope_layer_interval": 2},
+    "granite": _GROUPED | _MULTIPLIERS,
+    "granitemoehybrid": _GRANITE4 | _EXPERTS | {"layer_types": ["mamba", "attention"]},
+    "granitemoehybrid dense": _GRANITE4
+    | {
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+    },
+    "ministral3": _GROUPED
+    | {"head_dim": 32}
+    | {
+        "rope_parameters": _YARN
+        | {"rope_theta": 300.0, "llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0}
+    },
+    "deepseek_v3": _GROUPED
+    | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 8}
+    | {"v_head_dim": 16, "first_k_dense_replace": 1, "moe_intermediate_size": 32, "scoring_func": "sigmoid"}
+    | {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "num_nextn_predict_layers": 0}
+    | {"rope_scaling": _YARN | {"mscale": 0.8, "mscale_all_dim": 0.8}},
+    "gemma4_text": _GEMMA4
+    | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 400}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text moe": _GEMMA4
+    | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
 }
 # The converter takes a byte-level tokenizer only if it knows it, and for the others it takes any tokenizer.model.
-_BYTE_LEVEL = ("gpt2", "gpt_oss", "lfm2", "qwen3_moe", "qwen3_5_text")
+_BYTE_LEVEL = ("gpt2", "gpt_oss", "lfm2", "qwen3_moe", "qwen3_5", "gpt_neox", "olmo", "granitemoehybrid", "deepseek")
 
 
 def write_family(folder, family, **changes):
     import torch
     from huggingface_hub import hf_hub_download
+    from sentencepiece import SentencePieceProcessor
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    tokens = {"vocab_size": 49152 if family in _BYTE_LEVEL else 400, "bos_token_id": 1, "eos_token_id": 2}
+    tokens = {"vocab_size": 49152 if family.startswith(_BYTE_LEVEL) else 400, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **FAMILIES[family] | changes, **tokens, pad_token_id=None)
+    config = AutoConfig.for_model(family.split()[0], **deepcopy(FAMILIES[family] | changes), **tokens, pad_token_id=None)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        stored = [each for name, each in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))]
+        for parameter in (*model.parameters(), *stored):
             parameter += torch.randn_like(parameter) * 0.15
     model.save_pretrained(folder)
-    if family in _BYTE_LEVEL:
+    if family.startswith(_BYTE_LEVEL):
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(SMOLLM2, name), folder / name)
     else:
         (folder / "tokenizer.model").write_bytes(sentencepiece_model(add_dummy_prefix="gemma" not in family))
+    if family.startswith("gemma4"):
+        processor = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+        pieces = [_piece(processor, token) for token in range(len(processor))]
+        (folder / "tokenizer.json").write_text(definitions.sentencepiece(pieces, False, 1, None), encoding="utf-8")
+        names = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(names))
     return folder
+
+
+def converted(folder, family):
+    """The converter knows some keys only as the published files spell them, and Transformers would respell them."""
+    given = shutil.copytree(folder, folder.with_name("given"))
+    settings = json.loads((given / "config.json").read_text())
+    settings |= {key: value for key, value in FAMILIES[family].items() if key in ("rotary_pct", "layer_types")}
+    if family in ("gpt_neox", "qwen3_5_moe_text"):
+        del settings["model_type"]
+    (given / "config.json").write_text(json.dumps(settings))
+    return llama_cpp.convert(given, folder.with_name("f32.gguf"), "f32")
 
 
 def transformers_logprobs(model, token_ids):
@@ -93,7 +172,7 @@ def assert_close(found, expected, tolerance):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, doppler):
     folder, tokens = write_family(tmp_path / "model", family), tiny.token_prompt(100)["token_ids"]
-    path = llama_cpp.convert(folder, tmp_path / "f32.gguf", "f32")
+    path = converted(folder, family)
     assert_close(logprobs(path, tokens), transformers_logprobs(record.load_model(folder), tokens), 1e-4)
     assert sample(path).prompt_token_ids == sample(folder).prompt_token_ids
 
@@ -101,8 +180,8 @@ def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, 
     for name, tensor in exact.tensors.items():
         assert np.linalg.norm(quantized.tensors[name].whole() - tensor.whole()) <= 0.01 * np.linalg.norm(tensor.whole())
     if family != "gpt2":
-        kept = [tensor.format for name, tensor in quantized.tensors.items() if role_of(name) in ("matmul", "expert")]
-        assert set(kept) == {"q8_0"}
+        matrices = {name for name in quantized.tensors if role_of(name) in ("matmul", "expert")}
+        assert {quantized.tensors[name].format for name in matrices if "k_b_proj" not in name} == {"q8_0"}
     if family == "gpt_oss":
         for name, tensor in checkpoint_of(llama_cpp.quantize(path, "MXFP4_MOE")).tensors.items():
             assert (tensor.format == "mxfp4") == name.endswith("_blocks")
@@ -112,16 +191,43 @@ def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, 
     assert logprobs("rdrr", tokens) == logprobs(q8_0, tokens)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"])
+@pytest.mark.parametrize(
+    "name", ["gemma-4", "gpt-2", "phi-3", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
+)
 def test_real_vocabularies_give_the_ids_that_llama_cpp_records(name):
     path = llama_cpp.source() / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Tokenizer(GgufVocabulary(Metadata(read_header(path, "").metadata, path, "")).definition(), name)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     # Qwen's own tokenizers compose accents, as ours do. llama.cpp's record has them left apart.
     cases = {text: ids for text, ids in zip(texts, expected, strict=True) if is_normalized("NFC", text)}
     assert len(cases) > 40
     assert {text: tokenizer.encode(text, add_special_tokens=False) for text in cases} == cases
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("EleutherAI/pythia-160m", "olmo"),
+        ("ibm-granite/granite-4.0-350m", "dbrx"),
+        ("HuggingFaceTB/SmolLM3-3B", "smaug-bpe"),
+    ],
+)
+def test_a_splitter_gives_the_ids_of_a_real_tokenizer(source, name):
+    from huggingface_hub import hf_hub_download
+
+    real = json.loads(Path(hf_hub_download(source, "tokenizer.json")).read_text())
+    vocabulary, merges = real["model"]["vocab"], real["model"]["merges"]
+    added = {each["content"]: each["id"] for each in real["added_tokens"]}
+    ids = vocabulary | added
+    kinds = {False: definitions.PieceKind.NORMAL, True: definitions.PieceKind.USER_DEFINED}
+    pieces = [definitions.Piece(text, kinds[text in added], 0) for text in sorted(ids, key=ids.get)]
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+    ours = Tokenizer(definitions.byte_level(pieces, merges, definitions.splitters()[name], None, None), name)
+    theirs = Tokenizer(json.dumps(real), name)
+    for text in (*AWKWARD_TEXTS, PASSAGE):
+        assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False)
 
 
 @pytest.fixture(scope="module")

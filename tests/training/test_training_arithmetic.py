@@ -26,6 +26,18 @@ DIGESTS = {
     "qwen3": "3c3c8aebebcbd134",
     "gemma2": "44eae61364bc8917",
     "gemma3": "f88823bdcf74595b",
+    "gpt2": "634ed75e5b2d0420",
+    "ernie4_5": "3c963b705902efa5",
+    "gpt_neox": "1c25a3033bdf22fc",
+    "olmo2": "6c31a0d1f5fc1ca4",
+    "olmo3": "8e0dfae65f28f2bc",
+    "phi3": "392cae0e2e30fdad",
+    "smollm3": "a6799ae72dbec3d5",
+    "granite": "7116473db2ce6199",
+    "granite4_dense": "2b74afb37c3d136b",
+    "ministral": "cd6ce39472c58c6d",
+    "ministral3": "be9e128645137eb5",
+    "gemma4": "7325aa074a3bdba5",
 }
 OPTIMIZER = [f"task.optimizer.{each}" for each in ("learning_rate=0.02", "warmup_steps=1", "weight_decay=0.1")]
 THREE_STEPS = [*OPTIMIZER, "task.epochs=3", "task.gradient_accumulation=2", "task.validation=0.2"]

@@ -8,8 +8,13 @@ from typing import Any
 
 from doppler_engine.artifacts.digests import Digests
 from doppler_engine.artifacts.folder import Folder
-from doppler_engine.artifacts.gguf.header import Header, Metadata, read_header
-from doppler_engine.artifacts.gguf.settings import GgufArchitecture, find_architecture, transformers_settings
+from doppler_engine.artifacts.gguf.header import Header, Metadata, read_header, stated_architecture
+from doppler_engine.artifacts.gguf.settings import (
+    GgufArchitecture,
+    architectures_named,
+    find_architecture,
+    transformers_settings,
+)
 from doppler_engine.artifacts.gguf.tensors import transformers_tensors
 from doppler_engine.artifacts.manifest import ListedFile, Manifest, TensorEntry, add_tensors
 from doppler_engine.artifacts.rdrr.document import Document
@@ -23,6 +28,7 @@ _PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf")
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # Where a SentencePiece vocabulary has these, unless the file says otherwise.
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_PEEKED_BYTES = 4096
 _CURE = "give its tokenizer.json in model.tokenizer"
 
 
@@ -71,6 +77,8 @@ class GgufCheckpoint(StoredCheckpoint):
 
     @cached_property
     def _headers(self) -> list[Header]:
+        if name := stated_architecture(self.folder.peek(self._names[0], _PEEKED_BYTES)):
+            architectures_named(name, self.source)  # an unknown one is refused before the download
         self.folder.fetch(self._names)
         return [read_header(self.folder.file(name), name) for name in self._names]
 
@@ -102,14 +110,15 @@ class GgufVocabulary:
         own, model = self._own, self._own.optional("model", str)
         if self._whole_definition or not self._tokens:
             return self._whole_definition
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "llama", "gemma4"):
             raise InputError(f"{own.origin}: tokenizer.ggml.model {model!r} is not supported; {_CURE}")
-        for step in ("lowercase", "strip_accents", *(("nfc",) if model == "llama" else ())):
+        for step in ("lowercase", "strip_accents", *(("nfc",) if model != "gpt2" else ())):
             if own.optional(f"normalizer.{step}", bool):
                 raise InputError(f"{own.origin}: tokenizer.ggml.normalizer.{step} is not supported; {_CURE}")
-        if model == "llama":
+        if model != "gpt2":
             prefix = own.optional("add_space_prefix", bool) is not False
-            return definitions.sentencepiece(self._pieces(), prefix, *self._marks(adds_start=True))
+            stated = own.items("merges", str, None) if model == "gemma4" else None
+            return definitions.sentencepiece(self._pieces(), prefix, *self._marks(adds_start=True), stated)
         if (name := own.optional("pre", str)) not in (known := definitions.splitters()):
             raise InputError(f"{own.origin}: tokenizer.ggml.pre {name!r} is not one of {', '.join(known)}; {_CURE}")
         splitter, merges = known[name], own.items("merges", str, None)

@@ -49,6 +49,14 @@ def read_header(path: Path, file_name: str) -> Header:
             raise InputError(f"{path} is truncated or damaged ({error}); fetch it again") from error
 
 
+def stated_architecture(start: bytes) -> str | None:
+    """From the first bytes of a file, where converters put it."""
+    key = b"general.architecture"
+    _, found, rest = start.partition(_LENGTH.pack(len(key)) + key + struct.pack("<I", _STRING))
+    length, text = int.from_bytes(rest[: _LENGTH.size], "little"), rest[_LENGTH.size :]
+    return text[:length].decode(errors="replace") if found and 0 < length <= len(text) else None
+
+
 class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data

@@ -11,7 +11,7 @@ import numpy as np
 from doppler_engine.arrays import Ints
 from doppler_engine.artifacts import views
 from doppler_engine.artifacts.gguf.header import Metadata
-from doppler_engine.artifacts.gguf.settings import ROPE_DIVISORS, GgufArchitecture
+from doppler_engine.artifacts.gguf.settings import ROPE_TENSORS, GgufArchitecture
 from doppler_engine.artifacts.tensor import BLOCKS, Tensor
 from doppler_engine.errors import InputError
 
@@ -23,7 +23,7 @@ def transformers_tensors(
 ) -> dict[str, Tensor]:
     """The renamed tensors. One that the architecture does not list keeps its name, and is refused as unused."""
     tensors: dict[str, Tensor] = {}
-    used, widened = {ROPE_DIVISORS}, set()
+    used, widened = set(ROPE_TENSORS), set()
     for sources, name, steps in _recipes(architecture, layers):
         if not all(source in stored for source in sources):
             continue
@@ -32,7 +32,8 @@ def transformers_tensors(
         tensor = parts[0]
         if len(parts) > 1:
             _require(len(tensor.shape) > 1 and all(part.shape == tensor.shape for part in parts), tensor, own)
-            tensor, steps = views.joined(parts, alternating=steps[0] == "alternating"), steps[1:]
+            how, *steps = steps
+            tensor = views.stacked(parts) if how == "rows" else views.joined(parts, alternating=how == "alternating")
         for step in steps:
             tensor = _STEPS[step](tensor, own)
         if parts[0].format in BLOCKS and (views.untransposed(tensor) or tensor).format not in BLOCKS:
@@ -75,7 +76,26 @@ def _unpaired(tensor: Tensor, own: Metadata, heads: int) -> Tensor:
     return views.rows_in_order(tensor, np.arange(tensor.shape[0]).reshape(heads, -1, 2).transpose(0, 2, 1).ravel())
 
 
+def _head_by_head(tensor: Tensor, own: Metadata) -> Tensor:
+    """GGUF has all queries, then all keys, then all values. GPT-NeoX has each head's three together."""
+    heads = own.count("attention.head_count")
+    _require(tensor.shape[0] % (3 * heads) == 0, tensor, own)
+    return views.rows_in_order(tensor, np.arange(tensor.shape[0]).reshape(3, heads, -1).transpose(1, 0, 2).ravel())
+
+
+def _heads(tensor: Tensor, own: Metadata, each: Callable[[Tensor], Tensor] = lambda head: head) -> Tensor:
+    """A matrix for each head, as one."""
+    _require(len(tensor.shape) == 3, tensor, own)
+    return views.stacked([each(views.entry(tensor, head)) for head in range(tensor.shape[0])])
+
+
+def _reshaped(tensor: Tensor, *shape: int) -> Tensor:
+    return views.of_array(tensor.name, tensor.whole().reshape(shape))
+
+
 def _key_heads(own: Metadata) -> int:
+    if isinstance(own.raw("attention.head_count_kv"), list):
+        return max([1, *own.items("attention.head_count_kv", int, None)])
     return own.optional_count("attention.head_count_kv") or own.count("attention.head_count")
 
 
@@ -123,6 +143,11 @@ _STEPS: dict[str, Callable[[Tensor, Metadata], Tensor]] = {
     "log_of_negative": lambda tensor, own: views.computed(tensor, _logarithm, tensor.shape),
     "depthwise": lambda tensor, own: views.computed(tensor, np.asarray, (tensor.shape[0], 1, *tensor.shape[1:])),
     "transposed": _transposed,
+    "flat": lambda tensor, own: _reshaped(tensor, -1),
+    "one_row": lambda tensor, own: _reshaped(tensor, 1, -1),
+    "head_by_head": _head_by_head,
+    "heads": _heads,
+    "transposed_heads": lambda tensor, own: _heads(tensor, own, views.transposed),
     "value_rows": lambda tensor, own: _value_rows(tensor, own, 0),
     "value_rows_after_keys": lambda tensor, own: _value_rows(
         tensor, own, 2 * own.count("ssm.group_count") * own.count("ssm.state_size")
