@@ -96,13 +96,13 @@ def read_architecture(
 
 def _nearest(settings: Settings) -> str:
     """The family that is most alike, by its name and by the keys that it reads. A rare key counts for more."""
-    own_name = str(settings.get("model_type"))[:64]
+    own_name = str(settings.get("model_type"))[:64].removesuffix("_text")
     families = {name: set(read_extended(_FOLDER / f"{name}.yaml")["settings"]) for name in model_types()}
     readers = Counter(key for keys in families.values() for key in keys if key in settings)
 
     def likeness(name: str) -> float:
         shared = sum(1 / count for key, count in readers.items() if key in families[name])
-        return shared + 2 * SequenceMatcher(None, own_name, name).ratio()
+        return shared + 2 * SequenceMatcher(None, own_name, name.removesuffix("_text")).ratio()
 
     return max(families, key=likeness)
 

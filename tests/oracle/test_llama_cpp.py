@@ -124,7 +124,9 @@ def write_family(folder, family, **changes):
 
     tokens = {"vocab_size": 49152 if family.startswith(_BYTE_LEVEL) else 400, "bos_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family.split()[0], **deepcopy(FAMILIES[family] | changes), **tokens, pad_token_id=None)
+    config = AutoConfig.for_model(
+        family.split()[0], **deepcopy(FAMILIES[family] | changes), **tokens, pad_token_id=None
+    )
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         stored = [each for name, each in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))]
