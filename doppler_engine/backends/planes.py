@@ -53,7 +53,7 @@ def _q5_0(blocks: Bytes) -> _Parts:
     return _Parts(_nibbles(blocks[..., 6:], 16) | fifth, None, blocks[..., :2])
 
 
-class Layout(NamedTuple):
+class PlaneLayout(NamedTuple):
     code_bits: int
     minor_bytes: int  # for every 32 codes
     major_bytes: int
@@ -64,21 +64,23 @@ class Layout(NamedTuple):
     has_integers: bool = True  # otherwise its codes are floats, and it cannot multiply in int8
 
 
-LAYOUTS: dict[Format, Layout] = {
-    "q8_0": Layout(8, 0, 2, lambda b: _Parts(_words(b[..., 2:], -1) ^ np.uint32(0x80808080), None, b[..., :2]), 128),
-    "q4_0": Layout(4, 0, 2, lambda b: _Parts(_nibbles(b[..., 2:], 16), None, b[..., :2]), 8),
-    "q5_0": Layout(5, 0, 2, _q5_0, 16),
-    "mxfp4": Layout(4, 0, 1, lambda b: _Parts(_nibbles(b[..., 1:], 16), None, b[..., :1])),
-    "int4": Layout(4, 0, 4, lambda b: _Parts(_nibbles(b[..., 4:], 16), None, b[..., :4]), has_minimum=True),
-    "fp8": Layout(8, 0, 4, lambda b: _Parts(_words(b[..., 4:], -1), None, b[..., :4]), has_integers=False),
-    "q4_k": Layout(
+LAYOUTS: dict[Format, PlaneLayout] = {
+    "q8_0": PlaneLayout(
+        8, 0, 2, lambda b: _Parts(_words(b[..., 2:], -1) ^ np.uint32(0x80808080), None, b[..., :2]), 128
+    ),
+    "q4_0": PlaneLayout(4, 0, 2, lambda b: _Parts(_nibbles(b[..., 2:], 16), None, b[..., :2]), 8),
+    "q5_0": PlaneLayout(5, 0, 2, _q5_0, 16),
+    "mxfp4": PlaneLayout(4, 0, 1, lambda b: _Parts(_nibbles(b[..., 1:], 16), None, b[..., :1])),
+    "int4": PlaneLayout(4, 0, 4, lambda b: _Parts(_nibbles(b[..., 4:], 16), None, b[..., :4]), has_minimum=True),
+    "fp8": PlaneLayout(8, 0, 4, lambda b: _Parts(_words(b[..., 4:], -1), None, b[..., :4]), has_integers=False),
+    "q4_k": PlaneLayout(
         4,
         2,
         4,
         lambda b: _Parts(_nibbles(b[..., 16:], 32), _six_bit_scales(b[..., 4:16]), b[..., :4]),
         has_minimum=True,
     ),
-    "q5_k": Layout(
+    "q5_k": PlaneLayout(
         5,
         2,
         4,
@@ -87,7 +89,7 @@ LAYOUTS: dict[Format, Layout] = {
         ),
         has_minimum=True,
     ),
-    "q6_k": Layout(
+    "q6_k": PlaneLayout(
         6,
         2,
         2,

@@ -36,7 +36,7 @@ _BINDING_BYTES = 2**33  # kernels count words in 31 bits
 _OVERLAPS_FROM = 90  # Hopper
 
 
-class Allocation(NamedTuple):
+class CudaBuffer(NamedTuple):
     address: int
     size: int
     is_on_host: bool
@@ -97,9 +97,9 @@ class CudaDevice(Device):
     def open_queue(self, settings: CudaBackendConfig, ring: Sequence[Any], traced_dispatches: int) -> Queue:
         return (TracedCudaQueue if traced_dispatches else CudaQueue)(self, self.stream, ring)
 
-    def create_buffer(self, spec: BufferSpec) -> Allocation:
+    def create_buffer(self, spec: BufferSpec) -> CudaBuffer:
         size = round_up(max(1, spec.size), BUFFER_UNIT)
-        buffer = self._counted(Allocation(int(checked(cu.cuMemAlloc(size))), size, False))
+        buffer = self._counted(CudaBuffer(int(checked(cu.cuMemAlloc(size))), size, False))
         try:
             checked(cu.cuMemsetD8Async(buffer.address, 0, size, self.stream))
         except BaseException:
@@ -107,35 +107,35 @@ class CudaDevice(Device):
             raise
         return buffer
 
-    def create_readable(self, size: int) -> Allocation:
-        return self._counted(Allocation(int(checked(cu.cuMemAllocHost(max(1, size)))), size, True))
+    def create_readable(self, size: int) -> CudaBuffer:
+        return self._counted(CudaBuffer(int(checked(cu.cuMemAllocHost(max(1, size)))), size, True))
 
-    def _counted(self, buffer: Allocation) -> Allocation:
+    def _counted(self, buffer: CudaBuffer) -> CudaBuffer:
         with self._lock:
             self.live_buffers += 1
         return buffer
 
-    def destroy(self, buffers: Iterable[Allocation]) -> None:
+    def destroy(self, buffers: Iterable[CudaBuffer]) -> None:
         for buffer in () if is_forked() else buffers:
             with suppress(CudaError), self._current():
                 (cu.cuMemFreeHost if buffer.is_on_host else cu.cuMemFree)(buffer.address)
             with self._lock:
                 self.live_buffers -= 1
 
-    def fill(self, buffer: Allocation, spec: BufferSpec) -> None:
+    def fill(self, buffer: CudaBuffer, spec: BufferSpec) -> None:
         offset = 0
         with self._current():
             for piece in spec.content() if spec.content else ():
                 self.write(buffer, offset, piece)
                 offset += piece.nbytes
 
-    def write(self, buffer: Allocation, offset: int, data: NDArray[Any]) -> None:
+    def write(self, buffer: CudaBuffer, offset: int, data: NDArray[Any]) -> None:
         """The driver has copied the data away by the time that it returns."""
         assert offset + data.nbytes <= buffer.size
         data = np.ascontiguousarray(data)
         checked(cu.cuMemcpyHtoDAsync(buffer.address + offset, data.ctypes.data, data.nbytes, self.stream))
 
-    def read(self, buffer: Allocation, parts: Sequence[tuple[int, int]]) -> memoryview:
+    def read(self, buffer: CudaBuffer, parts: Sequence[tuple[int, int]]) -> memoryview:
         data = np.empty(sum(size for _, size in parts), np.uint8)
         target = data.ctypes.data
         for offset, size in parts:
@@ -144,14 +144,14 @@ class CudaDevice(Device):
         self.wait()
         return data.data
 
-    def copy(self, source: Allocation, target: Allocation, parts: Iterable[tuple[int, int, int]]) -> None:
+    def copy(self, source: CudaBuffer, target: CudaBuffer, parts: Iterable[tuple[int, int, int]]) -> None:
         for start, target_start, size in parts:
             checked(cu.cuMemcpyDtoDAsync(target.address + target_start, source.address + start, size, self.stream))
 
     def wait(self) -> None:
         checked(cu.cuStreamSynchronize(self.stream))
 
-    def bind(self, shader: Shader, buffers: Sequence[Allocation]) -> Arguments:
+    def bind(self, shader: Shader, buffers: Sequence[CudaBuffer]) -> Arguments:
         values = (ctypes.c_uint64 * (2 * len(buffers)))(
             *(word for each in buffers for word in (each.address, each.size))
         )
