@@ -27,7 +27,7 @@ def test_a_run_prints_its_board_and_leaves_no_language_model_settings(doppler):
     assert out.count(": satisfied") == 5
     assert out.endswith("(converged)\n")
     sections = [line.partition(":")[0] for line in Path("run/config.yaml").read_text().splitlines() if line[0] != " "]
-    assert sections == ["schema_version", "seed", "task", "arithmetic", "backend", "output", "notes", "tags"]
+    assert " ".join(sections) == "schema_version seed task arithmetic backend output notes tags interventions"
     for name, schema in (("results.jsonl", "energy_state.json"), ("metrics.json", "metrics.json")):
         assert find_faults(json.loads(Path("run", name).read_text()), schema) == []
 

@@ -23,7 +23,7 @@ def sample(folder, *overrides):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "bert"}, "'bert' is not supported; supported: .*llama"),
+        ({"model_type": "bert"}, "'bert' is not supported; the nearest .* supported: .*llama"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic' is not supported; supported: .*yarn"),
         ({"rope_scaling": {"rope_type": "linear"}}, "factor must be a positive number"),

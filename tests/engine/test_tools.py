@@ -3,12 +3,12 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import doppler_engine as de
+from doppler_engine.backends.step import Draws
 from doppler_engine.engine.outputs import start_output
 from doppler_engine.engine.records import PROMPT_RECORD
 from doppler_engine.engine.request import PromptOptions, Request, prepare_prompt
@@ -50,7 +50,7 @@ def written(model, text, **record):
         if (mask := sample.sequence.mask) is not None and not mask[token // 32] >> token % 32 & 1:
             return "".join(sample.pieces)
         none = np.zeros((1, 0))
-        sample.accept(SimpleNamespace(token_ids=[token], logprobs=[0], top_token_ids=none, top_logprobs=none), 0)
+        sample.accept(Draws(np.array([token]), np.zeros(1), none, none, np.ones(1, bool)), 0)
     return sample.result
 
 

@@ -78,4 +78,4 @@ def test_the_tuned_file_is_a_kernels_config(device, doppler, checkpoints):
 )
 def test_what_cannot_be_timed_is_refused(change, message):
     with pytest.raises(de.ConfigError, match=message):
-        de.load_config(None, ["task=tune", change])
+        de.load_config(None, ["task=tune", "scheduler.max_batch=32", change])

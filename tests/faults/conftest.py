@@ -1,6 +1,7 @@
 import pytest
 
 import doppler_engine as de
+from doppler_engine.loading import conformance
 from tests.energy import support as energy
 from tests.support import networks, tiny, training
 from tests.support.adapters import using, write_peft
@@ -46,3 +47,9 @@ def small_run(checkpoints):
         "tune": tune,
     }
     return lambda kind, *changes: kinds[kind](*changes)
+
+
+@pytest.fixture(autouse=True)
+def _known_device(monkeypatch):
+    """A device's first run tests it, which would shift the calls that these tests count."""
+    monkeypatch.setattr(conformance, "_remembered", lambda config, device: True)

@@ -107,7 +107,8 @@ def test_a_sweep_ends_with_a_message_and_resumes(fault, units, doppler, experime
 
 def test_a_full_disk_says_how_to_go_on(doppler, experiment, monkeypatch):
     with monkeypatch.context() as patch:
-        trap_disk(patch, "full", 8)
+        started = RunDisplay.started
+        patch.setattr(RunDisplay, "started", lambda *arguments: (started(*arguments), trap_disk(patch, "full", 0)))
         status, _, errors = doppler("run", experiment, "output.dir='my run'")
     assert status == 1
     assert errors.splitlines()[-2:] == [

@@ -64,7 +64,7 @@ def sample_together(config, requests):
     """For each (prompt, schema), `task.samples` results. A schema of None leaves the prompt unconstrained."""
     with de.Engine(config) as engine:
         groups = [
-            [request if schema else replace(request, constraint=None) for request in engine._requests([text], form)]
+            [request if schema else replace(request, constraint=None) for request in engine._requests([text], form, ())]
             for text, schema in requests
             for form in [{"schema": schema} if schema else {}]
         ]

@@ -247,7 +247,7 @@ def test_generated_pages_enter_the_prefix_cache(drawn, cached):
 
 
 def test_a_request_behind_one_with_many_samples_takes_the_next_free_slot_and_starves_none():
-    scheduler = Scheduler(capacity(sequences=4, prompt_tokens=64, positions=64, pages=256), False, False, [])
+    scheduler = Scheduler(capacity(sequences=4, prompt_tokens=64, positions=256, pages=256), False, False, [])
     for number in range(128):
         scheduler.add(sequence([1], 3 + number, "many"))
     take_step(scheduler)
