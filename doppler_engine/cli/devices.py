@@ -2,7 +2,7 @@
 
 import argparse
 
-from doppler_engine.errors import ConfigError
+from doppler_engine.errors import ConfigError, DopplerError
 from doppler_engine.loading.allocation import cuda_cards
 from doppler_engine.loading.devices import (
     ONLY_RANK,
@@ -13,17 +13,16 @@ from doppler_engine.loading.devices import (
     usable_cores,
 )
 
+_CONFORMS = "conforms"
+
 
 def run_devices(options: argparse.Namespace) -> bool:
     verdicts = []
 
     def check(*overrides: str, mended_by: str | None = None) -> None:
         if options.check:
-            verdicts.append(_conforms(*overrides))
-            cure = ""
-            if not verdicts[-1] and mended_by and _conforms(*overrides, "kernels=portable", mended_by):
-                cure = f", but does with kernels=portable {mended_by}"
-            print(f"       {'conforms' if verdicts[-1] else 'does not conform'}{cure}")
+            verdicts.append(_verdict(overrides, mended_by))
+            print(f"       {verdicts[-1]}")
 
     cards, obstacle = cuda_cards()
     for card in cards:
@@ -45,7 +44,17 @@ def run_devices(options: argparse.Namespace) -> bool:
         print("backend=auto chooses {}: {}".format(*automatic_backend()))
     except ConfigError as error:
         print(f"backend=auto is refused: {error.faults[0].problem}")
-    return all(verdicts)
+    return all(verdict == _CONFORMS for verdict in verdicts)
+
+
+def _verdict(overrides: tuple[str, ...], mended_by: str | None) -> str:
+    try:
+        if _conforms(*overrides):
+            return _CONFORMS
+        is_mended = mended_by and _conforms(*overrides, "kernels=portable", mended_by)
+    except DopplerError as error:  # the other devices are still worth testing
+        return f"cannot run the test: {' '.join(str(error).split())}"
+    return "does not conform" + (f", but does with kernels=portable {mended_by}" if is_mended else "")
 
 
 def _conforms(*overrides: str) -> bool:

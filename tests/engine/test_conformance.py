@@ -56,6 +56,19 @@ def test_devices_check_fails_without_the_software_fma(adapter, doppler):
         assert (status, "does not conform, but does with kernels=portable kernels.fma=software" in out) == (1, True)
 
 
+def test_a_device_that_cannot_run_the_test_does_not_hide_the_others(adapter, doppler, monkeypatch):
+    def conforms(config):
+        if config.backend.name != "numpy":
+            raise de.RunError("the device was lost")
+        return True
+
+    monkeypatch.setattr(conformance, "conforms", conforms)
+    status, out, _ = doppler("devices", "--check")
+    assert status == 1
+    assert "cannot run the test: the device was lost\n" in out
+    assert "usable cores\n       conforms\n" in out
+
+
 @pytest.mark.hardware
 def test_the_test_fails_without_pins(adapter, monkeypatch):
     if GPU == "cuda" or adapter.is_software:

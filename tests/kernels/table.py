@@ -128,7 +128,7 @@ def _entries():
         for product in ("tiled", "row"):
             for name in ("one", "huge_activations", "widest_ffn"):
                 yield Entry(f"{set_name}-{product}-{name}", PRODUCTS[name], product, kernels)
-            split = ProductCase(inputs=1100, outputs=301, tokens=37, epilogue="gate", norm="rms", bias=True)
+            split = ProductCase(inputs=1100, outputs=301, tokens=35, epilogue="gate", norm="rms", bias=True)
             yield Entry(f"{set_name}-{product}-low_limits", split, product, kernels, LOW_LIMITS)
         for lanes in kernels.row_lanes:
             yield Entry(
