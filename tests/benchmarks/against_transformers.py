@@ -1,8 +1,9 @@
-"""task=bench beside Transformers, on one checkpoint, on the same prompts, in one run.
+"""task=bench beside Transformers, on the same prompts, in one run.
 
     python -m tests.benchmarks.against_transformers [key=value ...]
 
-Transformers runs in float32 on the CPU if we do, and otherwise in bfloat16 on CUDA.
+Transformers runs in float32 on the CPU if we do, and otherwise in bfloat16 on CUDA. For a `random:` shape, it draws
+weights of its own.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from unittest import mock
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.generation import BaseStreamer
 
 import doppler_engine as de
@@ -49,12 +50,19 @@ def export_random(setup, folder):
     return folder
 
 
-def time_transformers(folder, config, prompts):
-    on_cpu = config.backend.name == "numpy"
+def load_transformers(setup):
+    on_cpu = setup.config.backend.name == "numpy"
+    device, dtype = ("cpu", torch.float32) if on_cpu else ("cuda", torch.bfloat16)
     if on_cpu:
-        torch.set_num_threads(config.backend.threads)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32 if on_cpu else torch.bfloat16)
-    model.to("cpu" if on_cpu else "cuda")
+        torch.set_num_threads(setup.config.backend.threads)
+    if not setup.config.model.source.startswith("random:"):
+        return AutoModelForCausalLM.from_pretrained(setup.checkpoint.folder.path, dtype=dtype).to(device)
+    with torch.device(device):
+        shape = AutoConfig.for_model(**setup.checkpoint.json("config.json"))
+        return AutoModelForCausalLM.from_config(shape, dtype=dtype).eval()
+
+
+def time_transformers(model, config, prompts):
     sampling, sequences = config.sampling, config.task.sequences
     random = {
         "do_sample": True,
@@ -75,7 +83,7 @@ def time_transformers(folder, config, prompts):
         started, first, *later = clock.times
         rounds.append((token_ids.numel() / (first - started), sequences * len(later) / (later[-1] - first)))
     prefill, decode = zip(*rounds[1:], strict=True)  # the first round is the warm-up
-    return {"prefill_tokens_per_second": median(prefill), "decode_tokens_per_second": median(decode)}, model.dtype
+    return {"prefill_tokens_per_second": median(prefill), "decode_tokens_per_second": median(decode)}
 
 
 def main():
@@ -85,11 +93,10 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         config = de.load_config(None, ["task=bench", *overrides, f"output.dir='{scratch}/run'"])
         run, setup = de.run(config), resolved(config)
-        is_random = config.model.source.startswith("random:")
-        folder = export_random(setup, Path(scratch)) if is_random else setup.checkpoint.folder.path
-        theirs, dtype = time_transformers(folder, setup.config, [result.prompt_token_ids for result in run.results])
+        model = load_transformers(setup)
+        theirs = time_transformers(model, setup.config, [result.prompt_token_ids for result in run.results])
         device = json.loads((run.dir / "receipt.json").read_text())["device"]["name"]
-    print(f"{config.model.source} on {device}; Transformers in {dtype}")
+    print(f"{config.model.source} on {device}; Transformers in {model.dtype}")
     print(f"{'tokens/s':<10}{'doppler':>12}{'Transformers':>14}{'ratio':>8}")
     for key, value in theirs.items():
         print(f"{key.partition('_')[0]:<10}{run.metrics[key]:>12,.1f}{value:>14,.1f}{run.metrics[key] / value:>8.2f}")
