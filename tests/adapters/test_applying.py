@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -143,7 +144,7 @@ def test_a_product_with_norm_bias_rope_and_an_adapter_fits_eight_bindings(adapte
             engine.load_adapter(source, 1.0)
             results.append(engine.generate(PROMPTS[1:2])[0])
             if isinstance(plan := engine._core.plans[0], GpuPlan):
-                assert max(len(each.buffers) for each in plan._adapted.dispatches["generated"]) == 8
+                assert max(len(each.buffers) for each in chain(*plan._adapted.dispatches.values())) == 8
     assert results[0].logprobs == pytest.approx(results[1].logprobs, abs=5e-5)
 
 

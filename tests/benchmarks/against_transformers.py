@@ -10,7 +10,6 @@ import argparse
 import json
 import tempfile
 import time
-from pathlib import Path
 from statistics import median
 from unittest import mock
 

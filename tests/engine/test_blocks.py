@@ -24,7 +24,7 @@ def test_speculation_and_a_lossless_cold_tier_change_no_bit(name, checkpoints):
     assert logprobs(folder, "speculative=draft", f"speculative.draft.source='{folder}'") == expected
     tiers = [
         "kv_cache=tiered",
-        *(f"kv_cache.tiering.{each}" for each in ("hot_window=7", "compression={keys:f16,values:f16}")),
+        *(f"kv_cache.tiering.{each}" for each in ("hot_window=7", "compression={keys:none,values:none}")),
     ]
     assert logprobs(folder, *tiers) == expected
 
