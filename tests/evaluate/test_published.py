@@ -7,6 +7,13 @@ from doppler_engine.tasks.evaluate.questions import QuestionSet
 from tests.support.artifacts import folder_from
 from tests.support.published import ROWS, write_config
 
+# The answers are those of Transformers in float32. The model ends its turn at once after many a GSM8K question.
+FIRST_ROWS = {
+    "openbookqa": ([3, 3], [1, 0]),
+    "gsm8k": ([None, None, None, "20"], ["18", "3", "70000", "540"]),
+    "truthfulqa": ([2, 2], [0, 0]),
+}
+
 
 @pytest.fixture(params=ROWS)
 def published(request, tmp_path):
@@ -20,5 +27,7 @@ def test_every_row_makes_a_question(published):
 
 @pytest.mark.hub
 def test_the_stock_model_answers_some(published):
-    run = de.run(de.load_config(published, ["backend=numpy", "task.data.limit=2", "sampling.max_tokens=32"]))
-    assert [row.answer is None for row in run.results] == [False, False]
+    answers, targets = FIRST_ROWS[published.stem]
+    short = ["sampling.max_tokens=24"] * (published.stem == "gsm8k")
+    run = de.run(de.load_config(published, ["backend=numpy", f"task.data.limit={len(answers)}", *short]))
+    assert [(row.answer, row.target) for row in run.results] == list(zip(answers, targets, strict=True))
