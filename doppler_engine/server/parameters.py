@@ -14,7 +14,7 @@ from doppler_engine.server.errors import ApiError, invalid
 Body = dict[str, Any]
 
 _SAMPLING = [field.name for field in fields(SamplingConfig)]
-_ECHOED = ("parsed", "annotations")  # what clients send back with an answer
+_ECHOED = ("parsed", "annotations", "index", "parsed_arguments")  # what clients add to an answer or its calls
 _OF_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
 _VERBATIM = ("schema", "parameters", "tool_calls", "chat_template_kwargs")  # where null is a value
 
@@ -59,9 +59,19 @@ def read_chat(raw: bytes) -> ClientRequest:
         if variables.setdefault("reasoning_effort", effort) != effort:
             raise invalid("reasoning_effort", "contradicts chat_template_kwargs.reasoning_effort; give one of them")
         parameters["chat_variables.reasoning_effort"] = "reasoning_effort"
-    messages = [{key: value for key, value in each.items() if key not in _ECHOED} for each in body["messages"]]
+    messages = list(map(_without_echoes, body["messages"]))
     record = {"messages": messages} | {name: body[name] for name in _OF_TOOLS if name in body}
     return _request(body, [record], body.get("logprobs", False), parameters)
+
+
+def _without_echoes(node: Any) -> Any:
+    """A message, or one of its calls. A template may write a whole call into the prompt."""
+    if isinstance(node, list):
+        return list(map(_without_echoes, node))
+    if not isinstance(node, dict):
+        return node
+    kept = {key: value for key, value in node.items() if key not in _ECHOED}
+    return kept | {key: _without_echoes(kept[key]) for key in ("tool_calls", "function") if key in kept}
 
 
 def read_completion(raw: bytes) -> ClientRequest:

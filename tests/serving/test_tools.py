@@ -6,6 +6,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from doppler_engine.server.parameters import read_chat
 from tests.support.conversations import conversation
 from tests.support.serving import CHAT
 from tests.support.tools import TEMPLATE, named, tool
@@ -49,3 +50,10 @@ def test_strict_schemas_count_towards_the_servers_limit(server):
     status, reply = server.post(CHAT, {"messages": conversation("user:Hi"), "tools": [large]})
     assert (status, reply["error"]["param"]) == (400, "tools")
     assert "server.max_schema_chars=1000" in reply["error"]["message"]
+
+
+def test_what_the_openai_package_adds_to_a_call_stays_out_of_the_prompt():
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"index": 1}'}}
+    echoed = call | {"index": 0, "function": call["function"] | {"parsed_arguments": {"index": 1}}}
+    request = read_chat(json.dumps({"messages": [{"role": "assistant", "tool_calls": [echoed]}]}).encode())
+    assert request.records[0]["messages"] == [{"role": "assistant", "tool_calls": [call]}]
