@@ -75,6 +75,12 @@ def test_a_tsv_file_is_read_as_csv_is(tmp_path):
     assert records(tmp_path, "p.tsv", "id\tprompt\n1\tHi, you") == [(2, {"prompt": "Hi, you", "id": "1"})]
 
 
+@pytest.mark.parametrize("cells", [['"Hi," he said', '"Go"'], ['"Hi, he said', "b", 'and bye"']])
+def test_a_tsv_file_that_does_not_quote_keeps_its_quotes_and_its_rows(cells, tmp_path):
+    text = "prompt\tn\n" + "".join(f"{cell}\t1\n" for cell in cells)
+    assert [record["prompt"] for _, record in records(tmp_path, "p.tsv", text)] == cells
+
+
 def test_spaces_after_the_delimiter_count_as_they_do_in_the_header(tmp_path):
     assert records(tmp_path, "p.csv", 'id, prompt\n1, "Hi, there"') == [(2, {"prompt": "Hi, there", "id": "1"})]
     assert records(tmp_path, "p.csv", "id,prompt\n1, Hi") == [(2, {"prompt": " Hi", "id": "1"})]
@@ -101,6 +107,8 @@ def test_a_json_file_is_an_array_or_json_lines(tmp_path):
         (2, {"prompt": "b"}),
     ]
     assert records(tmp_path, "p.json", "[]") == []
+    with pytest.raises(de.InputError, match="holds one JSON object; save its rows as an array"):
+        records(tmp_path, "p.json", '{\n "examples": [{"prompt": "a"}]\n}')
 
 
 @pytest.mark.parametrize(

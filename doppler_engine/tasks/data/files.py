@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 import math
 import re
 from collections import Counter
@@ -15,6 +16,8 @@ from doppler_engine.engine.records import located
 from doppler_engine.errors import InputError, reading
 from doppler_engine.limits import MAX_LINE_CHARACTERS
 from doppler_engine.textfile import matching_paths, read_lines, read_pieces
+
+log = logging.getLogger(__name__)
 
 Numbered = Iterator[tuple[int, Any]]
 
@@ -154,6 +157,8 @@ class _JsonStream:
 def _read_json(path: Path, columns: TableLayout) -> Numbered:
     """An array, each of whose rows has the line on which it begins. JSON Lines go by this suffix too."""
     if not (stream := _JsonStream(path)).takes("["):
+        if next(_read_txt(path, columns), (0, ""))[1].rstrip().endswith(("{", "[")):
+            raise InputError(f"{path} holds one JSON object; save its rows as an array, or one on each line")
         yield from _read_jsonl(path, columns)
         return
     try:
@@ -172,6 +177,9 @@ def _read_csv(path: Path, columns: TableLayout) -> Numbered:
     skipped, dialect, header = _find_header(path, columns)
     with located(f"{path}, line {skipped}"):
         columns.refuse_unusable(header, dialect["skipinitialspace"])
+    if dialect["delimiter"] == "\t" and _has_bare_quotes(islice(_lines(path), skipped, None), len(header), dialect):
+        log.info("%s has quotes that enclose no cell, so all its quotes are read as text", path)
+        dialect["quoting"] = csv.QUOTE_NONE
     rows = csv.reader(islice(_lines(path), skipped, None), strict=True, **dialect)
     number = skipped + 1
     try:
@@ -181,6 +189,23 @@ def _read_csv(path: Path, columns: TableLayout) -> Numbered:
             number = skipped + rows.line_num + 1
     except (csv.Error, ValueError) as error:
         raise InputError(f"{path}, line {number}: {error}") from error
+
+
+def _has_bare_quotes(lines: Iterator[str], width: int, dialect: dict[str, Any]) -> bool:
+    """Spreadsheets quote a TSV file's cells, and data sets such as MNLI do not.
+
+    It is of the second kind if every line is a whole row, and one of them breaks the rules of quoting.
+    """
+    breaks_rules = False
+    for line in filter(str.strip, lines):
+        if width == 1 or line.count("\t") != width - 1:
+            return False
+        if '"' in line and not breaks_rules:
+            try:
+                next(csv.reader([line], strict=True, **dialect))
+            except csv.Error:
+                breaks_rules = True
+    return breaks_rules
 
 
 def _find_header(path: Path, columns: TableLayout) -> tuple[int, dict[str, Any], list[str]]:

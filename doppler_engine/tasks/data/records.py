@@ -17,7 +17,7 @@ from doppler_engine.tasks.data.files import Numbered, TableLayout, located_rows,
 
 @dataclass(frozen=True)
 class RecordLayout(TableLayout):
-    """TableLayout that the kind of record does not know become metadata."""
+    """Columns that the kind of record does not know become metadata."""
 
     kind: RecordKind
 
