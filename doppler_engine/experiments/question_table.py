@@ -14,6 +14,7 @@ from doppler_engine.errors import InputError, did_you_mean
 from doppler_engine.experiments.significance import Clusters, PerQuestion
 from doppler_engine.experiments.store import RESULTS, StoredRun
 from doppler_engine.tasks.outcomes import Outcome
+from doppler_engine.tasks.task import task_class
 
 QuestionId = str | int
 
@@ -148,11 +149,13 @@ class _TableReader:
         return place
 
     def _field(self, outcome: Outcome, run: StoredRun) -> str:
-        node = outcome.metadata
-        for name in str(self._cluster_field).removeprefix("metadata.").split("."):
+        node, path = outcome.metadata, str(self._cluster_field).removeprefix("metadata.")
+        for name in [path] if isinstance(node, Mapping) and path in node else path.split("."):
             fields = node if isinstance(node, Mapping) else {}
             if name not in fields:
                 known = f"its fields are {', '.join(islice(fields, 20))}" if fields else "it has no metadata"
+                if "task.cluster" in task_class(run.config).grading_keys:
+                    known += f"; `doppler rescore` with task.cluster={path} takes it from the data"
                 raise InputError(f"{run.path}: the id {outcome.id!r} has no {name} to cluster by; {known}")
             node = fields[name]
         return json.dumps(node, sort_keys=True)

@@ -321,3 +321,10 @@ def test_a_chat_shows_the_rows_tools_and_scores_choices_after_the_answers_openin
     with de.Engine(configure(*chat)) as engine:
         [score] = engine.score([{"token_ids": [*plain.prompt_token_ids, ord("!")]}])
     assert (chosen.prompt, chosen.choice_logprobs[0]) == (plain.prompt, score.logprobs[-1])
+
+
+def test_the_field_of_the_groups_can_be_the_cluster_though_it_is_nested(evaluation):
+    run = de.run(evaluation(rows=[{"q": n, "a": 1, "of": {"topic": n % 2}} for n in range(3)], by="of.topic"))
+    assert de.compare(run.dir, run.dir, cluster="of.topic").clusters == 2
+    with pytest.raises(de.InputError, match=r"rescore` with task\.cluster=q"):
+        de.compare(run.dir, run.dir, cluster="q")
