@@ -120,6 +120,31 @@ def test_where_shuffle_and_limit_keep_the_ids_of_the_file(questions):
     assert ids(shuffle=0) not in (shuffled, list(range(6)))
 
 
+CELLS = {"label": "1", "keep": "FALSE", "zero": "0", "word": "no"}
+
+
+@pytest.mark.parametrize(
+    "condition", ["label == 1", "1 != label", "label in [0, -1]", "keep == true", "keep", "word and not zero"]
+)
+def test_a_cell_is_not_mistaken_for_a_number_or_a_boolean(condition):
+    for template in (
+        RowTemplate.of_condition("key", condition),
+        RowTemplate("key", f"{{% if {condition} %}}{{% endif %}}"),
+    ):
+        with pytest.raises(de.InputError, match=r"is a text, and no number|would count as true"):
+            template.value(CELLS)
+
+
+def test_a_cell_can_be_converted_compared_as_a_text_and_written():
+    for condition in ("label | float == 1", "keep == 'FALSE'", "{{ zero != '' }}", "word", "word != 1"):
+        assert RowTemplate.of_condition("key", condition).value(CELLS) is True
+    assert RowTemplate("key", "{{ zero or '' }}").value(CELLS) == "0"
+
+
+def test_single_braces_beside_a_field_are_text(questions):
+    assert prompts(questions(prompt="{{ a }} {q}", system="Say {a}."))[0] == "Say {a}.\n\n1 {q}"
+
+
 def test_examples_never_hold_the_question_itself(questions):
     rows = [{"q": q, "a": a} for q, a in ("a1", "a1", "b2", "c3", "d4")]
     found = questions(rows=rows, prompt="{{ q }}:", system="Go.", fewshot={"count": 2, "separator": "|"})
@@ -173,6 +198,7 @@ GOOD = {"q": "Hi", "a": "1", "options": ["x", "y"]}
         ({"a": "3,5"}, {"grader": "number"}, "needs one number"),
         ({"a": "("}, {"grader": "regex"}, "not a regular expression"),
         ({"a": "0"}, {"prompt": "{{ 1 // (a | int) }}"}, "task.prompt failed: .*by zero"),
+        ({"id": 0.0}, {}, "an earlier record has the id 0 too"),
         ({"id": 0}, {}, "an earlier record has the id 0 too; give other ids in task.data.id"),
     ],
 )
@@ -192,6 +218,12 @@ def test_a_bad_row_is_refused_with_its_file_and_line(change, task, words, questi
         ({"fewshot": {"as_turns": True}}, "needs task.chat=true"),
         ({"prompt": "{{ q "}, "task.prompt: is not a valid template"),
         ({"extract": "("}, "task.extract: .*not a regular expression"),
+        ({"grader": "number", "occurrence": "first"}, "task.occurrence: .*task.extract, which is null"),
+        ({"prompt": "Q: {q}"}, "task.prompt has {q}, which is plain text"),
+        ({"target": "{a}"}, "task.target has {a}"),
+        ({"fewshot": {"count": 1, "answer": " {a}"}}, "task.fewshot.answer has {a}"),
+        ({"data": {"where": "{{ a }} == 1"}}, "task.data.where: must be one expression"),
+        ({"data": {"where": "{{ a }} == {{ q }}"}}, "task.data.where: must be one expression"),
         ({"grader": "numbr"}, "did you mean number"),
         ({"choices": ["a", "b"], "samples": 2}, "task.samples: must be 1 with task.choices"),
         ({"grader": "tool_calls"}, "task.tools: is null"),

@@ -80,7 +80,7 @@ class Dataset:
     def __init__(self, key: str, data: DataConfig, seed: int, names: Collection[str]) -> None:
         self._key, self._data = key, data
         self.location = locate(key, data)
-        self._where = RowTemplate.of_expression(f"{key}.where", data.where) if data.where else None
+        self._where = RowTemplate.of_condition(f"{key}.where", data.where) if data.where else None
         self._id = RowTemplate.of_expression(f"{key}.id", data.id) if data.id else None
         self._seed = None if data.shuffle is False else seed if data.shuffle is True else data.shuffle
         self._columns = TableLayout({*names, *(self._where.names if self._where else ())})
@@ -108,6 +108,8 @@ class Dataset:
                 if self._where and not self._where.value(fields):
                     continue
                 name = self._id.value(fields) if self._id else None
+                if isinstance(name, float) and name.is_integer():  # as pandas writes a column that has a null
+                    name = int(name)
                 if type(name) not in (str, int, type(None)):
                     raise InputError(f"{self._key}.id must give a text or an integer, not {name!r:.60}")
             yield DataRow(origin, number if name in (None, "") else name, fields)

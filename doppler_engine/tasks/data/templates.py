@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import wraps
 from typing import Any
@@ -20,6 +21,10 @@ DataFields = Mapping[str, Any]
 _WHOLE_ROW = "row"
 _TEXT_FILTERS = ("capitalize", "lower", "regex_replace", "replace", "string", "title", "trim", "upper")
 _CURE_FOR_NULL = "give a default, as in {{ hint or '' }}, or leave such rows out with task.data.where"
+_SPELT_NUMBER = re.compile(r"\s*([-+]?\d+(\.\d*)?|true|false)\s*", re.IGNORECASE)
+_SPELT_FALSE = re.compile(r"\s*(0(\.0*)?|false)\s*", re.IGNORECASE)
+_BRACED = re.compile(r"\{\{-?(.*?)-?\}\}", re.DOTALL)
+_FORMAT_FIELD = re.compile(r"(?<![\w}])\{([^{}]+)\}")  # as in str.format, and not as in \boxed{answer}
 
 
 class _MissingField(jinja2.StrictUndefined):
@@ -38,24 +43,67 @@ class _LacksFieldError(Exception):
 
 
 class _RowSandbox(Sandbox):
-    """Where Jinja would turn a null into the text `None`, this refuses it."""
+    """It refuses where Jinja would write a null as `None`, take the text `0` for true, or find `1` unequal to 1.
+
+    A table's cells are all texts, so the last two would go wrong in every row, and in silence.
+    """
 
     def __init__(self, finalize: Callable[..., Any]) -> None:
         super().__init__(undefined=_MissingField, keep_trailing_newline=True, finalize=finalize)
         self.filters |= {"regex_replace": _regex_replace, "fromjson": json.loads, "tojson": _to_json}
         self.filters |= {name: _refusing_null(self.filters[name]) for name in _TEXT_FILTERS}
+        self.filters |= {"_tested": _tested, "_compared": _compared}
 
     def parse(self, *arguments: Any, **options: Any) -> nodes.Template:
         tree = super().parse(*arguments, **options)
         for joined in list(tree.find_all(nodes.Concat)):
-            joined.nodes = [
-                nodes.Filter(part, "string", [], [], None, None, lineno=part.lineno) for part in joined.nodes
-            ]
+            joined.nodes = [_filtered(part, "string") for part in joined.nodes]
+        for branch in list(tree.find_all((nodes.If, nodes.CondExpr))):
+            assert isinstance(branch, nodes.If | nodes.CondExpr)
+            branch.test = _as_test(branch.test)
+        for comparison in list(tree.find_all(nodes.Compare)):
+            if _is_number((other := comparison.ops[0]).expr):
+                comparison.expr = _filtered(comparison.expr, "_compared")
+            elif _is_number(comparison.expr):
+                other.expr = _filtered(other.expr, "_compared")
         return tree.set_environment(self)  # type: ignore[return-value]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A field called `items` or `values` comes before the mapping's method."""
         return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+def _filtered(node: nodes.Node, name: str) -> nodes.Expr:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _as_test(node: nodes.Node) -> nodes.Expr:
+    if isinstance(node, nodes.And | nodes.Or):
+        return type(node)(_as_test(node.left), _as_test(node.right), lineno=node.lineno)
+    if isinstance(node, nodes.Not):
+        return nodes.Not(_as_test(node.node), lineno=node.lineno)
+    return _filtered(node, "_tested")
+
+
+def _is_number(node: nodes.Node) -> bool:
+    """Or a list of numbers, as written in the template."""
+    if isinstance(node, nodes.List | nodes.Tuple):
+        return bool(node.items) and all(map(_is_number, node.items))
+    if isinstance(node, nodes.Neg):
+        return _is_number(node.node)
+    return isinstance(node, nodes.Const) and isinstance(node.value, int | float)
+
+
+def _tested(value: Any) -> Any:
+    if isinstance(value, str) and _SPELT_FALSE.fullmatch(value):
+        raise TypeError(f"the text {value!r} would count as true; write != {value!r}, or != '' for any text")
+    return value
+
+
+def _compared(value: Any) -> Any:
+    if isinstance(value, str) and _SPELT_NUMBER.fullmatch(value):
+        raise TypeError(f"{value!r} is a text, and no number or boolean; compare it with a text, or add `| float`")
+    return value
 
 
 class RowTemplate:
@@ -86,6 +134,20 @@ class RowTemplate:
     def of_expression(cls, key: str, source: str) -> "RowTemplate":
         """For a setting in which the braces may be left out."""
         return cls(key, source.strip() if "{{" in source else f"{{{{ {source} }}}}")
+
+    @classmethod
+    def of_condition(cls, key: str, source: str) -> "RowTemplate":
+        """Its value is a bool. Text around the braces would make it true for every row."""
+        braced = _BRACED.fullmatch(source.strip())
+        if "{{" in (expression := braced[1] if braced else source):
+            raise refuse(key, "must be one expression, such as subject == 'law', with no braces inside it")
+        return cls(key, f"{{{{ true if ({expression}) else false }}}}")
+
+    def refuse_format_fields(self, row: DataFields) -> None:
+        """`{question}` is how most other tools name a field, and would give every row the same text."""
+        for name in () if self.names else _FORMAT_FIELD.findall(self._source):
+            if name in row:
+                raise InputError(f"{self.key} has {{{name}}}, which is plain text; for that field, double the braces")
 
     def value(self, row: DataFields) -> Any:
         if self._source in row:

@@ -50,6 +50,8 @@ def _choices_are_only_scored(fields: Fields) -> Iterator[Fault]:
 
 
 def _can_grade(fields: Fields) -> Iterator[Fault]:
+    if fields["task.occurrence"] == "first" and fields["task.extract"] is None:
+        yield Fault("task.occurrence", "chooses among the matches of task.extract, which is null")
     if fields["task.choices"] is not None:
         return
     for key, make in (("task.extract", Pattern), ("task.grader", grader_named)):

@@ -69,6 +69,8 @@ class _Templates:
         return values if isinstance(setting, tuple) else values[0] if values else setting
 
     def parts(self, row: DataFields) -> _Rendered:
+        for template in (*self._prompt, *self._choices, *self._target):
+            template.refuse_format_fields(row)
         prompt = self._value("prompt", self._prompt, row)
         is_conversation = isinstance(prompt, list) and any(isinstance(each, dict) for each in prompt)
         if is_conversation and not self._task.chat:
@@ -185,6 +187,7 @@ class _Examples:
         if not isinstance(prompt, str):
             raise InputError("task.prompt gives messages, which cannot be an example; set task.fewshot.count=0")
         if self._answer:
+            self._answer.refuse_format_fields(row)
             return prompt, self._answer.text(row)
         if self._task.grader == TOOL_CALLS:
             raise InputError(f"an example for task.grader={TOOL_CALLS} needs task.fewshot.answer")
