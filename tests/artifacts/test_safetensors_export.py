@@ -31,6 +31,10 @@ def test_gguf_is_exported_with_its_tokenizer_and_template(tmp_path, doppler):
     source = gguf_files.write(tmp_path / "m.gguf")
     assert doppler("convert", source, "out", *EXPORT)[0] == 0
     assert sample("out", "task.chat=true") == sample(source, "task.chat=true")
+    # Transformers would fill in its family's own for these.
+    settings, tokenizer = (checkpoint_of("out").json(name) for name in ("config.json", "tokenizer_config.json"))
+    assert [settings[f"{name}_token_id"] for name in ("bos", "eos", "pad")] == [tiny.BOS, tiny.EOS, None]
+    assert tokenizer["tokenizer_class"] == "PreTrainedTokenizerFast"
 
 
 def test_adapters_are_merged_at_their_scales(checkpoints, doppler):

@@ -114,6 +114,7 @@ FAMILIES = {
 }
 # The converter takes a byte-level tokenizer only if it knows it, and for the others it takes any tokenizer.model.
 _BYTE_LEVEL = ("gpt2", "gpt_oss", "lfm2", "qwen3_moe", "qwen3_5", "gpt_neox", "olmo", "granitemoehybrid", "deepseek")
+_NOT_EXPORTED = {"llama": "a divisor for each frequency", "deepseek_v3": "kv_b_proj as two matrices"}
 
 
 def write_family(folder, family, **changes):
@@ -175,8 +176,15 @@ def assert_close(found, expected, tolerance):
 def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, doppler):
     folder, tokens = write_family(tmp_path / "model", family), tiny.token_prompt(100)["token_ids"]
     path = converted(folder, family)
-    assert_close(logprobs(path, tokens), transformers_logprobs(record.load_model(folder), tokens), 1e-4)
+    expected = transformers_logprobs(record.load_model(folder), tokens)
+    assert_close(logprobs(path, tokens), expected, 1e-4)
     assert sample(path).prompt_token_ids == sample(folder).prompt_token_ids
+
+    status, _, error = doppler("convert", path, "out", "--format", "safetensors")
+    if family in _NOT_EXPORTED:
+        assert (status, _NOT_EXPORTED[family] in error) == (2, True)
+    else:
+        assert_close(transformers_logprobs(record.load_model("out"), tokens), expected, 1e-4)
 
     exact, quantized = checkpoint_of(path), checkpoint_of(q8_0 := llama_cpp.quantize(path, "Q8_0"))
     for name, tensor in exact.tensors.items():
@@ -266,14 +274,6 @@ def test_our_error_is_within_5_percent_of_llama_cpps(format, smollm2):
             ratios.append(np.linalg.norm(errors[0]) / np.linalg.norm(errors[1]))
     print(len(ratios), "matrices, ratios from", min(ratios), "to", max(ratios))
     assert max(ratios) < 1.05
-
-
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
-def test_transformers_scores_the_export_of_a_file_as_it_does_the_original(family, tmp_path, doppler):
-    folder, tokens = write_family(tmp_path / "model", family), tiny.token_prompt(100)["token_ids"]
-    path = llama_cpp.convert(folder, tmp_path / "f32.gguf", "f32")
-    assert doppler("convert", path, "out", "--format", "safetensors")[0] == 0
-    assert_close(*(transformers_logprobs(record.load_model(each), tokens) for each in ("out", folder)), 1e-4)
 
 
 def assert_same_mix(source, path):

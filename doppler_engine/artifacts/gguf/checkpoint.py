@@ -53,7 +53,8 @@ class GgufCheckpoint(StoredCheckpoint):
         if name == "generation_config.json":
             return {"eos_token_id": GgufVocabulary(self._metadata).stop_ids(self._architecture.stop_tokens)}
         if name == "tokenizer_config.json":
-            return GgufVocabulary(self._metadata).special_tokens()
+            # Without a class, Transformers would take the family's, which splits words in its own way.
+            return GgufVocabulary(self._metadata).special_tokens() | {"tokenizer_class": "PreTrainedTokenizerFast"}
         return self._settings if name == "config.json" else {}
 
     def _describe(self) -> Manifest:
@@ -92,7 +93,9 @@ class GgufCheckpoint(StoredCheckpoint):
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        return transformers_settings(self._architecture, self._metadata, self.stored_tensors())
+        settings = transformers_settings(self._architecture, self._metadata, self.stored_tensors())
+        # For an id that is left out, Transformers takes that of the family's first model, even past the vocabulary.
+        return settings | GgufVocabulary(self._metadata).special_ids()
 
     @cached_property
     def _tokenizer(self) -> str | None:
@@ -129,6 +132,9 @@ class GgufVocabulary:
     def special_tokens(self) -> dict[str, Any]:
         ids = {ours: self._token_id(key) for ours, key in _SPECIAL.items()}
         return {name: self._tokens[token] for name, token in ids.items() if token is not None}
+
+    def special_ids(self) -> dict[str, int | None]:
+        return {f"{ours}_id": self._token_id(key) for ours, key in _SPECIAL.items() if key != "unknown"}
 
     def stop_ids(self, stop_tokens: Collection[str]) -> list[int]:
         """The stop tokens. GGUF keeps only one of generation_config.json's, so conf/gguf names the others."""
