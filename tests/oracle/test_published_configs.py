@@ -21,7 +21,7 @@ from tests.support import tiny
 from tests.support.families import seeded_tensor
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
-FEWER_THAN_TWO = {"ernie4_5": 1, "granitemoe": 1, "ministral": 0}
+FEWER_THAN_TWO = {"ernie4_5": 1, "ministral": 0}
 _LAYERS = 6
 _SMALL = {
     **dict.fromkeys(("num_hidden_layers", "n_layer"), _LAYERS),
