@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by their shapes alone, to tell a model's size before its weights are downloaded."""
+"""A checkpoint's tensors by their shapes alone, to tell a model's size and stages before its weights are downloaded."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,9 @@ class _Zeros(Tensor):
         return np.zeros((stop - start, *self.shape[1:]), STORAGE[self.format])
 
 
-class _Outline(Checkpoint):
+class Outline(Checkpoint):
+    """Has a tensor of zeros for whatever a model asks."""
+
     def __init__(self, whole: Checkpoint, format: Format) -> None:
         super().__init__(whole.source, whole.commit)
         self._whole, self._format = whole, format
@@ -47,6 +49,6 @@ def outlined(checkpoint: Checkpoint, model: ModelConfig) -> Checkpoint:
     is_plain = isinstance(checkpoint, SafetensorsCheckpoint) and "quantization_config" not in settings
     if not (format and is_plain and is_hub_id(model.source)):
         return checkpoint
-    outline = _Outline(checkpoint, format)
+    outline = Outline(checkpoint, format)
     outline.quantizer = model.quantize and Quantizer(outline, model.quantize)
     return outline

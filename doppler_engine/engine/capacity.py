@@ -10,6 +10,7 @@ from doppler_engine.backends import int8
 from doppler_engine.backends.capacity import Capacity
 from doppler_engine.backends.interface import Backend
 from doppler_engine.config.sections import ProbeConfig, ServerConfig
+from doppler_engine.engine.probes.probes import find_taps
 from doppler_engine.engine.sequence import Sequence
 from doppler_engine.errors import refuse
 from doppler_engine.graph.edits import EditSite, covering_sites
@@ -79,7 +80,9 @@ class Placement(NamedTuple):
 
 
 def place(model: ResolvedModel, models: ModelCache) -> Placement:
-    """Every tensor and adapter is checked before a backend opens."""
+    """Every tensor and adapter is checked before a backend opens, and every probe before a download."""
+    if model.config.probes:
+        find_taps(model.config.probes, model.outline(), model, "diagnostics.probes")
     parts = [model, *filter(None, [model.draft])]
     graphs = [part.graph(model.config.kv_cache.max_seq_len) for part in parts]
     if model.config.arithmetic.name == "int8" and not int8.integer_weights(graphs[0]):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from doppler_engine.artifacts.checkpoint import Checkpoint
+from doppler_engine.artifacts.outline import Outline
 from doppler_engine.artifacts.stored_checkpoint import OLDER_TOKENIZER_FILES, TOKENIZER_FILES
 from doppler_engine.config.root import Config, InferenceConfig
 from doppler_engine.config.sections import SamplingConfig
@@ -63,6 +64,10 @@ class ResolvedModel:
     def graph(self, positions: int) -> Graph:
         """This downloads the weights if need be, and checks their names and shapes."""
         return build_decoder(self.spec, Weights(self.checkpoint, self.layout, self.spec), positions)
+
+    def outline(self) -> Graph:
+        """A graph with the same stages and no weights, so that a bad probe or intervention costs no download."""
+        return build_decoder(self.spec, Weights(Outline(self.checkpoint, "f32"), self.layout, self.spec), 1)
 
     def end_tokens(self) -> tuple[int, ...]:
         named = end_of_sequence_ids(self.checkpoint, self.settings, self.tokenizer)
@@ -142,7 +147,7 @@ def open_model(config: Config[Any], models: ModelCache, role: str) -> ResolvedMo
     tokenizer = load_tokenizer(config.model, checkpoint)
     template = None if role == DRAFT else load_chat_template(config.model, checkpoint)  # a draft never sees text
     own = cast(InferenceConfig[Any], config)
-    loader = InterventionLoader(lambda: model.graph(1))
+    loader = InterventionLoader(lambda: model.outline())
     model: ResolvedModel = ResolvedModel(
         role, own, checkpoint, settings, layout, spec, tokenizer, template, None, AdapterSet({}), loader
     )

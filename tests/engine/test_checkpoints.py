@@ -11,6 +11,8 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 import doppler_engine as de
 from doppler_engine.artifacts import hub
 from tests.support import tiny
+from tests.support.interventions import entry, intervening
+from tests.support.probes import probe, probes
 from tests.support.tiny import resolved
 
 COMMIT = "c0ffee" + "0" * 34
@@ -195,9 +197,18 @@ def test_an_unknown_rope_parameter_can_be_vouched_for(checkpoints, tmp_path):
     assert sample(folder, "model.ignore_settings=[finetuned]") == sample(checkpoints("yarn"))
 
 
-def test_a_bad_prompt_is_refused_before_the_weights_are_downloaded(fake_hub):
-    with pytest.raises(de.InputError, match="no room"):
-        de.run(tiny.config("owner/tiny", "kv_cache.max_seq_len=4"))
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("kv_cache.max_seq_len=4", "no room"),
+        (intervening(entry("zero", layers=[9])), "layer 9 has no layer_out"),
+        (probes(probe("router_logits")), "this model has no router_logits"),
+    ],
+    ids=["prompt", "intervention", "probe"],
+)
+def test_bad_input_is_refused_before_the_weights_are_downloaded(override, words, fake_hub):
+    with pytest.raises(de.InputError, match=words):
+        de.run(tiny.config("owner/tiny", override))
     assert fake_hub == [{".json"}]
 
 

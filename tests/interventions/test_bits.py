@@ -1,11 +1,13 @@
 """A sample with interventions depends on them, and on nothing else that it did not depend on before."""
 
 import json
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import doppler_engine as de
+from doppler_engine.config.sections import StageName
 from doppler_engine.engine.api import parts_of
 from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
 from tests.support import tiny
@@ -109,6 +111,15 @@ def test_every_stage_of_every_family_can_be_edited(name, checkpoints):
     )
     assert same == plain
     assert plain not in others
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_outline_that_entries_are_checked_against_has_the_models_stages(name, checkpoints):
+    model = tiny.resolved(tiny.config(checkpoints(name)))
+    outline, graph = model.outline(), model.graph(64)
+    for stage in (stage for stage in graph.stages if stage.name in get_args(StageName)):
+        ours, theirs = outline.stages[stage], graph.stages[stage]
+        assert (vars(ours.value), ours.start, ours.width) == (vars(theirs.value), theirs.start, theirs.width)
 
 
 def results_and_lens(config, name):
