@@ -29,6 +29,7 @@ from doppler_engine.storage import read_stored
 
 _RECEIPT = "receipt.json"
 _KEPT_BYTES = 8 << 20  # of each layer of a patch's source, for the next job of a sweep
+_OTHER_FORMATS = (".npy", ".npz", ".pt", ".pth", ".pkl", ".json")
 Layer = int | None
 
 
@@ -56,6 +57,7 @@ class Source(NamedTuple):
     by_layer: Mapping[Layer, Vectors]
     is_for_any_layer: bool  # then it has the one layer None
     files: tuple[Path, ...] = ()
+    named_layer: Layer = None  # of a file's only tensor, if it is named as those of a file of layers are
 
 
 def open_source(source: str | PatchSourceConfig | MeanSourceConfig) -> Source:
@@ -64,6 +66,8 @@ def open_source(source: str | PatchSourceConfig | MeanSourceConfig) -> Source:
             raise InputError(f"{path} is a folder; for a probe of a run, give {{run: FOLDER, probe: ID}}")
         if not path.is_file():
             raise InputError(f"there is no file {path}")
+        if path.suffix.lower() in _OTHER_FORMATS:
+            raise InputError(f"{path} is not read; save the vector as safetensors, or pass the array from Python")
         return _vector_file(path, stamp(path))
     folder = Path(source.run).absolute()
     if not (receipt := folder / _RECEIPT).is_file() or read_stored(receipt, "receipt")["status"] != "complete":
@@ -86,7 +90,9 @@ def _vector_file(path: Path, version: object) -> Source:
         if array.size != array.shape[-1]:
             raise InputError(f"{path}: {name} has the shape {list(array.shape)}, and must be one vector")
     if len(arrays) == 1 and not is_gguf:
-        return Source(str(path), {None: Vectors(*map(np.ravel, arrays.values()))}, True, (path,))  # type: ignore[arg-type]
+        [(name, array)] = arrays.items()
+        named = re.fullmatch(r"layers?[._](\d+)", name)
+        return Source(str(path), {None: Vectors(array.ravel())}, True, (path,), int(named[1]) if named else None)
     numbers = [re.findall(r"\d+", name) for name in arrays]
     if not arrays or any(len(found) != 1 for found in numbers) or len({int(n) for (n,) in numbers}) < len(arrays):
         problem = "one tensor, or one for each layer with its number in the name, as in `layer.3`"

@@ -246,16 +246,19 @@ class InterventionLoader:
 
 def _served(targets: list[_Target], source: Source) -> list[_Target]:
     """With `layers: null`, a source that has its own layers acts in those."""
-    if source.is_for_any_layer:
-        return targets
     layers, stage = [target.stage.layer for target in targets], targets[0].stage.name
-    if targets[0].entry.layers is None:
-        if foreign := [layer for layer in source.by_layer if layer not in layers]:
+    is_left_open, own = targets[0].entry.layers is None, list(source.by_layer)
+    if source.is_for_any_layer:
+        if source.named_layer is None or not is_left_open or layers == [None]:
+            return targets
+        own = [source.named_layer]
+    if is_left_open:
+        if foreign := [layer for layer in own if layer not in layers]:
             where = "outside the layers" if foreign[0] is None else f"for layer {foreign[0]}"
             raise InputError(f"{source.name} has a vector {where}, where this model has no {stage}")
-    elif lacking := [layer for layer in layers if layer not in source.by_layer]:
-        raise InputError(f"{source.name} has nothing for layer {lacking[0]}; its layers are {list(source.by_layer)}")
-    return [target for target in targets if target.stage.layer in source.by_layer]
+    elif lacking := [layer for layer in layers if layer not in own]:
+        raise InputError(f"{source.name} has nothing for layer {lacking[0]}; its layers are {own}")
+    return [target for target in targets if target.stage.layer in own]
 
 
 def _part(key: str, target: _Target, source: Source) -> Edit | _Patch:

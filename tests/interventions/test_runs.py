@@ -120,10 +120,14 @@ def test_a_control_vector_and_a_file_of_layers_act_in_their_own_layers(configure
     ):
         write()
     layers = write_vectors(**{"layer.0": 0 * VECTOR, "layer.1": VECTOR[None]})
+    one = write_vectors("one.safetensors", **{"layer.1": VECTOR})
     with de.Engine(configure()) as engine:
         expected = engine.generate(["a"], interventions=[entry("add", layers=[1], source=VECTOR, scale=1)])
-        for source in ("control.gguf", Path(layers), {1: VECTOR.tolist()}):
+        for source in ("control.gguf", Path(layers), one, {1: VECTOR.tolist()}):
             assert engine.generate(["a"], interventions=[entry("add", layers=None, source=source, scale=1)]) == expected
+        # A single vector can still be moved to another layer.
+        moved, given = ([entry("add", layers=[0], source=source, scale=1)] for source in (one, VECTOR))
+        assert engine.generate(["a"], interventions=moved) == engine.generate(["a"], interventions=given)
 
 
 def test_a_records_source_is_relative_to_its_file_and_travels_in_a_pack(configure):
@@ -187,6 +191,7 @@ REFUSED = {
     r"matrix.safetensors: v has the shape \[2, 72\]": entry("replace", source="matrix.safetensors"),
     r"one tensor, or one for each layer": entry("replace", source="two.safetensors"),
     r"there is no file .*lost.safetensors": entry("replace", source="lost.safetensors"),
+    r"v.npy is not read; save the vector as safetensors": entry("replace", source="v.npy"),
     r"clean is a folder": entry("replace", source="clean"),
     r"lost is not the folder of a finished run": entry("replace", source=PATCH | {"run": "lost"}),
     r"no probe 'layerout'.*did you mean layer_out": entry("replace", source=PATCH | {"probe": "layerout"}),
@@ -206,6 +211,7 @@ def test_bad_entries_are_refused_before_the_weights_load(clean, configure, monke
     for name, values in files.items():
         write_vectors(f"{name}.safetensors", v=values)
     write_vectors("two.safetensors", a=VECTOR, b=VECTOR)
+    np.save("v.npy", VECTOR)
     records = tiny.write_records([*CORRUPT, {"id": "new", "prompt": "x"}])
     for message, bad in REFUSED.items():
         with pytest.raises(de.InputError, match=f"(?s){message}"):
