@@ -113,7 +113,7 @@ def test_every_stage_of_every_family_can_be_edited(name, checkpoints):
     assert plain not in others
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [thorough(name, when=name not in ("gemma4", "ministral3")) for name in FAMILIES])
 def test_the_outline_that_entries_are_checked_against_has_the_models_stages(name, checkpoints):
     model = tiny.resolved(tiny.config(checkpoints(name)))
     outline, graph = model.outline(), model.graph(64)
