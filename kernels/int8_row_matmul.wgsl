@@ -2,6 +2,7 @@
 // In each pass a team's threads compute the terms of a block each, and then one thread for each result chains them.
 {% set threads = teams * team_threads %}
 {% include "fragments/matmul.wgsl" %}
+{% from "fragments/rows.wgsl" import load_rows with context %}
 {% set team_rows = tile_rows // teams %}
 {% set sums = tile_tokens * tile_rows %}
 
@@ -23,10 +24,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 
     for (var first_block = 0u; first_block < BLOCKS; first_block += TEAM_THREADS) {
         let block = first_block + place;
-{% for row in range(team_rows) %}
 {% for chunk in range(4) %}
-        let stored_{{ row }}_{{ chunk }} = load_weights(tile.expert, tile.first_row + own_row + {{ row }}u, 4u * block + {{ chunk }}u);
-{% endfor %}
+{{ load_rows("stored_%d" % chunk, team_rows, "tile.first_row + own_row", "4u * block + %du" % chunk) }}
 {% endfor %}
 {% if tiling == "dense" %}
         if first_block == 0u {
@@ -35,9 +34,9 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 {% endif %}
 {% for row in range(team_rows) %}
         let row_{{ row }} = Block(
-            vec4(integers_of(stored_{{ row }}_0), integers_of(stored_{{ row }}_1)),
-            vec4(integers_of(stored_{{ row }}_2), integers_of(stored_{{ row }}_3)),
-            vec2(part_factor(stored_{{ row }}_0, false), part_factor(stored_{{ row }}_2, true)),
+            vec4(integers_of(stored_0_{{ row }}), integers_of(stored_1_{{ row }})),
+            vec4(integers_of(stored_2_{{ row }}), integers_of(stored_3_{{ row }})),
+            vec2(part_factor(stored_0_{{ row }}, false), part_factor(stored_2_{{ row }}, true)),
         );
 {% endfor %}
 {% for token in range(tile_tokens) %}

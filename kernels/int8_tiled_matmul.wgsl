@@ -32,22 +32,14 @@ struct Half {
     factor: f32,
 }
 
-struct Quad {
-{% for row in range(4) %}
-    row_{{ row }}: StoredChunk,
-{% endfor %}
-}
-
 fn read_x(row: u32, first_block: u32, piece: u32) -> Half {
     let half = 2u * first_block + piece % STAGE_HALVES;
     let both = x_factors(row, half / 2u);
     return Half(x_codes(row, half), select(both.x, both.y, half % 2u == 1u));
 }
 
-fn read_weights(tile: Tile, first_block: u32, piece: u32) -> Quad {
-    let row = 4u * (tile.first_row / 4u + piece / STAGE_CHUNKS);
-    let chunk = 4u * first_block + piece % STAGE_CHUNKS;
-    return Quad({% for row in range(4) %}load_weights(tile.expert, row + {{ row }}u, chunk), {% endfor %});
+fn read_weights(tile: Tile, first_block: u32, piece: u32) -> array<StoredChunk, 4> {
+    return load_quad(tile.expert, tile.first_row / 4u + piece / STAGE_CHUNKS, 4u * first_block + piece % STAGE_CHUNKS);
 }
 
 fn stage_x(piece: u32, half: Half) {
@@ -57,17 +49,17 @@ fn stage_x(piece: u32, half: Half) {
     }
 }
 
-fn stage_weights(piece: u32, quad: Quad) {
+fn stage_weights(piece: u32, quad: array<StoredChunk, 4>) {
     if piece < QUADS * STAGE_CHUNKS {
         let chunk = piece % STAGE_CHUNKS;
 {% for row in range(4) %}
-        let row_{{ row }} = integers_of(quad.row_{{ row }});
+        let row_{{ row }} = integers_of(quad[{{ row }}]);
 {% endfor %}
         staged_weights[chunk * WEIGHT_STRIDE + piece / STAGE_CHUNKS] = vec4(row_0.x, row_1.x, row_2.x, row_3.x);
         staged_weights[chunk * WEIGHT_STRIDE + QUADS + piece / STAGE_CHUNKS] = vec4(row_0.y, row_1.y, row_2.y, row_3.y);
         if chunk % {{ 2 if has_two_parts else 4 }}u == 0u {
             let is_second = chunk % 4u == 2u;
-            staged_factors[chunk / 2u * QUADS + piece / STAGE_CHUNKS] = vec4({% for row in range(4) %}part_factor(quad.row_{{ row }}, is_second), {% endfor %});
+            staged_factors[chunk / 2u * QUADS + piece / STAGE_CHUNKS] = vec4({% for row in range(4) %}part_factor(quad[{{ row }}], is_second), {% endfor %});
         }
     }
 }

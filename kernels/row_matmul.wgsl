@@ -2,6 +2,7 @@
 // each of its teams a few rows. A team's threads take a lane each, in as many passes as that needs.
 {% set threads = teams * team_threads %}
 {% include "fragments/matmul.wgsl" %}
+{% from "fragments/rows.wgsl" import load_rows with context %}
 {% if has_norm %}
 {% include "fragments/fused_norm.wgsl" %}
 {% endif %}
@@ -24,9 +25,7 @@ var<workgroup> totals: array<f32, {{ tile_tokens * tile_rows }}>;
             // All of these weights are asked for before any is used.
 {% for read in range(unroll) %}
             let chunk_{{ read }} = {{ first_chunk }} + {{ read }}u * LANES + lane;
-{% for row in range(team_rows) %}
-            let stored_{{ read }}_{{ row }} = load_weights(tile.expert, tile.first_row + own_row + {{ row }}u, chunk_{{ read }});
-{% endfor %}
+{{ load_rows("stored_%d" % read, team_rows, "tile.first_row + own_row", "chunk_%d" % read) }}
 {% endfor %}
             if {{ is_first }} {
 {% if tiling == "dense" %}

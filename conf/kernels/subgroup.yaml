@@ -16,6 +16,7 @@ row_lanes:
 row_product:
   - {when: [tokens == 1, bits <= 8, outputs >= 6144, outputs < 65536], tokens: 1, rows: 8, unroll: 2}
   - {when: [tokens == 1, outputs >= 6144], tokens: 1, rows: 8, unroll: 1}
+  - {when: [tokens == 1, bits > 8, inputs >= 4096, outputs < 4096], tokens: 1, rows: 2, unroll: 4}
   - {when: [tokens == 1, inputs >= 4096], tokens: 1, rows: 4, unroll: 2}
   - {when: [tokens == 1, bits <= 8], tokens: 1, rows: 4, unroll: 4}
   - {when: [tokens == 1], tokens: 1, rows: 2, unroll: 2}

@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 # A release freezes these. Any change of a bit then needs the next number.
 VERSIONS = {"float32": 1, "int8": 1, "bfloat16": 1}
 ANY_DEVICE, THIS_DEVICE = "every conforming device", "this device"
-_KNOWN_ANSWERS = {"float32": "7a132e8e99a8d9f1", "int8": "cb73f445c652c07e"}
-_FORMATS: dict[str, Format] = {"heads": "q8_0", "halves": "q4_k"}  # of the matmuls that test int8
+_KNOWN_ANSWERS = {"float32": "5b083521497c6f5d", "int8": "cb73f445c652c07e"}
+_FORMATS: dict[str, Format] = {"heads": "q8_0", "halves": "q4_k"}  # the other matrices are in bf16
 _WIDTH, _HEAD_DIM, _PROMPT = 40, 8, 67  # the prompt crosses a block of keys, and takes the tiled kernels
 
 
@@ -84,8 +84,7 @@ def answer_of(config: Config[Any]) -> str:
     """The digest of what a resolved config's device makes of the test."""
     capacity = replace(Capacity.for_one_sequence(_PROMPT, positions=_PROMPT + 2), cache_dtype="f16", top_logprobs=1)
     config, digest = replace(config, arithmetic=_tested(config)), hashlib.sha256()
-    graph = _graph(config.arithmetic.name == "int8")
-    with closing(open_backend(config)) as backend, closing(backend.compile(graph, capacity, 1)) as plan:
+    with closing(open_backend(config)) as backend, closing(backend.compile(_graph(), capacity, 1)) as plan:
         for step in _steps():
             plan.submit(step)
             draws = plan.collect()
@@ -95,13 +94,13 @@ def answer_of(config: Config[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _graph(is_quantized: bool) -> Graph:
+def _graph() -> Graph:
     """A layer of a decoder, and a sum in which most values underflow."""
     graph = Builder()
 
     def linear(name: str, x: Value, outputs: int) -> Value:
         weight = random_matrix(outputs, x.width)
-        if is_quantized and name in _FORMATS:
+        if name in _FORMATS:
             weight = Encoded(weight.name, weight.shape, _FORMATS[name], weight)
         return graph.linear(name, x, Projection(weight, None))
 

@@ -31,9 +31,8 @@ using Reads = array<array<StoredChunk, 4>, READS>;
 
 INLINE Reads read_weights(Tile tile, u32 step, u32 thread) {
     Reads found;
-    UNROLL for (u32 n = 0; n < 4 * READS; n++) {
-        const u32 quad = tile.first_row / 4 + thread / 16 + n / 4 * THREADS / 16;
-        found[n / 4][n % 4] = load_weights(tile.expert, 4 * quad + n % 4, 16 * step + thread % 16);
+    UNROLL for (u32 n = 0; n < READS; n++) {
+        found[n] = load_quad(tile.expert, tile.first_row / 4 + thread / 16 + n * THREADS / 16, 16 * step + thread % 16);
     }
     return found;
 }

@@ -7,6 +7,8 @@
 {% include "fragments/lane_sums.wgsl" %}
 {% endwith %}
 
+var<workgroup> found_scale: array<f32, 1>;
+
 // Every thread must call this, with the same row of x.
 fn norm_scale(thread: u32, row: u32) -> f32 {
     for (var lane = thread; lane < LANES; lane += {{ threads }}u) {
@@ -18,7 +20,12 @@ fn norm_scale(thread: u32, row: u32) -> f32 {
         keep_squares(lane, 0u, sum);
     }
     workgroupBarrier();
-    return inverse_rms(add_squares(zero(), 0u));
+    // The other threads would only repeat this chain, and hold up other workgroups.
+    if thread == 0u {
+        found_scale[0] = inverse_rms(add_squares(zero(), 0u));
+    }
+    workgroupBarrier();
+    return found_scale[0];
 }
 
 // This is in the inner loop, and GPUs keep the order of its two products without pins.

@@ -10,26 +10,26 @@ fn integers_of(stored: StoredChunk) -> vec2<u32> {
 {% endif %}
 }
 
-// A code stays where it is in its word. Under the right exponent it counts in ones, above a power of two that is then
-// taken off. That is quicker than a shift and a conversion.
-fn as_floats(words: vec4<u32>, places: vec4<u32>) -> vec4<f32> {
-    let powers = (vec4(150u) - places) << vec4(23u);
-    // An instruction takes one constant. So that one can both mask and merge, the other must not be known.
-    let merged = (words & (vec4({{ 15 if code_bits == 4 else 255 }}u) << places)) | (powers + vec4(zero_bits()));
-    return bitcast<vec4<f32>>(merged) - bitcast<vec4<f32>>(powers);
-}
-
-fn quad_of_codes(word: u32, first_place: u32) -> vec4<f32> {
-    return as_floats(vec4(word, word, word >> 16u, word >> 16u), vec4(0u, 8u, 0u, 8u) + first_place);
+// Masked where it lies in its word, a code is a subnormal f16: itself times 2^-24, or 2^-20 in a high nibble.
+// Converting that is quicker than any integer conversion.
+fn small_codes(word: u32, mask: u32) -> vec4<f32> {
+    let even = unpack2x16float(word & mask);
+    let odd = unpack2x16float((word >> 8u) & mask);
+    return vec4(even.x, odd.x, even.y, odd.y);
 }
 
 // Dequantises with a single rounding, as GGML does. The products are exact, so no compiler can change a bit.
 fn decode(stored: StoredChunk) -> Chunk {
     let both = factors(stored);
+    let scale = vec4(both.x * 0x1p24f);
+    let offset = vec4(-both.y);
 {% if code_bits == 4 %}
-    let codes = Chunk(quad_of_codes(stored.low, 0u), quad_of_codes(stored.low, 4u));
+    return Chunk(
+        fma(small_codes(stored.low, 0x000f000fu), scale, offset),
+        fma(small_codes(stored.low, 0x00f000f0u), vec4(both.x * 0x1p20f), offset),
+    );
 {% else %}
-    let codes = Chunk(quad_of_codes(codes_of(stored).x, 0u), quad_of_codes(codes_of(stored).y, 0u));
+    let codes = codes_of(stored);
+    return Chunk(fma(small_codes(codes.x, 0x00ff00ffu), scale, offset), fma(small_codes(codes.y, 0x00ff00ffu), scale, offset));
 {% endif %}
-    return Chunk(fma(codes.low, vec4(both.x), vec4(-both.y)), fma(codes.high, vec4(both.x), vec4(-both.y)));
 }

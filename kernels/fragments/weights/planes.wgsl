@@ -10,33 +10,43 @@ struct StoredChunk {
     major: u32,
 }
 
-// All four rows' words are read. The compiler then makes one read for a tile's four rows.
-fn word_of(row: u32, index: u32) -> u32 {
-    let words = weights[index];
-    let pair = select(words.xy, words.zw, (row & 2u) != 0u);
-    return select(pair.x, pair.y, (row & 1u) != 0u);
-}
-
-// Indices past the end are clamped, as in matrix.wgsl.
-fn load_weights(expert: u32, row: u32, any_chunk: u32) -> StoredChunk {
+// Four rows are woven together, so that one read serves them all. Indices past the end are clamped, as in matrix.wgsl.
+fn load_quad(expert: u32, quad: u32, any_chunk: u32) -> array<StoredChunk, 4> {
     let chunk = min(any_chunk, CHUNKS - 1u);
-    let start = (expert * {{ (rows + 3) // 4 }}u + min(row / 4u, {{ (rows - 1) // 4 }}u)) * {{ planes[4] }}u;
-    var stored = StoredChunk();
+    let start = (expert * {{ (rows + 3) // 4 }}u + min(quad, {{ (rows - 1) // 4 }}u)) * {{ planes[4] }}u;
+    var low = vec4(0u);
+    var high = vec4(0u);
+    var minor = vec4(0u);
+    var major = vec4(0u);
 {% if code_bits == 8 %}
-    stored.low = word_of(row, start + 2u * chunk);
-    stored.high = word_of(row, start + 2u * chunk + 1u);
+    low = weights[start + 2u * chunk];
+    high = weights[start + 2u * chunk + 1u];
 {% else %}
-    stored.low = word_of(row, start + chunk);
+    low = weights[start + chunk];
 {% endif %}
 {% if code_bits in (5, 6) %}
 {% set sharing = 4 // (code_bits - 4) %}
-    stored.high = word_of(row, start + {{ planes[1] }}u + chunk / {{ sharing }}u) >> (chunk % {{ sharing }}u * {{ 8 // sharing }}u);
+    high = weights[start + {{ planes[1] }}u + chunk / {{ sharing }}u] >> vec4(chunk % {{ sharing }}u * {{ 8 // sharing }}u);
 {% endif %}
 {% for plane, first, chunks, fields in scale_planes %}
-    let {{ plane }} = chunk / {{ chunks }}u;
-    stored.{{ plane }} = word_of(row, start + {{ first }}u + {{ plane }} / {{ fields }}u) >> ({{ plane }} % {{ fields }}u * {{ 32 // fields }}u);
+    {{ plane }} = weights[start + {{ first }}u + chunk / {{ chunks * fields }}u] >> vec4(chunk / {{ chunks }}u % {{ fields }}u * {{ 32 // fields }}u);
 {% endfor %}
-    return stored;
+    return array({% for row in "xyzw" %}StoredChunk(low.{{ row }}, high.{{ row }}, minor.{{ row }}, major.{{ row }}), {% endfor %});
+}
+
+fn load_weights(expert: u32, row: u32, chunk: u32) -> StoredChunk {
+    let quad = load_quad(expert, row / 4u, chunk);
+    return StoredChunk(
+{% for field in ("low", "high", "minor", "major") %}
+        word_of(row, vec4({% for row in range(4) %}quad[{{ row }}].{{ field }}, {% endfor %})),
+{% endfor %}
+    );
+}
+
+// An array that is indexed at run time would leave the registers.
+fn word_of(row: u32, words: vec4<u32>) -> u32 {
+    let pair = select(words.xy, words.zw, (row & 2u) != 0u);
+    return select(pair.x, pair.y, (row & 1u) != 0u);
 }
 
 // A byte for each code: the first quad, then the second.

@@ -47,7 +47,6 @@ _ROUNDING_THREADS = 128
 _ROW_BLOCKS = 4  # a row of quantised activations has a multiple of this many blocks
 _RANK_BLOCK = 16
 _MOST_TEAMS = 8
-_LARGE_MATRIX = 2**26  # weights
 _PARTIAL_SUMS = 4096  # the most that a row matmul holds in workgroup memory
 
 
@@ -75,13 +74,11 @@ def matmul(context: StepContext, op: ops.MatMul, fused: Fused, adaptations: Sequ
     else:
         apart = together = _input(context, op, matrix, norm)
         forms = counts_by_form(context.kernels, context.kernels.tiled_product, facts, most_tokens) if floats else {}
-        if norm and (unfused := [counts for rule, counts in forms.items() if not _fuses_norm(facts, rule)]):
+        if norm and (unfused := [counts for rule, counts in forms.items() if not _fuses_norm(rule)]):
             norming, normed = _norm_apart(context, norm, frozenset().union(*unfused))
             yield norming
             apart = _input(context, op, matrix, None, normed)
-        work += [
-            (rule, counts, together if _fuses_norm(facts, rule) else apart, floats) for rule, counts in forms.items()
-        ]
+        work += [(rule, counts, together if _fuses_norm(rule) else apart, floats) for rule, counts in forms.items()]
     if integers:
         quantizing, quantized = quantize_input(context, op.x, norm)
         yield quantizing
@@ -128,13 +125,9 @@ def _input(
     return operands | constants(op, "vectors", np.concatenate(vectors), norm) if vectors else operands
 
 
-def _fuses_norm(matrix: MatrixFacts, rule: Rule) -> bool:
+def _fuses_norm(rule: Rule) -> bool:
     """Whether a norm in every workgroup costs less than a dispatch of its own. Both give the same bits."""
-    return (
-        isinstance(rule, RowRuleConfig)
-        and rule.tokens == 1
-        and (matrix.bits > 8 or matrix.inputs * matrix.outputs < _LARGE_MATRIX)
-    )
+    return isinstance(rule, RowRuleConfig) and rule.tokens == 1
 
 
 def _norm_apart(context: StepContext, op: ops.Normalize, counts: Collection[int]) -> tuple[Dispatch, BufferSpec]:
