@@ -41,6 +41,7 @@ def shaders(small_run, checkpoints, monkeypatch):  # noqa: F811
         ["train"],
         ["train", "arithmetic=bfloat16"],
         ["generate", "arithmetic=bfloat16", f"model.source='{checkpoints('biased_f32')}'"],
+        ["generate", "kv_cache.num_pages=512", "backend.max_binding_bytes=500000"],
         ["score", *int8],
         ["score", *int8, "backend.int8_tensor_product=[]"],
         ["network"],

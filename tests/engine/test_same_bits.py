@@ -10,13 +10,12 @@ from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
 from tests.support import packed, tiny
 from tests.support.adapters import using, write_peft
 from tests.support.families import FAMILIES
-from tests.support.marks import ON_GPU, hardware, thorough
+from tests.support.marks import EXACT_IN_SOFTWARE, ON_GPU, thorough
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
 DIGESTS = {"yarn": "6e3e7ee14d5f9fb8", "gpt_oss": "3a0f971dc674561d", "qwen3_5": "e666ffc2ea062144"}
 FEATURES = {
-    "greedy": ["sampling.temperature=0"],
     "filtered": [
         "sampling.min_p=0.01",
         "sampling.top_k=null",
@@ -38,33 +37,38 @@ def digest_of(folder, *changes):
     return hashlib.sha256(drawn.encode()).hexdigest()[:16]
 
 
+def greedy_and_sampled(config):
+    with de.Engine(config) as engine:
+        return as_bytes([*engine.generate(PROMPTS), *engine.generate(PROMPTS[::3], temperature=0)])
+
+
 def assert_same_bytes(adapter, folder, *changes):
-    on_gpu = ["backend=wgpu", "kernels=portable", "kernels.fma=software"] if adapter.is_software else [ON_GPU]
     found, expected = (
-        as_bytes(tiny.generate(tiny.config(folder, *device, *SAMPLED, *changes), PROMPTS))
-        for device in (on_gpu, ["kernels=compiled"])
+        greedy_and_sampled(tiny.config(folder, *device, *SAMPLED, *changes))
+        for device in (EXACT_IN_SOFTWARE if adapter.is_software else [ON_GPU], ["kernels=compiled"])
     )
     assert found == expected
 
 
-@pytest.mark.parametrize("name", [thorough("plain"), *map(hardware, [*tiny.VARIANTS, *FAMILIES][1:])])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", [*tiny.VARIANTS, *FAMILIES])
 def test_a_gpu_gives_the_cpus_bytes_for_each_family(name, checkpoints, adapter):
     assert_same_bytes(adapter, checkpoints(name))
 
 
-@pytest.mark.hardware
+@pytest.mark.thorough
 @pytest.mark.parametrize("changes", FEATURES.values(), ids=FEATURES)
 def test_a_gpu_gives_the_cpus_bytes_with_each_feature(changes, checkpoints, adapter):
     assert_same_bytes(adapter, checkpoints("plain"), *changes)
 
 
-@pytest.mark.hardware
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["awq", "gptq_act_order", "fp8"])
 def test_a_gpu_gives_the_cpus_bytes_for_published_quantisations(form, adapter, tmp_path):
     assert_same_bytes(adapter, packed.write(tmp_path, form)[0])
 
 
-@pytest.mark.hardware
+@pytest.mark.thorough
 def test_a_gpu_gives_the_cpus_bytes_with_adapters(checkpoints, adapter, tmp_path):
     adapters = write_peft(tmp_path / "a"), write_peft(tmp_path / "b", seed=1, rank=40)
     assert_same_bytes(adapter, checkpoints("plain"), using(*adapters))
@@ -78,7 +82,7 @@ def test_scoring_a_sample_gives_its_logprobs_exactly(kernel_set, configure):
     assert [each.logprobs[-12:] for each in scores] == [each.logprobs for each in samples]
 
 
-@pytest.mark.hardware
+@pytest.mark.thorough
 def test_a_gpu_gives_the_cpus_bytes_with_outliers_and_values_that_underflow(adapter, tmp_path):
     def edit(tensors):
         tensors["model.embed_tokens.weight"][:, :2] *= 1e4
@@ -93,3 +97,13 @@ def test_a_gpu_gives_the_cpus_bytes_with_outliers_and_values_that_underflow(adap
 def test_the_arithmetic_gives_its_recorded_digests(name, checkpoints):
     """A change here changes every user's results. After a release, it needs a new version of the arithmetic."""
     assert digest_of(checkpoints(name)) == DIGESTS[name]
+
+
+@pytest.mark.hub
+@pytest.mark.hardware
+def test_a_gpu_gives_the_cpus_bytes_for_the_stock_model(adapter):
+    def sample(*device):
+        with de.Engine(de.load_config(None, [*device, "task.chat=false", "sampling.max_tokens=4"])) as engine:
+            return as_bytes(engine.generate(["Bees make"], temperature=0.8, top_logprobs=5))
+
+    assert sample(*EXACT_IN_SOFTWARE if adapter.is_software else [ON_GPU]) == sample("backend=numpy")

@@ -6,6 +6,16 @@ import pytest
 
 GPU = os.environ.get("DOPPLER_TEST_GPU", "wgpu")
 ON_GPU = f"backend={GPU}"
+# The software `fma` is slow to compile, so these are the shortest forms. The kernel table holds the others to them.
+EXACT_IN_SOFTWARE = [
+    "backend=wgpu",
+    "kernels=portable",
+    "kernels.fma=software",
+    "kernels.product=[{when:[],kernel:row}]",
+    "kernels.row_product=[{when:[],tokens:1,rows:2,unroll:1}]",
+    "kernels.decode_attention={keys:16,heads:1}",
+    "kernels.prefill_attention={queries:4,keys:64}",
+]
 
 
 def thorough(*values, when=True, id=None):
