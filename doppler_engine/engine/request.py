@@ -103,10 +103,14 @@ class PromptOptions:
     chat_variables: Mapping[str, object]
     match: Match | None
 
+    def templates(self, record: Record) -> bool:
+        """Whether the record goes through the chat template."""
+        return "messages" in record or ("prompt" in record and self.chat)
+
 
 def prepare_prompt(model: ResolvedModel, options: PromptOptions, record: Record, index: int, room: int = 1) -> Prompt:
     """For a checked record. `index` is its id if it has none, and `room` the tokens that must fit after it."""
-    if offered(record) and not ("messages" in record or ("prompt" in record and options.chat)):
+    if offered(record) and not options.templates(record):
         raise InputError("`tools` go through the chat template; give `messages`, or a `prompt` with task.chat=true")
     tools = tools_of(model, record)
     text, token_ids = rendered_prompt(model, options, record)
@@ -135,7 +139,7 @@ def rendered_prompt(model: ResolvedModel, options: PromptOptions, record: Record
     if "token_ids" in record:
         token_ids = [int(token) for token in record["token_ids"]]
         return model.tokenizer.decode(token_ids), token_ids
-    if "prompt" in record and not options.chat:
+    if not options.templates(record):
         return record["prompt"], model.tokenizer.encode_prompt(record["prompt"])
     cure = "give `prompt` with task.chat=false" if "messages" in record else "set task.chat=false"
     chat = model.chat_encoder(options.chat_date, options.chat_variables, cure)

@@ -54,3 +54,9 @@ def test_a_sweep_over_thinking_runs_and_replays(configure, experiment):
     de.sweep(experiment, [*chat, "task.chat_variables.enable_thinking=true,false", "output.dir=s"])
     assert [(row["reasoning"], row["answer"]) for row in de.load("s").rows()] == [("a" * 12, ""), (None, "a" * 12)]
     assert de.replay("s").holds
+
+
+def test_variables_that_no_prompt_would_see_are_refused(configure):
+    Path("t.jinja").write_text(template() + "{{ '<think>' if enable_thinking }}")
+    with pytest.raises(de.ConfigError, match="no prompt goes through the chat template"):
+        de.run(configure("model.chat_template=t.jinja", "task.chat_variables.enable_thinking=true"))

@@ -100,7 +100,6 @@ def test_the_arithmetic_gives_its_recorded_digests(name, checkpoints):
 
 
 @pytest.mark.hub
-@pytest.mark.hardware
 def test_a_gpu_gives_the_cpus_bytes_for_the_stock_model(adapter):
     def sample(*device):
         with de.Engine(de.load_config(None, [*device, "task.chat=false", "sampling.max_tokens=4"])) as engine:

@@ -51,13 +51,15 @@ def test_the_patching_examples_draw_their_maps_on_a_tiny_model(checkpoints):
 
 @pytest.mark.hub
 def test_gpt2_has_the_name_movers_that_wang_et_al_found():
-    """Interpretability in the Wild (2022): 9.9 is a name mover, and 10.7 and 11.10 are the negative ones."""
+    """Interpretability in the Wild (2022). The benchmark `against_hooks` sweeps the earlier layers too."""
+    name_mover, s_inhibition, negative_name_movers = (9, 9), {(7, 3), (7, 9), (8, 6), (8, 10)}, [(10, 7), (11, 10)]
     de.run(de.load_config(None, ["experiment=ioi_clean", "backend=numpy", "output.dir=clean"]))
-    de.sweep(None, ["experiment=ioi_heads", FROM_CLEAN, "backend=numpy", "output.dir=heads"])
-    effects = column("heads", "logit_difference")
-    ranked = [divmod(job, 12) for job in sorted(range(144), key=effects.__getitem__)]
-    assert (9, 9) in ranked[-3:]
-    assert ranked[:2] == [(10, 7), (11, 10)]
+    late = "interventions.0.layers.0=range(7,12)"
+    de.sweep(None, ["experiment=ioi_heads", FROM_CLEAN, late, "backend=numpy", "output.dir=heads"])
+    keys = "logit_difference", "interventions.0.layers.0", "interventions.0.dims.heads.0"
+    ranked = [(layer, head) for _, layer, head in sorted(zip(*(column("heads", key) for key in keys), strict=True))]
+    assert set(ranked[-5:]) == {name_mover, *s_inhibition}
+    assert ranked[:2] == negative_name_movers
 
 
 @pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.hub)])

@@ -18,6 +18,7 @@ from doppler_engine.engine.request import (
     refuse_tools_with_form,
 )
 from doppler_engine.engine.results import Result, Row
+from doppler_engine.errors import refuse
 from doppler_engine.tasks.data.records import prompt_source
 from doppler_engine.tasks.task import InferenceTask, RunContext
 
@@ -31,15 +32,18 @@ class GenerateTask(InferenceTask[Any]):
         self._source = prompt_source(config.task)
         self._constraint = constraint_for(self.model)
         self.inputs = self._source.files
+        self._options = options = shared_fields(PromptOptions, config.task)
+        if options.chat_variables and not any(options.templates(record) for *_, record in self._source):
+            problem = "have no effect, as no prompt goes through the chat template; give text with task.chat=true"
+            raise refuse("task.chat_variables", problem)
         prompts = self.expecting(self._prompts(), config.task.samples)
         self.sample_count = count_and_warn_of_repeats(prompts, self.model.sampling) * config.task.samples
 
     def _prompts(self) -> Iterator[Prompt]:
-        options = shared_fields(PromptOptions, self.config.task)
         for origin, number, record in self._source:
             with located(origin):
                 refuse_tools_with_form(record, self._constraint)
-                prompt = prepare_prompt(self.model, options, record, number)
+                prompt = prepare_prompt(self.model, self._options, record, number)
             yield prompt
 
     def run(self, wanted: range, folder: Path | None) -> Iterator[Any]:
