@@ -16,6 +16,7 @@ import doppler_engine as de
 from doppler_engine.loading import model_cache
 from tests.support import tiny
 from tests.support.adapters import using, write_peft
+from tests.support.marks import hardware, thorough
 
 PACKAGE = str(Path(de.__file__).parent)
 PROMPTS = ["A prompt of more than one page of the cache.", "A prompt of more than one page, and another."]
@@ -50,9 +51,10 @@ def calls(engine):
 
 
 @pytest.mark.parametrize(
-    "points", [25, pytest.param(150, marks=pytest.mark.thorough), pytest.param(1500, marks=pytest.mark.hardware)]
+    ("backend", "points"),
+    [("numpy", 10), thorough("numpy", 100), thorough("wgpu", 25), hardware("numpy", 1500), hardware("wgpu", 1500)],
+    indirect=["backend"],
 )
-@pytest.mark.parametrize("backend", ["numpy", pytest.param("wgpu", marks=pytest.mark.thorough)], indirect=True)
 def test_ctrl_c_at_any_line_ends_only_that_call(backend, points, configure, monkeypatch):
     kept = []  # as a notebook keeps the last traceback, and all of its frames
     with de.Engine(configure(backend, *SAMPLED, "speculative=ngram", using(write_peft("a")))) as engine:

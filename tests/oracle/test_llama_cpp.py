@@ -191,7 +191,9 @@ def test_a_family_scores_as_transformers_does_on_the_original(family, tmp_path, 
         assert np.linalg.norm(quantized.tensors[name].whole() - tensor.whole()) <= 0.01 * np.linalg.norm(tensor.whole())
     if family != "gpt2":
         matrices = {name for name in quantized.tensors if role_of(name) in ("matmul", "expert")}
-        assert {quantized.tensors[name].format for name in matrices if "k_b_proj" not in name} == {"q8_0"}
+        # We transpose the first, and the quantiser leaves the second alone.
+        matrices -= {name for name in matrices if "k_b_proj" in name or "per_layer_model_projection" in name}
+        assert {quantized.tensors[name].format for name in matrices} == {"q8_0"}
     if family == "gpt_oss":
         for name, tensor in checkpoint_of(llama_cpp.quantize(path, "MXFP4_MOE")).tensors.items():
             assert (tensor.format == "mxfp4") == name.endswith("_blocks")

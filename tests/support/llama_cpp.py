@@ -1,7 +1,7 @@
 """llama.cpp's own tools. LLAMA_CPP_BIN names the folder of its programs, and LLAMA_CPP_SOURCE its source tree."""
 
+import multiprocessing
 import subprocess
-import sys
 
 from tests.support.artifacts import folder_from
 
@@ -16,7 +16,17 @@ def _run(*command):
 
 
 def convert(folder, path, dtype):
-    _run(sys.executable, source() / "convert_hf_to_gguf.py", folder, "--outtype", dtype, "--outfile", path)
+    """In a process of its own, as it brings its own `gguf`. Forking spares each the import of PyTorch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["torch", "transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]
+    )
+    argv = list(map(str, (source() / "convert_hf_to_gguf.py", folder, "--outtype", dtype, "--outfile", path)))
+    code = f"import runpy, sys; sys.argv = {argv}; sys.path.insert(0, {str(source())!r}); "
+    process = context.Process(target=exec, args=(code + "runpy.run_path(sys.argv[0], run_name='__main__')", {}))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
     return path
 
 
