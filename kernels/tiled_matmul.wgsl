@@ -6,21 +6,19 @@
 {% set token_threads = tile_tokens // thread_tokens %}
 {% set threads = row_threads * token_threads %}
 {% set stage_chunks = depth // 8 %}
-{% set x_reads = (tile_tokens * 2 * stage_chunks + threads - 1) // threads %}
+{% set x_reads = (tile_tokens * stage_chunks + threads - 1) // threads %}
 {% set weight_reads = (tile_rows * stage_chunks + threads - 1) // threads %}
 {% set lane_chunks = (columns + 8 * arithmetic.lanes(columns) - 1) // (8 * arithmetic.lanes(columns)) %}
-{# These spread the stores of neighbouring threads over the memory's banks. #}
-{% set x_padding = [4 // stage_chunks, 1] | max %}
+{# Spreads the stores of neighbouring threads over the memory's banks. #}
 {% set padding = 2 if stage_chunks == 2 else 1 %}
 
 const THREADS = {{ threads }}u;
 const STAGE_CHUNKS = {{ stage_chunks }}u;
-const STAGE_QUADS = 2u * STAGE_CHUNKS;
-const X_STRIDE = TILE_TOKENS + {{ x_padding }}u;
+const X_STRIDE = TILE_TOKENS + {{ padding }}u;
 const WEIGHT_STRIDE = TILE_ROWS + {{ padding }}u;
 
 // Both hold quads of columns as [quad][token or row]. The even rows come first, then the odd ones.
-var<workgroup> staged_x: array<vec4<f32>, {{ 2 * stage_chunks * (tile_tokens + x_padding) }}>;
+var<workgroup> staged_x: array<vec4<f32>, {{ 2 * stage_chunks * (tile_tokens + padding) }}>;
 var<workgroup> staged_weights: array<vec4<f32>, {{ 2 * stage_chunks * (tile_rows + padding) }}>;
 
 // The chunk that is walked at that step. It is past the end if the last lane is.
@@ -28,14 +26,12 @@ fn walked(step: u32) -> u32 {
     return select(CHUNKS, step % LANE_CHUNKS * LANES + step / LANE_CHUNKS, step < LANES * LANE_CHUNKS);
 }
 
-// A lane's chunks lie far apart. Two neighbouring threads share one, so that a read touches half as many cache lines.
-fn read_x(row: u32, first_step: u32, piece: u32) -> vec4<f32> {
-    let chunk = walked(first_step + piece % STAGE_QUADS / 2u);
-    let values = x[row * CHUNKS + min(chunk, CHUNKS - 1u)][piece % 2u];
-{% if columns % depth or arithmetic.lanes(columns) * lane_chunks * 8 > columns %}
-    return select(vec4(0.0), values, vec4(0u, 1u, 2u, 3u) + 8u * chunk + piece % 2u * 4u < vec4(COLUMNS));
+fn read_x(row: u32, first_step: u32, piece: u32) -> Chunk {
+    let chunk = walked(first_step + piece % STAGE_CHUNKS);
+{% if (columns + 7) // 8 % stage_chunks or arithmetic.lanes(columns) * lane_chunks > (columns + 7) // 8 %}
+    return load_x_or_zeros(row, chunk);
 {% else %}
-    return values;
+    return load_x(row, min(chunk, CHUNKS - 1u));
 {% endif %}
 }
 
@@ -43,9 +39,11 @@ fn read_weights(tile: Tile, first_step: u32, piece: u32) -> StoredChunk {
     return load_weights(tile.expert, tile.first_row + piece / STAGE_CHUNKS, walked(first_step + piece % STAGE_CHUNKS));
 }
 
-fn stage_x(piece: u32, values: vec4<f32>) {
-    if piece < TILE_TOKENS * STAGE_QUADS {
-        staged_x[piece % STAGE_QUADS * X_STRIDE + piece / STAGE_QUADS] = values;
+fn stage_x(piece: u32, values: Chunk) {
+    if piece < TILE_TOKENS * STAGE_CHUNKS {
+        let index = piece % STAGE_CHUNKS * 2u * X_STRIDE + piece / STAGE_CHUNKS;
+        staged_x[index] = values.low;
+        staged_x[index + X_STRIDE] = values.high;
     }
 }
 
@@ -120,7 +118,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     var sums = array({% for _ in range(thread_tokens * thread_rows) %}zero(), {% endfor %});
     var totals = sums;
 {% for read in range(x_reads) %}
-    let x_row_{{ read }} = x_row(tile, (thread + {{ read }}u * THREADS) / STAGE_QUADS);
+    let x_row_{{ read }} = x_row(tile, (thread + {{ read }}u * THREADS) / STAGE_CHUNKS);
     var next_x_{{ read }} = read_x(x_row_{{ read }}, 0u, thread + {{ read }}u * THREADS);
 {% endfor %}
 {% for read in range(weight_reads) %}

@@ -20,7 +20,9 @@ row_product:
   - {when: [tokens == 1, inputs >= 4096], tokens: 1, rows: 4, unroll: 2}
   - {when: [tokens == 1, bits <= 8], tokens: 1, rows: 4, unroll: 4}
   - {when: [tokens == 1], tokens: 1, rows: 2, unroll: 2}
+  - {when: [tokens <= 8, outputs < 8192, bits > 8], tokens: 4, rows: 4, unroll: 4}
   - {when: [tokens <= 8, outputs < 8192], tokens: 4, rows: 4, unroll: 1}
+  - {when: [bits > 8], tokens: 4, rows: 8, unroll: 2}
   - {when: [], tokens: 4, rows: 8, unroll: 1}
 tiled_product:
   - {when: [tokens <= 192, outputs < 8192], tokens: 32, rows: 32, depth: 32, thread_tokens: 4, thread_rows: 2}

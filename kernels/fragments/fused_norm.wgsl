@@ -7,8 +7,12 @@
 {% include "fragments/lane_sums.wgsl" %}
 {% endwith %}
 
+{# A long chain on every thread holds up other workgroups. A short one costs less than a barrier. #}
+{% set is_long = lanes > 64 %}
+{% if is_long %}
 var<workgroup> found_scale: array<f32, 1>;
 
+{% endif %}
 // Every thread must call this, with the same row of x.
 fn norm_scale(thread: u32, row: u32) -> f32 {
     for (var lane = thread; lane < LANES; lane += {{ threads }}u) {
@@ -20,12 +24,15 @@ fn norm_scale(thread: u32, row: u32) -> f32 {
         keep_squares(lane, 0u, sum);
     }
     workgroupBarrier();
-    // The other threads would only repeat this chain, and hold up other workgroups.
+{% if is_long %}
     if thread == 0u {
         found_scale[0] = inverse_rms(add_squares(zero(), 0u));
     }
     workgroupBarrier();
     return found_scale[0];
+{% else %}
+    return inverse_rms(add_squares(zero(), 0u));
+{% endif %}
 }
 
 // This is in the inner loop, and GPUs keep the order of its two products without pins.

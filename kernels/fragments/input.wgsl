@@ -2,7 +2,7 @@
 {% set widening = "widened_x" %}
 {% include "fragments/bfloat16.wgsl" %}
 {% endif %}
-{{ binding() }} var<storage, read> x: array<{{ "vec4<u32>" if x_is_bf16 is defined else "array<vec4<f32>, 2>" }}>;
+{{ binding() }} var<storage, read> x: array<{{ "vec4<u32>" if x_is_bf16 is defined else "Chunk" }}>;
 
 fn without_padding(values: Chunk, chunk: u32) -> Chunk {
 {% if columns % 8 %}
@@ -18,8 +18,7 @@ fn without_padding(values: Chunk, chunk: u32) -> Chunk {
 
 // The padding of an activation's row holds whatever the buffer held before, so it is read as zero.
 fn load_x(row: u32, chunk: u32) -> Chunk {
-    let stored = x[row * CHUNKS + chunk];
-    return without_padding({{ "widened_x(stored)" if x_is_bf16 is defined else "Chunk(stored[0], stored[1])" }}, chunk);
+    return without_padding({{ "widened_x" if x_is_bf16 is defined }}(x[row * CHUNKS + chunk]), chunk);
 }
 
 fn load_x_or_zeros(row: u32, chunk: u32) -> Chunk {
