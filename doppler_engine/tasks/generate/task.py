@@ -32,7 +32,7 @@ class GenerateTask(InferenceTask[Any]):
         self._source = prompt_source(config.task)
         self._constraint = constraint_for(self.model)
         self.inputs = self._source.files
-        self._options = options = shared_fields(PromptOptions, config.task)
+        self._options = options = shared_fields(PromptOptions, self.config.task)
         if options.chat_variables and not any(options.templates(record) for *_, record in self._source):
             problem = "have no effect, as no prompt goes through the chat template; give text with task.chat=true"
             raise refuse("task.chat_variables", problem)
