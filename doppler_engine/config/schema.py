@@ -118,6 +118,8 @@ def _worded(error: ValidationError) -> Iterator[Fault]:
         for key in (key for key in found if key not in known):
             advice = did_you_mean(key, known) or f"; the keys here are {', '.join(known)}"
             yield Fault(dotted([*path, key]), f"is not a known key{advice}")
+    elif any(each.validator == "uniqueItems" for each in (error, *(error.context or ()))):
+        yield Fault(dotted(path), f"has {next(each for each in found if found.count(each) > 1)} twice")
     else:
         shown = json.dumps(found, ensure_ascii=False, default=repr)
         problem = f"must be {describe(schema)}, not {shown if len(shown) <= 60 else shown[:57] + '...'}"

@@ -38,6 +38,8 @@ class RequestOutput(ABC, Generic[R]):
     def __init__(self, request: Request, sequence: Sequence) -> None:
         self.request, self.sequence, self._top_logprobs = request, sequence, request.top_logprobs
         sequence.edits = request.edits()
+        if interventions := request.prompt.interventions:
+            interventions.warn_of_unreached(request.prompt.id, request.extent, sequence.positions)
         self.catch: Catch | None = None  # of its probes, until they are read
         self.caught: Caught | None = None
         self.tokens: list[Token] = []

@@ -1,6 +1,7 @@
 """From the entries of `interventions`, checked against a model, to the edits of each sequence."""
 
 import hashlib
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from doppler_engine.graph.edits import Edit, EditKind, EditSite, SequenceEdits, 
 from doppler_engine.graph.graph import Graph, Stage
 from doppler_engine.graph.selection import Extent, chosen_dims, chosen_stages, elements_of, stage_width
 from doppler_engine.loading.intervention_sources import Rows, SampleKey, Source, array_source, is_array, open_source
+
+log = logging.getLogger(__name__)
 
 KEY = "interventions"
 _READ_ONLY = {
@@ -106,6 +109,7 @@ class InterventionNeeds:
     def __init__(self) -> None:
         self.sites: tuple[EditSite, ...] = ()
         self.files: dict[Path, None] = {}
+        self.has_warned = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +134,13 @@ class Interventions:
         """Tells apart those that may act differently on one prompt."""
         parts = [(at, part.digest if isinstance(part, Edit) else (part.source, record)) for at, part in self.parts]
         return hashlib.sha256(repr(parts).encode()).digest()
+
+    def warn_of_unreached(self, record: str | int, extent: Extent, length: int) -> None:
+        """Once for a run or a call. `length` is the most tokens that the sequence computes."""
+        listed = (each for positions, _ in self.parts if isinstance(positions, tuple) for each in positions)
+        if not self.needs.has_warned and (unreached := [p for p in listed if not 0 <= extent.absolute(p) < length]):
+            self.needs.has_warned = True
+            log.warning("prompt %r never reaches position %d, so no intervention acts there", record, unreached[0])
 
     def edits(self, sample: SampleKey, extent: Extent) -> SequenceEdits:
         placed: list[tuple[PositionsChoice, Edit | dict[int, Edit]]] = []

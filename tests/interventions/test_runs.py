@@ -224,3 +224,14 @@ def test_bad_entries_are_refused_before_the_weights_load(clean, configure, monke
 def test_a_task_that_cannot_apply_them_refuses_them(example):
     with pytest.raises(de.ConfigError, match="interventions: "):
         de.load_config(None, [f"experiment={example}", intervening(entry("zero"))])
+
+
+@pytest.mark.parametrize(("position", "warnings"), [(-4, 0), (14, 0), (-5, 1), (15, 1)])
+def test_a_position_that_no_token_has_is_warned_of_once(position, warnings, configure, caplog):
+    tiny.generate(configure(intervening(entry("zero", positions=[position]))), ["one", "two"])
+    assert caplog.text.count(f"never reaches position {position}") == warnings
+
+
+def test_a_repeated_layer_is_named(configure):
+    with pytest.raises(de.ConfigError, match=r"interventions\.0\.layers: has 1 twice"):
+        configure(intervening(entry("zero", layers=[1, 0, 1])))

@@ -21,7 +21,6 @@ from tests.support import tiny
 from tests.support.families import seeded_tensor
 
 PUBLISHED = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
-FEWER_THAN_TWO = {"ernie4_5": 1, "ministral": 0}
 _LAYERS = 6
 _SMALL = {
     **dict.fromkeys(("num_hidden_layers", "n_layer"), _LAYERS),
@@ -55,9 +54,9 @@ def shrunk(published):
     return settings
 
 
-def test_each_family_has_two_published_checkpoints():
+def test_each_family_has_two_published_configs():
     counts = Counter(text_settings(each)["model_type"] for each in PUBLISHED.values())
-    assert {name: counts[name] for name in model_types() if counts[name] < 2} == FEWER_THAN_TWO
+    assert [name for name in model_types() if counts[name] < 2] == ["ministral"]  # it is published as `mistral`
 
 
 @pytest.fixture(scope="module")

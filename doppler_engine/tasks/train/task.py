@@ -84,6 +84,7 @@ class TrainTask(Task[TrainConfig]):
 
     def load(self) -> Loaded:
         task, lora = self.config.task, self.config.task.lora
+        place_parameters(self._model.outline(), lora.target_modules, 1, 1.0)  # so that a typo costs no download
         decoder = self._model.graph(task.max_seq_len)
         self.parameters = place_parameters(decoder, lora.target_modules, lora.rank, lora.alpha / lora.rank)
         self._starting_values = starting_values(self.parameters, self.config.seed)
