@@ -23,7 +23,7 @@ def logprobs(config):
     return np.concatenate([line.logprobs[1:] for line in de.run(config).results])
 
 
-@pytest.mark.parametrize("backend", ["numpy", "blas", "wgpu"], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "blas", thorough("wgpu")], indirect=True)
 def test_adapters_equal_their_updates_merged_into_the_weights(backend, checkpoints, tmp_path):
     def merge(tensors):
         for seed, rank, targets, scale in ((1, 20, ("q_proj", "up_proj", "down_proj"), 0.25), (2, 3, ("_proj",), -1.0)):
@@ -86,6 +86,7 @@ def test_the_prefix_cache_is_keyed_by_an_adapters_content_and_scale(configure):
         assert check("same", 1) == 48
 
 
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_attaching_and_detaching_leaves_the_base_and_its_memory_as_they_were(backend, configure):
     write_peft("a")
     with de.Engine(configure(backend, *SAMPLED, "kv_cache.prefix_cache=false")) as engine:

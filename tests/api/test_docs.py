@@ -56,6 +56,7 @@ def install_the_example(site):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-index", "--target", site, wheel], check=True)
 
 
+@pytest.mark.thorough
 def test_a_task_from_another_package_runs_sweeps_replays_and_is_reported(checkpoints, doppler):
     def command(*arguments):
         paths = os.pathsep.join([str(Path("site").absolute()), *sys.path])

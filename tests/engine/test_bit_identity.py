@@ -73,6 +73,7 @@ def test_cpu_threads_ours_and_those_of_blas(kernel_set, tmp_path):
     assert outputs[0] == outputs[1] == outputs[2]
 
 
+@pytest.mark.thorough
 def test_split_weights_and_the_public_encoder(adapter, configure):
     limits = ["backend.max_binding_bytes=36000", "backend.max_workgroups=16", "backend.encoding=public"]
     small = ["backend=wgpu", *SAMPLED, "scheduler.max_batch=2", "kv_cache.num_pages=16"]

@@ -10,7 +10,7 @@ import doppler_engine as de
 from doppler_engine.backends.gpu import shaders
 from doppler_engine.loading import conformance
 from doppler_engine.loading.devices import ONLY_RANK, Decisions, resolve_device
-from tests.support.marks import GPU, ON_GPU
+from tests.support.marks import EXACT_IN_SOFTWARE, GPU, ON_GPU
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -20,7 +20,7 @@ def conforms(*overrides):
 
 
 def conforming(adapter):
-    return [ON_GPU, *["kernels=portable", "kernels.fma=software"] * adapter.is_software]
+    return EXACT_IN_SOFTWARE if adapter.is_software else [ON_GPU]
 
 
 @pytest.mark.parametrize("arithmetic", ["arithmetic=float32", "arithmetic=int8"])

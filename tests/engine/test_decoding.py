@@ -78,9 +78,9 @@ def ways(draft, kind):
     }
 
 
-def on_both_backends(kind_in_ci):
-    on_gpu = [(thorough if kind == kind_in_ci else hardware)(kind, "wgpu") for kind in FAMILY_KINDS]
-    cases = [*((kind, cpu) for kind in FAMILY_KINDS for cpu in ("numpy", "blas")), *on_gpu]
+def on_both_backends(quick_kind):
+    cases = [thorough(kind, "numpy", when=kind != quick_kind) for kind in FAMILY_KINDS]
+    cases += [*(thorough(kind, "blas") for kind in FAMILY_KINDS), *(hardware(kind, "wgpu") for kind in FAMILY_KINDS)]
     return pytest.mark.parametrize(("kind", "backend"), cases, indirect=["backend"])
 
 
@@ -223,6 +223,7 @@ def test_the_receipt_has_the_draft_models_kernels(configure, checkpoints, monkey
 
 
 @pytest.mark.parametrize("has_drafts", [False, True])
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_prompts_scores_and_generated_tokens_share_steps_and_keep_their_bits(backend, has_drafts, checkpoints, drafts):
     changes = [backend, *COMMON, "sampling.stop_token_ids=[]", "scheduler.prefill_chunk=8", "kv_cache.page_size=4"]
     config = tiny.config(checkpoints("qwen3"), *changes, TEMPERATURES[1], *([*drafts["qwen3"], *TREE] * has_drafts))

@@ -188,6 +188,7 @@ def test_where_nothing_can_be_compiled_auto_says_why_and_a_demand_is_refused(res
     [("compiled", 350e6), ("numpy", 620e6), ("portable", 100e6)],
     indirect=["kernel_set"],
 )
+@pytest.mark.thorough
 def test_loading_holds_no_second_copy_of_the_weights(kernel_set, most_bytes):
     """The 135M shape is 269 MB as stored, and 538 MB in float32."""
     small = ["kv_cache.max_seq_len=16", "kv_cache.num_pages=1", "scheduler.max_batch=1", "scheduler.prefill_chunk=1"]

@@ -12,7 +12,7 @@ from tests.engine.test_same_bits import assert_same_bytes, digest_of
 from tests.support import tiny, training
 from tests.support.adapters import using, write_peft
 from tests.support.families import FAMILIES
-from tests.support.marks import ON_GPU, hardware, thorough
+from tests.support.marks import EXACT_IN_SOFTWARE, ON_GPU, hardware, thorough
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -46,7 +46,7 @@ def results(folder, name, *device):
 
 @pytest.mark.hardware
 def test_a_gpu_gives_the_cpus_results(checkpoints, adapter):
-    device = [ON_GPU, *["kernels=portable", "kernels.fma=software"] * adapter.is_software]
+    device = EXACT_IN_SOFTWARE if adapter.is_software else [ON_GPU]
     assert results(checkpoints("plain"), "gpu", *device) == results(checkpoints("plain"), "cpu", "kernels=compiled")
 
 

@@ -37,6 +37,7 @@ def one(config, **sections):
     return result
 
 
+@pytest.mark.thorough
 def test_200_samples_over_10_schemas(stock):
     config = changed(stock, task={"schema": {}, "samples": 20}, sampling={"max_tokens": 80, "logit_bias": CLOSERS})
     groups = sample_together(config, SCHEMAS.items())

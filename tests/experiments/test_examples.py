@@ -19,6 +19,7 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("path", EXAMPLES)
+@pytest.mark.thorough
 def test_an_example_runs_on_a_tiny_model(path, doppler, checkpoints):
     command = path.read_text().splitlines()[0].partition("  doppler ")[2].split()
     assert command[1] == f"experiment={path.stem}"

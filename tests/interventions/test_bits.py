@@ -13,7 +13,7 @@ from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
 from tests.support import tiny
 from tests.support.families import FAMILIES
 from tests.support.interventions import entry, every_op, intervening, write_vectors
-from tests.support.marks import ON_GPU, hardware, thorough
+from tests.support.marks import EXACT_IN_SOFTWARE, ON_GPU, hardware, thorough
 from tests.support.probes import probe, stages_of
 
 HIDDEN = {"plain": 72, "granitemoe": 48, "qwen3_5": 48, "lfm2": 48}
@@ -132,7 +132,7 @@ def results_and_lens(config, name):
 @pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("name", [thorough("plain"), *map(hardware, ["granitemoe", "qwen3_5", "lfm2"])])
 def test_a_gpu_gives_the_cpus_bits(name, checkpoints, adapter):
-    on_gpu = ["backend=wgpu", "kernels=portable", "kernels.fma=software"] if adapter.is_software else [ON_GPU]
+    on_gpu = EXACT_IN_SOFTWARE if adapter.is_software else [ON_GPU]
     found, expected = (results_and_lens(tiny.config(checkpoints(name), *each), name) for each in (on_gpu, []))
     assert found == expected
 

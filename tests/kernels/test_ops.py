@@ -28,9 +28,9 @@ from tests.support.plans import (
     with_product,
 )
 
-# Between them, these have every kernel.
+# The quickest to compile.
 QUICK = re.compile(
-    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|act_order|many_experts|crowded_experts|head_norms|delta_net|mamba2|pieces|convolution|int8_keys.*)"
+    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|act_order|many_experts|crowded_experts|delta_net|mamba2|pieces|convolution)"
 )
 
 
@@ -144,6 +144,7 @@ def test_a_quantised_product_gives_the_same_bits_in_any_batch(kernels, product, 
 
 
 @pytest.mark.parametrize("case", [ATTENTIONS["grouped"], BLOCK_CASES["long_window"]], ids=["full", "window"])
+@pytest.mark.thorough
 def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapter):
     kernels = KERNEL_SETS["portable"]
     small_tiles = replace(
@@ -157,6 +158,7 @@ def test_attention_bits_do_not_depend_on_chunks_pages_or_query_tiles(case, adapt
 
 
 @pytest.mark.parametrize("format", ["f32", "f16", "bf16", *BLOCKS])
+@pytest.mark.thorough
 def test_an_embedding_above_the_binding_limit_is_split_and_decoded_exactly(format, adapter):
     graph, x = embedded(table := matrix(0, 100, 300, format, 1.0))
     graph.select_outputs("out", x)

@@ -10,7 +10,7 @@ from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.cpu.sampling import gumbel, threefry
 from doppler_engine.backends.sampler import Sampler, noise_key
 from tests.kernels.cases import embedded
-from tests.support.marks import thorough
+from tests.support.marks import hardware, thorough
 from tests.support.plans import KERNEL_SETS, STOCK, capacity, compiled, on_gpu, step, tensor
 from tests.support.tiny import uniform
 
@@ -108,7 +108,7 @@ def test_the_noise_of_a_seed_never_changes():
     ],
     ids=str,
 )
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", hardware("wgpu")], indirect=True)
 def test_frequencies_over_many_seeds_match_the_filtered_distribution(device, settings):
     logits, count = uniform(4, 40) * 2, 2048
     expected = filtered_distribution(logits, **settings) * count
@@ -122,6 +122,7 @@ def test_frequencies_over_many_seeds_match_the_filtered_distribution(device, set
     assert ((found[kept] - expected[kept]) ** 2 / expected[kept]).sum() < degrees + 4 * np.sqrt(2 * degrees)
 
 
+@pytest.mark.thorough
 def test_a_real_vocabulary_gives_the_same_draws_on_both_backends(adapter):
     logits = uniform(5, 151_936) * 3 + uniform(6, 151_936) * 3
     mixes = [
@@ -155,6 +156,7 @@ def forty(**values):
     return logits
 
 
+@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_ties_go_to_the_lowest_id_and_filters_keep_them_all(device):
     logits = forty(t7=0.0, t18=-0.0, t39=0.0)
     [draws] = draw(device, logits, [sampler()], top_logprobs=5)

@@ -29,8 +29,7 @@ def test_every_family_has_a_tiny_checkpoint():
     [
         *((name, "compiled") for name in DISTINCT),
         *(thorough(name, "numpy", when=name not in VARIED) for name in DISTINCT),
-        *(thorough(name, "subgroup", when=name != "gpt_oss") for name in VARIED),
-        *(hardware(name, "subgroup") for name in DISTINCT if name not in VARIED),
+        *((thorough if name == "gpt_oss" else hardware)(name, "subgroup") for name in DISTINCT),
     ],
     indirect=["kernel_set"],
 )

@@ -9,6 +9,7 @@ import doppler_engine as de
 from doppler_engine.bundled import CONF
 from tests.oracle import record
 from tests.support import tiny
+from tests.support.marks import hardware
 
 pytestmark = pytest.mark.oracle
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -71,6 +72,7 @@ def smollm2():
 
 
 @pytest.mark.hub
+@pytest.mark.parametrize("backend", ["numpy", hardware("wgpu")], indirect=True)
 def test_smollm2_greedy_tokens_and_logprobs(backend, request):
     is_slow = backend == "backend=wgpu" and request.getfixturevalue("adapter").is_software
     count, questions = (8, 1) if is_slow else (32, 3)
