@@ -123,8 +123,8 @@ def _attend_to_part(context: StepContext, op: ops.Attention, part: Operands, fir
 
     def lone_dispatch(group: int) -> Dispatch:
         def workgroups(shape: StepShape) -> int:
-            blocks = shape.lone_tokens * splits(shape) * heads
-            return blocks // group * (group == groups[blocks > _FEW_BLOCKS])
+            blocks: int = shape.lone_tokens * splits(shape) * heads
+            return blocks // group if group == groups[blocks > _FEW_BLOCKS] else 0
 
         own = given(
             group_heads=group, threads=min(min(kernels.decode_attention.keys, BLOCK_KEYS) * group, _MOST_THREADS)
