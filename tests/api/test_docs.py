@@ -1,4 +1,4 @@
-"""docs/python.md and docs/extending.md are true."""
+"""docs/python.md and docs/extending.md are true, and the docs' links lead somewhere."""
 
 import doctest
 import inspect
@@ -80,3 +80,11 @@ def test_a_task_from_another_package_runs_sweeps_replays_and_is_reported(checkpo
     assert ("<h2>Mistakes</h2>" in one, one.count("<li><code>"), "doppler-sums 1.0" in one) == (True, 8, True)
     assert 'title="The share of right answers."' in sweep
     assert "there is no task 'sums'" in doppler("replay", "one")[2]  # where the package is not installed
+
+
+@pytest.mark.parametrize("page", [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=attrgetter("name"))
+def test_every_link_has_its_file_and_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        content = (page.parent / name if name else page).read_bytes()
+        headings = re.findall("^#+ (.*)", content.decode().lower(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w\- ]", "", each).replace(" ", "-") for each in headings], name
