@@ -11,7 +11,7 @@ from tests.support.sweeps import column
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.plugins] * ("optuna" in path.read_text()))
+    pytest.param(path, id=path.stem, marks=pytest.mark.plugins if "optuna" in path.read_text() else pytest.mark.thorough)
     for path in sorted((CONF / "experiment").glob("*.yaml"))
     if path.stem not in BENCHMARKS  # whose data is on the hub; tests/evaluate/test_hub.py runs them
     and not path.stem.startswith(("ioi_", "moods", "steering"))  # which tests/interventions runs, in their order
@@ -19,7 +19,6 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("path", EXAMPLES)
-@pytest.mark.thorough
 def test_an_example_runs_on_a_tiny_model(path, doppler, checkpoints):
     command = path.read_text().splitlines()[0].partition("  doppler ")[2].split()
     assert command[1] == f"experiment={path.stem}"
