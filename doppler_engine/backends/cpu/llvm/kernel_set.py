@@ -14,12 +14,12 @@ from doppler_engine.backends.cpu.llvm.attention import AttentionShape, decode_at
 from doppler_engine.backends.cpu.llvm.elementwise import CompiledMath
 from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, compiler, tile_lanes
 from doppler_engine.backends.cpu.llvm.matmul import UNITS, Panels
-from doppler_engine.backends.cpu.llvm.quantized import QuantizedPanels
+from doppler_engine.backends.cpu.llvm.quantized import QuantizedPanels, row_words
 from doppler_engine.backends.cpu.llvm.recurrent import delta_scan, selective_scan
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool
 from doppler_engine.backends.cpu.recurrent import runs
 from doppler_engine.backends.cpu.threads import ThreadPool
-from doppler_engine.backends.planes import INTEGER_FORMATS, LAYOUTS, plane_starts
+from doppler_engine.backends.planes import INTEGER_FORMATS, LAYOUTS
 from doppler_engine.backends.step import Step
 from doppler_engine.config.root import decided
 from doppler_engine.config.sections import CompiledKernelsConfig
@@ -56,7 +56,7 @@ def _held_format(tensor: Tensor) -> Format:
 
 def _held_bytes(tensor: Tensor) -> int:
     (rows, columns), format = tensor.shape, _held_format(tensor)
-    return rows * (4 * plane_starts(format, columns)[-1] if format in LAYOUTS else columns * STORAGE[format].itemsize)
+    return rows * (4 * row_words(format, columns) if format in LAYOUTS else columns * STORAGE[format].itemsize)
 
 
 class StackedPanels:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from doppler_engine.arrays import Floats, Ints, ceil_div
+from doppler_engine.arrays import Floats, Ints, ceil_div, round_up
 from doppler_engine.artifacts.tensor import BLOCKS, Format
 from doppler_engine.backends import arithmetic
 from doppler_engine.backends.arithmetic import CHUNK, ROUNDER
@@ -25,6 +25,9 @@ from doppler_engine.config.sections import CompiledKernelsConfig
 _EVERY_BYTE = 0x01010101
 _BLOCK_CHUNKS, _BLOCK_WORDS = BLOCK // CHUNK, BLOCK // 4
 _RECORD = _BLOCK_WORDS + 3  # the words of a block of x in int8: codes, scale, and one for each of the weights' parts
+_GROUP = 256  # columns, which are whole blocks of every format
+_GROUP_BLOCKS = _GROUP // BLOCK
+_LOW, _HIGH, _MINOR, _MAJOR = range(4)
 _PREFETCH_WORDS = 1024
 _FEW_TOKENS = 2  # for more, it pays to decode weights once and keep them
 _SPAN_WEIGHTS = 2**18  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
@@ -33,19 +36,31 @@ _INT8_TILE = 4  # tokens whose chains of dot products are under way together
 _Grid = list[list[Number]]
 
 
+def row_words(format: Format, width: int) -> int:
+    """The last group's low plane ends with the row."""
+    _, low, *_, words = plane_starts(format, _GROUP)
+    return ceil_div(width, _GROUP) * (words - low) + plane_starts(format, width)[_HIGH]
+
+
 class QuantizedPanels:
-    """A matrix as [panel, word of the planes, row]: a vector holds one word for each of a panel's rows."""
+    """A matrix as [panel, word, row]: a vector holds one word for each of a panel's rows.
+
+    Each group of columns has planes of its own, the low one last, so that a panel is read as one stream.
+    """
 
     def __init__(self, height: int, width: int, format: Format, settings: CompiledKernelsConfig) -> None:
         self.height, self.width, self.format, self._settings = height, width, format, settings
-        self._rows, self._blocks, starts = tile_lanes(), ceil_div(width, BLOCK), plane_starts(format, width)
-        self._panels = aligned_zeros((ceil_div(height, self._rows), starts[-1], self._rows), np.dtype("<u4"))
-        self._arguments, self._lanes = (address(self._panels), *starts[1:], self._blocks), arithmetic.lanes(width)
+        self._rows, self._blocks, words = tile_lanes(), ceil_div(width, BLOCK), row_words(format, width)
+        self._panels = aligned_zeros((ceil_div(height, self._rows), words, self._rows), np.dtype("<u4"))
+        self._arguments, self._lanes = (address(self._panels), words, self._blocks), arithmetic.lanes(width)
 
     def fill(self, first: int, stored: NDArray[Any]) -> None:
-        words = to_planes(stored, self.format, self.width, 1)[..., 0]
+        size = _GROUP // BLOCKS[self.format].values * BLOCKS[self.format].size
+        groups = _padded(stored, round_up(stored.shape[1], size)).reshape(-1, size)
+        planes = to_planes(groups, self.format, _GROUP, 1)[..., 0]
+        words = np.roll(planes, -plane_starts(self.format, _GROUP)[_HIGH], axis=1).reshape(len(stored), -1)
         for panel, rows, source in panel_ranges(first, len(words), self._rows):
-            self._panels[panel, :, rows] = words[source].T
+            self._panels[panel, :, rows] = words[source, : self._panels.shape[1]].T
 
     def arguments(self) -> tuple[int, ...]:
         """For a kernel's `PlaneReader`."""
@@ -95,7 +110,7 @@ class QuantizedPanels:
         return out[:, : self.height]
 
 
-def _padded(x: Floats, width: int) -> Floats:
+def _padded(x: NDArray[Any], width: int) -> NDArray[Any]:
     return np.ascontiguousarray(np.pad(x, ((0, 0), (0, width - x.shape[1]))) if width > x.shape[1] else x)
 
 
@@ -109,28 +124,33 @@ class PlaneReader:
     def __init__(self, code: Code, format: Format, rows: int, lanes: int) -> None:
         self._code, self._format, self._layout, self._rows, self._lanes = code, format, LAYOUTS[format], rows, lanes
         [self._panels] = code.takes_arrays(I32)
-        self._high, self._minor, self._major, self._words, self.blocks = code.takes_integers(5)
+        self._words, self.blocks = code.takes_integers(2)
+        self._starts = plane_starts(format, _GROUP)
 
     def at(self, panel: Number, row: Number | int) -> Array:
         return self._panels.after(panel * self._words * self._rows + row)
 
-    def _word(self, rows: Array, index: Number) -> Number:
-        return rows.vector(index * self._rows, self._lanes)
+    def _word(self, rows: Array, block: Number, plane: int, index: Number | int) -> Number:
+        """Of a plane of the block's group."""
+        words = self._starts[-1]
+        start = block // _GROUP_BLOCKS * words + (self._starts[plane] - self._starts[_HIGH]) % words
+        return rows.vector((start + index) * self._rows, self._lanes)
 
-    def _field(self, rows: Array, plane: Number, index: Number, bits: int) -> Number:
-        """In the lowest bits."""
-        return self._word(rows, plane + index // (32 // bits)) >> (index % (32 // bits) * bits).cast("trunc", I32)
+    def _field(self, rows: Array, block: Number, plane: int, bits: int) -> Number:
+        """A block's own, in the lowest bits."""
+        index = block % _GROUP_BLOCKS
+        return self._word(rows, block, plane, index // (32 // bits)) >> (index % (32 // bits) * bits).cast("trunc", I32)
 
     def codes(self, rows: Array, block: Number, chunk: Number | int) -> list[Number]:
         """Two words with an unsigned byte for each code of one of the block's chunks."""
-        bits, index = self._layout.code_bits, block * _BLOCK_CHUNKS + chunk
+        bits, index = self._layout.code_bits, block % _GROUP_BLOCKS * _BLOCK_CHUNKS + chunk
         if bits == 8:
-            return [self._word(rows, index * 2 + quad) for quad in (0, 1)]
-        low = self._word(rows, index)
+            return [self._word(rows, block, _LOW, index * 2 + quad) for quad in (0, 1)]
+        low = self._word(rows, block, _LOW, index)
         quads = [(low >> shift) & 15 * _EVERY_BYTE for shift in (0, 4)]
         if extra := bits - 4:
             sharing = 4 // extra
-            word = self._word(rows, self._high + block * extra + self._code.integer(chunk) // sharing)
+            word = self._word(rows, block, _HIGH, block % _GROUP_BLOCKS * extra + self._code.integer(chunk) // sharing)
             high = word >> (self._code.integer(chunk) % sharing * 2 * extra).cast("trunc", I32)
             mask = (2**extra - 1 << 4) * _EVERY_BYTE
             quads = [quad | (high << shift) & mask for quad, shift in zip(quads, (4, 4 - extra), strict=True)]
@@ -142,16 +162,16 @@ class PlaneReader:
         """Of the block's parts, as backends/int8.py has them."""
         layout = self._layout
         if self._format == "mxfp4":
-            return [((self._field(rows, self._major, block, 8) & 255) << 23).cast("bitcast", F32) * 0.5]
+            return [((self._field(rows, block, _MAJOR, 8) & 255) << 23).cast("bitcast", F32) * 0.5]
         if self._format == "int4":
-            scale = ((word := self._word(rows, self._major + block)) & -16).cast("bitcast", F32)
+            scale = ((word := self._field(rows, block, _MAJOR, 32)) & -16).cast("bitcast", F32)
             return [scale, -scale * (word & 15).cast("sitofp", F32)]
         if self._format == "fp8":
-            return [self._word(rows, self._major + block // (BLOCKS["fp8"].values // BLOCK)).cast("bitcast", F32) * 256]
+            index = block % _GROUP_BLOCKS // (BLOCKS["fp8"].values // BLOCK)
+            return [self._word(rows, block, _MAJOR, index).cast("bitcast", F32) * 256]
         if not layout.minor_bytes:
-            return [_half(self._field(rows, self._major, block, 16))]
-        major = self._field(rows, self._major, block // 8, 8 * layout.major_bytes)
-        minor = self._field(rows, self._minor, block, 16)
+            return [_half(self._field(rows, block, _MAJOR, 16))]
+        major, minor = self._word(rows, block, _MAJOR, 0), self._field(rows, block, _MINOR, 16)
         first, second = (((minor << shift) >> 24).cast("sitofp", F32) for shift in (24, 16))
         return [_half(major) * first, (-_half(major >> 16) if layout.has_minimum else _half(major)) * second]
 
@@ -182,14 +202,10 @@ class PlaneReader:
         return self.weights(rows, block, chunk % _BLOCK_CHUNKS, self.factors(rows, block))
 
     def prefetch(self, panel: Number, block: Number) -> None:
-        """Asks for codes that lie ahead, and for a share of the next panel's other planes."""
-        start, line, layout = self.at(panel, 0), CACHE_LINE // 4, self._layout
-        low = self._rows * (8 if layout.code_bits == 8 else 4)
-        for ahead in range(0, low, line):
-            start.prefetch(block * low + _PREFETCH_WORDS + ahead)
-        others = self._rows * (layout.code_bits % 4 * 4 + (layout.minor_bytes + 1 if layout.minor_bytes else 2)) // 4
-        for ahead in range(0, others, line):
-            start.prefetch((self._words + self._high) * self._rows + block * others + ahead)
+        """Asks for a block's worth of the words that lie ahead."""
+        share = self._starts[-1] * self._rows // _GROUP_BLOCKS
+        for ahead in range(0, share, CACHE_LINE // 4):
+            self.at(panel, 0).prefetch(block * share + _PREFETCH_WORDS + ahead)
 
 
 def _half(word: Number) -> Number:
