@@ -28,9 +28,10 @@ _RECORD = _BLOCK_WORDS + 3  # the words of a block of x in int8: codes, scale, a
 _GROUP = 256  # columns, which are whole blocks of every format
 _GROUP_BLOCKS = _GROUP // BLOCK
 _LOW, _HIGH, _MINOR, _MAJOR = range(4)
-_PREFETCH_WORDS = 1024
-_FEW_TOKENS = 2  # for more, it pays to decode weights once and keep them
-_SPAN_WEIGHTS = 2**18  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
+_PREFETCH_WORDS = 1536
+_FEW_TOKENS = 3  # for more, it pays to decode weights once and keep them
+_SPAN_WEIGHTS = 2**20  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
+_SPANS_PER_THREAD = 4  # at least, so that threads end together
 _MOST_LANES = 128
 _INT8_TILE = 4  # tokens whose chains of dot products are under way together
 _Grid = list[list[Number]]
@@ -104,7 +105,8 @@ class QuantizedPanels:
 
     def _product(self, pool: SpinPool, kernel: Kernel, blocks: int, x: Argument, tokens: int, *sizes: int) -> Floats:
         """`blocks` of tokens are work for separate items."""
-        panels, span = len(self._panels), ceil_div(_SPAN_WEIGHTS, tokens * self._rows * self.width)
+        panels, longest = len(self._panels), ceil_div(_SPAN_WEIGHTS, tokens * self._rows * self.width)
+        span = min(longest, ceil_div(panels, _SPANS_PER_THREAD * pool.threads))
         out, items = np.empty((tokens, panels * self._rows), np.float32), ceil_div(panels, span) * blocks
         pool.run(kernel, items, out.size * self.width, *self._arguments, x, out, panels, span, tokens, *sizes)
         return out[:, : self.height]
