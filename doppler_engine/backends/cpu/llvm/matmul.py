@@ -18,6 +18,7 @@ from doppler_engine.config.sections import CompiledKernelsConfig
 
 CACHE_LINE = 64
 CHUNK_OF_FLOATS = np.dtype((np.void, 4 * CHUNK))
+FEW_TOKENS = 3  # for more, it pays to put x in the order of the sum, and to decode weights once and keep them
 _PREFETCH_BYTES = 4096
 # What a panel holds for each row at a time. Two bf16 share a word, from which a shift and a mask widen them.
 UNITS: dict[Format, tuple[np.dtype[Any], Any]] = {
@@ -49,6 +50,7 @@ class Panels:
         rows, self._lanes, self._rounds = tile_lanes(), lanes, ceil_div(width, lanes * CHUNK)
         shape = ceil_div(height, rows), lanes, self._rounds, CHUNK // per_unit(format), rows
         self._panels = aligned_zeros(shape, UNITS[format][0])
+        self._address = address(self._panels)
         self._kernel = compile_kernel(matmul, format, rows, decided(settings.row_tile))
 
     def _padded(self, matrix: NDArray[Any]) -> NDArray[Any]:
@@ -70,19 +72,22 @@ class Panels:
         return self._panels, self._lanes, self._rounds
 
     def times(self, x: Floats, pool: SpinPool) -> Floats:
-        panels, *_, rows = self._panels.shape
-        out = np.empty((len(x), panels * rows), np.float32)
-        items, sizes = panels * ceil_div(len(x), self._block), (panels, self._lanes, self._rounds, len(x), self._block)
-        chunks = self._padded(x).view(CHUNK_OF_FLOATS).reshape(len(x), self._rounds, self._lanes).swapaxes(1, 2).copy()
-        pool.run(self._kernel, items, out.size * self.width, self._panels, chunks, out, *sizes)
+        (panels, lanes, rounds, _, rows), tokens, x = self._panels.shape, len(x), self._padded(x)
+        out, strides = np.empty((tokens, panels * rows), np.float32), (CHUNK, lanes * CHUNK)
+        if tokens > FEW_TOKENS:
+            x = x.view(CHUNK_OF_FLOATS).reshape(tokens, rounds, lanes).swapaxes(1, 2).copy()
+            strides = rounds * CHUNK, CHUNK
+        items, sizes = panels * ceil_div(tokens, self._block), (panels, lanes, rounds, tokens, self._block, *strides)
+        pool.run(self._kernel, items, out.size * self.width, self._address, x, out, *sizes)
         return out[:, : self.height]
 
 
 def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
-    """A work item multiplies one panel by one block of tokens, whose inputs are in the panels' order."""
+    """A work item multiplies one panel by one block of tokens."""
     dtype, unit = UNITS[format]
     weights, x, out = code.takes_arrays(unit, F32, F32)
     panels, lanes, rounds, tokens, block = code.takes_integers(5)
+    lane_stride, chunk_stride = code.takes_integers(2)  # of a token's inputs
     packed, width = per_unit(format), lanes * rounds * CHUNK
     # Items are taken from the last to the first, and memory is read quickest forwards.
     panel, token = panels - 1 - code.item % panels, Variable(code.item // panels * block)
@@ -91,10 +96,11 @@ def matmul(code: Code, format: Format, rows: int, tile_tokens: int) -> None:
         for first in code.range(token.now, stop - (count - 1), count):
             inputs = [x.after((first + index) * width) for index in range(count)]
             totals = [Variable(code.floats(0, rows)) for _ in inputs]
-            for lane in code.range(0, width, rounds * CHUNK):
+            for lane in code.range(0, lanes, 1):
                 sums = [Variable(code.floats(0, rows)) for _ in inputs]
-                for start in code.range(lane, lane + rounds * CHUNK, CHUNK):
-                    chunk, own_inputs = weights.after(start * (rows // packed)), [own.after(start) for own in inputs]
+                for turn in code.range(0, rounds, 1):
+                    chunk = weights.after((lane * rounds + turn) * (CHUNK // packed * rows))
+                    own_inputs = [own.after(lane * lane_stride + turn * chunk_stride) for own in inputs]
                     for ahead in range(0, CHUNK // packed * rows * dtype.itemsize, CACHE_LINE):
                         chunk.prefetch((_PREFETCH_BYTES + ahead) // dtype.itemsize)
                     vectors = (chunk.vector(index * rows, rows) for index in range(CHUNK // packed))

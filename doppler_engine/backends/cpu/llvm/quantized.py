@@ -14,7 +14,14 @@ from doppler_engine.backends.arithmetic import CHUNK, ROUNDER
 from doppler_engine.backends.cpu.llvm.code import F16, F32, I8, I16, I32, I64, Array, Code, Number, Variable, fma
 from doppler_engine.backends.cpu.llvm.jit import Kernel, compile_kernel, tile_lanes
 from doppler_engine.backends.cpu.llvm.math import reciprocal
-from doppler_engine.backends.cpu.llvm.matmul import CACHE_LINE, CHUNK_OF_FLOATS, aligned_zeros, panel_ranges, tile_sizes
+from doppler_engine.backends.cpu.llvm.matmul import (
+    CACHE_LINE,
+    CHUNK_OF_FLOATS,
+    FEW_TOKENS,
+    aligned_zeros,
+    panel_ranges,
+    tile_sizes,
+)
 from doppler_engine.backends.cpu.llvm.packed_bytes import add_dots, look_up, multiplies_unsigned, register_words
 from doppler_engine.backends.cpu.llvm.spin_pool import Argument, SpinPool, address, run_alone
 from doppler_engine.backends.int8 import BLOCK, LARGEST_CODE, LEAST_PEAK, MXFP4_INTEGERS
@@ -29,7 +36,6 @@ _GROUP = 256  # columns, which are whole blocks of every format
 _GROUP_BLOCKS = _GROUP // BLOCK
 _LOW, _HIGH, _MINOR, _MAJOR = range(4)
 _PREFETCH_WORDS = 1536
-_FEW_TOKENS = 3  # for more, it pays to decode weights once and keep them
 _SPAN_WEIGHTS = 2**20  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
 _SPANS_PER_THREAD = 4  # at least, so that threads end together
 _MOST_LANES = 128
@@ -90,7 +96,7 @@ class QuantizedPanels:
 
     def times(self, x: Floats, pool: SpinPool) -> Floats:
         tokens, lanes = len(x), self._lanes
-        if tokens <= _FEW_TOKENS:
+        if tokens <= FEW_TOKENS:
             return self._product(pool, self._by_columns, 1, _padded(x, self._blocks * BLOCK), tokens, lanes)
         rounds, blocks = ceil_div(self.width, lanes * CHUNK), ceil_div(tokens, self._settings.tile_tokens)
         chunks = _padded(x, lanes * rounds * CHUNK).view(CHUNK_OF_FLOATS).reshape(tokens, rounds, lanes).T.copy()

@@ -80,8 +80,12 @@ def _post(board: NDArray[np.int64], kernel: Kernel, handful: int, arguments: Ite
 
 
 def address(array: NDArray[Any]) -> int:
-    assert array.flags.c_contiguous
-    return array.ctypes.data
+    """A step asks for a thousand, and `array.ctypes` is slow. Ctypes itself refuses read-only and empty arrays."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):
+        assert array.flags.c_contiguous
+        return array.ctypes.data
 
 
 def _float_mode(code: Code) -> Number:
