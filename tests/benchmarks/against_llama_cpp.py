@@ -104,17 +104,22 @@ def main():
     parser.add_argument("llama_bench")
     parser.add_argument("--formats", nargs="+", default=["bf16", "q8_0", "q4_k"])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5, help="the engines take turns, as a machine's speed drifts")
+    parser.add_argument("--repeats", type=int, default=1, help="in each round")
     parser.add_argument("--cpu-seconds", action="store_true", help="for a busy machine, with --threads 1")
     options = parser.parse_args()
     print("| Weights | Arithmetic | Decode | llama.cpp | Ratio | Prefill | llama.cpp | Ratio | Peak, MiB | File, MiB |")
     for format in options.formats:
         with tempfile.TemporaryDirectory() as scratch:
             write_model(path := Path(scratch, "model.gguf"), format)
-            peer = theirs(path, options)
-            for arithmetic in ["float32", "int8"][: 1 + (format != "bf16")]:
-                with multiprocessing.get_context("spawn").Pool(1) as process:
-                    *rates, peak = process.apply(ours, (path, arithmetic, options))
+            peers, rounds = [], {arithmetic: [] for arithmetic in ["float32", "int8"][: 1 + (format != "bf16")]}
+            for _ in range(options.rounds):
+                peers.append(theirs(path, options))
+                for arithmetic, figures in rounds.items():
+                    with multiprocessing.get_context("spawn").Pool(1) as process:
+                        figures.append(process.apply(ours, (path, arithmetic, options)))
+            for arithmetic, figures in rounds.items():
+                (*rates, peak), peer = np.median(figures, axis=0), np.median(peers, axis=0)
                 cells = [f"{own:.1f} | {other:.1f} | {own / other:.2f}" for own, other in zip(rates, peer, strict=True)]
                 sizes = f"{peak:,.0f} | {path.stat().st_size / 2**20:,.0f}"
                 print("|", " | ".join([format, arithmetic, *cells, sizes]), "|", flush=True)

@@ -11,7 +11,9 @@ from tests.support.sweeps import column
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [
-    pytest.param(path, id=path.stem, marks=pytest.mark.plugins if "optuna" in path.read_text() else pytest.mark.thorough)
+    pytest.param(
+        path, id=path.stem, marks=pytest.mark.plugins if "optuna" in path.read_text() else pytest.mark.thorough
+    )
     for path in sorted((CONF / "experiment").glob("*.yaml"))
     if path.stem not in BENCHMARKS  # whose data is on the hub; tests/evaluate/test_hub.py runs them
     and not path.stem.startswith(("ioi_", "moods", "steering"))  # which tests/interventions runs, in their order

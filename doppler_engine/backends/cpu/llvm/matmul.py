@@ -75,7 +75,7 @@ class Panels:
         (panels, lanes, rounds, _, rows), tokens, x = self._panels.shape, len(x), self._padded(x)
         out, strides = np.empty((tokens, panels * rows), np.float32), (CHUNK, lanes * CHUNK)
         if tokens > FEW_TOKENS:
-            x = x.view(CHUNK_OF_FLOATS).reshape(tokens, rounds, lanes).swapaxes(1, 2).copy()
+            x = x.view(CHUNK_OF_FLOATS).reshape(tokens, rounds, lanes).swapaxes(1, 2).copy().view(np.float32)
             strides = rounds * CHUNK, CHUNK
         items, sizes = panels * ceil_div(tokens, self._block), (panels, lanes, rounds, tokens, self._block, *strides)
         pool.run(self._kernel, items, out.size * self.width, self._address, x, out, *sizes)

@@ -36,8 +36,6 @@ _GROUP = 256  # columns, which are whole blocks of every format
 _GROUP_BLOCKS = _GROUP // BLOCK
 _LOW, _HIGH, _MINOR, _MAJOR = range(4)
 _PREFETCH_WORDS = 1536
-_SPAN_WEIGHTS = 2**20  # that a thread takes at a time for few tokens, so that it reads a long stretch of memory
-_SPANS_PER_THREAD = 4  # at least, so that threads end together
 _MOST_LANES = 128
 _INT8_TILE = 4  # tokens whose chains of dot products are under way together
 _Grid = list[list[Number]]
@@ -111,10 +109,8 @@ class QuantizedPanels:
 
     def _product(self, pool: SpinPool, kernel: Kernel, blocks: int, x: Argument, tokens: int, *sizes: int) -> Floats:
         """`blocks` of tokens are work for separate items."""
-        panels, longest = len(self._panels), ceil_div(_SPAN_WEIGHTS, tokens * self._rows * self.width)
-        span = min(longest, ceil_div(panels, _SPANS_PER_THREAD * pool.threads))
-        out, items = np.empty((tokens, panels * self._rows), np.float32), ceil_div(panels, span) * blocks
-        pool.run(kernel, items, out.size * self.width, *self._arguments, x, out, panels, span, tokens, *sizes)
+        out = np.empty((tokens, (panels := len(self._panels)) * self._rows), np.float32)
+        pool.run(kernel, panels * blocks, out.size * self.width, *self._arguments, x, out, panels, tokens, *sizes)
         return out[:, : self.height]
 
 
@@ -231,30 +227,25 @@ def decode_rows(code: Code, format: Format, rows: int) -> None:
 
 
 class _Work(NamedTuple):
-    """A work item of a matmul: a span of panels, times those of all the tokens that are in one block."""
+    """A work item of a matmul: a panel, times those of all the tokens that are in one block."""
 
     x: Array
     out: Array
     panels: Number
-    span: Number
     tokens: Number
 
     @classmethod
     def taken(cls, code: Code, element: Any) -> "_Work":
         x, out = code.takes_arrays(element, F32)
-        return cls(x, out, *code.takes_integers(3))
+        return cls(x, out, *code.takes_integers(2))
 
-    def _spans(self) -> Number:
-        return (self.panels + self.span - 1) // self.span
-
-    def own_panels(self) -> Iterator[Number]:
-        # Items are taken from the last to the first, and memory is read quickest forwards.
-        first = (self._spans() - 1 - self.x.code.item % self._spans()) * self.span
-        return self.x.code.range(first, (first + self.span).at_most(self.panels), 1)
+    def own_panel(self) -> Number:
+        # Items are done from the last to the first, and memory is read quickest forwards.
+        return self.panels - 1 - self.x.code.item % self.panels
 
     def own_tokens(self, most: int) -> tuple[Number, Number]:
         """The first, and their number."""
-        first = self.x.code.item // self._spans() * most
+        first = self.x.code.item // self.panels * most
         return first, (self.tokens - first).at_most(most)
 
     def store(self, token: Number, panel: Number, totals: Number) -> None:
@@ -274,25 +265,25 @@ def matmul_by_columns(code: Code, format: Format, rows: int) -> None:
     """In float32, for few tokens. It reads a panel from front to back, and keeps every lane's sum in memory."""
     reader, work = PlaneReader(code, format, rows, rows), _Work.taken(code, F32)
     [lanes], sums = code.takes_integers(1), code.scratch(F32, _MOST_LANES * rows)
-    for panel in work.own_panels():
-        own = reader.at(panel, 0)
-        for token in code.range(0, work.tokens, 1):
-            for each in code.range(0, lanes, 1):
-                sums[each * rows] = code.floats(0, rows)
-            lane = Variable(code.integer(0))
-            for block in code.range(0, reader.blocks, 1):
-                reader.prefetch(panel, block)
-                factors, inputs = reader.factors(own, block), work.x.after((token * reader.blocks + block) * BLOCK)
-                for chunk in range(_BLOCK_CHUNKS):
-                    running = sums.vector(lane.now * rows, rows)
-                    for column, weights in enumerate(reader.weights(own, block, chunk, factors)):
-                        running = fma(weights, inputs[chunk * CHUNK + column], running)
-                    sums[lane.now * rows] = running
-                    lane.now = (lane.now + 1).compare("<", lanes).choose(lane.now + 1, 0)
-            total = Variable(code.floats(0, rows))
-            for each in code.range(0, lanes, 1):
-                total.now += sums.vector(each * rows, rows)
-            work.store(token, panel, total.now)
+    panel = work.own_panel()
+    own = reader.at(panel, 0)
+    for token in code.range(0, work.tokens, 1):
+        for each in code.range(0, lanes, 1):
+            sums[each * rows] = code.floats(0, rows)
+        lane = Variable(code.integer(0))
+        for block in code.range(0, reader.blocks, 1):
+            reader.prefetch(panel, block)
+            factors, inputs = reader.factors(own, block), work.x.after((token * reader.blocks + block) * BLOCK)
+            for chunk in range(_BLOCK_CHUNKS):
+                running = sums.vector(lane.now * rows, rows)
+                for column, weights in enumerate(reader.weights(own, block, chunk, factors)):
+                    running = fma(weights, inputs[chunk * CHUNK + column], running)
+                sums[lane.now * rows] = running
+                lane.now = (lane.now + 1).compare("<", lanes).choose(lane.now + 1, 0)
+        total = Variable(code.floats(0, rows))
+        for each in code.range(0, lanes, 1):
+            total.now += sums.vector(each * rows, rows)
+        work.store(token, panel, total.now)
 
 
 def matmul_by_lanes(code: Code, format: Format, rows: int, block_tokens: int, tile_tokens: int) -> None:
@@ -300,27 +291,27 @@ def matmul_by_lanes(code: Code, format: Format, rows: int, block_tokens: int, ti
     reader, work = PlaneReader(code, format, rows, rows), _Work.taken(code, F32)
     (lanes, rounds), (first, count) = code.takes_integers(2), work.own_tokens(block_tokens)
     totals, decoded = code.scratch(F32, block_tokens * rows), code.sized_scratch(F32, rounds * CHUNK * rows)
-    for panel in work.own_panels():
-        for token in code.range(0, count, 1):
-            totals[token * rows] = code.floats(0, rows)
-        for lane in code.range(0, lanes, 1):
+    panel = work.own_panel()
+    for token in code.range(0, count, 1):
+        totals[token * rows] = code.floats(0, rows)
+    for lane in code.range(0, lanes, 1):
+        for turn in code.range(0, rounds, 1):
+            reader.prefetch(panel + 1, (lane * rounds + turn) // _BLOCK_CHUNKS)
+            for column, weights in enumerate(reader.chunk(reader.at(panel, 0), turn * lanes + lane)):
+                decoded[(turn * CHUNK + column) * rows] = weights
+        for tile in _tiles(count, tile_tokens):
+            sums = [Variable(code.floats(0, rows)) for _ in tile]
             for turn in code.range(0, rounds, 1):
-                reader.prefetch(panel + 1, (lane * rounds + turn) // _BLOCK_CHUNKS)
-                for column, weights in enumerate(reader.chunk(reader.at(panel, 0), turn * lanes + lane)):
-                    decoded[(turn * CHUNK + column) * rows] = weights
-            for tile in _tiles(count, tile_tokens):
-                sums = [Variable(code.floats(0, rows)) for _ in tile]
-                for turn in code.range(0, rounds, 1):
-                    inputs = work.x.after(((lane * rounds + turn) * work.tokens + first + tile[0]) * CHUNK)
-                    chunk = decoded.after(turn * CHUNK * rows)
-                    for column in range(CHUNK):
-                        weights = chunk.vector(column * rows, rows)
-                        for index, own in enumerate(sums):
-                            own.now = fma(weights, inputs[index * CHUNK + column], own.now)
-                for token, own in zip(tile, sums, strict=True):
-                    totals[token * rows] = totals.vector(token * rows, rows) + own.now
-        for token in code.range(0, count, 1):
-            work.store(first + token, panel, totals.vector(token * rows, rows))
+                inputs = work.x.after(((lane * rounds + turn) * work.tokens + first + tile[0]) * CHUNK)
+                chunk = decoded.after(turn * CHUNK * rows)
+                for column in range(CHUNK):
+                    weights = chunk.vector(column * rows, rows)
+                    for index, own in enumerate(sums):
+                        own.now = fma(weights, inputs[index * CHUNK + column], own.now)
+            for token, own in zip(tile, sums, strict=True):
+                totals[token * rows] = totals.vector(token * rows, rows) + own.now
+    for token in code.range(0, count, 1):
+        work.store(first + token, panel, totals.vector(token * rows, rows))
 
 
 def _is_signed(format: Format) -> bool:
@@ -354,28 +345,26 @@ def matmul_in_int8(code: Code, format: Format, rows: int, block_tokens: int) -> 
     """A block of a panel is unpacked into registers, and then meets every token of the item."""
     reader, work = PlaneReader(code, format, rows, width := register_words()), _Work.taken(code, I32)
     (first, count), totals = work.own_tokens(block_tokens), code.scratch(F32, block_tokens * rows)
-    for panel in work.own_panels():
-        for token in code.range(0, count, 1):
-            totals[token * rows] = code.floats(0, rows)
-        for block in code.range(0, reader.blocks, 1):
-            reader.prefetch(panel, block)
-            groups = [reader.at(panel, row) for row in range(0, rows, width)]
-            words = [
-                [word for chunk in range(_BLOCK_CHUNKS) for word in reader.codes(own, block, chunk)] for own in groups
-            ]
-            if _is_signed(format):
-                words = [[word ^ -0x7F7F7F80 for word in own] for own in words]
-            factors = [reader.factors(own, block) for own in groups]
-            for tile in _tiles(count, _INT8_TILE):
-                start = work.x.after((block * work.tokens + first + tile[0]) * _RECORD)
-                records = [start.after(index * _RECORD) for index in range(len(tile))]
-                own_totals = totals.after(tile[0] * rows)
-                for index, terms in enumerate(_terms(format, records, words, factors)):
-                    scale = records[index][_BLOCK_WORDS].cast("bitcast", F32)
-                    for place, term in zip(range(index * rows, (index + 1) * rows, width), terms, strict=True):
-                        own_totals[place] = fma(term, scale, own_totals.vector(place, width))
-        for token in code.range(0, count, 1):
-            work.store(first + token, panel, totals.vector(token * rows, rows))
+    panel = work.own_panel()
+    for token in code.range(0, count, 1):
+        totals[token * rows] = code.floats(0, rows)
+    for block in code.range(0, reader.blocks, 1):
+        reader.prefetch(panel, block)
+        groups = [reader.at(panel, row) for row in range(0, rows, width)]
+        words = [[word for chunk in range(_BLOCK_CHUNKS) for word in reader.codes(own, block, chunk)] for own in groups]
+        if _is_signed(format):
+            words = [[word ^ -0x7F7F7F80 for word in own] for own in words]
+        factors = [reader.factors(own, block) for own in groups]
+        for tile in _tiles(count, _INT8_TILE):
+            start = work.x.after((block * work.tokens + first + tile[0]) * _RECORD)
+            records = [start.after(index * _RECORD) for index in range(len(tile))]
+            own_totals = totals.after(tile[0] * rows)
+            for index, terms in enumerate(_terms(format, records, words, factors)):
+                scale = records[index][_BLOCK_WORDS].cast("bitcast", F32)
+                for place, term in zip(range(index * rows, (index + 1) * rows, width), terms, strict=True):
+                    own_totals[place] = fma(term, scale, own_totals.vector(place, width))
+    for token in code.range(0, count, 1):
+        work.store(first + token, panel, totals.vector(token * rows, rows))
 
 
 def _terms(format: Format, records: list[Array], words: _Grid, factors: _Grid) -> _Grid:

@@ -19,8 +19,9 @@ from doppler_engine.backends.cpu.threads import ThreadPool
 # The words of the board on which a job is posted. Each counter has a cache line to itself.
 _UNTAKEN, _UNFINISHED, _HANDFUL, _KERNEL, _ARGUMENTS, _WORDS = 0, 8, 16, 17, 18, 64
 _IDLE_TURNS = 20_000  # a few tenths of a millisecond
-# In multiplications. Less wakes no thread, and small items are taken by the handful.
-_WORTH_SHARING = 100_000
+# In multiplications. Less than the first wakes no thread. Small items are taken by the handful, so that a thread reads
+# a long stretch of memory, but there are several handfuls for each, so that threads end together.
+_WORTH_SHARING, _LARGEST_HANDFUL, _HANDFULS_PER_THREAD = 100_000, 2**20, 4
 _X86_FLUSHING, _ARM_FLUSHING = 0x9FC0, 1 << 24  # as MXCSR and FPCR
 Argument = NDArray[Any] | float
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
@@ -30,15 +31,16 @@ class SpinPool:
     """Only one thread at a time may call `run`."""
 
     def __init__(self, workers: ThreadPool) -> None:
-        self._workers, self.threads = workers, workers.threads
+        self._workers = workers
         self._board = np.zeros(_WORDS, np.int64)
         self._address = address(self._board)
         self._lead, self._help = _entry(_lead), _entry(_help)
         self._asleep = deque(range(workers.threads - 1))
 
     def run(self, kernel: Kernel, items: int, work: int, *arguments: Argument) -> None:
-        """`work` is roughly the multiplications in all."""
-        _post(self._board, kernel, max(1, _WORTH_SHARING * items // max(work, 1)), arguments)
+        """Items are done from the last to the first. `work` is roughly the multiplications in all."""
+        handful = min(max(_WORTH_SHARING, work // (_HANDFULS_PER_THREAD * self._workers.threads)), _LARGEST_HANDFUL)
+        _post(self._board, kernel, max(1, handful * items // max(work, 1)), arguments)
         if self._asleep and work >= _WORTH_SHARING:
             for _ in range(min(len(self._asleep), items - 1)):
                 self._asleep.pop()
@@ -82,7 +84,7 @@ def _post(board: NDArray[np.int64], kernel: Kernel, handful: int, arguments: Ite
 def address(array: NDArray[Any]) -> int:
     """A step asks for a thousand, and `array.ctypes` is slow. Ctypes itself refuses read-only and empty arrays."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         assert array.flags.c_contiguous
         return array.ctypes.data
@@ -145,8 +147,8 @@ def _take_a_turn(code: Code, idle: Variable) -> None:
         left = _change(board, _UNTAKEN, "sub", handful := _read(board, _HANDFUL))
         with code.when(left.compare(">", 0)):
             kernel = board[_KERNEL].cast("inttoptr", ir.FunctionType(VOID, [ADDRESS, I64]).as_pointer())
-            for item in code.range((left - handful).at_least(0), left, 1):
-                code.builder.call(kernel.value, [board.after(_ARGUMENTS).address, item.value])
+            for done in code.range(0, handful.at_most(left), 1):
+                code.builder.call(kernel.value, [board.after(_ARGUMENTS).address, (left - 1 - done).value])
             _change(board, _UNFINISHED, "sub", handful.at_most(left))
         idle.now = code.integer(0)
     idle.now += 1
