@@ -18,6 +18,16 @@ def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="count a skipped test as a failure")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A software adapter compiles slowly, so a feature's GPU cases are `thorough`, unless a mark already sorts them."""
+    for item in items:
+        case = item.callspec.params if hasattr(item, "callspec") else {}
+        on_gpu = case.get("backend") == "wgpu" or case.get("kernel_set") in ("subgroup", "portable")
+        if on_gpu and all(mark.name in ("parametrize", "usefixtures") for mark in item.iter_markers()):
+            item.add_marker(pytest.mark.thorough)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

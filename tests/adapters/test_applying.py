@@ -115,6 +115,7 @@ def test_a_running_sample_keeps_the_adapter_that_it_started_with(backend, config
         assert start + "".join(stream) == old.text != new.text
 
 
+@pytest.mark.thorough
 def test_after_a_failed_upload_the_old_adapter_keeps_serving(adapter, configure, monkeypatch):
     import wgpu
 

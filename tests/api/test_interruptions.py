@@ -124,6 +124,7 @@ FORKING = """
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_a_forked_child_works_on_the_cpu_and_is_told_to_spawn_for_the_gpu(backend, checkpoints):
     command = [sys.executable, "-c", textwrap.dedent(FORKING), *tiny.overrides(checkpoints("plain")), backend]

@@ -188,6 +188,7 @@ DESCRIBED = ("linear", "tied_f16_sharded", "mistral", "mixtral", "qwen2", "qwen3
 OTHERS = ("biased_f32", "llama3", "gpt2", "granitemoe", "qwen3_moe", "gpt_oss_mxfp4", "lfm2", "qwen3_5_multimodal")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", DESCRIBED + OTHERS)
 def test_each_family_is_converted_and_described_exactly_or_not_at_all(name, checkpoints):
     convert(model_of(checkpoints(name), quantize="q4_k"), Path("out"), None, lambda done, total: None)

@@ -135,6 +135,7 @@ def test_an_error_of_another_file_leaves_stdout_alone(doppler, monkeypatch):
     assert doppler("devices")[:2] == (1, "so far\n")
 
 
+@pytest.mark.thorough
 def test_sigterm_leaves_a_receipt(experiment):
     kill = "import os, doppler_engine.cli.run_display as d; d.RunDisplay.text = lambda *_: os.kill(os.getpid(), 15)"
     process = in_new_process(f"{kill}; sys.exit(main())", "run", experiment, "output.dir=out")

@@ -27,6 +27,7 @@ def board(size, steps, optimizer, dtype="f32"):
     return spec_of(energy, steps, OPTIMIZERS[optimizer], ClampConfig(0, 1), dtype), state
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("size", "steps", "optimizer", "dtype"),
     [

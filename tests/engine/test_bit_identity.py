@@ -57,6 +57,7 @@ def test_chunks_pages_and_batch_limits(layout, kernel_set, configure):
     assert as_bytes(tiny.generate(configure(*kernel_set, *SAMPLED, *layout), PROMPTS)) == as_bytes(expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kernel_set", ["compiled", "numpy"], indirect=True)
 def test_cpu_threads_ours_and_those_of_blas(kernel_set, tmp_path):
     from threadpoolctl import threadpool_limits

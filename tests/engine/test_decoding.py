@@ -84,6 +84,7 @@ def on_both_backends(quick_kind):
     return pytest.mark.parametrize(("kind", "backend"), cases, indirect=["backend"])
 
 
+@pytest.mark.thorough
 @on_both_backends("recurrent")
 def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoints, drafts):
     name = FAMILY_KINDS[kind]
@@ -107,6 +108,7 @@ def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoint
         assert all(each["accepted_tokens"] < each["drafted_tokens"] for each in metrics if each["drafted_tokens"]), way
 
 
+@pytest.mark.thorough
 @on_both_backends("sliding")
 def test_compressed_results_depend_on_nothing_but_the_compression(kind, backend, checkpoints, drafts):
     keys, values = {"dense": ("int8", "int4"), "sliding": ("int4", "int8"), "recurrent": ("none", "int4")}[kind]
@@ -126,6 +128,7 @@ def test_compressed_results_depend_on_nothing_but_the_compression(kind, backend,
         assert metrics[1][evidence] > 0, way
 
 
+@pytest.mark.thorough
 def test_each_setting_of_a_draft_has_an_effect(checkpoints, drafts):
     def counts(*changes):
         metrics = outcomes(checkpoints("qwen3"), *drafts["qwen3"], "sampling.logit_bias={5:0,6:0,7:0}", *changes)[1][1]
@@ -138,6 +141,7 @@ def test_each_setting_of_a_draft_has_an_effect(checkpoints, drafts):
     assert accepted / drafted < narrow[0] / narrow[1] < wide[0] / wide[1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["gemma3", "lfm2", "qwen3_5"])
 def test_a_model_that_drafts_for_itself_is_always_right(name, checkpoints):
     """Anything wrong in the draft's own cache or state would show here, as it cannot show in the results."""
@@ -147,6 +151,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(name, checkpoints):
     assert [(each["acceptance_rate"], each["parkings"] > 0) for each in metrics] == [(1.0, True)] * 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("rows", [260, 300])
 def test_a_draft_of_another_family_whose_head_differs_in_padding(rows, checkpoints, tmp_path):
     draft = [
@@ -157,6 +162,7 @@ def test_a_draft_of_another_family_whose_head_differs_in_padding(rows, checkpoin
     assert outcomes(checkpoints("lfm2"), *draft, padding)[0] == outcomes(checkpoints("lfm2"), padding)[0]
 
 
+@pytest.mark.thorough
 def test_stop_texts_schemas_probes_and_expert_counts_under_drafts(checkpoints, drafts):
     own = [
         "speculative=draft",

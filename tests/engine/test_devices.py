@@ -110,6 +110,7 @@ def test_what_exceeds_the_device_is_refused_before_anything_is_allocated(
         de.Engine(configure(*PORTABLE, *overrides))
 
 
+@pytest.mark.thorough
 def test_loads_and_steps_leave_the_buffer_count_flat(device, configure):
     def native_buffers():
         return wgpu.diagnostics.wgpu_native_counts.get_dict()["Buffer"]["count"]
@@ -144,6 +145,7 @@ def test_a_load_that_fails_half_way_frees_everything(method, call, device, confi
     assert device.live_buffers == before
 
 
+@pytest.mark.thorough
 def test_a_long_step_is_cut_into_short_submissions(device, configure, monkeypatch):
     sizes, submit = [], StepQueue.submit
     monkeypatch.setattr(
@@ -201,6 +203,7 @@ def test_loading_holds_no_second_copy_of_the_weights(kernel_set, most_bytes):
         tracemalloc.stop()
 
 
+@pytest.mark.thorough
 def test_uploads_wait_before_wgpu_has_staged_much(device, monkeypatch):
     """wgpu keeps a host copy of each write until it has run, which tracemalloc cannot see."""
     staged, write, wait = [0], device.handle.queue.write_buffer, device.wait
@@ -227,6 +230,7 @@ def test_ctrl_c_inside_the_mapping_callback_is_not_lost(device, configure, monke
             engine.generate(["Hi"])
 
 
+@pytest.mark.thorough
 def test_an_engine_works_on_a_thread_that_outlives_the_main_one(device, configure):
     config = configure(*PORTABLE)
     code = """import threading
@@ -271,6 +275,7 @@ def test_an_adapter_is_freed_only_after_the_held_step_is_finished(device, config
     assert set(freed_meanwhile) == {0}
 
 
+@pytest.mark.thorough
 def test_a_held_step_that_was_lost_spoils_no_result(device, configure, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt

@@ -138,6 +138,7 @@ def test_positions_and_keys_that_a_sample_never_reaches(checkpoints, caplog):
     assert re.findall(r"the probe (\w+) caught nothing", caplog.text) == ["logits"]
 
 
+@pytest.mark.thorough
 def test_probes_are_joined_from_shards_and_checked_like_results(checkpoints, doppler, monkeypatch):
     def saved(folder):
         return {path.name: path.read_bytes() for path in (folder / "probes.jsonl", *folder.glob("probes/*"))}

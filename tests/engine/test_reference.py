@@ -100,6 +100,7 @@ def test_only_a_steps_logits_wait_at_a_time(checkpoints, monkeypatch):
     assert max(waiting) == 7
 
 
+@pytest.mark.thorough
 def test_sweeps_shards_replay_resume_and_report(reference, checkpoints, doppler):
     whole = score(checkpoints("yarn"), AGAINST)
     shutil.copy(whole.dir / "config.yaml", "score.yaml")

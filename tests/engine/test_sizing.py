@@ -106,6 +106,7 @@ def test_check_states_the_memory_that_a_run_takes_and_reads_no_matrix(backend, d
         assert mebibytes["total"] == f"{metrics['peak_device_bytes'] / 2**20:.0f}"
 
 
+@pytest.mark.thorough
 def test_a_run_has_the_same_bytes_with_any_sizes_and_replays_on_a_smaller_machine(configure, monkeypatch):
     job = (tiny.write_records(PROMPTS), "task.samples=4", *RANDOM)
     fixed, automatic = de.run(configure(*job, *FIXED)), de.run(configure(*job, *AUTO))
@@ -163,6 +164,7 @@ def stream_with_a_crowd_arriving(engine):
     return engine.generate(PROMPTS), pieces + list(stream), engine.generate(PROMPTS[1:2], samples=9)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "changes"), GROWING)
 def test_an_engine_grows_under_a_running_stream_and_keeps_what_it_has_cached(name, changes, checkpoints, small_steps):
     with de.Engine(tiny.config(checkpoints(name), *changes, *RANDOM, *FIXED)) as engine:

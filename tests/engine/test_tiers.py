@@ -27,6 +27,7 @@ def long_context(tmp_path_factory):
     return tiny.write_checkpoint(tmp_path_factory.mktemp("model"), **shape)
 
 
+@pytest.mark.thorough
 def test_at_8192_tokens_the_cache_is_really_smaller(backend, long_context):
     def cache_bytes(*changes):
         sizes = [
@@ -94,6 +95,7 @@ def test_auto_without_a_minimum_is_refused(configure):
         configure(*AUTO[:-1])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("move", ["read_pages", "write_pages"])
 def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, configure, monkeypatch):
     import wgpu

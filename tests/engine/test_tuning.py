@@ -49,6 +49,7 @@ def test_each_matrix_gets_one_number_of_lanes_and_the_quickest_form_at_each_size
     assert best.decode_attention.keys == 32
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("device", ["numpy", hardware("wgpu")])
 def test_the_tuned_file_is_a_kernels_config(device, doppler, checkpoints):
     lists = ["row_lanes=[32]", "decode_attention=[]", "prefill_attention=[]"]

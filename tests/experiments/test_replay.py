@@ -152,6 +152,7 @@ def test_a_last_bit_counts_on_the_same_device_and_the_version_is_named(doppler):
     assert (status, "agrees on another device" in out, 'device.driver: "older"' in out) == (0, True, True)
 
 
+@pytest.mark.thorough
 def test_a_device_that_does_not_conform_is_compared_within_tolerance(saved, adapter, doppler, monkeypatch):
     if not adapter.is_software:
         pytest.skip("a real GPU may conform")

@@ -100,6 +100,7 @@ def test_a_changed_input_is_named_and_nothing_is_lost(doppler):
     assert results("whole")[1].startswith(Path("out/superseded/1-1/results.partial.jsonl").read_bytes())
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("interrupted")
 @pytest.mark.parametrize(
     "damage",
@@ -143,6 +144,7 @@ def test_a_file_added_to_the_checkpoint_or_an_edited_metric_is_noticed(doppler, 
     assert "metrics.json was edited" in doppler("sweep", "--resume", "out")[2]
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("interrupted")
 @pytest.mark.parametrize(
     ("override", "words"),

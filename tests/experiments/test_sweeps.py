@@ -212,6 +212,7 @@ def test_weights_overwritten_between_jobs_are_loaded_again(doppler, experiment, 
     assert (doppler("sweep", "--resume", "out")[0], column("out", "error")) == (0, [None, None])
 
 
+@pytest.mark.thorough
 def test_memory_stays_flat_over_many_jobs(doppler, experiment, monkeypatch, loads):
     held, record = [], worker.record
     monkeypatch.setattr(
@@ -237,6 +238,7 @@ def test_text_in_the_csv_is_never_a_formula(doppler, experiment):
     assert (rows[0]["sampling.presence_penalty"], column("out", "model.revision")[0]) == ("-1", "=1+1")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("task", ["generate", "score"])
 @pytest.mark.parametrize("shards", [3, 9])
 def test_merged_shards_equal_the_unsplit_run(task, shards, doppler, experiment):

@@ -51,6 +51,7 @@ class Counting(Watcher):
         self.results += 1
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("kind", "fault"),
     [(kind, fault) if (kind, fault) in QUICK else hardware(kind, fault) for kind in KINDS for fault in DISK_FAULTS],

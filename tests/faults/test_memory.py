@@ -19,6 +19,7 @@ def figures(error):
     return [int(number.replace(",", "")) for number in re.findall(r"\b\d+(?:,\d{3})+", str(error))]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", ["generate", "score", "train", "network"])
 def test_a_refusal_states_the_bytes_that_a_load_takes_and_reads_no_matrix(kind, small_run, monkeypatch):
     config = small_run(kind)
@@ -43,6 +44,7 @@ def test_weights_that_a_sweep_has_loaded_are_not_counted_again(doppler, experime
     assert next(free, None) is None
 
 
+@pytest.mark.thorough
 def test_a_cache_takes_memory_only_where_it_is_used(experiment):
     script = f"""
 import psutil, doppler_engine as de

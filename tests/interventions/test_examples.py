@@ -23,6 +23,7 @@ def table_of(page, section):
     ]
 
 
+@pytest.mark.thorough
 def test_the_patching_examples_draw_their_maps_on_a_tiny_model(checkpoints):
     records = [{"context": text, "choices": ["x", "y"], "answer": 0} for text in ("<b>a", "<i>b")]
     small = [*tiny.overrides(checkpoints("plain")), "model.revision=auto"]

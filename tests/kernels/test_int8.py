@@ -85,6 +85,7 @@ def test_no_tile_changes_a_bit_on_the_cpu(compiler):
         assert logits_of(first, *work).tobytes() == logits_of(second, *work).tobytes()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "entry",
     [

@@ -29,9 +29,7 @@ from tests.support.plans import (
 )
 
 # The quickest to compile.
-QUICK = re.compile(
-    r"(portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|act_order|many_experts|crowded_experts|delta_net|mamba2|pieces|convolution)"
-)
+QUICK = re.compile(r"portable-attention-grouped|portable-.*-one|q4_k-.*|layer_norm|many_experts|delta_net")
 
 
 @pytest.mark.parametrize(

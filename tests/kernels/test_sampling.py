@@ -97,6 +97,7 @@ def test_the_noise_of_a_seed_never_changes():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "settings",
     [

@@ -64,6 +64,7 @@ def mixed(build, loras, checkpoints):
     return lambda records, **more: saved(build("network", records, "sampling.temperature=0.8", **task, **more))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("mode", "records"), [("generate", ["one", "two", "three"]), ("score", CHOICES)])
 def test_a_network_resumes_replays_and_reports(mode, records, mixed, doppler, interrupt):
     file = mixed(records, mode=mode)
@@ -104,6 +105,7 @@ def test_an_experts_paths_are_relative_to_the_file(build):
     assert (loaded.adapters[0].source, loaded.model.source) == (f"{file.parent}/lora", f"{file.parent}/other")
 
 
+@pytest.mark.thorough
 def test_a_sweep_loads_all_models_once_and_its_shards_equal_a_run(mixed, doppler):
     file = mixed(["one", "two", "three"])
     assert doppler("sweep", file, "task.router.top_k=1,2", "sweep.shards=2", "output.dir=sweep")[0] == 0

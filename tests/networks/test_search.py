@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import astuple, replace
 from statistics import fmean
 
+import pytest
+
 from doppler_engine.config.tree import get_at, to_tree
 from doppler_engine.tasks.evolve.config import IntervalConfig, SearchConfig, SearchSpaceConfig
 from doppler_engine.tasks.evolve.search import Breeder, Rng, generations, network_of
@@ -43,6 +45,7 @@ def random_best(seed, evaluations):
     return max(map(likeness, seen))
 
 
+@pytest.mark.thorough
 def test_it_beats_random_search_with_as_many_evaluations():
     ours, theirs = [], []
     for seed in range(20):

@@ -140,6 +140,7 @@ def test_a_run_of_version_1_gets_intervals_from_its_rows():
         assert f"{number_text(low, 3)} to {number_text(high, 3)}" in de.report(folder).read_text()
 
 
+@pytest.mark.thorough
 def test_a_lower_figure_can_be_better_and_a_key_of_numbers_gets_a_curve(checkpoints):
     texts = tiny.write_records({"text": "the quick brown fox jumps over"[: 12 + 2 * n]} for n in range(8))
     reference = de.run(config := tiny.score_config(checkpoints("plain"), texts))

@@ -95,6 +95,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(device, doppler, settings):
     assert kept_bytes("killed") == kept_bytes("whole")
 
 
+@pytest.mark.thorough
 def test_a_run_resumes_from_any_step(doppler, settings, interrupt):
     doppler("run", *settings, "output.dir=whole")
     for step in (1, 3, 4, 6, 7, 8):
@@ -107,6 +108,7 @@ def test_a_run_resumes_from_any_step(doppler, settings, interrupt):
     assert kept_bytes(folder) == kept_bytes("whole")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-1] + b"?"], ids=["cut", "changed"])
 def test_a_damaged_checkpoint_is_named(damage, doppler, interrupt):
     path = interrupt(5) / "checkpoint.safetensors"

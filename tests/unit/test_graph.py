@@ -49,6 +49,7 @@ def test_no_live_value_is_overwritten_and_buffers_do_not_grow_with_depth():
     assert len(holds) <= 8
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "threads", "shared_bytes"), [("portable", 256, 16384), ("subgroup", 256, 32768)])
 @pytest.mark.parametrize(
     ("shape", "per_token"),
