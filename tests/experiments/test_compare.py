@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from statsmodels.stats.proportion import proportion_confint
 
 import doppler_engine as de
 from doppler_engine.experiments.values import Labels
@@ -42,7 +41,7 @@ def test_two_runs_are_paired_by_id_and_not_by_line(graded, configure, doppler):
     found = json.loads(out)
     assert (status, found["difference"], found["wins"], found["losses"], found["questions"]) == (0, 11 / 16, 12, 1, 16)
     assert (found["p_value"], found["lost"]) == (pytest.approx(stats.binomtest(1, 13).pvalue), ["q15"])
-    assert found["a"]["interval"] == pytest.approx(proportion_confint(3, 16, method="wilson"))
+    assert found["a"]["interval"] == pytest.approx(stats.binomtest(3, 16).proportion_ci(method="wilson"))
     assert found["interval"] == list(de.compare("a", "b").interval)
     assert doppler("compare", "b", "a")[1].startswith("A is better, beyond noise: by 0.688 in accuracy (p = 0.003).")
 
@@ -107,7 +106,7 @@ def test_a_sweep_is_ranked_with_its_seeds_pooled(sweep, doppler):
     best, close, bad = (ranking := de.compare("s")).standings
     assert [each.jobs for each in ranking.standings] == [[2, 3], [4, 5], [0, 1]]
     # A second seed asks no new question.
-    assert best.interval == pytest.approx(proportion_confint(14, 16, method="wilson"))
+    assert best.interval == pytest.approx(stats.binomtest(14, 16).proportion_ci(method="wilson"))
     assert (close.p_value, bad.p_value) == (1, pytest.approx(3 * stats.binomtest(1, 13).pvalue))
     assert ranking.verdict.startswith("task.prompts=good.jsonl leads, but 1 of the 2 others is within noise.")
     assert json.loads(doppler("compare", "s", "--json")[1])["effects"][0]["size"] == 11 / 16

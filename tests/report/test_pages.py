@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from statsmodels.stats.proportion import proportion_confint
+from scipy import stats
 
 import doppler_engine as de
 from doppler_engine.config.load import config_yaml
@@ -133,9 +133,8 @@ def test_a_sweep_whose_jobs_share_no_question_says_why_it_has_no_ranking(experim
 def test_a_run_of_version_1_gets_intervals_from_its_rows():
     shutil.copytree(Path(__file__).parents[1] / "compatibility/v1/sweep", "old")
     first = de.load("old/0")
-    low, high = proportion_confint(
-        first.metrics["accuracy"] * (n := len({row.id for row in first.results})), n, method="wilson"
-    )
+    count = len({row.id for row in first.results})
+    low, high = stats.binomtest(round(first.metrics["accuracy"] * count), count).proportion_ci(method="wilson")
     for folder in ("old", "old/0"):
         assert f"{number_text(low, 3)} to {number_text(high, 3)}" in de.report(folder).read_text()
 

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from scipy import special, stats
-from statsmodels.regression.linear_model import WLS
-from statsmodels.stats.proportion import proportion_confint
 
 from doppler_engine.tasks.intervals import Mean, beta_cdf, t_quantile
 
@@ -19,7 +17,7 @@ def estimate(values, clusters=None, weights=None, is_share=False):
 @pytest.mark.parametrize(("right", "count"), [(0, 12), (12, 12), (3, 6), (1, 1), (37, 200), (1, 5000)])
 def test_a_share_has_wilsons_interval(right, count):
     found = estimate([1] * right + [0] * (count - right), is_share=True)
-    assert found.interval == pytest.approx(proportion_confint(right, count, method="wilson"), abs=1e-12)
+    assert found.interval == pytest.approx(stats.binomtest(right, count).proportion_ci(method="wilson"), abs=1e-12)
     assert found.interval[0] <= found.mean <= found.interval[1]
 
 
@@ -36,7 +34,10 @@ def test_one_question_gives_a_mean_no_interval():
     assert estimate([0.3, 0.5], clusters=[7, 7]) == (0.4, None, None)
 
 
+@pytest.mark.oracle
 def test_clusters_and_weights_have_the_robust_error():
+    from statsmodels.regression.linear_model import WLS
+
     random = np.random.default_rng(0)
     clusters, weights = random.integers(9, size=80), random.integers(1, 40, size=80)
     values = random.normal(size=9)[clusters] + random.normal(size=80)

@@ -6,9 +6,6 @@ import math
 import numpy as np
 import pytest
 from scipy import stats
-from statsmodels.regression.linear_model import OLS
-from statsmodels.stats.contingency_tables import mcnemar
-from statsmodels.stats.multitest import multipletests
 
 from doppler_engine.experiments.significance import RESAMPLES, PerQuestion, against_best, holm, paired_test, sign_flip
 
@@ -25,8 +22,11 @@ def flips(wins, losses, same):
     return [0] * wins + [1] * losses + [1] * same, [1] * wins + [0] * losses + [1] * same
 
 
+@pytest.mark.oracle
 @pytest.mark.parametrize(("wins", "losses"), [(0, 0), (5, 0), (6, 0), (3, 4), (2, 9), (30, 16), (5200, 4900), (400, 3)])
 def test_right_and_wrong_get_the_exact_mcnemar_test_and_bonett_and_prices_interval(wins, losses):
+    from statsmodels.stats.contingency_tables import mcnemar
+
     a, b = flips(wins, losses, 20)
     test = paired(a, b)
     assert (test.name, test.difference) == ("exact McNemar", pytest.approx((wins - losses) / len(a)))
@@ -57,7 +57,10 @@ def test_an_overwhelming_difference_outlasts_any_correction_and_is_not_overstate
     assert stats.binomtest(150, 170).pvalue < sign_flip(np.array([0.5] * 150 + [-0.5] * 20)) < 1e-20
 
 
+@pytest.mark.oracle
 def test_clusters_flip_together_and_have_the_robust_interval():
+    from statsmodels.regression.linear_model import OLS
+
     random, clusters = np.random.default_rng(3), np.repeat(np.arange(10), np.arange(1, 11))
     gaps = random.normal(0.5, 1, 10)[clusters] + random.normal(size=55)
     test = paired(np.zeros(55), gaps, clusters, is_share=False)
@@ -66,7 +69,10 @@ def test_clusters_flip_together_and_have_the_robust_interval():
     assert [test.p_value, *test.interval] == pytest.approx([exact.pvalue, *fit.conf_int()[0]])
 
 
+@pytest.mark.oracle
 def test_holms_correction():
+    from statsmodels.stats.multitest import multipletests
+
     p_values = [0.04, 0.001, 0.3, 0.012, 0.012]
     assert holm(p_values, 5) == pytest.approx(multipletests(p_values, method="holm")[1])
     assert holm(p_values, 15) == pytest.approx(multipletests(p_values + [1] * 10, method="holm")[1][:5])
