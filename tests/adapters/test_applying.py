@@ -13,7 +13,6 @@ from doppler_engine.backends.gpu.backend import GpuPlan
 from doppler_engine.backends.gpu.wgpu import device as device_module
 from tests.support import gguf_files, tiny
 from tests.support.adapters import matrices, using, write_peft
-from tests.support.marks import thorough
 
 PROMPTS = [tiny.token_prompt(length) for length in (3, 21, 40)]
 SAMPLED = ("sampling.temperature=0.8", "sampling.stop_token_ids=[]", "sampling.max_tokens=6")
@@ -23,7 +22,7 @@ def logprobs(config):
     return np.concatenate([line.logprobs[1:] for line in de.run(config).results])
 
 
-@pytest.mark.parametrize("backend", ["numpy", "blas", thorough("wgpu")], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "blas", "wgpu"], indirect=True)
 def test_adapters_equal_their_updates_merged_into_the_weights(backend, checkpoints, tmp_path):
     def merge(tensors):
         for seed, rank, targets, scale in ((1, 20, ("q_proj", "up_proj", "down_proj"), 0.25), (2, 3, ("_proj",), -1.0)):
@@ -46,7 +45,7 @@ def test_adapters_equal_their_updates_merged_into_the_weights(backend, checkpoin
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=5e-5)
 
 
-@pytest.mark.parametrize("backend", ["numpy", "blas", thorough("wgpu")], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "blas", "wgpu"], indirect=True)
 def test_sequences_with_different_adapters_share_a_batch_and_keep_their_bits(backend, configure):
     first, second = write_peft("a", 1), write_peft("b", 2, 20, ("v_proj", "gate_proj"))
     choices = {(): [], ("a",): [first], ("b",): [second], ("a", "b"): [first, second]}
@@ -86,7 +85,6 @@ def test_the_prefix_cache_is_keyed_by_an_adapters_content_and_scale(configure):
         assert check("same", 1) == 48
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_attaching_and_detaching_leaves_the_base_and_its_memory_as_they_were(backend, configure):
     write_peft("a")
     with de.Engine(configure(backend, *SAMPLED, "kv_cache.prefix_cache=false")) as engine:
@@ -103,7 +101,6 @@ def test_attaching_and_detaching_leaves_the_base_and_its_memory_as_they_were(bac
         assert live is None or plan._device.live_buffers == live
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_a_running_sample_keeps_the_adapter_that_it_started_with(backend, configure):
     settings = (backend, "sampling.max_tokens=20", "sampling.logit_bias={}", "sampling.stop_token_ids=[]")
     with de.Engine(configure(*settings, using(write_peft("a", 1)))) as engine:

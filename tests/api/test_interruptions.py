@@ -52,7 +52,7 @@ def calls(engine):
 
 @pytest.mark.parametrize(
     ("backend", "points"),
-    [("numpy", 10), thorough("numpy", 100), thorough("wgpu", 25), hardware("numpy", 1500), hardware("wgpu", 1500)],
+    [("numpy", 10), thorough("numpy", 100), ("wgpu", 25), hardware("numpy", 1500), hardware("wgpu", 1500)],
     indirect=["backend"],
 )
 def test_ctrl_c_at_any_line_ends_only_that_call(backend, points, configure, monkeypatch):

@@ -6,7 +6,6 @@ import pytest
 
 import doppler_engine as de
 from tests.support import tiny
-from tests.support.marks import thorough
 
 SAMPLED = [
     "sampling.temperature=0.9",
@@ -29,7 +28,6 @@ def as_bytes(results):
     return [json.dumps(vars(result) | {"id": None}) for result in results]
 
 
-@pytest.mark.parametrize("kernel_set", ["compiled", "numpy", "subgroup", thorough("portable")], indirect=True)
 def test_alone_in_a_batch_reversed_and_with_a_warm_prefix_cache(kernel_set, configure):
     config = configure(*kernel_set, *SAMPLED)
     with de.Engine(config) as engine:
@@ -51,7 +49,7 @@ def test_alone_in_a_batch_reversed_and_with_a_warm_prefix_cache(kernel_set, conf
     ],
     ids=["small_chunks_and_pages", "one_chunk_contiguous", "scarce_pages"],
 )
-@pytest.mark.parametrize("kernel_set", ["compiled", "numpy", thorough("subgroup")], indirect=True)
+@pytest.mark.parametrize("kernel_set", ["compiled", "numpy", "subgroup"], indirect=True)
 def test_chunks_pages_and_batch_limits(layout, kernel_set, configure):
     expected = tiny.generate(configure(*kernel_set, *SAMPLED), PROMPTS)
     assert as_bytes(tiny.generate(configure(*kernel_set, *SAMPLED, *layout), PROMPTS)) == as_bytes(expected)

@@ -78,14 +78,17 @@ def ways(draft, kind):
     }
 
 
-def on_both_backends(quick_kind):
-    cases = [thorough(kind, "numpy", when=kind != quick_kind) for kind in FAMILY_KINDS]
-    cases += [*(thorough(kind, "blas") for kind in FAMILY_KINDS), *(hardware(kind, "wgpu") for kind in FAMILY_KINDS)]
-    return pytest.mark.parametrize(("kind", "backend"), cases, indirect=["backend"])
+ON_BOTH_BACKENDS = pytest.mark.parametrize(
+    ("kind", "backend"),
+    [
+        *(thorough(kind, backend) for backend in ("numpy", "blas") for kind in FAMILY_KINDS),
+        *(hardware(kind, "wgpu") for kind in FAMILY_KINDS),
+    ],
+    indirect=["backend"],
+)
 
 
-@pytest.mark.thorough
-@on_both_backends("recurrent")
+@ON_BOTH_BACKENDS
 def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoints, drafts):
     name = FAMILY_KINDS[kind]
     plain, _ = outcomes(checkpoints(name), backend, "kv_cache.prefix_cache=false")
@@ -108,8 +111,7 @@ def test_lossless_ways_give_the_bytes_of_the_plain_run(kind, backend, checkpoint
         assert all(each["accepted_tokens"] < each["drafted_tokens"] for each in metrics if each["drafted_tokens"]), way
 
 
-@pytest.mark.thorough
-@on_both_backends("sliding")
+@ON_BOTH_BACKENDS
 def test_compressed_results_depend_on_nothing_but_the_compression(kind, backend, checkpoints, drafts):
     keys, values = {"dense": ("int8", "int4"), "sliding": ("int4", "int8"), "recurrent": ("none", "int4")}[kind]
     name = FAMILY_KINDS[kind]
@@ -229,7 +231,6 @@ def test_the_receipt_has_the_draft_models_kernels(configure, checkpoints, monkey
 
 
 @pytest.mark.parametrize("has_drafts", [False, True])
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_prompts_scores_and_generated_tokens_share_steps_and_keep_their_bits(backend, has_drafts, checkpoints, drafts):
     changes = [backend, *COMMON, "sampling.stop_token_ids=[]", "scheduler.prefill_chunk=8", "kv_cache.page_size=4"]
     config = tiny.config(checkpoints("qwen3"), *changes, TEMPERATURES[1], *([*drafts["qwen3"], *TREE] * has_drafts))

@@ -82,7 +82,6 @@ def test_records_name_their_sample_layer_position_and_dim(checkpoints):
     assert [(r["layer"], r["position"]) for r in keys] == [(1, 1)]
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_what_probes_and_experts_count_does_not_depend_on_steps_that_ran_past_a_stop(backend, checkpoints):
     stops = f"sampling.stop_token_ids=[{','.join(map(str, range(0, 277, 4)))}]"
     settings = [backend, stops, "sampling.max_tokens=30", probes(probe("expert_ids", save="records"))]
@@ -231,7 +230,6 @@ def test_the_guard_names_the_step_and_earlier_results_and_probes_are_kept(backen
     assert json.loads((tmp_path / "out" / "probes.partial.jsonl").read_text().splitlines()[-1])["value"] == "inf"
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_a_soft_cap_does_not_hide_a_nan(backend, tmp_path):
     folder = write_family(tmp_path / "model", "gemma2", edit=poisoned("model.norm.weight", 0))
     with pytest.raises(de.RunError, match="the logits are NaN or infinite"):

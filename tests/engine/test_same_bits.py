@@ -10,7 +10,7 @@ from tests.engine.test_bit_identity import PROMPTS, SAMPLED, as_bytes
 from tests.support import packed, tiny
 from tests.support.adapters import using, write_peft
 from tests.support.families import FAMILIES
-from tests.support.marks import EXACT_IN_SOFTWARE, ON_GPU, thorough
+from tests.support.marks import EXACT_IN_SOFTWARE, ON_GPU
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -74,7 +74,7 @@ def test_a_gpu_gives_the_cpus_bytes_with_adapters(checkpoints, adapter, tmp_path
     assert_same_bytes(adapter, checkpoints("plain"), using(*adapters))
 
 
-@pytest.mark.parametrize("kernel_set", ["compiled", "numpy", thorough("subgroup")], indirect=True)
+@pytest.mark.parametrize("kernel_set", ["compiled", "numpy", "subgroup"], indirect=True)
 def test_scoring_a_sample_gives_its_logprobs_exactly(kernel_set, configure):
     with de.Engine(configure(*kernel_set, *SAMPLED)) as engine:
         samples = engine.generate(PROMPTS, stop_token_ids=[])

@@ -93,7 +93,6 @@ def test_one_short_prompt_at_the_shape_of_qwen3_takes_under_100_mib_of_cache(dop
     assert mebibytes["weights"] >= 596_000_000 * 2 // 2**20
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_check_states_the_memory_that_a_run_takes_and_reads_no_matrix(backend, doppler, experiment, monkeypatch):
     changes = [backend, "kv_cache.num_pages=4000"]
     metrics = de.run(de.load_config(experiment, changes)).metrics
@@ -149,10 +148,10 @@ def test_a_sweep_keeps_its_prefix_cache_when_a_job_needs_more_and_its_plan_when_
 
 GROWING = [
     ("plain", ("backend=numpy",)),
-    thorough("plain", ("backend=numpy", "speculative=ngram", "kv_cache=tiered", "kv_cache.tiering.hot_window=20")),
+    ("plain", ("backend=numpy", "speculative=ngram", "kv_cache=tiered", "kv_cache.tiering.hot_window=20")),
     ("qwen3_5", ("backend=numpy",)),
-    thorough("gemma3", ("backend=numpy",)),
-    thorough("plain", ("backend=numpy", "speculative=draft", "speculative.draft.source=${model.source}")),
+    ("gemma3", ("backend=numpy",)),
+    ("plain", ("backend=numpy", "speculative=draft", "speculative.draft.source=${model.source}")),
     hardware("qwen3_5", (ON_GPU,)),
     hardware("gpt_oss", (ON_GPU,)),
 ]

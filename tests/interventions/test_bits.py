@@ -90,7 +90,7 @@ def assert_harmless_edits_change_nothing(config):
         assert engine.generate([PROMPTS[3]], interventions=own) != engine.generate([PROMPTS[3]])
 
 
-@pytest.mark.parametrize("backend", ["numpy", "blas", thorough("wgpu")], indirect=True)
+@pytest.mark.parametrize("backend", ["numpy", "blas", "wgpu"], indirect=True)
 def test_replacing_values_by_themselves_and_adding_nothing_change_no_result(backend, configure):
     assert_harmless_edits_change_nothing(configure(backend, *SAMPLED))
 
@@ -137,7 +137,6 @@ def test_a_gpu_gives_the_cpus_bits(name, checkpoints, adapter):
     assert found == expected
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_another_scale_vector_position_or_head_keeps_the_plan_and_none_adds_nothing(backend, configure):
     with de.Engine(configure(backend, "sampling.max_tokens=2")) as engine:
         plain = str(plan_of(engine))

@@ -10,7 +10,6 @@ import doppler_engine as de
 from doppler_engine.engine.api import parts_of
 from tests.support import tiny
 from tests.support.interventions import entry, override
-from tests.support.marks import thorough
 from tests.support.probes import probe
 
 LENS = probe("layer_out", id="lens", save={"top_tokens": 3, "token": None})
@@ -44,7 +43,6 @@ def test_entries_apply_in_order_and_before_a_probe_reads(engine):
         assert score.probes["layer_out.0"][:, 0].tolist() == [expected] * 3
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_the_lens_at_the_last_layer_is_the_models_own_prediction(backend, configure):
     with de.Engine(configure(backend, "sampling.top_logprobs=3", "sampling.stop_token_ids=[]")) as engine:
         [result] = engine.generate([tiny.token_prompt(70)], probes=[LENS], max_tokens=3)

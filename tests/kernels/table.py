@@ -200,7 +200,7 @@ def _int8_entries():
     """Equality needs the software `fma` on a software adapter, which is slow to compile. So most need hardware."""
     portable, subgroup = KERNEL_SETS["portable"], KERNEL_SETS["subgroup"]
     plain = ProductCase(inputs=77, outputs=9, tokens=1, format="q4_k")
-    yield Entry("plain", plain, "row", portable)
+    yield Entry("plain", plain, "row", portable, mark="thorough")
     small = only(portable, int8_product=sections.Int8RuleConfig((), 4, 8, 64, 1, 4))
     yield Entry("small_tile", replace(plain, format="q6_k", tokens=5, norm="rms"), "tiled", small, mark="thorough")
 

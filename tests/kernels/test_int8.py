@@ -85,13 +85,8 @@ def test_no_tile_changes_a_bit_on_the_cpu(compiler):
         assert logits_of(first, *work).tobytes() == logits_of(second, *work).tobytes()
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "entry",
-    [
-        pytest.param(each, id=each.name, marks=[getattr(pytest.mark, each.mark)] if each.mark else [])
-        for each in INT8_TABLE
-    ],
+    "entry", [pytest.param(each, id=each.name, marks=getattr(pytest.mark, each.mark)) for each in INT8_TABLE]
 )
 def test_a_gpu_gives_the_cpus_bits(entry, adapter, require_kernels, compiler):
     for feature in entry.kernels.requires:

@@ -10,7 +10,7 @@ from doppler_engine.backends.cpu.rowwise import Math
 from doppler_engine.backends.cpu.sampling import gumbel, threefry
 from doppler_engine.backends.sampler import Sampler, noise_key
 from tests.kernels.cases import embedded
-from tests.support.marks import hardware, thorough
+from tests.support.marks import hardware
 from tests.support.plans import KERNEL_SETS, STOCK, capacity, compiled, on_gpu, step, tensor
 from tests.support.tiny import uniform
 
@@ -157,7 +157,6 @@ def forty(**values):
     return logits
 
 
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_ties_go_to_the_lowest_id_and_filters_keep_them_all(device):
     logits = forty(t7=0.0, t18=-0.0, t39=0.0)
     [draws] = draw(device, logits, [sampler()], top_logprobs=5)

@@ -7,7 +7,6 @@ import doppler_engine as de
 from doppler_engine.text.chat import normalised
 from tests.oracle.record import CONVERSATION, NEW_TOKENS, PROMPT_LENGTHS, TEMPLATES, read_reference
 from tests.support import tiny
-from tests.support.marks import thorough
 
 PROMPTS = [tiny.token_prompt(length) for length in PROMPT_LENGTHS]
 EXACTLY = [f"sampling.max_tokens={NEW_TOKENS}", "sampling.stop_token_ids=[]"]
@@ -20,7 +19,6 @@ def assert_matches(results, variant, tolerance):
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
-@pytest.mark.parametrize("backend", ["numpy", thorough("wgpu")], indirect=True)
 def test_greedy_tokens_and_logprobs(variant, backend, checkpoints):
     config = tiny.config(checkpoints(variant), backend, "kv_cache.dtype=f32", *EXACTLY)
     assert_matches(tiny.generate(config, PROMPTS), variant, 5e-5)
