@@ -10,8 +10,6 @@
 {% set lanes = arithmetic.lanes(columns) %}
 {% set chunks = (columns + 7) // 8 %}
 {% set has_passes = team_threads < lanes %}
-{# Several tokens make unrolled code long. A short loop that reads one chunk ahead keeps as much on its way. #}
-{% set reads_ahead = tile_tokens > 1 and unroll == 1 and chunks > lanes %}
 
 const TEAM_THREADS = {{ team_threads }}u;
 
@@ -27,16 +25,7 @@ var<workgroup> totals: array<f32, {{ tile_tokens * tile_rows }}>;
             // All of these weights are asked for before any is used.
 {% for read in range(unroll) %}
             let chunk_{{ read }} = {{ first_chunk }} + {{ read }}u * LANES + lane;
-{% if reads_ahead %}
-            let next_chunk = select(lane + TEAM_THREADS, chunk_0 + LANES, first_chunk + LANES < CHUNKS);
-{{ load_rows("later", team_rows, "tile.first_row + own_row", "next_chunk") }}
-{% for row in range(team_rows) %}
-            let stored_0_{{ row }} = next_{{ row }};
-            next_{{ row }} = later_{{ row }};
-{% endfor %}
-{% else %}
 {{ load_rows("stored_%d" % read, team_rows, "tile.first_row + own_row", "chunk_%d" % read) }}
-{% endif %}
 {% endfor %}
             if {{ is_first }} {
 {% if tiling == "dense" %}
@@ -76,12 +65,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     var scale = 0.0;
 {% endif %}
 
-{% if reads_ahead %}
-{{ load_rows("first", team_rows, "tile.first_row + own_row", "thread % TEAM_THREADS") }}
-{% for row in range(team_rows) %}
-    var next_{{ row }} = first_{{ row }};
-{% endfor %}
-{% endif %}
     var first_lane = 0u;
     {{ "loop " if has_passes }}{
         let lane = first_lane + thread % TEAM_THREADS;
