@@ -70,14 +70,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if tile.first_row >= ROWS {
         return;
     }
-{% if row_threads % 2 == 0 and token_threads % 2 == 0 %}
-    // Four neighbouring threads take a square, as in tiled_matmul.wgsl.
-    let own_quad = thread / 4u % {{ row_threads // 2 }}u * 2u + thread % 2u;
-    let own_token = thread / {{ 2 * row_threads }}u % {{ token_threads // 2 }}u * 2u + thread / 2u % 2u;
-{% else %}
-    let own_quad = thread % {{ row_threads }}u;
-    let own_token = thread / {{ row_threads }}u % {{ token_threads }}u;
-{% endif %}
+{% include "fragments/thread_place.wgsl" %}
 
     var totals = array({% for _ in range(thread_tokens * thread_rows) %}zero(), {% endfor %});
 {% for read in range(x_reads) %}
@@ -105,7 +98,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 {% endfor %}
         for (var block = 0u; block < STAGE_BLOCKS; block++) {
 {% for quad in range(thread_rows // 4) %}
-{% set own = "%du + own_quad" % (quad * row_threads) %}
+{% set own = "%du + own_rows" % (quad * row_threads) %}
 {% for word in range(8) %}
             let words_{{ quad }}_{{ word }} = staged_weights[(4u * block + {{ word // 2 }}u) * WEIGHT_STRIDE + {{ word % 2 }}u * QUADS + {{ own }}];
 {% endfor %}
@@ -122,7 +115,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 {% endfor %}
 {% for token in range(thread_tokens) %}
             {
-                let place = {{ token * token_threads }}u + own_token;
+                let place = {{ token * token_threads }}u + own_tokens;
                 let token = Block(
                     staged_x[2u * block * X_STRIDE + place],
                     staged_x[(2u * block + 1u) * X_STRIDE + place],
@@ -143,8 +136,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 {% set total = token * thread_rows + row %}
     finish_pair(
         tile,
-        {{ token * token_threads }}u + own_token,
-        4u * ({{ row // 4 * row_threads }}u + own_quad) + {{ row % 4 }}u,
+        {{ token * token_threads }}u + own_tokens,
+        4u * ({{ row // 4 * row_threads }}u + own_rows) + {{ row % 4 }}u,
         vec2(totals[{{ total }}], totals[{{ total + 1 }}]),
     );
 {% endfor %}

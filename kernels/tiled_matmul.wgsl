@@ -34,8 +34,7 @@ fn read_x(row: u32, first_step: u32, piece: u32) -> Chunk {
 // Done when it is staged, since to do it at once would wait for the read.
 fn or_zeros(values: Chunk, first_step: u32, piece: u32) -> Chunk {
 {% if lanes * lane_chunks > (columns + 7) // 8 or lanes * lane_chunks % stage_chunks %}
-    let is_real = walked(first_step + piece / TILE_TOKENS) < CHUNKS;
-    return Chunk(select(vec4(0.0), values.low, is_real), select(vec4(0.0), values.high, is_real));
+    return zeros_past_end(values, walked(first_step + piece / TILE_TOKENS));
 {% else %}
     return values;
 {% endif %}
@@ -111,14 +110,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     if tile.first_row >= ROWS {
         return;
     }
-{% if row_threads % 2 == 0 and token_threads % 2 == 0 %}
-    // Four neighbouring threads take a square. Two of them then always read the same run, which makes a read cheaper.
-    let own_rows = thread / 4u % {{ row_threads // 2 }}u * 2u + thread % 2u;
-    let own_tokens = thread / {{ 2 * row_threads }}u % {{ token_threads // 2 }}u * 2u + thread / 2u % 2u;
-{% else %}
-    let own_rows = thread % {{ row_threads }}u;
-    let own_tokens = thread / {{ row_threads }}u % {{ token_threads }}u;
-{% endif %}
+{% include "fragments/thread_place.wgsl" %}
 
     var sums = array({% for _ in range(thread_tokens * thread_rows) %}zero(), {% endfor %});
     var totals = sums;

@@ -21,7 +21,10 @@ fn load_x(row: u32, chunk: u32) -> Chunk {
     return without_padding({{ "widened_x" if x_is_bf16 is defined }}(x[row * CHUNKS + chunk]), chunk);
 }
 
-fn load_x_or_zeros(row: u32, chunk: u32) -> Chunk {
-    let values = load_x(row, min(chunk, CHUNKS - 1u));
+fn zeros_past_end(values: Chunk, chunk: u32) -> Chunk {
     return Chunk(select(vec4(0.0), values.low, chunk < CHUNKS), select(vec4(0.0), values.high, chunk < CHUNKS));
+}
+
+fn load_x_or_zeros(row: u32, chunk: u32) -> Chunk {
+    return zeros_past_end(load_x(row, min(chunk, CHUNKS - 1u)), chunk);
 }
