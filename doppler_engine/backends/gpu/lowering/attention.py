@@ -1,6 +1,7 @@
 """Lowering RoPE, writes to the KV cache, and attention."""
 
 from itertools import starmap
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,13 +69,29 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
         yield from _attend_to_part(context, op, part, number * part.parameters["heads"])
 
 
+class _Work(NamedTuple):
+    """The size of the attention over one part of a cache."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    most_splits: int
+
+    def splits(self, shape: StepShape) -> int:
+        return min(shape.key_splits, self.most_splits)
+
+    def flops(self, tokens: int, shape: StepShape) -> float:
+        return 4.0 * tokens * self.splits(shape) * BLOCK_KEYS * self.heads * self.head_dim
+
+    def sharing(self, most: int) -> int:
+        """How many query heads of one key head a workgroup takes."""
+        return max(count for count in range(1, most + 1) if self.heads // self.kv_heads % count == 0)
+
+
 def _attend_to_part(context: StepContext, op: ops.Attention, part: Operands, first_head: int) -> Dispatches:
-    capacity, kernels, window = context.capacity, context.kernels, op.cache.window
-    heads, kv_heads, first_column = (
-        part.parameters["heads"],
-        part.parameters["kv_heads"],
-        first_head * op.cache.head_dim,
-    )
+    capacity, window = context.capacity, op.cache.window
+    heads, kv_heads = part.parameters["heads"], part.parameters["kv_heads"]
+    first_column = first_head * op.cache.head_dim
     operands = context.values(queries=op.rotated, out=op.out) | part
     operands |= given(queries_start=first_column, out_start=first_column)
     operands |= given(page_size=capacity.page_size, pages_per_sequence=capacity.pages_per_sequence)
@@ -94,67 +111,64 @@ def _attend_to_part(context: StepContext, op: ops.Attention, part: Operands, fir
     most_splits = ceil_div(capacity.positions, BLOCK_KEYS)
     if window:
         most_splits = min(most_splits, ceil_div(window, BLOCK_KEYS) + 1)
+    work = _Work(heads, kv_heads, op.cache.head_dim, most_splits)
+    yield _attend_in_tiles(context, op, operands, work)
+    yield from _attend_with_lone_tokens(context, op, operands, work)
 
-    def splits(shape: StepShape) -> int:
-        return min(shape.key_splits, most_splits)
 
-    def flops(tokens: int, shape: StepShape) -> float:
-        return 4.0 * tokens * splits(shape) * BLOCK_KEYS * int(heads) * op.cache.head_dim
-
-    def sharing(most: int) -> int:
-        """How many query heads of one key head a workgroup takes."""
-        return max(count for count in range(1, most + 1) if heads // kv_heads % count == 0)
-
-    if _suits_tensor_cores(context, op):
-        tiled = lone = "cuda/tensor_attention"
-        tiled_heads, lone_heads = sharing(_TILE_HEADS), sharing(_TENSOR_ROWS)
-    else:
-        tiled, lone = "prefill_attention", "decode_attention"
-        tiled_heads, lone_heads = 1, sharing(kernels.decode_attention.heads)
-    keys = 1 << min(kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
-    yield context.dispatch(
+def _attend_in_tiles(context: StepContext, op: ops.Attention, operands: Operands, work: _Work) -> Dispatch:
+    on_tensor_cores = _suits_tensor_cores(context, op)
+    group = work.sharing(_TILE_HEADS) if on_tensor_cores else 1
+    keys = 1 << min(context.kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
+    return context.dispatch(
         op.out.name,
-        tiled,
-        operands | given(tile_tokens=query_tile(kernels), lanes=keys // 4, group_heads=tiled_heads, is_lone=False),
-        lambda shape: shape.query_tiles * heads // tiled_heads,
-        lambda shape: flops(shape.tokens - shape.lone_tokens, shape),
+        "cuda/tensor_attention" if on_tensor_cores else "prefill_attention",
+        operands | given(tile_tokens=query_tile(context.kernels), lanes=keys // 4, group_heads=group, is_lone=False),
+        lambda shape: shape.query_tiles * work.heads // group,
+        lambda shape: work.flops(shape.tokens - shape.lone_tokens, shape),
     )
 
-    size = capacity.sequences * capacity.decode_span * heads * most_splits * (op.cache.head_dim + 4) * 4
+
+def _attend_with_lone_tokens(context: StepContext, op: ops.Attention, operands: Operands, work: _Work) -> Dispatches:
+    """Each block of keys is attended to on its own, and a second kernel merges a token's blocks."""
+    capacity, settings = context.capacity, context.kernels.decode_attention
+    on_tensor_cores = _suits_tensor_cores(context, op)
+    most_heads = work.sharing(_TENSOR_ROWS if on_tensor_cores else settings.heads)
+    most_blocks = capacity.sequences * capacity.decode_span * work.heads * work.most_splits
+    size = most_blocks * (work.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
-    operands |= given(splits=partial_sums, max_splits=most_splits, is_lone=True)
+    operands |= given(splits=partial_sums, max_splits=work.most_splits, is_lone=True)
     # Half of the workgroup memory stages the keys.
-    most_quads = min(context.target.workgroup_bytes // (2 * 16 * BLOCK_KEYS), op.cache.head_dim // 4)
+    most_quads = min(context.target.workgroup_bytes // (2 * 16 * BLOCK_KEYS), work.head_dim // 4)
 
     def blocks(shape: StepShape) -> int:
-        return shape.lone_tokens * splits(shape) * int(heads)
+        return shape.lone_tokens * work.splits(shape) * work.heads
 
     def form(blocks: int) -> tuple[int, int]:
         """The heads of a workgroup, and the quads that it stages."""
-        if lone != "decode_attention":
-            return lone_heads, most_quads
-        is_few = heads <= _FEW_HEADS and blocks <= _FEW_BLOCKS
-        return 1 if is_few else lone_heads, min(_STAGED_QUADS[blocks > _MANY_BLOCKS], most_quads)
+        if on_tensor_cores:
+            return most_heads, most_quads
+        is_few = work.heads <= _FEW_HEADS and blocks <= _FEW_BLOCKS
+        return 1 if is_few else most_heads, min(_STAGED_QUADS[blocks > _MANY_BLOCKS], most_quads)
 
     def split(group: int, quads: int) -> Dispatch:
-        threads = min(min(kernels.decode_attention.keys, BLOCK_KEYS) * group, _MOST_THREADS)
+        threads = min(min(settings.keys, BLOCK_KEYS) * group, _MOST_THREADS)
         return context.dispatch(
             f"{op.out.name} splits",
-            lone,
+            "cuda/tensor_attention" if on_tensor_cores else "decode_attention",
             operands | given(group_heads=group, most_staged_quads=quads, threads=threads),
             lambda shape: blocks(shape) // group * (form(blocks(shape)) == (group, quads)),
-            lambda shape: flops(shape.lone_tokens, shape),
+            lambda shape: work.flops(shape.lone_tokens, shape),
         )
 
     def merge(threads: int) -> Dispatch:
         def workgroups(shape: StepShape) -> int:
-            quads = shape.lone_tokens * int(heads) * op.cache.head_dim // 4
+            quads = shape.lone_tokens * work.heads * work.head_dim // 4
             return ceil_div(quads, threads) * (threads == _MERGE_THREADS[blocks(shape) > _MANY_BLOCKS])
 
         own = given(threads=threads, merged_splits=_MERGED_SPLITS)
         return context.dispatch(op.out.name, "merge_attention", operands | own, workgroups)
 
-    most_blocks = capacity.sequences * capacity.decode_span * heads * most_splits
     sizes = [size for size in (1, _FEW_BLOCKS + 1, _MANY_BLOCKS + 1) if size <= most_blocks]
     yield from starmap(split, dict.fromkeys(map(form, sizes)))
     yield from map(merge, _MERGE_THREADS[: 1 + (most_blocks > _MANY_BLOCKS)])
