@@ -14,7 +14,7 @@ from doppler_engine.graph import training_ops as ops
 from doppler_engine.graph.lora import SLOTS
 from doppler_engine.tasks.train.examples import batch_of
 from tests.support import adapters, runs, tiny, training
-from tests.support.marks import ON_GPU, hardware, thorough
+from tests.support.marks import GPU, ON_GPU, hardware, thorough
 
 pytestmark = pytest.mark.usefixtures("compiler")
 
@@ -96,7 +96,8 @@ def test_fifty_steps_give_the_same_adapter_on_a_gpu(name, checkpoints, adapter):
             id="segments",
         ),
         hardware("qwen3", ["kernels=portable", f"kernels.tiled_product=[{LARGE_TILE}]"]),
-        hardware("tied_f16_sharded", ["backend.max_workgroups=16", "kernels=portable"]),
+        # Only wgpu folds a grid.
+        hardware("tied_f16_sharded", ["kernels=portable", *["backend.max_workgroups=16"] * (GPU == "wgpu")]),
     ],
 )
 def test_a_gpu_gives_the_cpus_gradients_and_step_with_any_weights(name, changes, checkpoints, adapter):
