@@ -11,13 +11,13 @@ const LN_2_HIGH = f32({{ arithmetic.LN_2_HIGH }});
 const LN_2_LOW = f32({{ arithmetic.LN_2 - arithmetic.LN_2_HIGH }});
 const ROUNDER = f32({{ arithmetic.ROUNDER }});
 
-// Unlike `min`, `max` and `clamp`, `select` is sure to let a NaN through.
+// `min`, `max` and `clamp` drop a NaN. Without its pin, NVIDIA's Vulkan driver makes this `select` one of them.
 fn at_least(x: f32, bound: f32) -> f32 {
-    return select(x, bound, x < bound);
+    return select(x, pinned(bound), x < bound);
 }
 
 fn at_most(x: f32, bound: f32) -> f32 {
-    return select(x, bound, x > bound);
+    return select(x, pinned(bound), x > bound);
 }
 
 fn reciprocal(x: f32) -> f32 {

@@ -15,8 +15,8 @@ from doppler_engine.config.schema import find_faults
 from doppler_engine.config.sections import StageName
 from doppler_engine.engine.probes import probes as probes_module
 from tests.support import tiny
-from tests.support.families import WINDOW, seeded_tensor, write_family
-from tests.support.marks import thorough
+from tests.support.families import WINDOW, recorded, seeded_tensor, write_family
+from tests.support.marks import hardware, thorough
 from tests.support.probes import probe, probes, stages_of
 
 PROMPTS = [tiny.token_prompt(WINDOW + 5), tiny.token_prompt(3)]
@@ -234,3 +234,21 @@ def test_a_soft_cap_does_not_hide_a_nan(backend, tmp_path):
     folder = write_family(tmp_path / "model", "gemma2", edit=poisoned("model.norm.weight", 0))
     with pytest.raises(de.RunError, match="the logits are NaN or infinite"):
         run(folder, backend)
+
+
+@pytest.mark.parametrize("backend", [thorough("numpy"), hardware("wgpu")], indirect=True)
+@pytest.mark.parametrize("family", [*BETWEEN_THEM_EVERY_STAGE, "gpt_neox", "granitemoehybrid"])
+def test_no_op_hides_a_nan_in_its_weights(family, backend, tmp_path):
+    def hides(kind):
+        def edit(tensors):
+            for name in filter(re.compile(kind).fullmatch, tensors):
+                tensors[name].fill(np.nan)
+
+        config = tiny.config(write_family(tmp_path / kind, family, edit=edit), backend, "sampling.max_tokens=1")
+        try:
+            return tiny.generate(config, PROMPTS[1:])
+        except de.RunError as error:
+            return "the logits are NaN" not in str(error)
+
+    kinds = {re.sub(r"\d+", ".+", name) for name in recorded()[family]["shapes"]}
+    assert not list(filter(hides, kinds))
