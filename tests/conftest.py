@@ -57,12 +57,18 @@ def _subnormals_survive():
 
 
 @pytest.fixture
-def adapter():
-    if GPU == "cuda":
-        return SimpleNamespace(is_software=False, features={"subgroup"})
+def wgpu_adapter():
     if not adapters():
         pytest.skip("no WebGPU adapter; on Debian, mesa-vulkan-drivers gives a software one")
     return adapters()[0]
+
+
+@pytest.fixture
+def adapter(request):
+    """That of the driver under test."""
+    if GPU == "cuda":
+        return SimpleNamespace(is_software=False, features={"subgroup"})
+    return request.getfixturevalue("wgpu_adapter")
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ import doppler_engine as de
 from doppler_engine.loading import model_cache
 from tests.support import tiny
 from tests.support.adapters import using, write_peft
-from tests.support.marks import hardware, thorough
+from tests.support.marks import ON_GPU, hardware, thorough
 
 PACKAGE = str(Path(de.__file__).parent)
 PROMPTS = ["A prompt of more than one page of the cache.", "A prompt of more than one page, and another."]
@@ -155,4 +155,4 @@ def test_a_forked_child_works_on_the_cpu_and_is_told_to_spawn_for_the_gpu(backen
         [*command, "sampling.max_tokens=4"], text=True, timeout=300
     ).splitlines()
     assert (len(children), parent) == (2, "True")
-    assert all("start it with `spawn`" in said if "wgpu" in backend else said == "True" for said in children)
+    assert all("start it with `spawn`" in said if backend == ON_GPU else said == "True" for said in children)

@@ -80,9 +80,9 @@ def test_nothing_falls_back(adapters, overrides, words, resolve):
 
 
 @pytest.fixture
-def device(adapter):
+def device(wgpu_adapter):
     """The device that the portable kernels run on."""
-    return device_module.open_device(adapter, frozenset())
+    return device_module.open_device(wgpu_adapter, frozenset())
 
 
 def test_the_portable_set_runs_on_a_device_opened_without_features(device):

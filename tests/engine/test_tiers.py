@@ -97,7 +97,7 @@ def test_auto_without_a_minimum_is_refused(configure):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("move", ["read_pages", "write_pages"])
-def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, configure, monkeypatch):
+def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, wgpu_adapter, configure, monkeypatch):
     import wgpu
 
     settings = [
@@ -123,7 +123,7 @@ def test_after_a_move_fails_half_way_nothing_is_lost_or_leaked(move, adapter, co
 
     with de.Engine(configure(*settings, "kv_cache.num_pages=16")) as engine:
         expected = [engine.generate([prompt])[0].logprobs for prompt in prompts]
-        device = open_device(adapter, frozenset())
+        device = open_device(wgpu_adapter, frozenset())
         buffers = device.live_buffers
         monkeypatch.setattr(WgpuDevice, move, fail_in_the_second_layer)
         with pytest.raises(MigrationError, match=r"moving a sequence's pages.*out of memory"):

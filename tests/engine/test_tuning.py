@@ -63,6 +63,7 @@ def test_the_tuned_file_is_a_kernels_config(device, doppler, checkpoints):
     lists = ["row_lanes=[32]", "decode_attention=[]", "prefill_attention=[]"]
     lists += ["tiled_product=[{tokens:512,rows:512,depth:8,thread_tokens:2,thread_rows:2}]"]
     few = [*(f"task.wgsl.{each}" for each in lists), "task.min_gain=0", "output.dir=tuning"]
+    few += ["kernels=portable"] * (device == "wgpu")  # which has tiles for a small step
     assert doppler("run", *tiny.overrides(checkpoints("plain")), *SMALL, *few, f"backend={device}")[0] == 0
     metrics = json.loads(Path("tuning/metrics.json").read_text())
     lines = [json.loads(line) for line in Path("tuning/results.jsonl").read_text().splitlines()]

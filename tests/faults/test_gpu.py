@@ -35,8 +35,8 @@ def trap_gpu(patch, lasts, point):
 
 
 @pytest.fixture
-def device(adapter):
-    return open_device(adapter, frozenset())
+def device(wgpu_adapter):
+    return open_device(wgpu_adapter, frozenset())
 
 
 @pytest.mark.parametrize(

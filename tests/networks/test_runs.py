@@ -13,6 +13,7 @@ from doppler_engine.experiments.store import ResultsWriter, StoredRun
 from doppler_engine.tasks.evolve.task import EvolveTask
 from tests.networks.test_networks import CHOICES, saying
 from tests.report.sweeps import HOSTILE
+from tests.support.marks import ON_GPU
 from tests.support.networks import adapted, ensemble, expert, model, network, node
 from tests.support.sweeps import column
 
@@ -93,8 +94,8 @@ def test_a_network_resumes_replays_and_reports(mode, records, mixed, doppler, in
 @pytest.mark.hardware
 def test_a_network_replays_on_the_other_backend(adapter, mixed, doppler):
     assert doppler("run", mixed(["one", "two"]), "kv_cache.dtype=f32", "output.dir=cpu")[0] == 0
-    status, verdict, _ = doppler("replay", "cpu", "backend=wgpu")
-    assert (status, "agrees on another device" in verdict) == (0, True)
+    status, verdict, _ = doppler("replay", "cpu", ON_GPU)
+    assert (status, ("agrees on another device" if adapter.is_software else "identical") in verdict) == (0, True)
 
 
 def test_an_experts_paths_are_relative_to_the_file(build):
