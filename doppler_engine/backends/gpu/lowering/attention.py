@@ -69,7 +69,7 @@ def attend(context: StepContext, op: ops.Attention) -> Dispatches:
         yield from _attend_to_part(context, op, part, number * part.parameters["heads"])
 
 
-class _Work(NamedTuple):
+class _Extent(NamedTuple):
     """The size of the attention over one part of a cache."""
 
     heads: int
@@ -111,44 +111,46 @@ def _attend_to_part(context: StepContext, op: ops.Attention, part: Operands, fir
     most_splits = ceil_div(capacity.positions, BLOCK_KEYS)
     if window:
         most_splits = min(most_splits, ceil_div(window, BLOCK_KEYS) + 1)
-    work = _Work(heads, kv_heads, op.cache.head_dim, most_splits)
-    yield _attend_in_tiles(context, op, operands, work)
-    yield from _attend_with_lone_tokens(context, op, operands, work)
+    extent = _Extent(heads, kv_heads, op.cache.head_dim, most_splits)
+    yield _attend_in_tiles(context, op, operands, extent)
+    yield from _attend_with_lone_tokens(context, op, operands, extent)
 
 
-def _attend_in_tiles(context: StepContext, op: ops.Attention, operands: Operands, work: _Work) -> Dispatch:
+def _attend_in_tiles(context: StepContext, op: ops.Attention, operands: Operands, extent: _Extent) -> Dispatch:
     on_tensor_cores = _suits_tensor_cores(context, op)
-    group = work.sharing(_TILE_HEADS) if on_tensor_cores else 1
+    group = extent.sharing(_TILE_HEADS) if on_tensor_cores else 1
     keys = 1 << min(context.kernels.prefill_attention.keys, BLOCK_KEYS).bit_length() - 1
     return context.dispatch(
         op.out.name,
         "cuda/tensor_attention" if on_tensor_cores else "prefill_attention",
         operands | given(tile_tokens=query_tile(context.kernels), lanes=keys // 4, group_heads=group, is_lone=False),
-        lambda shape: shape.query_tiles * work.heads // group,
-        lambda shape: work.flops(shape.tokens - shape.lone_tokens, shape),
+        lambda shape: shape.query_tiles * extent.heads // group,
+        lambda shape: extent.flops(shape.tokens - shape.lone_tokens, shape),
     )
 
 
-def _attend_with_lone_tokens(context: StepContext, op: ops.Attention, operands: Operands, work: _Work) -> Dispatches:
+def _attend_with_lone_tokens(
+    context: StepContext, op: ops.Attention, operands: Operands, extent: _Extent
+) -> Dispatches:
     """Each block of keys is attended to on its own, and a second kernel merges a token's blocks."""
     capacity, settings = context.capacity, context.kernels.decode_attention
     on_tensor_cores = _suits_tensor_cores(context, op)
-    most_heads = work.sharing(_TENSOR_ROWS if on_tensor_cores else settings.heads)
-    most_blocks = capacity.sequences * capacity.decode_span * work.heads * work.most_splits
-    size = most_blocks * (work.head_dim + 4) * 4
+    most_heads = extent.sharing(_TENSOR_ROWS if on_tensor_cores else settings.heads)
+    most_blocks = capacity.sequences * capacity.decode_span * extent.heads * extent.most_splits
+    size = most_blocks * (extent.head_dim + 4) * 4
     partial_sums = working_buffer("attention splits", size, "lower scheduler.max_batch or kv_cache.max_seq_len")
-    operands |= given(splits=partial_sums, max_splits=work.most_splits, is_lone=True)
+    operands |= given(splits=partial_sums, max_splits=extent.most_splits, is_lone=True)
     # Half of the workgroup memory stages the keys.
-    most_quads = min(context.target.workgroup_bytes // (2 * 16 * BLOCK_KEYS), work.head_dim // 4)
+    most_quads = min(context.target.workgroup_bytes // (2 * 16 * BLOCK_KEYS), extent.head_dim // 4)
 
     def blocks(shape: StepShape) -> int:
-        return shape.lone_tokens * work.splits(shape) * work.heads
+        return shape.lone_tokens * extent.splits(shape) * extent.heads
 
     def form(blocks: int) -> tuple[int, int]:
         """The heads of a workgroup, and the quads that it stages."""
         if on_tensor_cores:
             return most_heads, most_quads
-        is_few = work.heads <= _FEW_HEADS and blocks <= _FEW_BLOCKS
+        is_few = extent.heads <= _FEW_HEADS and blocks <= _FEW_BLOCKS
         return 1 if is_few else most_heads, min(_STAGED_QUADS[blocks > _MANY_BLOCKS], most_quads)
 
     def split(group: int, quads: int) -> Dispatch:
@@ -158,12 +160,12 @@ def _attend_with_lone_tokens(context: StepContext, op: ops.Attention, operands: 
             "cuda/tensor_attention" if on_tensor_cores else "decode_attention",
             operands | given(group_heads=group, most_staged_quads=quads, threads=threads),
             lambda shape: blocks(shape) // group * (form(blocks(shape)) == (group, quads)),
-            lambda shape: work.flops(shape.lone_tokens, shape),
+            lambda shape: extent.flops(shape.lone_tokens, shape),
         )
 
     def merge(threads: int) -> Dispatch:
         def workgroups(shape: StepShape) -> int:
-            quads = shape.lone_tokens * work.heads * work.head_dim // 4
+            quads = shape.lone_tokens * extent.heads * extent.head_dim // 4
             return ceil_div(quads, threads) * (threads == _MERGE_THREADS[blocks(shape) > _MANY_BLOCKS])
 
         own = given(threads=threads, merged_splits=_MERGED_SPLITS)
