@@ -97,6 +97,9 @@ def test_ctrl_c_at_any_line_of_a_step_leaves_the_callers_subnormals_and_blas_thr
             with pytest.raises(KeyboardInterrupt) as kept, interrupted_at(line):
                 step()
             assert settings() == expected, kept.traceback[-2]
+            (other := threading.Thread(target=step, daemon=True)).start()
+            other.join(timeout=60)
+            assert not other.is_alive(), f"the turn was never given up: {kept.traceback[-2]}"
 
 
 def test_threads_share_batches_and_get_their_own_results(backend, configure):

@@ -4,16 +4,17 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 T = TypeVar("T")
-_BLAS_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may copy one that is held
+_BLAS_LOCKS: dict[int, threading.RLock] = {}  # by process, since a fork may copy one that is held
 
 
 @cache
@@ -53,19 +54,24 @@ class ThreadPool:
 
     def with_one_blas_thread(self, call: Callable[[], T]) -> T:
         """BLAS's thread count belongs to the process, so steps of different engines take turns."""
+        lock = _BLAS_LOCKS.get(pid := os.getpid()) or _BLAS_LOCKS.setdefault(pid, threading.RLock())
+        counts: dict[LibController, int] = {}
 
         def limited() -> T:
-            for library in counts:
+            lock.acquire()  # from Python 3.14 on, Ctrl-C can come between a `with`'s entry and its body
+            for library in self._blas:
+                counts[library] = library.num_threads
                 library.set_num_threads(1)
             return call()
 
         def restore() -> None:
             for library, count in counts.items():
                 library.set_num_threads(count)
+            counts.clear()
+            with suppress(RuntimeError):  # this thread does not hold it
+                lock.release()
 
-        with _BLAS_LOCKS.get(pid := os.getpid()) or _BLAS_LOCKS.setdefault(pid, threading.Lock()):
-            counts = {library: library.num_threads for library in self._blas}
-            return call_and_restore(limited, restore)
+        return call_and_restore(limited, restore)
 
     def each(self, items: Sequence[T], work: Callable[[T], object]) -> None:
         """Call `work` on every item. Threads, this one among them, take the next item as they come free."""
