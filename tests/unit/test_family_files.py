@@ -85,7 +85,7 @@ def test_gemma3_scaling_keeps_the_base_that_rope_parameters_gives():
         ("granitemoehybrid", {"time_step_limit": [0.0, 1.0]}, "time_step_limit=.* is not supported"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv=8.0 is not supported"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention='all' is not supported"),
-        ("gemma4", {"num_kv_shared_layers": 3}, "'full_attention' is not in list"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "formula =owners - 1 .* cannot be evaluated"),
         ("ministral3", {"rope_parameters": {"rope_theta": 9.0}}, "llama_4_scaling_beta"),
         ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1.0]}}, "short_factor must be a list of 4"),
         ("mistral", {"hidden_size": 1e308}, "hidden_size"),
